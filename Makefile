@@ -1,0 +1,35 @@
+# Each target sets up .venv by itself. Choose an interpreter with PYTHON=python3.13.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint format schemas bench
+
+demo: .venv/.demo
+	$(BIN)/runstore demo
+
+test: .venv/.dev
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+schemas: .venv/.dev
+	$(BIN)/python schemas/generate.py
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/write.py
+
+$(BIN)/pip:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "runstore needs Python 3.11 or later: try PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@

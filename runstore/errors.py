@@ -1,0 +1,92 @@
+"""Every error is an `Error` and also the built-in that a caller would expect."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class Error(Exception):
+    """The base of everything that runstore raises."""
+
+
+class InvalidError(Error, ValueError):
+    """An argument has the right type and an unusable value."""
+
+
+class UnsupportedError(Error, TypeError):
+    """An argument or a logged value has a type that cannot be used."""
+
+
+class NotFoundError(Error, KeyError):
+    """There is no such run, key, checkpoint or file."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError would put the message in quotes
+
+
+class NoAttributeError(Error, AttributeError):
+    """A config has no entry of that name."""
+
+
+class NoFileError(Error, FileNotFoundError):
+    """The path holds no store, or no file."""
+
+
+class ExistsError(Error, FileExistsError):
+    """The id is taken and resuming was ruled out."""
+
+
+class StateError(Error, RuntimeError):
+    """The run cannot do that now: it is finished, open elsewhere or only attached."""
+
+
+class MismatchError(Error, RuntimeError):
+    """A checkpoint does not fit the objects that it is loaded into."""
+
+
+class StorageError(Error, OSError):
+    """The file system refused, or the store is in a format that this version cannot read."""
+
+
+class DamageError(StorageError):
+    """A stored file is missing or fails its checksum."""
+
+
+class QueryError(Error, ValueError):
+    """DuckDB refused a query."""
+
+
+class RunstoreWarning(UserWarning):
+    """Something that the user should know, but that need not stop the program."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(f"runstore: {message}", RunstoreWarning, stacklevel=2)
+
+
+def type_name(value: object) -> str:
+    kind = type(value)
+    if kind.__module__ == "builtins":
+        return kind.__qualname__
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def not_found(message: str, wanted: str, known: Iterable[str]) -> NotFoundError:
+    """The error for a name that is not among `known`, with the nearest one if any is near."""
+    from difflib import get_close_matches
+
+    near = get_close_matches(wanted, list(known), n=1)
+    return NotFoundError(message + (f"; did you mean {near[0]!r}?" if near else ""))
+
+
+@contextmanager
+def storage_errors(doing: str) -> Iterator[None]:
+    """Turn the operating system's errors into ours, saying what was being done."""
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        refusal = StorageError(f"cannot {doing}: {error}")
+        refusal.errno = error.errno
+        raise refusal from error

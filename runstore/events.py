@@ -1,0 +1,198 @@
+"""The events that make up a run's history, and their MessagePack and JSON forms.
+
+An event with a `key` and a `step` is a *record*, and so is each number of a `Metrics` event.
+An event without a `key` *steers* history. Both rules hold for types that this version does
+not know, which is what lets it compact them.
+"""
+
+import json
+import time
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z", description="BLAKE3 hash of a blob")]
+Ending = Literal["finished", "failed", "interrupted"]
+Mode = Literal["max", "min"]
+
+
+class Position(Struct, frozen=True, order=True):
+    """A place in one rank's logs."""
+
+    attempt: int
+    seq: int
+
+
+class Process(Struct, frozen=True):
+    """A writer. `scope` names the boot and namespace in which `pid` and `birth` identify it."""
+
+    host: str
+    scope: str
+    pid: int
+    birth: int
+
+
+class Objective(Struct, frozen=True):
+    """The metric that decides which checkpoint is best."""
+
+    key: str
+    mode: Mode
+
+
+class Event(Struct, frozen=True, tag_field="type", omit_defaults=True):
+    time: Annotated[int, Meta(description="microseconds since 1970-01-01 UTC")]
+
+
+class Metrics(Event, frozen=True, tag="metrics", gc=False):
+    """The numbers of one log() call. `values` holds a little-endian float64 for each key."""
+
+    step: int
+    keys: tuple[str, ...]
+    values: bytes
+
+
+class Text(Event, frozen=True, tag="text"):
+    """A logged string."""
+
+    step: int
+    key: str
+    text: str
+
+
+class Media(Event, frozen=True, tag="media"):
+    """Any other logged value. `kind` says how to read `meta` and `blob`."""
+
+    step: int
+    key: str
+    kind: str
+    meta: dict[str, Any]
+    blob: Digest | None = None
+
+
+class Started(Event, frozen=True, tag="started"):
+    """An attempt begins. It is the first event of every log.
+
+    `seen` says how far each attached log had got. `fences` names an attempt that was presumed
+    dead, and the point from which anything that it still writes is superseded.
+    """
+
+    run_id: str
+    project: str
+    token: str
+    process: Process
+    world_size: int = 1
+    attached: bool = False
+    seen: tuple[Position, ...] = ()
+    fences: Position | None = None
+
+
+class Described(Event, frozen=True, tag="described"):
+    """New values for a run's labels. Absent fields stay as they were."""
+
+    name: str | None = None
+    group: str | None = None
+    notes: str | None = None
+    tags: tuple[str, ...] | None = None
+    objective: Objective | None = None
+
+
+class Configured(Event, frozen=True, tag="configured"):
+    """Values to merge into the config, nested dicts key by key."""
+
+    values: dict[str, Any]
+
+
+class Checkpointed(Event, frozen=True, tag="checkpointed"):
+    """This rank's part of a checkpoint is durable.
+
+    `mark` is the first sequence number after the checkpoint() call. `nearby_score` is the
+    objective's value in the log() call just before.
+    """
+
+    step: int
+    mark: int
+    state: Digest
+    bytes: int
+    name: str | None = None
+    score: float | None = None
+    nearby_score: float | None = None
+
+
+class Restored(Event, frozen=True, tag="restored"):
+    """restore() was called.
+
+    `checkpoint` is where rank 0's part stands in rank 0's logs, absent if the run had none.
+    `mark` is where this rank called checkpoint(), absent if it has no part in it.
+    """
+
+    step: int
+    checkpoint: Position | None = None
+    mark: Position | None = None
+    seen: tuple[Position, ...] = ()
+
+
+class Rewound(Event, frozen=True, tag="rewound"):
+    """rewind() was called, for `keys` alone if they are given."""
+
+    step: int
+    keys: tuple[str, ...] | None = None
+    seen: tuple[Position, ...] = ()
+
+
+class Saved(Event, frozen=True, tag="saved"):
+    """A file was stored. Its content is that of `blobs`, in order."""
+
+    path: str
+    bytes: int
+    blobs: tuple[Digest, ...]
+
+
+class Ended(Event, frozen=True, tag="ended"):
+    """An attempt ends by itself. One that is killed has no such event."""
+
+    status: Ending
+    exit_code: int | None = None
+    error: str | None = None
+
+
+EVENTS: dict[str, type[Event]] = {
+    str(kind.__struct_config__.tag): kind for kind in Event.__subclasses__()
+}
+
+
+class Head(Struct, frozen=True):
+    """The fields that mean the same in every event, known or not."""
+
+    type: str
+    time: int
+    key: str | None = None
+    step: int | None = None
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode_head = msgspec.msgpack.Decoder(Head).decode
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+def decode(body: bytes) -> Event | None:
+    """The event in `body`, or None if a later version introduced its type."""
+    kind = EVENTS.get(decode_head(body).type)
+    return msgspec.msgpack.decode(body, type=kind) if kind else None
+
+
+def to_json(value: object) -> str:
+    # Not msgspec's encoder, which would turn NaN and the infinities into null.
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def body_to_json(body: bytes) -> str:
+    """The JSON form of any event but `Metrics`, with all its fields, known or not."""
+    return to_json(msgspec.msgpack.decode(body))
+
+
+def from_json(payload: str) -> Event | None:
+    return decode(encode(json.loads(payload)))

@@ -1,0 +1,100 @@
+"""The seam that every change to a store goes through. Tests replace its primitives."""
+
+import errno
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from runstore.storage import host, layout
+
+Bytes = bytes | bytearray | memoryview
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EMLINK)
+
+# The primitives.
+
+write = os.write
+close = os.close
+rename = os.replace
+link = os.link
+unlink = os.unlink
+mkdir = os.mkdir
+touch = os.utime
+sync = host.sync_file
+sync_folder = host.sync_folder
+
+
+def create(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | host.OPEN_FLAGS, 0o666)
+
+
+def open_to_append(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_APPEND | host.OPEN_FLAGS)
+
+
+# What is built from them.
+
+
+def write_all(fd: int, data: Bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[write(fd, rest) :]
+
+
+def remove(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        unlink(path)
+
+
+def make_folder(path: Path) -> None:
+    """Create a folder and its parents, durably."""
+    if not path.parent.is_dir():
+        make_folder(path.parent)
+    with suppress(FileExistsError):
+        mkdir(path)
+    # Also when it existed: whoever made it may have died before this line.
+    with suppress(PermissionError):
+        sync_folder(path.parent)
+
+
+def publish(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> None:
+    """Make a file appear whole and durable, or not at all.
+
+    With `exclusive`, exactly one of several contenders succeeds and the others get
+    FileExistsError.
+    """
+    draft = layout.draft_of(path)
+    try:
+        _write_new(draft, pieces)
+        if exclusive:
+            _link_or_copy(draft, path)
+        else:
+            rename(draft, path)
+    finally:
+        with suppress(OSError):
+            unlink(draft)
+    sync_folder(path.parent)
+
+
+def _write_new(path: Path, pieces: Iterable[Bytes]) -> None:
+    fd = create(path)
+    try:
+        for piece in pieces:
+            write_all(fd, piece)
+        sync(fd)
+    finally:
+        close(fd)
+
+
+def _link_or_copy(draft: Path, path: Path) -> None:
+    try:
+        link(draft, path)
+    except FileExistsError:
+        # NFS may retry a link whose reply was lost, and then reports our own file as in the way.
+        if os.stat(draft).st_nlink != 2:
+            raise
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        _write_new(path, [draft.read_bytes()])  # still exclusive, but visible before it is whole

@@ -1,0 +1,97 @@
+"""All that differs between Linux, macOS and Windows."""
+
+import errno
+import os
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+OPEN_FLAGS: int = getattr(os, "O_BINARY", 0)
+
+
+def sync_file(fd: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # plain fsync leaves the drive's cache unflushed
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
+                raise
+    os.fsync(fd)
+
+
+def sync_folder(path: Path) -> None:
+    if sys.platform == "win32":
+        return  # folders cannot be opened, and NTFS journals their entries
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        sync_file(fd)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some FUSE and SMB mounts
+            raise
+    finally:
+        os.close(fd)
+
+
+def detached() -> dict[str, Any]:
+    """Arguments for `subprocess.Popen` that keep the terminal's Ctrl-C from the child."""
+    if sys.platform == "win32":
+        import subprocess
+
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"start_new_session": True}
+
+
+def name() -> str:
+    if sys.platform == "win32":
+        return os.environ.get("COMPUTERNAME", "")
+    return os.uname().nodename
+
+
+@cache
+def scope() -> str:
+    """Equal for two processes only if they mean the same process by the same pid."""
+    if sys.platform != "linux":
+        return name()
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return os.urandom(8).hex()  # matches nobody, which leaves the heartbeat to decide
+
+
+def birth(pid: int) -> int | None:
+    """What tells a process from a later one with its pid, or None if it is dead.
+
+    Raises PermissionError if the process exists and is hidden from this user.
+    """
+    if sys.platform == "linux":
+        try:
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except (FileNotFoundError, ProcessLookupError):
+            try:
+                os.kill(pid, 0)
+            except ProcessLookupError:
+                return None
+            raise PermissionError(f"process {pid} is hidden") from None
+        # Clock ticks since boot, which no change of the wall clock moves.
+        return None if fields[0] in (b"Z", b"X") else int(fields[19])
+
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else int(process.create_time())
+    except psutil.NoSuchProcess:
+        return None
+    except psutil.AccessDenied:
+        raise PermissionError(f"process {pid} is hidden") from None
+
+
+def boot_time() -> float:
+    import psutil
+
+    return psutil.boot_time()

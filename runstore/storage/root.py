@@ -1,0 +1,94 @@
+"""Finding, creating and recognising a store's folder."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from runstore.errors import (
+    DamageError,
+    InvalidError,
+    NoFileError,
+    StorageError,
+    UnsupportedError,
+    storage_errors,
+    type_name,
+)
+from runstore.storage import fs, layout
+
+FORMAT = 1
+DEFAULT = "runstore-data"
+
+StorePath = str | os.PathLike[str] | None
+
+
+class _Marker(msgspec.Struct):
+    format: int
+
+
+def locate(path: StorePath) -> Path:
+    """The store's absolute path, so that a later chdir does not move it."""
+    if path is None:
+        path = os.environ.get("RUNSTORE_DIR") or DEFAULT
+    if not isinstance(path, str | os.PathLike):
+        raise UnsupportedError(f"a store's path is text or a Path, not {type_name(path)}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text or "://" in text:
+        raise InvalidError(f"invalid store path {text!r}: name a folder")
+    root = Path(os.path.abspath(os.path.expanduser(text)))
+    if os.path.exists(root) and not os.path.isdir(root):
+        raise InvalidError(f"invalid store path {text!r}: it is a file, and a store is a folder")
+    return root
+
+
+def create(root: Path) -> None:
+    """Make `root` a store unless it is one. Any number of processes may do so at once."""
+    with storage_errors(f"create a store at {root}"):
+        if _is_store(root):
+            return
+        fs.make_folder(root)
+        # In a folder that holds the user's files too, hide only our own from git.
+        ignored = [f"/{name}" for name in layout.TOP_LEVEL] if _strangers(root) else ["*"]
+        for name, content in (
+            (layout.GITIGNORE, "\n".join(ignored).encode()),
+            (layout.MARKER, msgspec.json.encode(_Marker(FORMAT))),
+        ):
+            with suppress(FileExistsError):
+                fs.publish(root / name, [content, b"\n"], exclusive=True)
+        _is_store(root)
+
+
+def check(root: Path) -> None:
+    """Raise unless `root` can be read as a store. An empty folder is an empty store."""
+    with storage_errors(f"read the store at {root}"):
+        if not root.is_dir():
+            raise NoFileError(f"no store at {root}: the folder does not exist")
+        strangers = _strangers(root)
+        if not _is_store(root) and strangers:
+            hint = f"; did you mean {root / DEFAULT}?" if DEFAULT in strangers else ""
+            raise NoFileError(f"no store at {root}: it has no {layout.MARKER}{hint}")
+
+
+def _strangers(root: Path) -> list[str]:
+    return [n for n in os.listdir(root) if n not in layout.TOP_LEVEL and not layout.is_draft(n)]
+
+
+def _is_store(root: Path) -> bool:
+    path = root / layout.MARKER
+    try:
+        content = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    if not content:
+        return False  # being written, on a file system without hard links
+    try:
+        found = msgspec.json.decode(content, type=_Marker).format
+    except msgspec.DecodeError as error:
+        raise DamageError(f"{path} is damaged: {error}") from None
+    if found != FORMAT:
+        raise StorageError(
+            f"the store at {root} has format {found}, and this version of runstore reads "
+            f"format {FORMAT}: upgrade runstore"
+        )
+    return True
