@@ -1,0 +1,1 @@
+"""Objects to bytes and back: numbers, configs, tensors, state trees and media."""

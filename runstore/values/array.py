@@ -1,0 +1,49 @@
+"""Arrays, tensors and lists of numbers, stored exactly, as a state tree of one array."""
+
+from typing import Any
+
+from runstore.errors import InvalidError, UnsupportedError
+from runstore.events import Media
+from runstore.storage.blobs import Blobs
+from runstore.values.scalars import item_of
+
+
+def accepts(value: Any) -> bool:
+    from runstore.values.tensors import library_of
+
+    return isinstance(value, list | tuple) or library_of(value) in ("numpy", "torch", "jax")
+
+
+def encode(value: Any, blobs: Blobs) -> tuple[dict[str, Any], str | None]:
+    from runstore.values import tree
+
+    if isinstance(value, list | tuple):
+        value = from_list(value)
+    digest, _ = tree.save(blobs, {"array": value})
+    return {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}, digest
+
+
+def decode(event: Media, blobs: Blobs) -> Any:
+    from runstore.values.tree import Manifest
+
+    return Manifest(blobs, str(event.blob)).load("array")
+
+
+def from_list(items: list[Any] | tuple[Any, ...]) -> Any:
+    import numpy as np
+
+    try:
+        array = np.array(_numbers(items))
+    except (ValueError, RecursionError):
+        raise InvalidError("its rows differ in length") from None
+    if array.dtype.kind not in "fiubc":
+        raise UnsupportedError("a list must hold numbers")
+    return array
+
+
+def _numbers(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_numbers(item) for item in value]
+    if hasattr(value, "detach"):  # NumPy refuses tensors that need grad or are on a GPU
+        return value.tolist()
+    return item_of(value) if getattr(value, "shape", None) == () else value

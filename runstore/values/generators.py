@@ -1,0 +1,64 @@
+"""Reading and setting the state of random generators, without drawing from them."""
+
+import random
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from runstore.errors import warn
+
+
+class Access(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def access_to(value: Any) -> Access | None:
+    """How to read and set `value`'s state, if it is a random generator."""
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return Access(value.getstate, value.setstate)
+    if numpy := sys.modules.get("numpy.random"):
+        if isinstance(value, numpy.RandomState):
+            return Access(lambda: value.get_state(legacy=False), value.set_state)
+        bits = value.bit_generator if isinstance(value, numpy.Generator) else value
+        if isinstance(bits, numpy.BitGenerator):
+            return Access(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Generator):
+        return Access(value.get_state, value.set_state)
+    return None
+
+
+def global_state() -> dict[str, Any]:
+    """The global generators of the libraries in use."""
+    state: dict[str, Any] = {"python": random.getstate()}
+    if numpy := sys.modules.get("numpy.random"):
+        state["numpy"] = numpy.get_state(legacy=False)
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state()
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state_all()
+        if torch.backends.mps.is_available():
+            state["mps"] = torch.mps.get_rng_state()
+    return state
+
+
+def set_global_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    if "numpy" in state:
+        import numpy.random
+
+        numpy.random.set_state(state["numpy"])
+    if "torch" in state:
+        import torch
+
+        torch.set_rng_state(state["torch"])
+        saved, present = len(state.get("cuda", ())), torch.cuda.device_count()
+        if saved:
+            torch.cuda.set_rng_state_all(state["cuda"][:present])
+            if saved != present:
+                warn(
+                    f"the checkpoint has generators for {saved} CUDA devices and this process "
+                    f"sees {present}: random draws on the GPU may differ from an unbroken run's"
+                )
+        if "mps" in state and torch.backends.mps.is_available():
+            torch.mps.set_rng_state(state["mps"])

@@ -1,0 +1,75 @@
+"""Histograms. They are small, so they live in the event and need no blob."""
+
+from typing import Any
+
+from runstore.errors import InvalidError, UnsupportedError, type_name
+from runstore.events import Media
+from runstore.storage.blobs import Blobs
+from runstore.values.array import from_list
+from runstore.values.scalars import as_step
+
+MAX_BINS = 4096
+
+
+class Histogram:
+    """The distribution of an array, a tensor or a list of numbers, for `Run.log`.
+
+    `counts[i]` values lie between `edges[i]` and `edges[i + 1]`. NaN and the infinities are in
+    no bin, and `non_finite` says how many there were.
+    """
+
+    edges: list[float]
+    counts: list[int]
+    non_finite: int
+
+    def __init__(self, values: Any, bins: int = 64) -> None:
+        import numpy as np
+
+        bins = as_step(bins, "bins")
+        if not 1 <= bins <= MAX_BINS:
+            raise InvalidError(f"bins must be between 1 and {MAX_BINS}, not {bins}")
+        data = _float64(values)
+        finite = data[np.isfinite(data)]
+        low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
+        # Keep each bin wider than the spacing of floats, however large or alike the values.
+        least = max(abs(low), abs(high), 1e-280) * 1e-12 * bins
+        if high - low < least:
+            largest, pad = float(np.finfo(np.float64).max), max(least, 0.5 * (low == high))
+            low, high = max(low - pad, -largest), min(high + pad, largest)
+        share = np.linspace(0, 1, bins + 1)
+        edges = low * (1 - share) + high * share  # high - low may overflow
+        self.edges = edges.tolist()
+        self.counts = np.histogram(finite, edges)[0].tolist()
+        self.non_finite = int(data.size - finite.size)
+
+    def __repr__(self) -> str:
+        span = f"{self.edges[0]:.4g} to {self.edges[-1]:.4g}"
+        return f"<Histogram of {sum(self.counts)} values from {span}>"
+
+
+def accepts(value: Any) -> bool:
+    return isinstance(value, Histogram)
+
+
+def encode(value: Any, blobs: Blobs) -> tuple[dict[str, Any], str | None]:
+    return {"edges": value.edges, "counts": value.counts, "non_finite": value.non_finite}, None
+
+
+def decode(event: Media, blobs: Blobs) -> Any:
+    histogram = Histogram.__new__(Histogram)
+    histogram.edges, histogram.counts = event.meta["edges"], event.meta["counts"]
+    histogram.non_finite = event.meta["non_finite"]
+    return histogram
+
+
+def _float64(values: Any) -> Any:
+    import numpy as np
+
+    if hasattr(values, "detach"):
+        tensor = values.detach().cpu()
+        array = (tensor if tensor.is_complex() else tensor.double()).numpy()
+    else:
+        array = from_list(values) if isinstance(values, list | tuple) else np.asarray(values)
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise UnsupportedError(f"a histogram needs real numbers, not {type_name(values)}")
+    return array.astype(np.float64, copy=False).ravel()

@@ -1,0 +1,194 @@
+"""Taking the state of live objects, and putting it back into them in place."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from runstore.errors import MismatchError, UnsupportedError, type_name
+from runstore.values import generators, tensors
+from runstore.values.tree import MAX_DEPTH
+
+
+def check_restorable(name: str, value: object) -> None:
+    if not (_is_stateful(value) or generators.access_to(value) or _is_container(value)):
+        raise UnsupportedError(
+            f"{name!r} is a {type_name(value)}, which cannot be restored in place: pass an object "
+            "with state_dict() and load_state_dict(), a random generator, or a dict that holds it"
+        )
+
+
+def capture(value: Any, depth: int = 0) -> Any:
+    """The state of `value` as a tree of plain data. Arrays are not copied."""
+    if _is_stateful(value):
+        return value.state_dict()
+    if access := generators.access_to(value):
+        return access.get()
+    if not _holds_objects(value):
+        return value
+    if depth > MAX_DEPTH:
+        raise UnsupportedError("cannot store a container that holds itself or nests too deep")
+    if isinstance(value, Mapping):
+        return {key: capture(item, depth + 1) for key, item in value.items()}
+    return [capture(item, depth + 1) for item in value]
+
+
+class Loader:
+    """Puts stored state back into the objects of one load."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._with_generators = True
+        # Memory that some other value will write, or has. Two entries may start as one array
+        # (`{"w": w, "ema": w}`) and have parted by the time of the checkpoint.
+        self._taken = {
+            _address(array)
+            for owner in _stateful_in(objects)
+            for array in _arrays_in(owner.state_dict())
+        }
+
+    def load(self, target: Any, state: Any, path: str, *, with_generators: bool) -> None:
+        self._with_generators = with_generators
+        if self._restore(target, state, path) is not target:
+            raise MismatchError(
+                f"cannot load {path}: it is a {type_name(target)}, "
+                f"and was saved as a {type_name(state)}"
+            )
+
+    def _restore(self, target: Any, state: Any, path: str) -> Any:
+        """`target` with `state` in it where that can be done in place, else a new value."""
+        access = generators.access_to(target)
+        if access or _is_stateful(target):
+            try:
+                if not access:
+                    target.load_state_dict(state)
+                elif self._with_generators:
+                    access.set(state)
+            except Exception as error:
+                raise MismatchError(f"{path} does not fit the checkpoint: {error}") from error
+            return target
+        if isinstance(target, MutableMapping) and isinstance(state, Mapping):
+            return self._restore_mapping(target, state, path)
+        if isinstance(target, list | tuple) and isinstance(state, list | tuple):
+            return self._restore_sequence(target, state, path)
+        if _holds_objects(target):
+            raise MismatchError(f"{path} does not fit the checkpoint, which has {type_name(state)}")
+        if tensors.library_of(target) in ("numpy", "torch"):
+            return self._restore_array(target, state, path)
+        return state
+
+    def _restore_mapping(
+        self, target: MutableMapping[Any, Any], state: Mapping[Any, Any], path: str
+    ) -> Any:
+        for key, value in target.items():
+            if key not in state and _holds_objects([value]):
+                raise MismatchError(f"the checkpoint has no state for {path}[{key!r}]")
+        if not self._take(id(target)):
+            return target if _holds_objects(target) else state
+        items = [(k, self._restore(target.get(k), v, f"{path}[{k!r}]")) for k, v in state.items()]
+        target.clear()
+        for key, value in items:
+            target[key] = value
+        return target
+
+    def _restore_sequence(self, target: Any, state: Any, path: str) -> Any:
+        has_objects = _holds_objects(target)
+        if len(target) != len(state) and has_objects:
+            raise MismatchError(f"{path} has {len(target)} items, and {len(state)} were saved")
+        if isinstance(target, list) and not self._take(id(target)):
+            return target if has_objects else state
+        items = [
+            self._restore(target[i] if i < len(target) else None, item, f"{path}[{i}]")
+            for i, item in enumerate(state)
+        ]
+        if isinstance(target, list) and isinstance(state, list):
+            target[:] = items
+            return target
+        kind = target if has_objects else state
+        if len(items) == len(target) and type(kind) is type(target):
+            if all(new is old for new, old in zip(items, target, strict=True)):
+                return target
+        return kind._make(items) if hasattr(kind, "_make") else type(kind)(items)
+
+    def _restore_array(self, target: Any, state: Any, path: str) -> Any:
+        library = tensors.library_of(target)
+        if library != tensors.library_of(state):
+            return state
+        fits = target.shape == state.shape and target.dtype == state.dtype
+        if library == "numpy":
+            if not (fits and target.flags.writeable):
+                return state
+            if self._take(_address(target)):
+                np.copyto(target, state)
+            return target if target.tobytes() == state.tobytes() else state
+        if target.requires_grad and target.is_leaf and not fits:
+            # A new tensor in its place would be cut off from its optimizer.
+            raise MismatchError(
+                f"{path} is {target.dtype} of shape {tuple(target.shape)}, "
+                f"and was saved as {state.dtype} of shape {tuple(state.shape)}"
+            )
+        state = state.to(target.device)
+        if not fits or not _is_dense(target) or not _is_dense(state):
+            return state
+        if self._take(_address(target)) or target.requires_grad:
+            target.detach().copy_(state)
+            return target
+        return target if target.equal(state) else state
+
+    def _take(self, address: int) -> bool:
+        free = address not in self._taken
+        self._taken.add(address)
+        return free
+
+
+def _is_stateful(value: object) -> bool:
+    # Asked of the type first, because a dict that reads by attribute may answer to any name.
+    owner = type(value) if isinstance(value, Mapping) else value
+    return not isinstance(value, type) and all(
+        callable(getattr(owner, method, None)) for method in ("state_dict", "load_state_dict")
+    )
+
+
+def _is_container(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(_is_stateful(item) or generators.access_to(item) for item in value)
+    return isinstance(value, MutableMapping | list)
+
+
+def _walk(value: Any) -> Iterator[Any]:
+    """All that is inside containers, at any depth."""
+    pending, seen = [value], {}
+    while pending:
+        item = pending.pop()
+        if type(item) in (int, float, str) or id(item) in seen:
+            continue
+        if isinstance(item, Mapping | list | tuple) and not _is_stateful(item):
+            seen[id(item)] = item
+            pending += item.values() if isinstance(item, Mapping) else item
+        else:
+            yield item
+
+
+def _holds_objects(value: object) -> bool:
+    return any(_is_stateful(item) or generators.access_to(item) for item in _walk(value))
+
+
+def _stateful_in(value: object) -> Iterator[Any]:
+    return filter(_is_stateful, _walk(value))
+
+
+def _arrays_in(value: object) -> Iterator[Any]:
+    for item in _walk(value):
+        library = tensors.library_of(item)
+        if library == "numpy" or (library == "torch" and _is_dense(item)):
+            yield item
+
+
+def _is_dense(tensor: Any) -> bool:
+    torch = tensors.import_torch()
+    if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+        return False
+    return not any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _address(array: Any) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr())

@@ -1,0 +1,149 @@
+"""Arrays of NumPy, torch and JAX as a dtype, a shape and bytes, exactly."""
+
+import json
+import math
+import sys
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from runstore.errors import DamageError, MismatchError, UnsupportedError, type_name
+
+Library = Literal["numpy", "numpy-scalar", "torch", "jax"]
+RawBytes = NDArray[np.uint8]
+
+
+class Form(Struct, frozen=True, array_like=True):
+    """All about an array but its bytes, which are in C order over the axes in `order`."""
+
+    library: Library
+    dtype: str
+    shape: tuple[int, ...]
+    order: tuple[int, ...] = ()  # empty for the usual order; set for channels-last tensors
+
+
+def library_of(value: object) -> Library | None:
+    if isinstance(value, np.ndarray):
+        return "numpy"
+    if isinstance(value, np.generic):
+        return "numpy-scalar"
+    # A library that is not loaded cannot have made the value.
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return "torch"
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+        return "jax"
+    return None
+
+
+def form_of(value: Any, library: Library) -> Form:
+    """Describe an array, or raise if it is of a kind that cannot be stored."""
+    if library != "torch":
+        if isinstance(value, np.ma.MaskedArray):
+            raise UnsupportedError("a masked array would lose its mask")
+        return Form(library, _dtype_name(value.dtype), tuple(value.shape))
+    torch = import_torch()
+    overrides = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if overrides or torch.nn.parameter.is_lazy(value):
+        raise UnsupportedError(f"a {type_name(value)} has no plain data")
+    for unusual in ("meta", "quantized", "nested"):
+        if getattr(value, f"is_{unusual}"):
+            raise UnsupportedError(f"it is a {unusual} tensor")
+    if value.layout != torch.strided:
+        raise UnsupportedError(f"it has the layout {value.layout}")
+    order: tuple[int, ...] = ()
+    if not value.is_contiguous():
+        by_stride = tuple(sorted(range(value.ndim), key=value.stride, reverse=True))
+        if value.permute(by_stride).is_contiguous():
+            order = by_stride
+    return Form("torch", torch_dtype_name(value.dtype), tuple(value.shape), order)
+
+
+def bytes_of(value: Any, form: Form) -> RawBytes:
+    """The array's bytes, without a copy where they already lie in order in main memory."""
+    if math.prod(form.shape) == 0:
+        return np.empty(0, np.uint8)
+    if form.library != "torch":
+        return np.frombuffer(np.ascontiguousarray(value).reshape(-1).view(np.uint8), np.uint8)
+    tensor = value.detach()
+    if form.order:
+        tensor = tensor.permute(form.order)
+    tensor = tensor.resolve_conj().resolve_neg().cpu().contiguous()
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    raw: RawBytes = flat.view(import_torch().uint8).numpy()
+    return raw
+
+
+def allocate(form: Form, size: int) -> tuple[Any, RawBytes]:
+    """A new array in main memory and its `size` bytes, to be filled and passed to `complete`."""
+    dtype = torch_dtype(form.dtype) if form.library == "torch" else _numpy_dtype(form.dtype)
+    if math.prod(form.shape) * dtype.itemsize != size:
+        raise DamageError(f"{size} bytes are not a {form.dtype} array of shape {form.shape}")
+    if form.library != "torch":
+        array = np.empty(form.shape, dtype)
+        return array, array.reshape(-1).view(np.uint8) if size else np.empty(0, np.uint8)
+    order = form.order or range(len(form.shape))
+    tensor = import_torch().empty([form.shape[axis] for axis in order], dtype=dtype, device="cpu")
+    if form.order:
+        tensor = tensor.permute([form.order.index(axis) for axis in range(len(form.shape))])
+    return tensor, bytes_of(tensor, form)
+
+
+def complete(array: Any, form: Form) -> Any:
+    if form.library == "numpy-scalar":
+        return array[()]
+    if form.library == "jax":
+        try:
+            import jax.numpy as jnp
+        except ImportError:
+            return array
+        # Without JAX's 64-bit mode, converting would round.
+        converted = jnp.asarray(array)
+        return converted if converted.dtype == array.dtype else array
+    return array
+
+
+def import_torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise MismatchError("this state holds torch objects: install torch to load it") from None
+    return torch
+
+
+def torch_dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def torch_dtype(name: str) -> Any:
+    torch = import_torch()
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise MismatchError(f"this version of torch has no dtype {name!r}")
+    return dtype
+
+
+def _dtype_name(dtype: Any) -> str:
+    if not isinstance(dtype, np.dtype) or dtype.hasobject:
+        raise UnsupportedError(f"arrays of dtype {dtype} are not plain data")
+    if dtype.type.__module__ == "ml_dtypes":
+        return f"ml_dtypes.{dtype.name}"
+    return json.dumps(dtype.descr) if dtype.names else dtype.str
+
+
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith("ml_dtypes."):
+        try:
+            import ml_dtypes  # noqa: F401 - teaches NumPy names such as bfloat16
+        except ImportError:
+            raise MismatchError(f"install ml_dtypes to load an array of {name}") from None
+        name = name.removeprefix("ml_dtypes.")
+    dtype: np.dtype[Any]
+    if name.startswith("["):
+        dtype = np.lib.format.descr_to_dtype(json.loads(name))
+    else:
+        dtype = np.dtype(name)
+    if dtype.hasobject:
+        raise DamageError(f"a stored array claims the dtype {name}")
+    return dtype
