@@ -1,0 +1,114 @@
+"""The commit: which Parquet files hold a run, and how far into each log they reach."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from runstore.errors import DamageError
+from runstore.events import Digest, Position
+from runstore.storage import frames, fs, layout
+
+Table = Literal["metrics", "values", "events"]
+
+
+class Entry(Struct, frozen=True, array_like=True, order=True):
+    """An encoded event and its place. Entries sort in replay order."""
+
+    rank: int
+    attempt: int
+    seq: int
+    body: bytes
+
+    @property
+    def position(self) -> Position:
+        return Position(self.attempt, self.seq)
+
+
+class Cursor(Struct, frozen=True):
+    """How much of one log has been read."""
+
+    rank: int
+    attempt: int
+    segment: int = 0  # its first sequence number
+    offset: int = 0  # bytes into it
+    seq: int = 0  # the next one expected
+    time: int = 0  # of the last event read
+
+    @property
+    def log(self) -> layout.Log:
+        return layout.Log(self.rank, self.attempt)
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """Bounds on the live records that one log has in a part."""
+
+    rank: int
+    attempt: int
+    first_seq: int
+    last_seq: int
+    min_step: int
+    max_step: int
+
+
+class KeyStats(Struct, frozen=True, array_like=True):
+    """The live records of one key and rank. The numbers are None where there is none."""
+
+    rank: int
+    key: str
+    count: int
+    top_step: int
+    last_at: tuple[int, int]  # attempt, seq
+    last_step: int
+    last: float | None = None
+    min: float | None = None
+    min_step: int | None = None
+    max: float | None = None
+    max_step: int | None = None
+
+
+class Part(Struct, frozen=True):
+    """A Parquet file. `spans` and `stats` are derived from its rows."""
+
+    name: Annotated[str, Meta(pattern=layout.PART_PATTERN)]
+    table: Table
+    rows: int
+    digest: Digest
+    spans: tuple[Span, ...] = ()
+    stats: tuple[KeyStats, ...] = ()
+
+
+class Damage(Struct, frozen=True):
+    file: str
+    what: str
+
+
+class Commit(Struct, frozen=True):
+    """A run's archive. `steering` and `scores` repeat the Parquet, so that init() need not."""
+
+    number: int = 0
+    cursors: tuple[Cursor, ...] = ()
+    parts: tuple[Part, ...] = ()
+    retired: dict[str, int] = {}  # parts that were replaced, and when
+    damage: tuple[Damage, ...] = ()  # found in segments that are now archived
+    steering: tuple[Entry, ...] = ()
+    scores: dict[int, float] = {}  # the objective's value at the steps of checkpoints
+
+
+_decode = msgspec.msgpack.Decoder(Commit).decode
+
+
+def publish(files: layout.RunFiles, commit: Commit) -> None:
+    """Raises FileExistsError if another compaction has taken the number."""
+    data = frames.frame(commit.number, msgspec.msgpack.encode(commit))
+    fs.publish(files.commit(commit.number), [data, data], exclusive=True)
+
+
+def read(path: Path) -> Commit:
+    for _, _, _, body in frames.scan(path.read_bytes()):
+        try:
+            return _decode(body)
+        except msgspec.DecodeError as error:
+            raise DamageError(f"{path} is not a commit: {error}") from None
+    raise DamageError(f"{path} is damaged: both of its copies fail their checksum")

@@ -1,0 +1,192 @@
+"""Folding a run's logs into Parquet.
+
+The order is parts, then the commit that names them, then the removal of what it covers. No
+lock is taken: compactions that race publish the same commit number, and only one can.
+"""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from runstore import events
+from runstore.errors import storage_errors
+from runstore.history import commit as commits
+from runstore.history import parquet, rows, stats
+from runstore.history.commit import Commit, Part, Table
+from runstore.history.liveness import Pulse
+from runstore.history.reader import RunReader
+from runstore.history.rows import RECORD_TABLES, RecordTable, Rows
+from runstore.history.snapshot import Snapshot
+from runstore.storage import fs, layout
+from runstore.storage.blobs import digest_of
+from runstore.storage.layout import Log
+
+GRACE = 3600.0  # seconds for which a replaced part stays, for readers that still hold it
+GIVE_UP = 7 * 86400.0  # seconds after which a silent writer on another host is not coming back
+BATCH_BYTES = 32 << 20  # of log for each commit, give or take a segment: this bounds memory
+SMALL_ROWS: dict[Table, int] = {"metrics": 1_000_000, "values": 100_000, "events": 100_000}
+
+_MAX_ROUNDS_LOST = 20
+
+
+def compact(root: Path, run_id: str) -> int:
+    """Archive all that the run had logged by the call. Returns the number of events moved."""
+    reader = RunReader(root, run_id)
+    moved, rounds_lost = 0, 0
+    limit: int | None = BATCH_BYTES
+    with storage_errors(f"compact {layout.run_folder(root, run_id)}"):
+        while rounds_lost < _MAX_ROUNDS_LOST and (snapshot := reader.read(limit)):
+            if snapshot.cursors == {cursor.log: cursor for cursor in snapshot.commit.cursors}:
+                limit = None  # nothing new, or a torn frame has used up the limit
+            elif _archive(snapshot):
+                moved += sum(batch.events for batch in snapshot.batches)
+            else:
+                rounds_lost += 1
+                continue
+            _remove_what_is_archived(snapshot)
+            if snapshot.whole:
+                break
+    return moved
+
+
+def _archive(snapshot: Snapshot) -> bool:
+    """Publish the next commit. False if another compaction got there first."""
+    old, made = snapshot.commit, list[Part]()
+    try:
+        replaced: set[str] = set()
+        for part, sources in _new_parts(snapshot):
+            made.append(part)
+            replaced.update(source.name for source in sources)
+        now = events.now()
+        retired = {name: at for name, at in old.retired.items() if now - at < GRACE * 1e6}
+        commit = Commit(
+            number=old.number + 1,
+            cursors=tuple(snapshot.cursors.values()),
+            parts=(*(part for part in old.parts if part.name not in replaced), *made),
+            retired=retired | dict.fromkeys(sorted(replaced), now),
+            damage=tuple(snapshot.damage),
+            steering=(*old.steering, *(e for batch in snapshot.batches for e in batch.steering)),
+            scores=snapshot.records.scores,
+        )
+    except BaseException:
+        _discard(snapshot, made)
+        raise
+    try:
+        commits.publish(snapshot.files, commit)
+    except FileExistsError:
+        _discard(snapshot, made)
+        return False
+    # The number is also free once a later commit has replaced it, and then this one is void.
+    return layout.list_run(snapshot.files.folder).commit == commit.number
+
+
+def _new_parts(snapshot: Snapshot) -> Iterator[tuple[Part, list[Part]]]:
+    """Write each part that is needed, and say which old ones it stands for."""
+    records = snapshot.records
+    for table in RECORD_TABLES:
+        revised = [part for part in records.parts(table) if part.name in records.revisions]
+        for part in revised:
+            if fault := records.fault_of(part):
+                raise fault
+        merged = _small(snapshot, table) if len(records.fresh[table]) else []
+        for part in revised:
+            if part not in merged:
+                yield _write_records(snapshot, table, records.settled(part, table)), [part]
+        if len(records.fresh[table]):
+            pieces = [*(records.settled(part, table) for part in merged), records.fresh[table]]
+            whole = rows.concat(pieces, table).sorted() if merged else records.fresh[table]
+            yield _write_records(snapshot, table, whole), merged
+    if len(fresh := parquet.events_table(snapshot.run_id, snapshot.batches)):
+        merged = _small(snapshot, "events")
+        stored = [parquet.read_events(records.path_of(part)) for part in merged]
+        whole = pa.concat_tables([*stored, fresh]).unify_dictionaries().combine_chunks()
+        order = [(column, "ascending") for column in ("rank", "attempt", "seq")]
+        yield _write(snapshot, "events", whole.sort_by(order)), merged
+
+
+def _small(snapshot: Snapshot, table: Table) -> list[Part]:
+    """The parts that are worth rewriting to save a file. A damaged one is left as it is."""
+    records = snapshot.records
+    small = (part for part in records.parts(table) if part.rows < SMALL_ROWS[table])
+    return [part for part in small if not records.fault_of(part)]
+
+
+def _write_records(snapshot: Snapshot, table: RecordTable, found: Rows) -> Part:
+    part = _write(snapshot, table, parquet.records_table(snapshot.run_id, table, found))
+    return Part(
+        part.name, table, part.rows, part.digest, stats.spans(found), stats.key_stats(found)
+    )
+
+
+def _write(snapshot: Snapshot, table: Table, content: pa.Table) -> Part:
+    data = parquet.encode(content)
+    path = snapshot.files.new_part(snapshot.commit.number + 1, table)
+    fs.publish(path, [data])
+    return Part(path.name, table, len(content), digest_of(data))
+
+
+def _discard(snapshot: Snapshot, parts: list[Part]) -> None:
+    for part in parts:
+        with suppress(OSError):
+            fs.remove(snapshot.files.folder / part.name)
+
+
+def _remove_what_is_archived(snapshot: Snapshot) -> None:
+    """Go by the commit that is in force now, which covers at least what `snapshot` read."""
+    listing = layout.list_run(snapshot.files.folder)
+    files, folder = listing.files, listing.files.folder
+    if files != snapshot.files or not listing.commit:
+        return
+    try:
+        commit = commits.read(files.commit(listing.commit))
+    except FileNotFoundError:
+        return  # a later compaction is doing the same
+    fs.sync_folder(folder)  # the commit may be another's, which has not got this far
+    damaged = {damage.file for damage in commit.damage}
+    for cursor in commit.cursors:
+        over = cursor == snapshot.cursors.get(cursor.log) and _is_over(snapshot, cursor.log)
+        for first in listing.segments.get(cursor.log, ()):
+            if first < cursor.segment or (first == cursor.segment and over):
+                path = files.segment(cursor.log, first)
+                with suppress(FileNotFoundError):
+                    if path.name in damaged:
+                        fs.rename(path, layout.set_aside(path))
+                    else:
+                        fs.unlink(path)
+        if over:
+            fs.remove(files.fence(cursor.log))
+    wanted = {part.name for part in commit.parts}
+    wanted |= {name for name, at in commit.retired.items() if events.now() - at < GRACE * 1e6}
+    for name, number in listing.parts.items():
+        if name not in wanted and number <= commit.number:  # a higher one may be on its way
+            fs.remove(folder / name)
+    for number in listing.commits[:-1]:
+        fs.remove(files.commit(number))
+    for name in listing.drafts:
+        if _age(folder / name) > GRACE:
+            fs.remove(folder / name)
+
+
+def _is_over(snapshot: Snapshot, log: Log) -> bool:
+    """Whether nothing more can be written to a log."""
+    pulse = snapshot.pulses.get(log) if snapshot.whole else None
+    if pulse is not Pulse.LAPSED:
+        return pulse is Pulse.DEAD
+    # It may be a suspended job, which will wake and write on.
+    segment = snapshot.files.segment(log, snapshot.cursors[log].segment)
+    return snapshot.journal.attempts[log].fence is not None or _age(segment) > GIVE_UP
+
+
+def _age(path: Path) -> float:
+    try:
+        return time.time() - path.stat().st_mtime
+    except FileNotFoundError:
+        return 0.0
+
+
+if __name__ == "__main__":  # started by a run whose segment is full
+    compact(Path(sys.argv[1]), sys.argv[2])

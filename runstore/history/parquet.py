@@ -1,0 +1,145 @@
+"""The three Parquet tables, and rows to and from them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from runstore import events
+from runstore.history.commit import Entry, Table
+from runstore.history.rows import Payload, RecordTable, Rows
+from runstore.history.tail import Batch
+from runstore.storage.root import FORMAT
+
+ROW_GROUP = 122_880  # DuckDB's unit of parallel work
+
+_TIME = pa.timestamp("us", "UTC")
+_LABEL = pa.dictionary(pa.int32(), pa.string())  # in the file, a plain string
+
+
+def _field(name: str, kind: pa.DataType, doc: str, nullable: bool = False) -> pa.Field:
+    return pa.field(name, kind, nullable, metadata={"doc": doc})
+
+
+_PLACE = [
+    _field("run_id", _LABEL, "The run. A real column, so that 001234567 stays text."),
+    _field("rank", pa.int32(), "The rank that logged the event."),
+    _field("attempt", pa.int32(), "That rank's attempt, from 1."),
+    _field("seq", pa.int64(), "The event's place in that attempt's log, from 0."),
+    _field("time", _TIME, "When it was logged, by the writer's clock."),
+]
+_RECORD = [
+    _field("key", _LABEL, "What was logged."),
+    _field("step", pa.int64(), "The step that it was logged at."),
+    _field("live", pa.bool_(), "False if superseded, as of the commit that names this file."),
+]
+_BODY = [
+    _field("type", pa.string(), "The event's tag."),
+    _field("payload", pa.large_string(), "The whole event as JSON, which may hold bare NaN."),
+]
+
+SCHEMAS: dict[Table, pa.Schema] = {
+    "metrics": pa.schema([*_PLACE, *_RECORD, _field("value", pa.float64(), "The number.")]),
+    "values": pa.schema([*_PLACE, *_RECORD, *_BODY]),
+    "events": pa.schema(
+        [*_PLACE, _field("step", pa.int64(), "The event's step, if it has one.", True), *_BODY]
+    ),
+}
+_ENCODINGS = {
+    "seq": "DELTA_BINARY_PACKED",
+    "time": "DELTA_BINARY_PACKED",
+    "step": "DELTA_BINARY_PACKED",
+    "value": "BYTE_STREAM_SPLIT",
+}
+
+
+def records_table(run_id: str, table: RecordTable, rows: Rows) -> pa.Table:
+    columns = {
+        name: getattr(rows, name) for name in ("rank", "attempt", "seq", "time", "step", "live")
+    }
+    columns["run_id"] = _repeated(run_id, len(rows))
+    columns["key"] = pa.DictionaryArray.from_arrays(
+        rows.key.astype(np.int32, copy=False), pa.array(rows.keys, pa.string())
+    )
+    if table == "metrics":
+        columns["value"] = rows.value
+    else:
+        columns["type"] = [payload.type for payload in rows.value]
+        columns["payload"] = [payload.json for payload in rows.value]
+    return pa.table(columns, SCHEMAS[table])
+
+
+def events_table(run_id: str, batches: Sequence[Batch]) -> pa.Table:
+    """The events of `batches` that are not records."""
+    entries: list[Entry] = [entry for batch in batches for entry in batch.steering]
+    entries += [entry for batch in batches for entry, head in batch.keyed if head.step is None]
+    entries.sort()
+    heads = [events.decode_head(entry.body) for entry in entries]
+    columns = {name: [getattr(e, name) for e in entries] for name in ("rank", "attempt", "seq")}
+    columns |= {name: [getattr(head, name) for head in heads] for name in ("time", "step", "type")}
+    columns["run_id"] = _repeated(run_id, len(entries))
+    columns["payload"] = [events.body_to_json(entry.body) for entry in entries]
+    return pa.table(columns, SCHEMAS["events"])
+
+
+def encode(table: pa.Table) -> memoryview:
+    sink = pa.BufferOutputStream()
+    names = table.column_names
+    with pq.ParquetWriter(
+        sink,
+        table.schema,
+        compression="zstd",
+        use_dictionary=[n for n in names if n not in _ENCODINGS and n != "payload"],
+        column_encoding={name: _ENCODINGS[name] for name in names if name in _ENCODINGS},
+        write_statistics=[name for name in names if name != "payload"],
+        write_page_checksum=True,
+        store_schema=False,
+    ) as writer:
+        writer.write_table(table, row_group_size=ROW_GROUP)
+        writer.add_key_value_metadata({"runstore.format": str(FORMAT)})
+    return memoryview(sink.getvalue()).cast("B")
+
+
+def read_events(path: Path) -> pa.Table:
+    with path.open("rb") as source:
+        return pq.ParquetFile(source).read().cast(SCHEMAS["events"])
+
+
+def read_rows(path: Path, table: RecordTable, key: str | None = None) -> Rows:
+    """All rows, in the file's order, or those of one key."""
+    with path.open("rb") as source:
+        file = pq.ParquetFile(source, read_dictionary=["key"])
+        groups = [
+            group
+            for group in range(file.num_row_groups)
+            if key is None or _may_hold(file.metadata.row_group(group), key)
+        ]
+        names = [name for name in SCHEMAS[table].names if name != "run_id"]
+        found = file.read_row_groups(groups, names, use_threads=False).unify_dictionaries()
+    labels = found["key"].combine_chunks()
+    stored = labels.dictionary.to_pylist()
+    keys = sorted(stored)
+    index = {label: i for i, label in enumerate(keys)}
+    codes = np.array([index[label] for label in stored], np.int32)[labels.indices.to_numpy()]
+    if table == "metrics":
+        value = found["value"].to_numpy()
+    else:
+        bodies = zip(found["type"].to_pylist(), found["payload"].to_pylist(), strict=True)
+        value = np.array([Payload(*body) for body in bodies], object)
+    plain = {name: found[name].to_numpy() for name in ("rank", "step", "attempt", "seq", "live")}
+    rows = Rows(keys, codes, time=found["time"].to_numpy().view(np.int64), value=value, **plain)
+    return rows if key is None else rows.with_key(key)
+
+
+def _may_hold(group: pq.RowGroupMetaData, key: str) -> bool:
+    column = next(
+        c for c in map(group.column, range(group.num_columns)) if c.path_in_schema == "key"
+    )
+    bounds = column.statistics
+    return not (bounds and bounds.has_min_max) or bounds.min_raw <= key.encode() <= bounds.max_raw
+
+
+def _repeated(text: str, count: int) -> pa.Array:
+    return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), pa.array([text]))

@@ -1,0 +1,214 @@
+"""Taking consistent snapshots of a run while others write and compact it.
+
+Compaction publishes a commit before it removes the segments that it covers. So a commit and
+the segments listed with it hold each event, and the commit's cursors keep any from counting
+twice. If a listed file is gone when it is opened, there is a newer commit: start again.
+"""
+
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from runstore.errors import DamageError, StorageError, storage_errors
+from runstore.history import commit as commits
+from runstore.history import tail
+from runstore.history.commit import Commit, Cursor, Damage
+from runstore.history.journal import Journal
+from runstore.history.liveness import Pulse, pulse_of
+from runstore.history.snapshot import Snapshot
+from runstore.storage import frames, layout
+from runstore.storage.layout import Listing, Log
+
+_TRIES = 100
+
+
+class _StaleError(Exception):
+    """What was read earlier is not the start of what is there now."""
+
+
+@dataclass
+class _Progress:
+    """What has been read since the commit."""
+
+    identity: tuple[object, ...]
+    commit: Commit
+    cursors: dict[Log, Cursor]
+    batches: list[tail.Batch] = field(default_factory=list)
+    heads: dict[Path, bytes] = field(default_factory=dict)  # the first bytes of each segment
+    journal: Journal | None = None
+
+
+class RunReader:
+    """Reads one run, and on each later call only the bytes that are new."""
+
+    def __init__(self, root: Path, run_id: str) -> None:
+        self._root, self._run_id = root, run_id
+        self._folder = layout.run_folder(root, run_id)
+        self._progress: _Progress | None = None
+        self._snapshot: Snapshot | None = None
+        self._verified: set[object] = set()
+
+    def read(self, limit: int | None = None) -> Snapshot | None:
+        """The run as it is now, or None if there is none.
+
+        The same object comes back while nothing changes. With `limit`, reading stops at the
+        first end of a segment after that many bytes.
+        """
+        with storage_errors(f"read {self._folder}"):
+            for tried in range(_TRIES):
+                # Put back only on success, so that a Ctrl-C cannot leave it half updated.
+                progress, self._progress = self._progress, None
+                try:
+                    return self._read(progress, limit)
+                except (FileNotFoundError, _StaleError):
+                    time.sleep(0.001 * tried)
+        raise StorageError(f"cannot read {self._folder}: its files keep disappearing")
+
+    def _read(self, progress: _Progress | None, limit: int | None) -> Snapshot | None:
+        listing = self._list()
+        if not listing.files.generation:
+            return None
+        progress = self._resume(progress, listing)
+        pulses: dict[Log, Pulse] = {}
+        while True:
+            heartbeats, whole = self._read_logs(progress, listing, pulses, limit)
+            progress.journal = progress.journal or _journal_of(progress)
+            found = _pulses(progress.journal, heartbeats, pulses)
+            # A writer may log, and even finish, between that read and the test of its pulse.
+            # So what it left is known only from a read that starts after it was seen gone.
+            settled = all(pulse.running or pulses.get(log) == pulse for log, pulse in found.items())
+            pulses = found
+            if settled or not whole:
+                break
+            relisted = self._list()
+            if (relisted.files, relisted.commit) != (listing.files, listing.commit):
+                raise _StaleError
+            listing = relisted
+        _check_commit_is_there(listing, progress)
+        self._progress = progress
+
+        old = self._snapshot
+        batches, cursors = tuple(progress.batches), dict(progress.cursors)
+        if not (
+            old
+            and old.journal is progress.journal
+            and (old.cursors, old.pulses, old.whole) == (cursors, pulses, whole)
+        ):
+            self._snapshot = Snapshot(
+                root=self._root,
+                run_id=self._run_id,
+                files=listing.files,
+                commit=progress.commit,
+                batches=batches,
+                cursors=cursors,
+                journal=progress.journal,
+                pulses=pulses,
+                whole=whole,
+                verified=self._verified,
+            )
+        return self._snapshot
+
+    def _list(self) -> Listing:
+        # One listing is not atomic: it could miss both a new commit and the segments it covers.
+        listing = layout.list_run(self._folder)
+        again = layout.list_run(self._folder)
+        if (listing.files, listing.commit) != (again.files, again.commit):
+            raise _StaleError
+        return listing
+
+    def _resume(self, progress: _Progress | None, listing: Listing) -> _Progress:
+        path = listing.files.commit(listing.commit)
+        identity: tuple[object, ...] = (path,)
+        if listing.commit:
+            stat = os.stat(path)
+            identity += (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        if progress and progress.identity == identity:
+            if all(segment.exists() for segment in progress.heads):
+                return progress
+        commit = commits.read(path) if listing.commit else Commit()
+        return _Progress(identity, commit, {cursor.log: cursor for cursor in commit.cursors})
+
+    def _read_logs(
+        self, progress: _Progress, listing: Listing, pulses: dict[Log, Pulse], limit: int | None
+    ) -> tuple[dict[Log, float], bool]:
+        """Read on in every log. Returns their heartbeats, and whether all was read."""
+        # All the reading comes before any decoding, to give compaction the least time to cut in.
+        pieces: list[tuple[Log, int, int | None, bytes]] = []
+        heartbeats: dict[Log, float] = {}
+        size, whole = 0, True
+        for log, firsts in listing.segments.items():
+            cursor = progress.cursors.get(log, Cursor(*log))
+            for first, until in zip(firsts, [*firsts[1:], None], strict=True):
+                if first < cursor.segment:
+                    continue
+                if limit is not None and size >= limit:
+                    whole = False
+                    break
+                offset = cursor.offset if first == cursor.segment else 0
+                data, heartbeats[log] = _read_from(
+                    listing.files.segment(log, first), offset, progress
+                )
+                pieces.append((log, first, until, data))
+                size += len(data) + 1
+        for log, first, until, data in pieces:
+            path = listing.files.segment(log, first)
+            cursor = progress.cursors.get(log, Cursor(*log))
+            missing = []
+            if first != cursor.segment:
+                if first > cursor.seq:
+                    gone = listing.files.segment(log, cursor.segment).name
+                    missing = [Damage(gone, f"it is missing; {tail.lost(cursor.seq, first)}")]
+                cursor = Cursor(*log, first, 0, max(cursor.seq, first), cursor.time)
+            growing = pulses.get(log, Pulse.ALIVE).running
+            batch, after = tail.read_batch(path.name, data, cursor, until=until, growing=growing)
+            batch.damage[:0] = missing
+            if batch.events or batch.damage:
+                progress.batches.append(batch)
+            if batch.steering or log not in progress.cursors:
+                progress.journal = None
+            progress.cursors[log] = after
+        return heartbeats, whole
+
+
+def _read_from(path: Path, offset: int, progress: _Progress) -> tuple[bytes, float]:
+    with path.open("rb", buffering=0) as file:
+        head = file.read(frames.HEADER_SIZE)
+        if not head.startswith(progress.heads.get(path, b"")):
+            raise _StaleError  # the store was deleted and made again
+        progress.heads[path] = head
+        file.seek(offset)
+        return file.readall(), os.fstat(file.fileno()).st_mtime
+
+
+def _journal_of(progress: _Progress) -> Journal:
+    fresh = [entry for batch in progress.batches for entry in batch.steering]
+    return Journal(progress.cursors, [*progress.commit.steering, *fresh])
+
+
+def _pulses(
+    journal: Journal, heartbeats: dict[Log, float], before: dict[Log, Pulse]
+) -> dict[Log, Pulse]:
+    """The pulse of each log that still has a segment."""
+    pulses = {}
+    for log, heartbeat in heartbeats.items():
+        attempt = journal.attempts[log]
+        if attempt.ended or before.get(log) is Pulse.DEAD:
+            pulses[log] = Pulse.DEAD
+        else:
+            pulses[log] = pulse_of(attempt.started.process if attempt.started else None, heartbeat)
+    return pulses
+
+
+def _check_commit_is_there(listing: Listing, progress: _Progress) -> None:
+    """Parts made for a later commit are a compaction's leftovers only if nothing is missing."""
+    ahead = [name for name, number in listing.parts.items() if number > listing.commit]
+    logs = {*progress.cursors, *listing.segments}
+    committed = {cursor.log for cursor in progress.commit.cursors}
+    if ahead and (
+        not logs
+        or any(log.attempt > 1 and Log(log.rank, log.attempt - 1) not in logs for log in logs)
+        or any(firsts[0] for log, firsts in listing.segments.items() if log not in committed)
+    ):
+        path = listing.files.commit(listing.parts[ahead[-1]])
+        raise DamageError(f"{path} is missing, though the Parquet files that it named are there")

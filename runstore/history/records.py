@@ -1,0 +1,177 @@
+"""A run's records with supersession settled, across its Parquet parts and its logs.
+
+A commit's parts are settled already. Only what the logs hold beyond it can supersede more, and
+a part is opened only if its bounds leave that possible.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from runstore.errors import DamageError, storage_errors, warn
+from runstore.history import rows as rows_
+from runstore.history import stats
+from runstore.history.commit import Commit, KeyStats, Part
+from runstore.history.journal import Journal
+from runstore.history.rows import RECORD_TABLES, Ints, RecordTable, Rows
+from runstore.history.rules import SavedPart, Timeline, live_parts
+from runstore.history.tail import Batch
+from runstore.storage.blobs import digest_of
+from runstore.storage.layout import RunFiles
+
+
+@dataclass(frozen=True)
+class Revision:
+    """What the logs supersede in a part."""
+
+    superseded: Ints  # row numbers
+    stats: tuple[KeyStats, ...]  # of what is left
+
+
+class Records:
+    def __init__(
+        self,
+        files: RunFiles,
+        commit: Commit,
+        batches: Sequence[Batch],
+        journal: Journal,
+        verified: set[object],
+    ) -> None:
+        self._files, self._commit, self._batches = files, commit, batches
+        self._journal, self._verified = journal, verified
+
+    @cached_property
+    def fresh(self) -> dict[RecordTable, Rows]:
+        """The records that are only in the logs, sorted."""
+        return {table: self._judged(rows).sorted() for table, rows in self._logged.items()}
+
+    @cached_property
+    def revisions(self) -> dict[str, Revision]:
+        """By the name of the part. One that is damaged is left with no live record."""
+        revisions = {}
+        for table in RECORD_TABLES:
+            for part in filter(self.may_revise, self.parts(table)):
+                if self.fault_of(part):
+                    revisions[part.name] = Revision(np.empty(0, np.int64), ())
+                    continue
+                stored = self._read(part, table)
+                settled = self._judged(stored)
+                if len(superseded := np.flatnonzero(stored.live & ~settled.live)):
+                    revisions[part.name] = Revision(superseded, stats.key_stats(settled))
+        return revisions
+
+    @cached_property
+    def stats(self) -> dict[RecordTable, dict[tuple[str, int], KeyStats]]:
+        """The whole run's summary in each table, by key and rank."""
+        whole = {}
+        for table in RECORD_TABLES:
+            pieces = [self.revisions.get(part.name, part).stats for part in self.parts(table)]
+            if self._batches:
+                pieces.append(stats.key_stats(self.fresh[table]))
+            whole[table] = stats.merge(pieces)
+        return whole
+
+    def top_step(self, rank: int | None = None) -> int | None:
+        """The highest step of a live record."""
+        every = (found for table in self.stats.values() for found in table.values())
+        return max((s.top_step for s in every if rank in (None, s.rank)), default=None)
+
+    def saved(self, rank: int) -> list[SavedPart]:
+        return live_parts(self._journal.of_rank(rank))
+
+    @cached_property
+    def scores(self) -> dict[int, float]:
+        """The objective's latest live value at each step that has a checkpoint."""
+        if not self._batches:
+            return self._commit.scores
+        objective, steps = self._journal.objective, [part.event.step for part in self.saved(0)]
+        if not (objective and steps):
+            return {}
+        ranks = [rank for key, rank in self.stats["metrics"] if key == objective.key]
+        pieces = [
+            rows.take((rows.rank == min(ranks)) & np.isin(rows.step, steps))
+            for rows in (self.live("metrics", objective.key) if ranks else ())
+        ]
+        found = rows_.concat(pieces, "metrics").sorted()
+        return dict(zip(found.step.tolist(), found.value.tolist(), strict=True))
+
+    def live(self, table: RecordTable, key: str | None = None) -> Iterator[Rows]:
+        """The live records, or those of one key, a part at a time. Damaged parts are left out."""
+        for part in self.parts(table):
+            if not any(key in (None, found.key) for found in part.stats):
+                continue
+            if fault := self.fault_of(part):
+                warn(str(fault))
+            else:
+                rows = self.settled(part, table, key)
+                yield rows.take(rows.live)
+        if self._batches:
+            rows = self.fresh[table] if key is None else self.fresh[table].with_key(key)
+            yield rows.take(rows.live)
+
+    def settled(self, part: Part, table: RecordTable, key: str | None = None) -> Rows:
+        rows = self._read(part, table, key)
+        return self._judged(rows) if part.name in self.revisions else rows
+
+    def parts(self, table: str) -> list[Part]:
+        return [part for part in self._commit.parts if part.table == table]
+
+    def path_of(self, part: Part) -> Path:
+        return self._files.folder / part.name
+
+    def fault_of(self, part: Part) -> DamageError | None:
+        """Check a part against its hash, once for as long as the file looks the same."""
+        path = self.path_of(part)
+        cost = f"its {part.rows} rows cannot be read"
+        with storage_errors(f"read {path}"):
+            try:
+                stat = os.stat(path)
+                identity = (part.digest, stat.st_ino, stat.st_size, stat.st_mtime_ns)
+                if identity not in self._verified and digest_of(path.read_bytes()) != part.digest:
+                    return DamageError(f"{path} is damaged; {cost}")
+            except FileNotFoundError:
+                return DamageError(f"{path} is missing; {cost}")
+        self._verified.add(identity)
+        return None
+
+    def may_revise(self, part: Part) -> bool:
+        keys = sorted({found.key for found in part.stats}) if self._batches else []
+        return bool(keys) and any(
+            self._timelines[span.rank].may_supersede(span, keys, self._newer[span.rank])
+            for span in part.spans
+        )
+
+    def _read(self, part: Part, table: RecordTable, key: str | None = None) -> Rows:
+        from runstore.history import parquet  # loads PyArrow, which most resumes do not need
+
+        with storage_errors(f"read {self.path_of(part)}"):
+            return parquet.read_rows(self.path_of(part), table, key)
+
+    @cached_property
+    def _logged(self) -> dict[RecordTable, Rows]:
+        return {table: rows_.from_batches(self._batches, table) for table in RECORD_TABLES}
+
+    @cached_property
+    def _timelines(self) -> dict[int, Timeline]:
+        return {rank: Timeline(self._journal.of_rank(rank)) for rank in self._journal.ranks}
+
+    @cached_property
+    def _newer(self) -> dict[int, list[Rows]]:
+        return {
+            rank: [self._of_rank(rows, rank) for rows in self._logged.values()]
+            for rank in self._timelines
+        }
+
+    def _of_rank(self, rows: Rows, rank: int) -> Rows:
+        return rows if len(self._timelines) == 1 else rows.take(rows.rank == rank)
+
+    def _judged(self, rows: Rows) -> Rows:
+        live = rows.live.copy()
+        for rank, timeline in self._timelines.items():
+            gone = timeline.superseded(self._of_rank(rows, rank), self._newer[rank])
+            live[rows.rank == rank] &= ~gone
+        return replace(rows, live=live)

@@ -1,0 +1,120 @@
+"""Decoding the part of a log that no commit covers yet."""
+
+from array import array
+from dataclasses import dataclass, field
+
+import msgspec
+
+from runstore import events
+from runstore.history.commit import Cursor, Damage, Entry
+from runstore.storage import frames
+from runstore.storage.layout import Log
+
+
+class _Metrics(msgspec.Struct, tag="metrics", gc=False, forbid_unknown_fields=True):
+    """`events.Metrics` with its keys left encoded: most calls repeat an earlier call's keys."""
+
+    time: int
+    step: int
+    keys: msgspec.Raw
+    values: bytes
+
+
+_decode_metrics = msgspec.msgpack.Decoder(_Metrics).decode
+_decode_keys = msgspec.msgpack.Decoder(tuple[str, ...]).decode
+
+
+@dataclass
+class Batch:
+    """Consecutive events of one log, with the `Metrics` among them in columns."""
+
+    log: Log
+    shapes: list[tuple[str, ...]] = field(default_factory=list)  # the distinct tuples of keys
+    calls: "array[int]" = field(default_factory=lambda: array("q"))  # seq, time, step, shape
+    values: bytearray = field(default_factory=bytearray)
+    steering: list[Entry] = field(default_factory=list)
+    keyed: list[tuple[Entry, events.Head]] = field(default_factory=list)
+    damage: list[Damage] = field(default_factory=list)
+
+    @property
+    def events(self) -> int:
+        return len(self.calls) // 4 + len(self.steering) + len(self.keyed)
+
+
+def read_batch(
+    name: str, data: bytes, cursor: Cursor, *, until: int | None, growing: bool
+) -> tuple[Batch, Cursor]:
+    """Decode `data`, the bytes of segment `name` from `cursor` on.
+
+    `until` is the first sequence number of the next segment, if there is one. While a segment
+    is `growing`, what follows its last sound frame is left for the next read.
+    """
+    batch = Batch(cursor.log)
+    shapes: dict[bytes, tuple[int, int]] = {}  # encoded keys -> index, bytes of values
+    calls: list[int] = []
+    values = batch.values
+    position, expected, time = 0, cursor.seq, cursor.time
+
+    def report(start: int, end: int, cost: str) -> None:
+        where = f"bytes {cursor.offset + start} to {cursor.offset + end}"
+        batch.damage.append(Damage(name, f"{where} are damaged; {cost}"))
+
+    for start, end, seq, body in frames.scan(data):
+        if until is not None and seq >= until:
+            break
+        if start != position or seq > expected:
+            report(position, start, lost(expected, seq))
+        position = end
+        if seq < expected:  # the second copy, or written anew after a failure
+            continue
+        expected = seq + 1
+        try:
+            call = _decode_metrics(body)
+            keys = bytes(call.keys)
+            if keys not in shapes:
+                batch.shapes.append(_decode_keys(keys))
+                shapes[keys] = len(batch.shapes) - 1, 8 * len(batch.shapes[-1])
+            shape, size = shapes[keys]
+            if size and len(call.values) == size:
+                calls += (seq, call.time, call.step, shape)
+                values += call.values
+                time = call.time
+                continue
+        except msgspec.DecodeError:
+            pass
+        if head := _head_of(body):
+            entry = Entry(cursor.rank, cursor.attempt, seq, body)
+            if head.key is None:
+                batch.steering.append(entry)
+            else:
+                batch.keyed.append((entry, head))
+            time = head.time
+        else:
+            report(start, end, lost(seq, seq + 1))
+    batch.calls.extend(calls)
+
+    if until is not None:
+        if expected < until:
+            report(position, len(data), lost(expected, until))
+        return batch, Cursor(*cursor.log, until, 0, max(expected, until), time)
+    if not growing and not frames.is_torn(data[position:]):
+        report(position, len(data), "the log's last event may be lost")
+        position = len(data)
+    offset = cursor.offset + position
+    return batch, Cursor(*cursor.log, cursor.segment, offset, expected, time)
+
+
+def _head_of(body: bytes) -> events.Head | None:
+    """None if the body passed its checksum and yet is no event."""
+    try:
+        head = events.decode_head(body)
+        events.decode(body)
+    except msgspec.DecodeError:
+        return None
+    return None if head.type == "metrics" else head
+
+
+def lost(first: int, stop: int) -> str:
+    if stop <= first:
+        return "no event is lost"
+    return f"event {first} is lost" if stop == first + 1 else f"events {first}-{stop - 1} are lost"
