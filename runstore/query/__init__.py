@@ -1,0 +1,1 @@
+"""The reading side: the store, its SQL views and its frames."""

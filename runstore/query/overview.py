@@ -1,0 +1,147 @@
+"""The small views, which are worked out from a run's steering events and summaries."""
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+
+from runstore import events
+from runstore.history.checkpoints import Catalog, lead_of
+from runstore.history.journal import Attempt
+from runstore.history.snapshot import Snapshot
+from runstore.values.config import leaves
+
+Row = tuple[Any, ...]
+
+_TEXT, _INT, _LONG, _FLOAT = pa.string(), pa.int32(), pa.int64(), pa.float64()
+_TIME = pa.timestamp("us", "UTC")
+_NUMERIC = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?|nan)", re.I | re.ASCII)
+
+
+def number_in(value: object) -> float | None:
+    """A config value as a number, also where YAML or a command line left it as text."""
+    if isinstance(value, int | float) or (isinstance(value, str) and _NUMERIC.fullmatch(value)):
+        return float(value)
+    return None
+
+
+def text_of(value: object) -> str | None:
+    return value if value is None or isinstance(value, str) else events.to_json(value)
+
+
+def _times(run: Snapshot, attempt: Attempt) -> tuple[int | None, int | None]:
+    """A crashed attempt ended with its last event."""
+    started = attempt.started.time if attempt.started else None
+    if attempt.ended:
+        return started, attempt.ended.time
+    running = run.status_of(attempt) == "running"
+    return started, None if running else run.cursors[attempt.log].time or None
+
+
+def _runs(run: Snapshot) -> Iterator[Row]:
+    journal, deciding = run.journal, run.deciding_attempt
+    starts = [a.started.time for a in journal.attempts.values() if a.started]
+    yield (
+        run.run_id,
+        journal.project,
+        journal.name or run.run_id,
+        journal.group,
+        journal.tags,
+        run.status,
+        deciding.ended.exit_code if deciding.ended else None,
+        max(log.attempt for log in journal.attempts),
+        run.records.top_step(),
+        min(starts, default=None),
+        _times(run, deciding)[1],
+        events.to_json(journal.config),
+        journal.notes,
+    )
+
+
+def _attempts(run: Snapshot) -> Iterator[Row]:
+    for log, attempt in run.journal.attempts.items():
+        ended, process = attempt.ended, attempt.started.process if attempt.started else None
+        yield (
+            run.run_id,
+            log.attempt,
+            log.rank,
+            attempt.attached,
+            run.status_of(attempt),
+            *((ended.exit_code, ended.error) if ended else (None, None)),
+            *_times(run, attempt),
+            *((process.host, process.pid) if process else (None, None)),
+            events.to_json(attempt.config),
+        )
+
+
+def _params(run: Snapshot) -> Iterator[Row]:
+    for key, value in leaves(run.journal.config):
+        yield run.run_id, key, number_in(value), text_of(value)
+
+
+def _summary(run: Snapshot) -> Iterator[Row]:
+    by_key_and_rank = sorted(run.records.stats["metrics"].items())
+    for key, ranks in groupby(by_key_and_rank, key=lambda item: item[0][0]):
+        _, s = next(ranks)  # the lowest
+        yield (
+            *(run.run_id, key, s.last, s.last_step),
+            *(s.min, s.min_step, s.max, s.max_step, s.count, s.rank),
+        )
+
+
+def _checkpoints(run: Snapshot) -> Iterator[Row]:
+    catalog = Catalog(run)
+    for checkpoint in catalog.all:
+        part = lead_of(checkpoint)
+        yield (
+            *(run.run_id, checkpoint.step, checkpoint.name, checkpoint.score),
+            *(checkpoint is catalog.all[-1], checkpoint is catalog.best),
+            *(part.event.bytes, part.event.time, part.at.attempt),
+        )
+
+
+def _files(run: Snapshot) -> Iterator[Row]:
+    for path, (log, saved) in sorted(run.journal.files.items()):
+        yield run.run_id, path, saved.bytes, saved.time, log.rank, log.attempt
+
+
+def _schema(**columns: pa.DataType) -> pa.Schema:
+    return pa.schema({"run_id": _TEXT, **columns})
+
+
+# fmt: off
+VIEWS: dict[str, tuple[Callable[[Snapshot], Iterator[Row]], pa.Schema]] = {
+    "runs": (_runs, _schema(
+        project=_TEXT, name=_TEXT, run_group=_TEXT, tags=pa.list_(_TEXT), status=_TEXT,
+        exit_code=_LONG, attempts=_INT, step=_LONG, started_at=_TIME, ended_at=_TIME,
+        config=_TEXT, notes=_TEXT,
+    )),
+    "attempts": (_attempts, _schema(
+        attempt=_INT, rank=_INT, attached=pa.bool_(), status=_TEXT, exit_code=_LONG, error=_TEXT,
+        started_at=_TIME, ended_at=_TIME, host=_TEXT, pid=_LONG, config=_TEXT,
+    )),
+    "params": (_params, _schema(key=_TEXT, number=_FLOAT, text=_TEXT)),
+    "summary": (_summary, _schema(
+        key=_TEXT, last=_FLOAT, last_step=_LONG, min=_FLOAT, min_step=_LONG, max=_FLOAT,
+        max_step=_LONG, count=_LONG, rank=_INT,
+    )),
+    "checkpoints": (_checkpoints, _schema(
+        step=_LONG, name=_TEXT, score=_FLOAT, is_last=pa.bool_(), is_best=pa.bool_(),
+        bytes=_LONG, time=_TIME, attempt=_INT,
+    )),
+    "files": (_files, _schema(path=_TEXT, bytes=_LONG, time=_TIME, rank=_INT, attempt=_INT)),
+}
+# fmt: on
+
+
+def rows_of(run: Snapshot) -> dict[str, list[Row]]:
+    return {name: list(rows(run)) for name, (rows, _) in VIEWS.items()}
+
+
+def table_of(name: str, rows: list[Row]) -> pa.Table:
+    schema = VIEWS[name][1]
+    if not rows:
+        return schema.empty_table()
+    return pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema)

@@ -1,0 +1,64 @@
+"""Sorting the argument of log() into numbers, other values, and what cannot be stored."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from runstore.errors import Error, InvalidError, UnsupportedError, type_name, warn
+from runstore.values.scalars import PLAIN_NUMBERS, as_number, check_key, key_part
+
+MAX_DEPTH = 32
+
+
+class Flattened:
+    def __init__(self, values: object, prefix: str, suffix: str) -> None:
+        if not isinstance(values, Mapping):
+            raise UnsupportedError(
+                f"log() takes a dict, as in log({{'loss': 0.5}}), not {type_name(values)}"
+            )
+        self.numbers: dict[str, float] = {}
+        self.others: list[tuple[str, Any]] = []  # and numbers whose key is already taken
+        self._problems: list[tuple[str, Error]] = []
+        self._suffix = suffix
+        self._add(values, prefix, (id(values),))
+
+    def refuse(self, key: str, value: object, error: Error) -> None:
+        shown = key if len(key) <= 100 else key[:100] + "..."
+        self._problems.append((f"cannot log {shown!r} ({type_name(value)}): {error}", error))
+
+    def raise_problems(self) -> None:
+        if self._problems:
+            messages = [message for message, _ in self._problems]
+            more = [f"and {len(messages) - 5} more"] if len(messages) > 5 else []
+            raise type(self._problems[0][1])("\n".join(messages[:5] + more))
+
+    def _add(self, values: Mapping[Any, Any], prefix: str, parents: tuple[int, ...]) -> None:
+        numbers = self.numbers
+        for name, value in values.items():
+            key = None
+            try:
+                key = prefix + (name if type(name) is str and name.isascii() else key_part(name))
+                kind = type(value)
+                if kind is dict or (kind not in PLAIN_NUMBERS and isinstance(value, Mapping)):
+                    if id(value) in parents or len(parents) >= MAX_DEPTH:
+                        raise InvalidError(f"it holds itself, or nests over {MAX_DEPTH} deep")
+                    self._add(value, key + "/", (*parents, id(value)))
+                    continue
+                if value is None:
+                    continue
+                key = check_key(key + self._suffix)
+                number = value if kind is float else as_number(value)
+                if number is None:
+                    self.others.append((key, value))
+                elif key in numbers:
+                    self.others.append((key, number))
+                else:
+                    numbers[key] = number
+            except (InvalidError, UnsupportedError) as error:
+                self.refuse(prefix + repr(name) if key is None else key, value, error)
+
+    def warn_of_repeats(self) -> None:
+        keys = set(self.numbers)
+        for key, _ in self.others:
+            if key in keys:
+                warn(f"one log() call gives the key {key!r} twice; both values are kept")
+            keys.add(key)

@@ -1,0 +1,95 @@
+"""`init`, which opens a run."""
+
+import os
+import sys
+from collections.abc import Iterable
+
+from runstore.errors import warn
+from runstore.record import request as requests
+from runstore.record.recorder import DiskRecorder, Recorder
+from runstore.record.request import Request, Resume
+from runstore.record.run import Run
+from runstore.storage import layout, root
+from runstore.values.config import changed_keys, merged, plain_config
+
+_is_first = True  # only a process's first run takes its id from the environment
+
+
+def init(
+    project: str = "default",
+    name: str | None = None,
+    config: object = None,
+    *,
+    id: str | None = None,
+    store: str | os.PathLike[str] | None = None,
+    resume: Resume = "allow",
+    tags: Iterable[str] | None = None,
+    group: str | None = None,
+    notes: str | None = None,
+    maximize: str | None = None,
+    minimize: str | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    disabled: bool = False,
+    quiet: bool = False,
+) -> Run:
+    """Open a run, or a new attempt of the run that has this id.
+
+    Args:
+        project: What the run belongs to. An id of another project raises.
+        name: Free text. The default is the id.
+        config: A dict, Namespace, dataclass or similar. It merges into earlier attempts' config.
+        id: Letters, digits, ".", "_" and "-". The default is $RUNSTORE_RUN_ID for the first run
+            of a process, and otherwise random.
+        store: A folder. The default is $RUNSTORE_DIR, or else ./runstore-data.
+        resume: If the id exists, "allow" opens a new attempt, "never" raises, and "overwrite"
+            starts afresh. "must" raises if it does not exist. "attach" adds records beside or
+            after the training, and leaves its status alone.
+        tags, group, notes: Labels. Those not given stay as they were.
+        maximize, minimize: The metric that decides which checkpoint is best.
+        rank, world_size: For several processes that write one run under one id.
+        disabled: Give a run with the same interface that writes nothing.
+        quiet: Print nothing but warnings.
+    """
+    global _is_first
+    if id is None and _is_first:
+        id = os.environ.get("RUNSTORE_RUN_ID") or None
+    request = Request(
+        root.locate(store),
+        requests.random_id() if id is None else layout.check_id(id),
+        requests.check_project(project),
+        requests.check_resume(resume, id),
+        *requests.check_ranks(rank, world_size, id),
+        requests.labels_of(name, group, notes, tags, maximize, minimize),
+        {} if config is None else plain_config(config),
+        quiet,
+    )
+    run = _disabled(request) if disabled else _opened(request)
+    _is_first = False
+    return run
+
+
+def _disabled(request: Request) -> Run:
+    name = request.labels.name or request.run_id
+    return Run(Recorder(request), name, request.config, request.labels.objective)
+
+
+def _opened(request: Request) -> Run:
+    recorder = DiskRecorder(request)
+    before, now = recorder.open()
+    journal = now.journal
+    own_config = merged(journal.config, request.config)  # ranks may differ, and keep their own
+    run = Run(recorder, journal.name or request.run_id, own_config, journal.objective)
+    if not request.quiet:
+        verb = "attached to" if request.resume == "attach" else "recording"
+        attempt = f", attempt {recorder.attempt}" if recorder.resumed else ""
+        print(f"runstore: {verb} run {run.id}{attempt} in {request.root}", file=sys.stderr)
+    for message in now.damage_reports():
+        warn(message)
+    if before and recorder.resumed and not request.rank:
+        if changed := changed_keys(before.journal.config, request.config):
+            warn(
+                f"the config of run {run.id!r} has changed: {', '.join(changed)}. Restored state, "
+                "such as an optimizer's learning rate, still has the old values."
+            )
+    return run

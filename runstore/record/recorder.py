@@ -1,0 +1,144 @@
+"""One open attempt: where its events go, and how it reads the run back."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runstore import events
+from runstore.errors import Error, StateError, storage_errors, warn
+from runstore.events import Ended, Event
+from runstore.history.reader import RunReader
+from runstore.history.snapshot import Snapshot
+from runstore.record.claim import claim
+from runstore.record.request import Request
+from runstore.storage import host
+from runstore.storage.blobs import Blobs
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+
+class Recorder:
+    """The interface, and the whole of a disabled run: it writes nothing and has no past."""
+
+    blobs: Blobs | None = None
+    resumed = False
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.attempt = 1
+
+    def write(self, body: bytes) -> None:
+        """Append an encoded record."""
+
+    def steer(self, event: Event) -> None:
+        """Append an event that the rest of history depends on. It is written twice."""
+
+    def mark(self) -> int:
+        """The sequence number that the next event will get."""
+        return 0
+
+    def read(self) -> Snapshot | None:
+        return None
+
+    def check_open(self) -> None:
+        """Raise if nothing more can be written."""
+
+    def sync(self) -> None:
+        """Make all so far durable."""
+
+    def end(self, ended: Ended) -> None:
+        """Record the end and compact. After a failure it may be called again."""
+
+    def disown(self) -> None:
+        """Called in a forked child."""
+
+
+class DiskRecorder(Recorder):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._reader = RunReader(request.root, request.run_id)
+        self._compactor: Popen[bytes] | None = None
+        self._ended = self._closed = False
+
+    def open(self) -> tuple[Snapshot | None, Snapshot]:
+        """Start the attempt. Returns the run as it was just before and just after."""
+        request = self.request
+        self._writer, log, before, after = claim(request, self._reader, self._on_full)
+        self._files = after.files
+        self.attempt = log.attempt
+        self.resumed = log.attempt > 1 or request.resume == "attach"
+        self.blobs = Blobs(request.root)
+        self.write = self._writer.append  # type: ignore[method-assign]  # a call less in log()
+        return before, after
+
+    def steer(self, event: Event) -> None:
+        self._writer.append(events.encode(event), copies=2)
+
+    def mark(self) -> int:
+        return self._writer.next_seq
+
+    def read(self) -> Snapshot:
+        snapshot = self._reader.read()
+        if snapshot is None or snapshot.files != self._files:
+            raise StateError(f"run {self.request.run_id!r} was removed or overwritten")
+        return snapshot
+
+    def check_open(self) -> None:
+        self._writer.check_open()
+
+    def sync(self) -> None:
+        if not self._closed:
+            with storage_errors(f"write to {self._files.folder}"):
+                self._writer.check_fence()
+            self._writer.sync()
+
+    def end(self, ended: Ended) -> None:
+        if self._closed:
+            return
+        if not self._ended:
+            self.steer(ended)
+            self._ended = True
+            self._writer.seal(f"run {self.request.run_id!r} is finished: init() opens it again")
+        self.sync()
+        self._closed = True
+        self._writer.close("it is finished")
+        self._compact()
+
+    def disown(self) -> None:
+        self._closed = True
+        self._writer.disown(
+            f"run {self.request.run_id!r} belongs to the parent process: in a forked child, "
+            "open a run of its own, or this one with resume='attach'"
+        )
+
+    def _compact(self) -> None:
+        if self._compactor:
+            self._compactor.wait()
+        try:
+            from runstore.history.compaction import compact
+
+            compact(self.request.root, self.request.run_id)
+        except (Error, ImportError) as error:
+            warn(f"the run is saved in its log, but was not compacted: {error}")
+
+    def _on_full(self) -> None:
+        """Compact in another process, where it holds neither our GIL nor our memory."""
+        import subprocess
+
+        if self._compactor and self._compactor.poll() is None:
+            return  # it goes on until it has caught up
+        package = str(Path(__file__).parents[2])  # the script may have put us on sys.path itself
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package]))
+        arguments = [os.fspath(self.request.root), self.request.run_id]
+        self._compactor = subprocess.Popen(
+            [sys.executable, "-P", "-m", "runstore.history.compaction", *arguments],
+            env={**os.environ, "PYTHONPATH": path},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,  # finish() meets the same fault, and reports it
+            **host.detached(),
+        )

@@ -1,0 +1,173 @@
+"""Saving the registered objects, restoring them, and the rewinds that go with it."""
+
+import sys
+from typing import Any
+
+from runstore import events
+from runstore.errors import (
+    DamageError,
+    InvalidError,
+    MismatchError,
+    StateError,
+    UnsupportedError,
+    type_name,
+    warn,
+)
+from runstore.events import Checkpointed, Objective, Restored, Rewound
+from runstore.history import checkpoints
+from runstore.history.checkpoints import Catalog, Checkpoint, ReadState, Which
+from runstore.history.snapshot import Snapshot
+from runstore.record.claim import seen_of
+from runstore.record.recorder import Recorder
+from runstore.record.series import Series
+from runstore.values.scalars import as_number, as_step, checked_text, checked_texts
+
+
+class Resumer:
+    def __init__(self, recorder: Recorder, series: Series, objective: Objective | None) -> None:
+        self._recorder, self._series, self._objective = recorder, series, objective
+        self._rank = recorder.request.rank
+        self._objects: dict[str, Any] = {}
+        self._restored_step: int | None = None
+
+    @property
+    def step(self) -> int:
+        known = (self._series.top, self._restored_step)
+        return max((step for step in known if step is not None), default=0)
+
+    def register(self, objects: dict[str, Any]) -> None:
+        from runstore.values.state import check_restorable
+
+        objects = {checked_text(k, "a name"): v for k, v in objects.items() if v is not None}
+        for name, value in objects.items():
+            if name == checkpoints.GLOBALS:
+                raise InvalidError("a registered object needs a name")
+            check_restorable(name, value)
+        self._objects.update(objects)
+
+    def checkpoint(self, step: object, score: object, name: object) -> None:
+        from runstore.values import generators, state, tree
+
+        self._check_may_steer("checkpoint")
+        step = self.step if step is None else as_step(step)
+        name, score = _checked_name(name), _checked_score(score)
+        recorder = self._recorder
+        if recorder.blobs is None:
+            return
+        mark = recorder.mark()
+        nearby = self._series.just_logged(self._objective.key) if self._objective else None
+        trees = {key: state.capture(value) for key, value in self._objects.items()}
+        trees[checkpoints.GLOBALS] = generators.global_state()
+        digest, size = tree.save(recorder.blobs, trees)
+        recorder.sync()  # so that a power cut cannot keep the checkpoint and lose what led to it
+        recorder.steer(Checkpointed(events.now(), step, mark, digest, size, name, score, nearby))
+        recorder.sync()
+
+    def restore(self, rewind_to: Which | None) -> int:
+        self._check_may_steer("restore")
+        if not (snapshot := self._read()):
+            return 0
+        catalog = Catalog(snapshot)
+        seen = seen_of(snapshot, self._rank)
+        if rewind_to in (None, "last") and not catalog.all:
+            self._turn(Restored(events.now(), 0, seen=seen))
+            return 0
+        if rewind_to in (None, "last"):
+            checkpoint, state = self._newest_sound(snapshot, catalog)
+        else:
+            checkpoint = catalog.find(rewind_to)
+            state = self._read_state(snapshot, checkpoint, with_globals=True)
+        if state.unclaimed:
+            names = ", ".join(state.unclaimed)
+            if not self._objects:
+                raise MismatchError(f"{checkpoint!r} holds {names}: register() before restore()")
+            warn(f"{checkpoint!r} also holds {names}, which is not registered and not restored")
+        state.put_back()
+        own = checkpoints.part_of(snapshot, checkpoint, self._rank)
+        lead = checkpoints.lead_of(checkpoint).at
+        self._turn(Restored(events.now(), checkpoint.step, lead, own.mark if own else None, seen))
+        self._restored_step = checkpoint.step
+        if not self._recorder.request.quiet:
+            print(f"runstore: restored the checkpoint at step {checkpoint.step}", file=sys.stderr)
+        return checkpoint.step
+
+    def load_state(self, which: Which) -> int:
+        if not (snapshot := self._recorder.read()):
+            return 0
+        if not self._objects:
+            raise MismatchError("there is nothing to load into: register() before load_state()")
+        checkpoint = Catalog(snapshot).find(which)
+        self._read_state(snapshot, checkpoint, with_globals=False).put_back()
+        return checkpoint.step
+
+    def rewind(self, step: object, keys: object) -> None:
+        self._check_may_steer("rewind")
+        step, named = as_step(step), checked_texts(keys, "keys")
+        snapshot = self._read()
+        seen = seen_of(snapshot, self._rank) if snapshot else ()
+        self._turn(Rewound(events.now(), step, None if named is None else tuple(named), seen))
+        if named is None and self._restored_step is not None:
+            self._restored_step = min(self._restored_step, step)
+
+    def _read(self) -> Snapshot | None:
+        self._recorder.sync()  # what a refusing disk has held up is not in the log yet
+        return self._recorder.read()
+
+    def _turn(self, event: Restored | Rewound) -> None:
+        self._recorder.steer(event)
+        self._series.forget()
+        self._recorder.sync()
+
+    def _newest_sound(self, snapshot: Snapshot, catalog: Catalog) -> tuple[Checkpoint, ReadState]:
+        faults = []
+        for checkpoint in reversed(catalog.all):
+            try:
+                state = self._read_state(snapshot, checkpoint, with_globals=True)
+            except DamageError as error:
+                faults.append(f"step {checkpoint.step}: {error}")
+                continue
+            if faults:
+                warn(
+                    f"falling back to the checkpoint at step {checkpoint.step}. {'; '.join(faults)}"
+                )
+            return checkpoint, state
+        raise DamageError(
+            f"no checkpoint of run {snapshot.run_id!r} is sound ({'; '.join(faults[:3])}). "
+            "To start again, pass resume='overwrite'."
+        )
+
+    def _read_state(
+        self, snapshot: Snapshot, checkpoint: Checkpoint, *, with_globals: bool
+    ) -> ReadState:
+        own = checkpoints.part_of(snapshot, checkpoint, self._rank)
+        return checkpoints.read_state(checkpoint, own, self._objects, with_globals=with_globals)
+
+    def _check_may_steer(self, call: str) -> None:
+        self._recorder.check_open()
+        if self._recorder.request.resume == "attach":
+            raise StateError(
+                f"an attached run only adds records, so it cannot {call}(); "
+                "load_state() loads a checkpoint"
+            )
+
+
+def _checked_name(name: object) -> str | None:
+    if name is None:
+        return None
+    text = checked_text(name, "a checkpoint's name")
+    if not text or text in checkpoints.RESERVED_NAMES:
+        raise InvalidError(
+            f"a checkpoint cannot be named {text!r}: 'last' and 'best' are worked out from steps "
+            "and scores"
+        )
+    return text
+
+
+def _checked_score(score: object) -> float | None:
+    try:
+        number = None if score is None else as_number(score)
+    except InvalidError as error:
+        raise InvalidError(f"invalid score: {error}") from None
+    if score is not None and number is None:
+        raise UnsupportedError(f"score must be one number, not {type_name(score)}")
+    return number

@@ -1,0 +1,159 @@
+"""`Run`, the front door of the writing side."""
+
+import os
+from collections.abc import Iterable, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from runstore import events
+from runstore.errors import InvalidError
+from runstore.events import Configured, Ended, Objective
+from runstore.record import exits
+from runstore.record.recorder import Recorder
+from runstore.record.resume import Resumer
+from runstore.record.series import Series
+from runstore.values.config_dict import Config
+from runstore.values.scalars import as_step
+
+
+class Run:
+    """An open run. `runstore.init` makes one; `finish` or the end of a `with` block closes it."""
+
+    def __init__(
+        self, recorder: Recorder, name: str, config: dict[str, Any], objective: Objective | None
+    ) -> None:
+        self._recorder, self._name = recorder, name
+        self._config = Config(config, lambda new: recorder.steer(Configured(events.now(), new)))
+        self._series = Series(recorder)
+        self._resumer = Resumer(recorder, self._series, objective)
+        exits.watch(self)
+
+    @property
+    def id(self) -> str:
+        return self._recorder.request.run_id
+
+    @property
+    def name(self) -> str:
+        """The name that it was given, or else its id."""
+        return self._name
+
+    @property
+    def step(self) -> int:
+        """The highest live step, or the restored one if that is higher. 0 on a new run."""
+        return self._resumer.step
+
+    @property
+    def resumed(self) -> bool:
+        """Whether the run had been opened before."""
+        return self._recorder.resumed
+
+    @property
+    def config(self) -> Config:
+        """The config of all attempts, merged. Assignment and `update` are recorded."""
+        return self._config
+
+    def log(
+        self,
+        values: Mapping[Any, Any],
+        step: int | None = None,
+        *,
+        prefix: str = "",
+        suffix: str = "",
+    ) -> None:
+        """Record values at a step. Once this returns, they survive the death of the process.
+
+        Numbers and one-element tensors are metrics. Text, PIL images, `Histogram`s, arrays and
+        lists of numbers are stored too, and None is skipped. Nested dicts flatten with "/", and
+        `prefix` and `suffix` go around each key as they are. The default step is one past the
+        highest live one. A value that cannot be stored raises after the others were logged.
+        """
+        self._series.log(values, step, prefix, suffix)
+
+    def last(self, key: str, default: Any = None) -> Any:
+        """The latest live value that this rank logged under `key`, in any attempt."""
+        return self._series.last(key, default)
+
+    def register(self, **objects: Any) -> None:
+        """Name what checkpoints hold, as in `register(model=model, optimizer=optimizer)`.
+
+        Each is an object with `state_dict` and `load_state_dict`, a random generator, or a dict
+        or list of arrays, plain values and such objects. All are restored in place. None is
+        skipped. The global generators of Python, NumPy and torch are always included.
+        """
+        self._resumer.register(objects)
+
+    def checkpoint(
+        self, step: int | None = None, *, score: float | None = None, name: str | None = None
+    ) -> None:
+        """Save the registered objects, durably. Make it the last thing in its step.
+
+        `step` counts the updates completed, and defaults to `Run.step`. Without `score`, the
+        score is the objective's value at this step, or else in the log() call just before.
+        Saving a step again replaces its unnamed checkpoint; using a name again moves the name.
+        """
+        self._resumer.checkpoint(step, score, name)
+
+    def restore(self, *, rewind_to: str | int | None = None) -> int:
+        """Load the last checkpoint, rewind history to it, and return its step.
+
+        With no checkpoint it returns 0, and supersedes what earlier attempts logged.
+        `rewind_to` ("best", a step or a name) goes further back, and abandons what came after.
+        """
+        return self._resumer.restore(rewind_to)
+
+    def load_state(self, which: str | int) -> int:
+        """Load the registered objects from "best", "last", a step or a name. Returns the step.
+
+        It changes neither history nor the global generators.
+        """
+        return self._resumer.load_state(which)
+
+    def rewind(self, step: int, keys: Iterable[str] | None = None) -> None:
+        """Supersede all above `step`, for scripts that keep their own checkpoint files.
+
+        With `keys`, only the records of those keys, and no checkpoint.
+        """
+        self._resumer.rewind(step, keys)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Store a file, a folder or a glob's matches, as they are now."""
+        from runstore.values import files
+
+        recorder = self._recorder
+        recorder.check_open()
+        if recorder.blobs:
+            for name, file in files.find(path, recorder.request.root).items():
+                recorder.steer(files.store(name, file, recorder.blobs))
+
+    def flush(self) -> None:
+        """Make all so far survive a power cut, without waiting for the background sync."""
+        self._recorder.sync()
+
+    def finish(self, exit_code: int = 0) -> None:
+        """End the attempt and compact the run. A non-zero code marks it as failed."""
+        code = as_step(exit_code, "exit_code")
+        if abs(code) >= 2**32:
+            raise InvalidError(f"exit_code {code} is out of range")
+        self._end(exits.by_exit_code(code))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._end(exits.by_exception(error))
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} of project {self._recorder.request.project}>"
+
+    def _end(self, ended: Ended) -> None:
+        self._recorder.end(ended)
+        exits.release(self)
+
+    def _disown(self) -> None:
+        self._recorder.disown()
+        self._series.disown()

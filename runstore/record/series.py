@@ -1,0 +1,167 @@
+"""The path from log() to the log, and what the run remembers of it: its step and last values."""
+
+import struct
+import threading
+from collections.abc import Callable
+from functools import partial
+from time import time_ns
+from typing import Any
+
+from runstore import events
+from runstore.errors import InvalidError, UnsupportedError
+from runstore.events import Media, Metrics, Text
+from runstore.record.flatten import Flattened
+from runstore.record.recorder import Recorder
+from runstore.values.scalars import MAX_STEP, PLAIN_NUMBERS, as_step, as_text, checked_text
+
+_MAX_SHAPES = 1024
+
+_Keys = tuple[str, ...]
+_encode = events.encode
+_are_plain = PLAIN_NUMBERS.issuperset
+
+
+class Series:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._write = recorder.write
+        self._lock = threading.RLock()
+        # Keys that have passed the checks, and what packs that many numbers.
+        self._shapes: dict[_Keys, tuple[_Keys, Callable[..., bytes]]] = {}
+        self._latest: dict[str, Any] = {}  # a number, or a function that loads the value
+        self._previous: _Keys = ()  # of the numbers in the last call
+        self._top: int | None = None
+        # The keys with live records from before; None until somebody needs to know.
+        self._past: set[str] | None = None if recorder.resumed else set()
+
+    def log(self, values: Any, step: Any, prefix: str, suffix: str) -> None:
+        if step is not None and (type(step) is not int or not -MAX_STEP <= step <= MAX_STEP):
+            step = as_step(step)
+        if type(values) is dict and prefix == "" and suffix == "":
+            shape = self._shapes.get(tuple(values))
+            if shape and _are_plain(map(type, values.values())):
+                try:
+                    packed = shape[1](*values.values())
+                except struct.error:  # an integer past float64, which is named below
+                    pass
+                else:
+                    self._log_numbers(values, shape[0], packed, step)
+                    return
+        prefix, suffix = checked_text(prefix, "prefix"), checked_text(suffix, "suffix")
+        self._log_anything(Flattened(values, prefix, suffix), step)
+
+    @property
+    def top(self) -> int | None:
+        """The highest live step."""
+        self._recall()
+        return self._top
+
+    def last(self, key: str, default: Any) -> Any:
+        key = checked_text(key, "key")
+        if self._recorder.request.resume == "attach":
+            self.forget()  # the training may have logged since
+        if key not in self._latest and key in self._recall():
+            from runstore.history.results import latest
+
+            snapshot = self._recorder.read()
+            if snapshot and (found := latest(snapshot, key, rank=self._recorder.request.rank)):
+                self._latest.setdefault(key, partial(found.value, snapshot.blobs))
+        if key not in self._latest:
+            return default
+        value = self._latest[key]
+        return value() if callable(value) else float(value)
+
+    def just_logged(self, key: str) -> float | None:
+        """The number that the last log() call gave for `key`."""
+        return self.last(key, None) if key in self._previous else None
+
+    def forget(self) -> None:
+        """History has changed, so look it up again when it is needed."""
+        with self._lock:
+            self._latest.clear()
+            self._previous, self._top, self._past = (), None, None
+
+    def disown(self) -> None:
+        self._lock = threading.RLock()
+
+    def _log_numbers(self, numbers: Any, keys: _Keys, packed: bytes, step: int | None) -> int:
+        with self._lock:
+            if step is None:
+                step = self._next_step()
+            self._write(_encode(Metrics(time_ns() // 1000, step, keys, packed)))
+            if self._top is None or step > self._top:
+                self._top = step
+            self._latest.update(numbers)
+            self._previous = keys
+        return step
+
+    def _log_anything(self, call: Flattened, step: int | None) -> None:
+        if not call.others:
+            if call.numbers:
+                self._pack_and_log(call.numbers, step)
+            call.raise_problems()
+            return
+        with self._lock:
+            self._previous = ()
+            step = self._next_step() if step is None else step
+            if call.numbers:
+                self._pack_and_log(call.numbers, step)
+            previous = self._previous
+            for key, value in call.others:
+                try:
+                    self._log_other(key, value, step)
+                except (InvalidError, UnsupportedError) as error:
+                    call.refuse(key, value, error)
+            self._previous = previous
+        call.warn_of_repeats()
+        call.raise_problems()
+
+    def _pack_and_log(self, numbers: dict[str, float], step: int | None) -> None:
+        keys = tuple(numbers)
+        if not (shape := self._shapes.get(keys)):
+            if len(self._shapes) >= _MAX_SHAPES:
+                self._shapes.clear()
+            shape = self._shapes[keys] = keys, struct.Struct(f"<{len(keys)}d").pack
+        self._log_numbers(numbers, keys, shape[1](*numbers.values()), step)
+
+    def _log_other(self, key: str, value: Any, step: int) -> None:
+        from runstore.values import kinds
+
+        if type(value) is float:
+            self._pack_and_log({key: value}, step)
+            return
+        blobs = self._recorder.blobs
+        if isinstance(value, str):
+            text = as_text(value)
+            self._write(_encode(Text(events.now(), step, key, text)))
+            self._latest[key] = lambda: text
+        else:
+            kind = kinds.kind_of(value)
+            if blobs is None:
+                self._latest[key] = lambda: value
+            else:
+                self._recorder.check_open()
+                meta, blob = kinds.KINDS[kind].encode(value, blobs)
+                event = Media(events.now(), step, key, kind, meta, blob)
+                self._write(_encode(event))
+                self._latest[key] = partial(kinds.value_of, event, blobs)
+        self._top = step if self._top is None else max(self._top, step)
+
+    def _next_step(self) -> int:
+        if self._past is None:
+            self._recall()
+        if self._top == MAX_STEP:
+            raise InvalidError("there is no step after the highest one: pass step=")
+        return 0 if self._top is None else self._top + 1
+
+    def _recall(self) -> set[str]:
+        with self._lock:
+            if self._past is None:
+                past, rank = set[str](), self._recorder.request.rank
+                if snapshot := self._recorder.read():
+                    for table in snapshot.records.stats.values():
+                        past.update(key for key, of_rank in table if of_rank == rank)
+                    tops = (self._top, snapshot.records.top_step(rank))
+                    self._top = max((top for top in tops if top is not None), default=None)
+                self._past = past
+            return self._past
