@@ -1,0 +1,103 @@
+"""A training script that can be killed at any moment, and started again with the same id.
+
+python -m runstore.demo.train --id my-run --lr 0.003
+"""
+
+import argparse
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+
+import runstore
+
+EVALUATE_EVERY = 100  # steps
+
+
+@dataclass
+class Settings:
+    lr: float = 3e-3
+    dropout: float = 0.2
+    seed: int = 0
+    steps: int = 1500
+    batch_size: int = 32
+
+
+def load_splits() -> dict[str, tuple[Tensor, Tensor]]:
+    """The 1,797 handwritten digits that come with scikit-learn, as pixels and labels."""
+    digits = load_digits()
+    pixels, labels = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    splits = zip(("val", "test", "train"), order.split([300, 300, len(order) - 600]), strict=True)
+    return {name: (pixels[rows], labels[rows]) for name, rows in splits}
+
+
+def make_model(dropout: float) -> nn.Module:
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(dropout), nn.Linear(128, 10))
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, pixels: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    logits = model.eval()(pixels)
+    model.train()
+    accuracy = (logits.argmax(dim=1) == labels).double().mean()
+    return {"loss": nn.functional.cross_entropy(logits, labels), "acc": accuracy}
+
+
+def train(
+    run_id: str,
+    settings: Settings,
+    store: str | None = None,
+    resume: Literal["allow", "overwrite"] = "allow",
+) -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(settings.seed)
+    splits = load_splits()
+    pixels, labels = splits["train"]
+    model = make_model(settings.dropout)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=settings.lr)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.steps)
+    # The rows that are left of this epoch. It is registered, so a resume goes on in mid-epoch.
+    epoch = {"rows": torch.empty(0, dtype=torch.long)}
+
+    with runstore.init(
+        "digits",
+        config=settings,
+        id=run_id,
+        store=store,
+        resume=resume,
+        maximize="val/acc",
+        quiet=True,
+    ) as run:
+        run.register(model=model, optimizer=optimizer, scheduler=scheduler, epoch=epoch)
+        # A checkpoint's step counts the updates completed. restore() is 0 on a new run.
+        for step in range(run.restore() + 1, settings.steps + 1):
+            if not len(epoch["rows"]):
+                epoch["rows"] = torch.randperm(len(labels))
+            rows = epoch["rows"][: settings.batch_size]
+            epoch["rows"] = epoch["rows"][settings.batch_size :]
+
+            loss = nn.functional.cross_entropy(model(pixels[rows]), labels[rows])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            scheduler.step()
+            run.log({"train": {"loss": loss, "lr": scheduler.get_last_lr()[0]}}, step=step)
+
+            if step % EVALUATE_EVERY == 0:
+                run.log({"val": evaluate(model, *splits["val"])}, step=step)
+                run.checkpoint(step)  # the last thing in its step
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--id", required=True)
+    parser.add_argument("--store")
+    parser.add_argument("--resume", choices=["allow", "overwrite"], default="allow")
+    for field, default in vars(Settings()).items():
+        parser.add_argument(f"--{field}", type=type(default), default=default)
+    arguments = vars(parser.parse_args())
+    run_id, store, resume = (arguments.pop(name) for name in ("id", "store", "resume"))
+    train(run_id, Settings(**arguments), store, resume)
