@@ -1,0 +1,69 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import runstore
+from runstore.record import exits
+from tests.support import Remote
+
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", derandomize=True, max_examples=60, **_COMMON)
+settings.register_profile("long", max_examples=1000, **_COMMON)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    """Each test has a working directory and a default store of its own."""
+    path = tmp_path / "store"
+    path.mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RUNSTORE_DIR", str(path))
+    monkeypatch.delenv("RUNSTORE_RUN_ID", raising=False)
+    yield path
+    for run in list(exits._open):
+        run._recorder.disown()
+        exits.release(run)
+
+
+@pytest.fixture
+def init():
+    return lambda **arguments: runstore.init(**{"id": "r", "quiet": True, **arguments})
+
+
+@pytest.fixture
+def run(init):
+    return init()
+
+
+@pytest.fixture
+def store(root):
+    return runstore.open(root)
+
+
+@pytest.fixture
+def spawn(root):
+    """Start a process. With arguments, even none but `id`, it opens a run as `run`."""
+    started = []
+
+    def start(**arguments):
+        started.append(Remote())
+        started[-1]("root = path", path=root)
+        return started[-1].init(store=root, **arguments) if arguments else started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+@pytest.fixture(params=["in the log", "compacted"])
+def settle(request, store):
+    """Leave what was logged in the log, or compact it: either must read the same."""
+
+    def settled():
+        if request.param == "compacted":
+            store.compact()
+        return store
+
+    return settled

@@ -1,0 +1,224 @@
+"""Real processes, really killed, against a record-by-record model of the six rules."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass
+from unittest import mock
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+import runstore
+from runstore.history import compaction
+from tests.support import Remote
+
+KEYS = ["a", "b"]
+steps = st.integers(0, 4)
+
+
+@dataclass(eq=False)
+class Record:
+    key: str
+    step: int
+    value: object
+    attempt: int
+    live: bool = True
+    replaceable: bool = False
+
+
+@dataclass
+class Saved:
+    step: int
+    state: int
+    replaceable_then: dict  # for each record that came before the call
+
+
+class Model:
+    def __init__(self):
+        self.records, self.checkpoints, self.attempt = [], {}, 0
+
+    @property
+    def live(self):
+        return [record for record in self.records if record.live]
+
+    def start(self):
+        self.attempt += 1
+        self.own_records_from = len(self.records)
+        for record in self.live:
+            record.replaceable = True
+
+    def log(self, key, step, value, attempt):
+        for record in self.live:
+            if record.replaceable and (record.key, record.step) == (key, step):
+                record.live = False
+        self.records.append(Record(key, step, value, attempt))
+
+    def checkpoint(self, step, state):
+        self.checkpoints[step] = Saved(step, state, {r: r.replaceable for r in self.records})
+
+    def restore(self, step):
+        if not self.checkpoints:
+            for record in self.records[: self.own_records_from]:
+                record.live = False
+            return None
+        saved = self.checkpoints[max(self.checkpoints) if step is None else step]
+        for record in self.live:
+            if record in saved.replaceable_then:
+                record.replaceable = saved.replaceable_then[record]
+            elif record.step > saved.step:
+                record.live = False
+            else:
+                record.replaceable = True
+        self.checkpoints = {s: c for s, c in self.checkpoints.items() if s <= saved.step}
+        return saved
+
+    def rewind(self, step, keys):
+        for record in self.live:
+            if keys is None or record.key in keys:
+                record.live, record.replaceable = record.step <= step, True
+        if keys is None:
+            self.checkpoints = {s: c for s, c in self.checkpoints.items() if s <= step}
+
+    def next_step(self):
+        return max((record.step for record in self.live), default=-1) + 1
+
+    def last(self, key):
+        return next((r.value for r in reversed(self.live) if r.key == key), None)
+
+    def summary(self):
+        rows = []
+        for key in KEYS:
+            if own := [r for r in self.live if r.key == key and isinstance(r.value, float)]:
+                low, high = (pick(own, key=lambda r: r.value) for pick in (min, max))
+                ends = [(r.value, r.step) for r in (own[-1], low, high)]
+                rows.append((key, *ends[0], *ends[1], *ends[2], len(own)))
+        return rows
+
+    def scores(self):
+        values = {r.step: r.value for r in self.live if r.key == "a" and isinstance(r.value, float)}
+        return {step: values[step] for step in self.checkpoints if step in values}
+
+
+class History(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.mkdtemp()
+        self.store = runstore.open(self.folder)  # kept throughout, so its caches are tested too
+        self.model, self.process, self.count = Model(), None, 0
+
+    def fresh_number(self):
+        self.count += 1
+        return float(self.count * 37 % 1009)  # distinct, and not in order
+
+    @initialize()
+    def open(self):
+        self.process = Remote().init(store=self.folder, id="r", maximize="a")
+        self.process("state = {'n': 0}; run.register(state=state)")
+        self.model.start()
+
+    @rule(restore=st.booleans(), compact=st.booleans())
+    def die_and_reopen(self, restore, compact):
+        self.process.kill()
+        assert self.store.run("r").status == "crashed"
+        if compact:
+            self.store.compact()
+        self.open()
+        if restore:
+            self.restore()
+
+    @rule()
+    def finish_and_reopen(self):
+        self.process("run.finish()")
+        self.process.kill()
+        self.open()
+
+    @rule(
+        calls=st.lists(
+            st.tuples(st.sampled_from([["a"], ["b"], KEYS]), st.none() | steps, st.integers(0, 5)),
+            min_size=1,
+            max_size=5,
+        )
+    )
+    def log(self, calls):
+        for keys, step, die_roll in calls:
+            values = {key: self.fresh_number() for key in keys}
+            if die_roll == 5:  # text is a record too, and lives in another table
+                values[keys[0]] = str(values[keys[0]])
+            self.process("run.log(values, step)", values=values, step=step)
+            step = self.model.next_step() if step is None else step
+            for key, value in values.items():
+                self.model.log(key, step, value, self.model.attempt)
+
+    @rule(step=steps)
+    def checkpoint(self, step):
+        state = self.fresh_number()
+        self.process("state['n'] = n; run.checkpoint(step)", n=state, step=step)
+        self.model.checkpoint(step, state)
+
+    @rule()
+    def restore(self, step=None):
+        restored = self.process("run.restore(rewind_to=step), state['n']", step=step)
+        if saved := self.model.restore(step):
+            assert restored == (saved.step, saved.state)
+        else:
+            assert restored[0] == 0
+
+    @precondition(lambda self: self.model.checkpoints)
+    @rule(data=st.data())
+    def restore_further_back(self, data):
+        self.restore(data.draw(st.sampled_from(sorted(self.model.checkpoints))))
+
+    @rule(step=steps, keys=st.sampled_from([None, None, ["a"], ["b"]]))
+    def rewind(self, step, keys):
+        self.process("run.rewind(step, keys)", step=step, keys=keys)
+        self.model.rewind(step, keys)
+
+    @rule(merge=st.booleans())
+    def compact(self, merge):
+        self.check_sql()
+        with mock.patch.dict(compaction.SMALL_ROWS, {} if merge else {"metrics": 0, "values": 0}):
+            self.store.compact()
+        self.check_sql()
+        self.check_last()
+
+    @rule()
+    def check_last(self):
+        assert self.process("[run.last(k) for k in keys]", keys=KEYS) == [
+            self.model.last(key) for key in KEYS
+        ]
+
+    def check_sql(self):
+        model, sql = self.model, self.store.sql
+        for view, column, kind in (("metrics", "value", float), ("texts", "text", str)):
+            found = sql(f"select key, step, {column}, attempt from {view} order by attempt, seq, key")
+            own = [r for r in model.live if isinstance(r.value, kind)]
+            assert found.rows() == [(r.key, r.step, r.value, r.attempt) for r in own]
+        summary = sql("select * exclude (run_id, rank) from summary order by key")
+        assert summary.rows() == model.summary()
+        scores = dict(sql("select step, score from checkpoints").rows())
+        assert scores.keys() == model.checkpoints.keys()
+        assert scores.items() >= model.scores().items()
+        whole = sql("""
+            select sum(if(type = 'text', 1, len(json_keys(payload -> 'values'))))
+            from events where type in ('metrics', 'text')
+        """)
+        assert (whole.item() or 0) == len(model.records)
+        assert sql("select attempts, coalesce(step, -1) + 1 from runs").row(0) == (
+            model.attempt,
+            model.next_step(),
+        )
+
+    def teardown(self):
+        try:
+            if self.process:
+                self.check_last()
+                self.compact(merge=True)
+        finally:
+            if self.process:
+                self.process.kill()
+            shutil.rmtree(self.folder)
+
+
+TestHistory = History.TestCase
+TestHistory.settings = settings(stateful_step_count=25)

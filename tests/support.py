@@ -1,0 +1,90 @@
+"""Real processes to write from and to kill, and ways to look at and damage a store."""
+
+import multiprocessing
+import subprocess
+import sys
+import textwrap
+import time
+
+import runstore
+
+_forkserver = multiprocessing.get_context("forkserver")
+_forkserver.set_forkserver_preload(
+    ["pytest", "tests.support", "runstore.history.compaction", "runstore.history.results"]
+)
+
+
+def _serve(pipe):
+    scope = {"runstore": runstore}
+    while True:
+        source, variables = pipe.recv()
+        scope.update(variables)
+        try:
+            try:
+                code = compile(source, "<remote>", "eval")
+            except SyntaxError:
+                code = compile(source, "<remote>", "exec")
+            pipe.send((True, eval(code, scope)))
+        except Exception as error:
+            pipe.send((False, error))
+
+
+class Remote:
+    """Another process, which runs the code that it is sent. Much quicker than a new Python."""
+
+    def __init__(self):
+        self._pipe, far_end = _forkserver.Pipe()
+        self._process = _forkserver.Process(target=_serve, args=(far_end,), daemon=True)
+        self._process.start()
+        far_end.close()
+        self.pid = self._process.pid
+
+    def start(self, source, **variables):
+        self._pipe.send((textwrap.dedent(source).strip(), variables))
+
+    def is_done(self):
+        return self._pipe.poll()
+
+    def result(self):
+        assert self._pipe.poll(120), "the other process hangs"
+        succeeded, outcome = self._pipe.recv()
+        if not succeeded:
+            raise outcome
+        return outcome
+
+    def __call__(self, source, **variables):
+        self.start(source, **variables)
+        return self.result()
+
+    def init(self, **arguments):
+        self("run = runstore.init(quiet=True, **arguments)", arguments=arguments)
+        return self
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+
+def python(source, *arguments):
+    """Run a script in a new interpreter."""
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def curve(key, run="r"):
+    """The live points of one key, as (step, value)."""
+    return runstore.open().metrics(key, run).select("step", "value").rows()
+
+
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 0x10
+    path.write_bytes(data)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
