@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z", description="BLAKE3 hash of a blob")]
+Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}$", description="BLAKE3 hash of a blob")]
 Ending = Literal["finished", "failed", "interrupted"]
 Mode = Literal["max", "min"]
 

@@ -64,7 +64,8 @@ def sql(
 @app.command()
 def compact(store: StoreOption = None) -> None:
     """Move every run's log into Parquet. Safe while runs are being written."""
-    print(f"Compacted {runstore.open(store).compact():,} events.")
+    moved = runstore.open(store).compact()
+    print(f"Compacted {moved:,} event{'' if moved == 1 else 's'}.")
 
 
 @app.command()

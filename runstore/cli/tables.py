@@ -11,6 +11,8 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
+from runstore.errors import QueryError
+
 if TYPE_CHECKING:
     import polars as pl
 
@@ -26,6 +28,7 @@ class Format(enum.StrEnum):
 
 
 def print_table(frame: pl.DataFrame, form: Format) -> None:
+    _check_dates(frame)
     if form is Format.json:
         print_json(json_rows(frame))
     elif form is Format.csv:
@@ -57,6 +60,17 @@ def cell(value: object) -> str:
     if isinstance(value, datetime):
         return value.strftime("%Y-%m-%d %H:%M:%S %Z").strip()
     return inert(str(value if isinstance(value, timedelta) else _csv_cell(value)))
+
+
+def _check_dates(frame: pl.DataFrame) -> None:
+    """DuckDB has dates, such as 'infinity', that Python has not."""
+    import polars as pl
+
+    for series in frame.iter_columns():
+        if series.dtype in (pl.Date, pl.Datetime):
+            years = series.dt.year().is_between(1, 9999).fill_null(False)
+            if not (years | series.is_null()).all():
+                raise QueryError(f"a date in {series.name!r} is out of range: cast it to text")
 
 
 def _print_aligned(frame: pl.DataFrame) -> None:

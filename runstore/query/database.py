@@ -3,7 +3,8 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from runstore.history import parquet
 from runstore.history.commit import Table
 from runstore.query import overview
 from runstore.query.survey import Surveyed
+from runstore.values.scalars import as_text
 
 Connection = duckdb.DuckDBPyConnection
 
@@ -40,22 +42,39 @@ def connect(runs: Sequence[Surveyed]) -> Connection:
     return connection
 
 
-def execute(connection: Connection, query: str, params: Any = None) -> pl.DataFrame:
-    """Run a query so that whatever it changes in the database is undone."""
+def only_reads(connection: Connection, query: str) -> bool:
     if not isinstance(query, str):
         raise UnsupportedError(f"a query is text, not {type_name(query)}")
+    if as_text(query) != query:
+        raise QueryError("the query is not valid UTF-8")
+    with _query_errors(), connection.cursor() as cursor:
+        statements = cursor.extract_statements(query)
+    if not statements:
+        raise QueryError("the query is empty")
+    return all(statement.type == duckdb.StatementType.SELECT for statement in statements)
+
+
+def execute(connection: Connection, query: str, params: Any = None) -> pl.DataFrame:
+    with _query_errors(), connection.cursor() as cursor:
+        # Or else a misspelt table would be looked for among this function's variables.
+        cursor.execute("set python_enable_replacements = false")
+        relation = cursor.sql(query, params=params)
+        if relation is None:
+            return pl.DataFrame()
+        table = relation.to_arrow_table()
+    columns = [_without_intervals(column) for column in table.columns]
+    for name, column in zip(table.column_names, columns, strict=True):
+        if not _fits_polars(column.type):
+            raise QueryError(f"Polars has no type for the column {name!r}: cast it to text")
+    return pl.DataFrame(pa.table(columns, names=_distinct(table.column_names)))
+
+
+@contextmanager
+def _query_errors() -> Iterator[None]:
     try:
-        with connection.cursor() as cursor:
-            # Or else a misspelt table would be looked for among this function's variables.
-            cursor.execute("set python_enable_replacements = false; begin")
-            relation = cursor.sql(query, params=params)
-            if relation is None and not cursor.extract_statements(query):
-                raise QueryError("the query is empty")
-            table = pa.table({}) if relation is None else relation.to_arrow_table()
+        yield
     except duckdb.Error as error:
         raise QueryError(str(error)) from None
-    columns = [_without_intervals(column) for column in table.columns]
-    return pl.DataFrame(pa.table(columns, names=_distinct(table.column_names)))
 
 
 def _copy_in(connection: Connection, name: str, table: pa.Table, select: str = "*") -> None:
@@ -109,6 +128,12 @@ def _without_intervals(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
         for span in column.to_pylist()
     ]
     return pa.array(spans, pa.duration("us"))
+
+
+def _fits_polars(kind: pa.DataType) -> bool:
+    if pa.types.is_union(kind) or pa.types.is_interval(kind):
+        return False
+    return all(_fits_polars(kind.field(i).type) for i in range(kind.num_fields))
 
 
 def _distinct(names: list[str]) -> list[str]:

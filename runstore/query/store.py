@@ -37,7 +37,11 @@ class Store:
         The views are runs, attempts, params, metrics, summary, checkpoints, texts, media,
         histograms, files and events.
         """
-        return database.execute(self._connection(), query, params)
+        shared = self._connection()
+        if database.only_reads(shared, query):
+            return database.execute(shared, query, params)
+        with self.duckdb() as own:  # so that what it changes does not reach the next query
+            return database.execute(own, query, params)
 
     def duckdb(self) -> database.Connection:
         """A DuckDB connection of your own, with the views as they are now.

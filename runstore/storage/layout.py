@@ -21,7 +21,7 @@ _DRAFT = re.compile(r"\.draft-[0-9a-f]{16}")
 _SEGMENT = re.compile(r"g(\d+)-r(\d+)-a(\d+)-s(\d+)\.wal")
 _COMMIT = re.compile(r"g(\d+)-c(\d+)\.commit")
 _PART = re.compile(r"g(\d+)-c(\d+)-[0-9a-f]{8}\.[a-z]+\.parquet")
-PART_PATTERN = rf"^{_PART.pattern}\Z"
+PART_PATTERN = rf"^{_PART.pattern}$"
 
 
 class Log(NamedTuple):

@@ -22,7 +22,10 @@ def item_of(value: Any) -> Any:
     if isinstance(shape, tuple) and all(n == 1 for n in shape) and hasattr(value, "item"):
         if getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M"):
             return value  # item() would turn dates and durations into bare integers
-        return value.item()
+        try:
+            return value.item()
+        except Exception as error:  # a meta tensor, or an array that JAX is tracing
+            raise UnsupportedError(f"its value cannot be read: {error}") from error
     return value
 
 

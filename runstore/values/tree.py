@@ -72,7 +72,11 @@ class Manifest:
                 return _sparse_tensor(node, [self._decode(part, None) for part in node.parts])
             case Items():
                 items = self._items(node.items, like)
-                return deque(items, node.maxlen) if node.maxlen else _COLLECTIONS[node.kind](items)
+                return (
+                    deque(items, node.maxlen)
+                    if node.kind == "deque"
+                    else _COLLECTIONS[node.kind](items)
+                )
             case Named():
                 items = self._items(node.items, like)
                 if getattr(like, "_fields", None) == node.fields:
