@@ -23,7 +23,8 @@ def root(tmp_path, monkeypatch):
     monkeypatch.delenv("RUNSTORE_RUN_ID", raising=False)
     yield path
     for run in list(exits._open):
-        run._recorder.disown()
+        if writer := getattr(run._recorder, "_writer", None):
+            writer.close("the test is over")
         exits.release(run)
 
 

@@ -191,7 +191,9 @@ class History(RuleBasedStateMachine):
     def check_sql(self):
         model, sql = self.model, self.store.sql
         for view, column, kind in (("metrics", "value", float), ("texts", "text", str)):
-            found = sql(f"select key, step, {column}, attempt from {view} order by attempt, seq, key")
+            found = sql(
+                f"select key, step, {column}, attempt from {view} order by attempt, seq, key"
+            )
             own = [r for r in model.live if isinstance(r.value, kind)]
             assert found.rows() == [(r.key, r.step, r.value, r.attempt) for r in own]
         summary = sql("select * exclude (run_id, rank) from summary order by key")

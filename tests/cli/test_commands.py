@@ -1,0 +1,94 @@
+import csv
+import io
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+COMMAND = [str(Path(sys.executable).with_name("runstore"))]
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, **options)
+
+
+@pytest.fixture
+def logged(init):
+    with init(name='a\x1b[31m, "b"', config={"lr": 0.1}, maximize="acc", tags=["t"]) as run:
+        run.log({"acc": 0.1 + 1e-12, "nan": math.nan, "note": "text"}, step=7)
+        run.checkpoint()
+
+
+def test_ls_in_each_format(logged, root, monkeypatch):
+    monkeypatch.delenv("RUNSTORE_DIR")
+    table, as_csv, as_json = (
+        cli("ls", "--store", root, "--format", form).stdout for form in ("table", "csv", "json")
+    )
+    assert table.splitlines()[2].split()[:6] == [
+        "r",
+        "default",
+        "a\\x1b[31m,",
+        '"b"',
+        "finished",
+        "7",
+    ]
+    for (row,) in (csv.DictReader(io.StringIO(as_csv)), json.loads(as_json)):
+        assert (row["name"], float(row["lr"])) == ('a\x1b[31m, "b"', 0.1)
+
+
+def test_show_in_each_format(logged):
+    table = cli("show", "r").stdout
+    assert "\x1b" not in table
+    assert {"Config", "Attempts", "Metrics", "Checkpoints", "Values"} < set(table.splitlines())
+    shown = json.loads(cli("show", "r", "--format", "json").stdout)
+    assert (shown["config"], shown["checkpoints"][0]["score"]) == ({"lr": 0.1}, 0.1 + 1e-12)
+    assert "run,0,status,finished" in cli("show", "r", "--format", "csv").stdout.splitlines()
+
+
+def test_sql_gives_exact_numbers_and_strict_json(logged):
+    query = "select value from metrics order by key"
+    assert cli("sql", query, "--format", "csv").stdout == f"value\n{0.1 + 1e-12}\nNaN\n"
+    found = json.loads(cli("sql", "-", "--format", "json", input=query).stdout)
+    assert found == [{"value": 0.1 + 1e-12}, {"value": "NaN"}]
+
+
+def test_compact_says_what_it_did(spawn, root):
+    spawn(id="r").kill()
+    assert cli("compact").stdout == "Compacted 1 event.\n"
+    assert not list(root.rglob("*.wal"))
+
+
+def test_an_empty_store_lists_its_header():
+    assert cli("ls").stdout.split()[:2] == ["run_id", "project"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["sql", "selec 1"], "syntax error"),
+        (["sql", "select nope from runs"], '"nope" not found'),
+        (["sql", "select '\udcff'"], "UTF-8"),
+        (["sql", "select 'infinity'::timestamp"], "out of range"),
+        (["show", "nobody"], "no run 'nobody'"),
+        (["ls", "--store", "typo"], "does not exist"),
+        (["compact", "--store", __file__], "it is a file"),
+        (["demo", "--store", __file__], "it is a file"),
+        (["ls", "--format", "xml"], "'xml' is not one of"),
+    ],
+)
+def test_bad_input_names_its_cause_without_a_traceback(arguments, cause):
+    result = cli(*arguments)
+    assert result.returncode != 0
+    assert cause in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_closed_pipe_ends_quietly():
+    command = [*COMMAND, "sql", "from range(200000)", "--format", "csv"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"range\n"
+        process.stdout.close()
+        assert process.stderr.read() == b""

@@ -1,0 +1,112 @@
+import warnings
+
+import pytest
+
+import runstore
+from runstore.history.reader import RunReader
+from runstore.storage import frames, wal
+from tests.support import curve, flip
+
+
+@pytest.fixture
+def segment(spawn, root):
+    process = spawn(id="r", config={"lr": 1})
+    process("for step in range(3): run.log({'x': step}, step)\nrun.checkpoint(2)")
+    process.kill()
+    return root / "runs/r/g1-r0-a1-s0.wal"
+
+
+def test_a_flipped_bit_in_a_log_is_reported_and_costs_at_most_one_record(segment, root):
+    sound = segment.read_bytes()
+    for start, end, seq, _ in frames.scan(sound):
+        for offset in range(start, end):
+            flip(segment, offset)
+            run = RunReader(root, "r").read()
+            values = run.records.fresh["metrics"].value.tolist()
+            assert values == [step for step in range(3) if step != seq - 2]
+            assert (run.journal.config, len(run.records.saved(0))) == ({"lr": 1}, 1)
+            assert [damage.file for damage in run.damage] == [segment.name]
+            segment.write_bytes(sound)
+
+
+def test_a_torn_tail_is_no_damage_and_the_run_resumes(segment, init):
+    ends = {seq: end for _, end, seq, _ in frames.scan(segment.read_bytes())}
+    segment.write_bytes(segment.read_bytes()[: ends[4] - 1])
+    with init() as run:
+        run.log({"x": 9})
+    assert curve("x") == [(0, 0), (1, 1), (2, 9)]
+
+
+def test_compaction_sets_a_damaged_segment_aside_and_the_warning_stays(segment, store):
+    flip(segment, next(end for _, end, seq, _ in frames.scan(segment.read_bytes()) if seq == 3) - 1)
+    damaged = segment.read_bytes()
+    store.compact()
+    assert segment.with_suffix(".wal.damaged").read_bytes() == damaged
+    with pytest.warns(runstore.RunstoreWarning, match=f"{segment.name}.*event 3 is lost"):
+        assert curve("x") == [(0, 0), (2, 2)]
+
+
+@pytest.mark.parametrize(("first", "lost"), [(0, "events 0-1 are lost"), (2, "event 2 is lost")])
+def test_a_missing_segment_is_reported(init, root, monkeypatch, first, lost):
+    monkeypatch.setattr(wal, "SYNC_INTERVAL", 1000)
+    run = init()
+    for step in range(3):
+        run.log({"x": step})
+        run.flush()
+        run._recorder._writer._replace(run._recorder._writer._segment)
+    (root / f"runs/r/g1-r0-a1-s{first}.wal").unlink()
+    with pytest.warns(runstore.RunstoreWarning, match=lost):
+        assert len(curve("x")) == 2
+
+
+@pytest.fixture
+def two_runs(init):
+    for run_id in ("r", "sound"):
+        with init(id=run_id) as run:
+            run.log({"x": 1})
+
+
+def test_a_damaged_part_is_named_and_kept_and_the_other_runs_are_whole(two_runs, init, root):
+    (part,) = root.glob("runs/r/*.metrics.parquet")
+    flip(part, 50)
+    damaged = part.read_bytes()
+    with init() as run:
+        run.log({"x": 2})
+    store = runstore.open()
+    with pytest.warns(runstore.RunstoreWarning, match=f"{part.name} is damaged"):
+        assert store.metrics().select("run_id", "value").rows() == [("r", 2), ("sound", 1)]
+    assert part.read_bytes() == damaged
+
+
+def test_a_commit_survives_any_one_flipped_bit(two_runs, root):
+    (commit,) = root.glob("runs/r/*.commit")
+    expected = RunReader(root, "r").read().commit
+    for offset in range(commit.stat().st_size):
+        flip(commit, offset)
+        assert RunReader(root, "r").read().commit == expected
+        flip(commit, offset)
+
+
+@pytest.mark.parametrize("harm", [lambda path: path.write_bytes(b"?"), lambda path: path.unlink()])
+def test_a_run_without_its_commit_is_named_and_nothing_removes_its_parts(
+    two_runs, init, store, root, harm
+):
+    (commit,) = root.glob("runs/r/*.commit")
+    harm(commit)
+    before = sorted(root.glob("runs/r/*"))
+    with pytest.warns(runstore.RunstoreWarning, match=f"'r' is left out.*{commit.name}"):
+        assert store.runs()["run_id"].to_list() == ["sound"]
+    for call in (init, store.compact, lambda: store.run("r")):
+        with pytest.raises(OSError, match=commit.name):
+            call()
+    assert sorted(root.glob("runs/r/*")) == before
+
+
+def test_strangers_files_in_the_store_are_ignored(two_runs, store, root):
+    (root / "runs/.DS_Store").touch()
+    (root / "runs/empty").mkdir()
+    (root / "runs/r/notes.wal").write_text("mine")
+    with warnings.catch_warnings(action="error"):
+        store.compact()
+        assert len(store.runs()) == 2
+    assert (root / "runs/r/notes.wal").read_text() == "mine"

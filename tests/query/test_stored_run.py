@@ -1,0 +1,50 @@
+import shutil
+
+import pytest
+import torch
+
+
+def test_results_at_the_end_and_at_the_best_checkpoint(init, settle, root):
+    run = init(maximize="acc")
+    for step, acc in ((1, 0.5), (2, 0.9), (3, 0.7)):
+        run.log({"loss": -step, "note": f"at {step}"}, step)
+        run.checkpoint(step)
+        run.log({"acc": acc}, step)
+    run.log({"test": 1}, 4)
+    shutil.rmtree(root / "blobs")
+    stored = settle().run("r")
+    assert stored.results() == {"acc": 0.7, "loss": -3, "note": "at 3", "test": 1}
+    best = stored.results("best")
+    assert best == {"acc": 0.9, "loss": -2, "note": "at 2"}
+    run.rewind(2)
+    assert stored.results("last") == best
+
+
+def test_the_best_results_are_not_those_of_later_epochs(init, settle):
+    run = init(maximize="acc")
+    for epoch, acc in enumerate([0.5, 0.9, 0.7], start=1):
+        run.log({"loss": -epoch}, step=epoch * 100)
+        run.log({"acc": acc}, step=epoch)
+        run.checkpoint(epoch * 100)
+        run.log({"after": epoch}, step=epoch)
+    run.log({"test": 1}, step=0)
+    assert settle().run("r").results("best") == {"acc": 0.9, "after": 2, "loss": -2, "test": 1}
+
+
+def test_load_gives_the_latest_at_a_step_whatever_its_kind(run, settle):
+    for value, step in ((1, 0), ("text", 0), ("other", 1), (2, 1), (3, -1)):
+        run.log({"k": value}, step)
+    stored = settle().run("r")
+    assert [stored.load("k", step) for step in (0, 1, None)] == ["text", 2, 3]
+
+
+def test_loading_one_object_reads_no_other(run, store, root):
+    model, fresh = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    run.register(model=model, other={"w": torch.zeros(1 << 20)})
+    run.checkpoint(1)
+    max(root.glob("blobs/*/*"), key=lambda path: path.stat().st_size).unlink()
+    checkpoint = store.run("r").checkpoint()
+    checkpoint.load_into(model=fresh)
+    assert fresh.weight.equal(model.weight)
+    with pytest.raises(OSError, match="is missing"):
+        checkpoint.load()

@@ -1,0 +1,79 @@
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pyarrow.parquet as pq
+from PIL import Image
+
+import runstore
+from runstore import events
+from runstore.cli.commands import app
+from schemas.generate import HERE, generate
+from tests.support import python
+
+REPO = HERE.parent
+
+
+def blocks(path, language):
+    return re.findall(rf"```{language}\n(.*?)```", (REPO / path).read_text(), re.S)
+
+
+def test_the_schemas_are_current():
+    on_disk = {p.relative_to(HERE).as_posix(): p.read_text() for p in HERE.rglob("*.json")}
+    assert on_disk == generate(), "run make schemas"
+
+
+def test_what_is_stored_follows_the_schemas(init, store, root):
+    Path("notes.txt").write_text("n")
+    with init(name="n", config={"a": 1}, maximize="x") as run:
+        run.log({"x": 1, "t": "text", "i": Image.new("L", (1, 1))})
+        run.checkpoint()
+        run.restore()
+        run.rewind(0, ["x"])
+        run.save("notes.txt")
+    stored = store.sql("select type, payload from events")
+    assert set(stored["type"]) == set(events.EVENTS)
+    for tag, payload in stored.rows():
+        if tag != "metrics":
+            schema = json.loads((HERE / "events" / f"{tag}.json").read_text())
+            jsonschema.validate(json.loads(payload), schema)
+    for table in ("metrics", "values", "events"):
+        (path,) = root.glob(f"runs/r/*.{table}.parquet")
+        columns = json.loads((HERE / "tables" / f"{table}.json").read_text())["columns"]
+        found = [(field.name, str(field.type), field.nullable) for field in pq.read_schema(path)]
+        assert found == [(c["name"], c["type"], c["nullable"]) for c in columns]
+
+
+def test_the_worked_example_is_what_log_writes(run, root, monkeypatch):
+    (example,) = blocks("schemas/README.md", "hex")
+    expected = bytes.fromhex("".join(line.split("   ")[0] for line in example.splitlines()))
+    monkeypatch.setattr("runstore.record.series.time_ns", lambda: 1_800_000_000 * 10**9)
+    run.log({"loss": 0.5}, step=7)
+    assert (root / "runs/r/g1-r0-a1-s0.wal").read_bytes().endswith(expected)
+
+
+def test_the_readme_runs(store):
+    result = python("\n".join(blocks("README.md", "python")))
+    assert result.returncode == 0, result.stderr
+    assert store.run("first").results()["val/loss"] < 0.01
+    for line in blocks("README.md", "sh")[1].splitlines():
+        command = [sys.executable, "-m", *shlex.split(line)]
+        assert "first" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_every_view_and_command_is_documented(store):
+    page = (REPO / "docs/querying.md").read_text()
+    for view in store.sql("show tables")["name"]:
+        assert f"| `{view}` | `{', '.join(store.sql(f'from {view}').columns)}` |" in page
+    for command in app.registered_commands:
+        assert f"| `{command.callback.__name__}" in page
+
+
+def test_the_public_names():
+    names = ["Checkpoint", "Error", "Histogram", "Run", "RunstoreWarning", "Store", "init", "open"]
+    assert runstore.__all__ == names
+    assert all(getattr(runstore, name).__doc__ for name in names)
