@@ -74,14 +74,15 @@ class Started(Event, frozen=True, tag="started"):
     """An attempt begins. It is the first event of every log.
 
     `seen` says how far each attached log had got. `fences` names an attempt that was presumed
-    dead, and the point from which anything that it still writes is superseded.
+    dead, and the point from which anything that it still writes is superseded. `world_size` is
+    null for a rank that was not told it.
     """
 
     run_id: str
     project: str
     token: str
     process: Process
-    world_size: int = 1
+    world_size: int | None = 1
     attached: bool = False
     seen: tuple[Position, ...] = ()
     fences: Position | None = None

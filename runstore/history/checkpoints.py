@@ -121,9 +121,9 @@ def lead_of(checkpoint: Checkpoint) -> SavedPart:
 def part_of(snapshot: Snapshot, checkpoint: Checkpoint, rank: int) -> SavedPart | None:
     if rank == 0:
         return checkpoint._part
-    wanted = (checkpoint.step, checkpoint.name)
-    parts = reversed(snapshot.records.saved(rank))
-    return next((part for part in parts if (part.event.step, part.name) == wanted), None)
+    parts = [part for part in snapshot.records.saved(rank) if part.event.step == checkpoint.step]
+    namesakes = [part for part in parts if part.name == checkpoint.name]
+    return (namesakes or parts)[-1] if parts else None
 
 
 class ReadState:

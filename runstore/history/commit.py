@@ -53,13 +53,18 @@ class Span(Struct, frozen=True, array_like=True):
 
 
 class KeyStats(Struct, frozen=True, array_like=True):
-    """The live records of one key and rank. The numbers are None where there is none."""
+    """The live records of one key and rank. The numbers are None where there is none.
+
+    `stream` is the number of an attached attempt, or 0 for all the others together.
+    """
 
     rank: int
     key: str
+    stream: int
     count: int
     top_step: int
     last_at: tuple[int, int]  # attempt, seq
+    last_time: int
     last_step: int
     last: float | None = None
     min: float | None = None
@@ -93,7 +98,8 @@ class Commit(Struct, frozen=True):
     retired: dict[str, int] = {}  # parts that were replaced, and when
     damage: tuple[Damage, ...] = ()  # found in segments that are now archived
     steering: tuple[Entry, ...] = ()
-    scores: dict[int, float] = {}  # the objective's value at the steps of checkpoints
+    scored_by: str | None = None  # the objective's key
+    scores: dict[int, float] = {}  # its values at the steps of checkpoints
 
 
 _decode = msgspec.msgpack.Decoder(Commit).decode
@@ -101,12 +107,12 @@ _decode = msgspec.msgpack.Decoder(Commit).decode
 
 def publish(files: layout.RunFiles, commit: Commit) -> None:
     """Raises FileExistsError if another compaction has taken the number."""
-    data = frames.frame(commit.number, msgspec.msgpack.encode(commit))
-    fs.publish(files.commit(commit.number), [data, data], exclusive=True)
+    data = frames.frame_twice(0, commit.number, msgspec.msgpack.encode(commit))
+    fs.publish(files.commit(commit.number), [data], exclusive=True)
 
 
 def read(path: Path) -> Commit:
-    for _, _, _, body in frames.scan(path.read_bytes()):
+    for _, _, _, body in frames.scan(0, path.read_bytes()):
         try:
             return _decode(body)
         except msgspec.DecodeError as error:

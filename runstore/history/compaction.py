@@ -70,6 +70,7 @@ def _archive(snapshot: Snapshot) -> bool:
             retired=retired | dict.fromkeys(sorted(replaced), now),
             damage=tuple(snapshot.damage),
             steering=(*old.steering, *(e for batch in snapshot.batches for e in batch.steering)),
+            scored_by=objective.key if (objective := snapshot.journal.objective) else None,
             scores=snapshot.records.scores,
         )
     except BaseException:
@@ -118,13 +119,18 @@ def _small(snapshot: Snapshot, table: Table) -> list[Part]:
 def _write_records(snapshot: Snapshot, table: RecordTable, found: Rows) -> Part:
     part = _write(snapshot, table, parquet.records_table(snapshot.run_id, table, found))
     return Part(
-        part.name, table, part.rows, part.digest, stats.spans(found), stats.key_stats(found)
+        part.name,
+        table,
+        part.rows,
+        part.digest,
+        stats.spans(found),
+        snapshot.records.summarise(found),
     )
 
 
 def _write(snapshot: Snapshot, table: Table, content: pa.Table) -> Part:
     data = parquet.encode(content)
-    path = snapshot.files.new_part(snapshot.commit.number + 1, table)
+    path = snapshot.files.new_part(snapshot.commit.number + 1, len(snapshot.cursors), table)
     fs.publish(path, [data])
     return Part(path.name, table, len(content), digest_of(data))
 
@@ -161,8 +167,8 @@ def _remove_what_is_archived(snapshot: Snapshot) -> None:
             fs.remove(files.fence(cursor.log))
     wanted = {part.name for part in commit.parts}
     wanted |= {name for name, at in commit.retired.items() if events.now() - at < GRACE * 1e6}
-    for name, number in listing.parts.items():
-        if name not in wanted and number <= commit.number:  # a higher one may be on its way
+    for name, origin in listing.parts.items():
+        if name not in wanted and origin.commit <= commit.number:  # a higher one may be on its way
             fs.remove(folder / name)
     for number in listing.commits[:-1]:
         fs.remove(files.commit(number))

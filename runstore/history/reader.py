@@ -86,6 +86,7 @@ class RunReader:
                 raise _StaleError
             listing = relisted
         _check_commit_is_there(listing, progress)
+        _check_folder_is_its_own(self._folder, progress, progress.journal)
         self._progress = progress
 
         old = self._snapshot
@@ -161,7 +162,10 @@ class RunReader:
                     missing = [Damage(gone, f"it is missing; {tail.lost(cursor.seq, first)}")]
                 cursor = Cursor(*log, first, 0, max(cursor.seq, first), cursor.time)
             growing = pulses.get(log, Pulse.ALIVE).running
-            batch, after = tail.read_batch(path.name, data, cursor, until=until, growing=growing)
+            salt = listing.files.salt(log)
+            batch, after = tail.read_batch(
+                path.name, data, cursor, salt=salt, until=until, growing=growing
+            )
             batch.damage[:0] = missing
             if batch.events or batch.damage:
                 progress.batches.append(batch)
@@ -202,13 +206,20 @@ def _pulses(
 
 def _check_commit_is_there(listing: Listing, progress: _Progress) -> None:
     """Parts made for a later commit are a compaction's leftovers only if nothing is missing."""
-    ahead = [name for name, number in listing.parts.items() if number > listing.commit]
-    logs = {*progress.cursors, *listing.segments}
-    committed = {cursor.log for cursor in progress.commit.cursors}
+    ahead = [origin for origin in listing.parts.values() if origin.commit > listing.commit]
+    committed = {cursor.log: cursor.segment for cursor in progress.commit.cursors}
     if ahead and (
-        not logs
-        or any(log.attempt > 1 and Log(log.rank, log.attempt - 1) not in logs for log in logs)
-        or any(firsts[0] for log, firsts in listing.segments.items() if log not in committed)
+        len({*committed, *listing.segments}) < max(origin.logs for origin in ahead)
+        or any(firsts[0] > committed.get(log, 0) for log, firsts in listing.segments.items())
     ):
-        path = listing.files.commit(listing.parts[ahead[-1]])
+        path = listing.files.commit(max(ahead).commit)
         raise DamageError(f"{path} is missing, though the Parquet files that it named are there")
+
+
+def _check_folder_is_its_own(folder: Path, progress: _Progress, journal: Journal) -> None:
+    if journal.run_id not in ("", folder.name):
+        raise DamageError(f"{folder} holds run {journal.run_id!r}: the folder must have that name")
+    # A shorter one may be in the making, on a file system without hard links.
+    nothing_is_sound = not any(cursor.seq for cursor in progress.cursors.values())
+    if nothing_is_sound and any(path.stat().st_size > 4096 for path in progress.heads):
+        raise DamageError(f"no event in {folder} is sound: if it was renamed, rename it back")

@@ -61,7 +61,7 @@ class Records:
                 stored = self._read(part, table)
                 settled = self._judged(stored)
                 if len(superseded := np.flatnonzero(stored.live & ~settled.live)):
-                    revisions[part.name] = Revision(superseded, stats.key_stats(settled))
+                    revisions[part.name] = Revision(superseded, self.summarise(settled))
         return revisions
 
     @cached_property
@@ -71,9 +71,13 @@ class Records:
         for table in RECORD_TABLES:
             pieces = [self.revisions.get(part.name, part).stats for part in self.parts(table)]
             if self._batches:
-                pieces.append(stats.key_stats(self.fresh[table]))
+                pieces.append(self.summarise(self.fresh[table]))
             whole[table] = stats.merge(pieces)
         return whole
+
+    def summarise(self, rows: Rows) -> tuple[KeyStats, ...]:
+        attached = (log for log, attempt in self._journal.attempts.items() if attempt.attached)
+        return stats.key_stats(rows, attached)
 
     def top_step(self, rank: int | None = None) -> int | None:
         """The highest step of a live record."""
@@ -97,7 +101,13 @@ class Records:
             for rows in (self.live("metrics", objective.key) if ranks else ())
         ]
         found = rows_.concat(pieces, "metrics").sorted()
-        return dict(zip(found.step.tolist(), found.value.tolist(), strict=True))
+        scores = dict(zip(found.step.tolist(), found.value.tolist(), strict=True))
+        if self._commit.scored_by == objective.key and any(
+            map(self.fault_of, self.parts("metrics"))
+        ):
+            # What cannot be read now is no evidence against the scores that it gave.
+            return {s: score for s, score in self._commit.scores.items() if s in steps} | scores
+        return scores
 
     def live(self, table: RecordTable, key: str | None = None) -> Iterator[Rows]:
         """The live records, or those of one key, a part at a time. Damaged parts are left out."""

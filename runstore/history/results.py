@@ -1,6 +1,7 @@
 """Picking single live values out of a run: the latest of a key, and a run's results."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -37,14 +38,14 @@ def latest(
             found += [Found(s) for s in records.stats[table].values() if s.key == key]
             continue
         for rows in records.live(table, key):
-            found += _lasts(rows if step is None else rows.take(rows.step == step))
+            found += _lasts(snapshot, rows if step is None else rows.take(rows.step == step))
     return _choose([f for f in found if rank in (None, f.stats.rank)]).get(key)
 
 
 def at_the_end(snapshot: Snapshot) -> dict[str, Any]:
     records = snapshot.records
     found = [Found(numbers) for numbers in records.stats["metrics"].values()]
-    found += [last for rows in records.live("values") for last in _lasts(rows)]
+    found += [last for rows in records.live("values") for last in _lasts(snapshot, rows)]
     return {key: last.value(snapshot.blobs) for key, last in _choose(found).items()}
 
 
@@ -85,8 +86,8 @@ def at_checkpoint(snapshot: Snapshot, checkpoint: Checkpoint) -> dict[str, Any]:
             for rank, place in moved_on.items():
                 is_late |= (rows.rank == rank) & (_place(rows.attempt, rows.seq) > place)
             is_late &= rows.step != step
-            timely += _lasts(rows.take(~is_late))
-            late += _lasts(rows.take(is_late))
+            timely += _lasts(snapshot, rows.take(~is_late))
+            late += _lasts(snapshot, rows.take(is_late))
     chosen = _choose(late) | _choose(timely)
     return {key: chosen[key].value(snapshot.blobs) for key in sorted(chosen)}
 
@@ -96,8 +97,8 @@ def _place(attempt: Any, seq: Any) -> Any:
     return (np.asarray(attempt, np.int64) << 40) + seq
 
 
-def _lasts(rows: Rows) -> list[Found]:
-    lasts = stats.key_stats(rows)
+def _lasts(snapshot: Snapshot, rows: Rows) -> list[Found]:
+    lasts = snapshot.records.summarise(rows)
     if rows.value.dtype != object:
         return [Found(last) for last in lasts]
     places = zip(rows.rank.tolist(), rows.attempt.tolist(), rows.seq.tolist(), strict=True)
@@ -107,5 +108,9 @@ def _lasts(rows: Rows) -> list[Found]:
 
 def _choose(found: list[Found]) -> dict[str, Found]:
     """For each key, the latest record of the lowest rank."""
-    in_order = sorted(found, key=lambda f: (f.stats.key, -f.stats.rank, f.stats.last_at))
-    return {last.stats.key: last for last in in_order}
+    chosen = {}
+    in_order = sorted(found, key=lambda f: (f.stats.key, -f.stats.rank))
+    for (key, _), group in groupby(in_order, key=lambda f: (f.stats.key, f.stats.rank)):
+        by_stats = {id(last.stats): last for last in group}
+        chosen[key] = by_stats[id(stats.latest(last.stats for last in by_stats.values()))]
+    return chosen

@@ -65,8 +65,13 @@ class Snapshot:
         newest = [attempt for rank in journal.ranks if (attempt := journal.newest(rank))]
         if not newest:
             return next(iter(journal.attempts.values()))
-        if started := newest[0].started:  # leave out the ranks of an earlier, larger job
-            newest = [attempt for attempt in newest if attempt.log.rank < started.world_size]
+        if lead := newest[0].started:  # leave out ranks that were over before this job began
+            newest[1:] = [
+                attempt
+                for attempt in newest[1:]
+                if self.status_of(attempt) == "running"
+                or self.cursors[attempt.log].time >= lead.time
+            ]
         return min(newest, key=lambda attempt: _PRECEDENCE.index(self.status_of(attempt)))
 
     @property

@@ -9,12 +9,21 @@ from numpy.typing import NDArray
 
 from runstore.history.commit import KeyStats, Span
 from runstore.history.rows import Ints, Rows
+from runstore.storage.layout import Log
 
 
-def key_stats(rows: Rows) -> tuple[KeyStats, ...]:
-    """`rows` must be sorted."""
-    if not rows.live.all():
-        rows = rows.take(rows.live)
+def key_stats(rows: Rows, attached: Iterable[Log]) -> tuple[KeyStats, ...]:
+    """`rows` must be sorted. Each attached log gets its own, since it runs beside the others."""
+    found: list[KeyStats] = []
+    rest = rows.live
+    for log in attached:
+        own = rest & (rows.rank == log.rank) & (rows.attempt == log.attempt)
+        found += _of_stream(rows.take(own), log.attempt)
+        rest = rest & ~own
+    return (*found, *_of_stream(rows if rest.all() else rows.take(rest), 0))
+
+
+def _of_stream(rows: Rows, stream: int) -> tuple[KeyStats, ...]:
     if not len(rows):
         return ()
     changes = (rows.key[1:] != rows.key[:-1]) | (rows.rank[1:] != rows.rank[:-1])
@@ -33,9 +42,11 @@ def key_stats(rows: Rows) -> tuple[KeyStats, ...]:
     columns: list[Iterable[Any]] = [
         rows.rank[starts].tolist(),
         [rows.keys[code] for code in rows.key[starts].tolist()],
+        [stream] * len(starts),
         counts.tolist(),
         rows.step[starts + counts - 1].tolist(),
         zip(rows.attempt[last].tolist(), rows.seq[last].tolist(), strict=True),
+        rows.time[last].tolist(),
         rows.step[last].tolist(),
     ]
     if rows.value.dtype != object:
@@ -62,24 +73,29 @@ def spans(rows: Rows) -> tuple[Span, ...]:
 
 def merge(pieces: Iterable[Iterable[KeyStats]]) -> dict[tuple[str, int], KeyStats]:
     """By key and rank."""
-    whole: dict[tuple[str, int], KeyStats] = {}
+    groups: dict[tuple[str, int], list[KeyStats]] = {}
     for piece in pieces:
         for stats in piece:
-            known = whole.get((stats.key, stats.rank))
-            whole[stats.key, stats.rank] = _merged(known, stats) if known else stats
-    return whole
+            groups.setdefault((stats.key, stats.rank), []).append(stats)
+    return {name: group[0] if len(group) == 1 else _merged(group) for name, group in groups.items()}
 
 
-def _merged(a: KeyStats, b: KeyStats) -> KeyStats:
-    both = replace(
-        max(a, b, key=lambda stats: stats.last_at),
-        count=a.count + b.count,
-        top_step=max(a.top_step, b.top_step),
+def latest(group: Iterable[KeyStats]) -> KeyStats:
+    """Which was logged last: by its place within a stream, and by the clock between streams."""
+    by_stream = {stats.stream: stats for stats in sorted(group, key=lambda s: s.last_at)}
+    return max(by_stream.values(), key=lambda stats: (stats.last_time, stats.last_at))
+
+
+def _merged(group: list[KeyStats]) -> KeyStats:
+    whole = replace(
+        latest(group),
+        count=sum(stats.count for stats in group),
+        top_step=max(stats.top_step for stats in group),
     )
     # A tie goes to the earlier step.
-    lows = [(s.min, s.min_step) for s in (a, b) if s.min is not None]
-    highs = [(-s.max, s.max_step) for s in (a, b) if s.max is not None]
+    lows = [(s.min, s.min_step) for s in group if s.min is not None]
+    highs = [(-s.max, s.max_step) for s in group if s.max is not None]
     if not lows:
-        return both
+        return whole
     (low, low_step), (high, high_step) = min(lows), min(highs)
-    return replace(both, min=low, min_step=low_step, max=-high, max_step=high_step)
+    return replace(whole, min=low, min_step=low_step, max=-high, max_step=high_step)

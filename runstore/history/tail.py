@@ -42,7 +42,7 @@ class Batch:
 
 
 def read_batch(
-    name: str, data: bytes, cursor: Cursor, *, until: int | None, growing: bool
+    name: str, data: bytes, cursor: Cursor, *, salt: int, until: int | None, growing: bool
 ) -> tuple[Batch, Cursor]:
     """Decode `data`, the bytes of segment `name` from `cursor` on.
 
@@ -59,10 +59,10 @@ def read_batch(
         where = f"bytes {cursor.offset + start} to {cursor.offset + end}"
         batch.damage.append(Damage(name, f"{where} are damaged; {cost}"))
 
-    for start, end, seq, body in frames.scan(data):
+    for start, end, seq, body in frames.scan(salt, data):
         if until is not None and seq >= until:
             break
-        if start != position or seq > expected:
+        if seq > expected or (start != position and not frames.is_spacer(data[position:start])):
             report(position, start, lost(expected, seq))
         position = end
         if seq < expected:  # the second copy, or written anew after a failure
@@ -97,8 +97,8 @@ def read_batch(
         if expected < until:
             report(position, len(data), lost(expected, until))
         return batch, Cursor(*cursor.log, until, 0, max(expected, until), time)
-    if not growing and not frames.is_torn(data[position:]):
-        report(position, len(data), "the log's last event may be lost")
+    if not growing and not frames.is_torn(salt, data[position:], cursor.offset + position):
+        report(position, len(data), "the log's last events may be lost")
         position = len(data)
     offset = cursor.offset + position
     return batch, Cursor(*cursor.log, cursor.segment, offset, expected, time)

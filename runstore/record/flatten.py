@@ -1,9 +1,10 @@
 """Sorting the argument of log() into numbers, other values, and what cannot be stored."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from runstore.errors import Error, InvalidError, UnsupportedError, type_name, warn
+from runstore.errors import Error, InvalidError, StorageError, UnsupportedError, type_name, warn
 from runstore.values.scalars import PLAIN_NUMBERS, as_number, check_key, key_part
 
 MAX_DEPTH = 32
@@ -21,15 +22,28 @@ class Flattened:
         self._suffix = suffix
         self._add(values, prefix, (id(values),))
 
-    def refuse(self, key: str, value: object, error: Error) -> None:
-        shown = key if len(key) <= 100 else key[:100] + "..."
-        self._problems.append((f"cannot log {shown!r} ({type_name(value)}): {error}", error))
+    @contextmanager
+    def refusing(self, key: str, value: object) -> Iterator[None]:
+        """Keep a failure to store one value for `report`, so that the others are logged."""
+        try:
+            yield
+        except (InvalidError, UnsupportedError, StorageError) as error:
+            self._refuse(key, value, error)
 
-    def raise_problems(self) -> None:
+    def report(self) -> None:
+        keys = set(self.numbers) if self.others else set()
+        for key, _ in self.others:
+            if key in keys:
+                warn(f"one log() call gives the key {key!r} twice; both values are kept")
+            keys.add(key)
         if self._problems:
             messages = [message for message, _ in self._problems]
             more = [f"and {len(messages) - 5} more"] if len(messages) > 5 else []
             raise type(self._problems[0][1])("\n".join(messages[:5] + more))
+
+    def _refuse(self, key: str, value: object, error: Error) -> None:
+        shown = key if len(key) <= 100 else key[:100] + "..."
+        self._problems.append((f"cannot log {shown!r} ({type_name(value)}): {error}", error))
 
     def _add(self, values: Mapping[Any, Any], prefix: str, parents: tuple[int, ...]) -> None:
         numbers = self.numbers
@@ -54,11 +68,4 @@ class Flattened:
                 else:
                     numbers[key] = number
             except (InvalidError, UnsupportedError) as error:
-                self.refuse(prefix + repr(name) if key is None else key, value, error)
-
-    def warn_of_repeats(self) -> None:
-        keys = set(self.numbers)
-        for key, _ in self.others:
-            if key in keys:
-                warn(f"one log() call gives the key {key!r} twice; both values are kept")
-            keys.add(key)
+                self._refuse(prefix + repr(name) if key is None else key, value, error)

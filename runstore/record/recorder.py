@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,7 @@ class Recorder:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.attempt = 1
+        self.lock = threading.RLock()
 
     def write(self, body: bytes) -> None:
         """Append an encoded record."""
@@ -68,7 +70,7 @@ class DiskRecorder(Recorder):
         """Start the attempt. Returns the run as it was just before and just after."""
         request = self.request
         self._writer, log, before, after = claim(request, self._reader, self._on_full)
-        self._files = after.files
+        self._files, self.lock = after.files, self._writer.lock
         self.attempt = log.attempt
         self.resumed = log.attempt > 1 or request.resume == "attach"
         self.blobs = Blobs(request.root)
@@ -76,7 +78,7 @@ class DiskRecorder(Recorder):
         return before, after
 
     def steer(self, event: Event) -> None:
-        self._writer.append(events.encode(event), copies=2)
+        self._writer.append(events.encode(event), twice=True)
 
     def mark(self) -> int:
         return self._writer.next_seq
@@ -92,17 +94,18 @@ class DiskRecorder(Recorder):
 
     def sync(self) -> None:
         if not self._closed:
-            with storage_errors(f"write to {self._files.folder}"):
-                self._writer.check_fence()
+            self._check_fence()
             self._writer.sync()
 
     def end(self, ended: Ended) -> None:
         if self._closed:
             return
         if not self._ended:
-            self.steer(ended)
-            self._ended = True
-            self._writer.seal(f"run {self.request.run_id!r} is finished: init() opens it again")
+            self._check_fence()
+            with self.lock:
+                self.steer(ended)
+                self._ended = True
+                self._writer.seal(f"run {self.request.run_id!r} is finished: init() opens it again")
         self.sync()
         self._closed = True
         self._writer.close("it is finished")
@@ -114,6 +117,10 @@ class DiskRecorder(Recorder):
             f"run {self.request.run_id!r} belongs to the parent process: in a forked child, "
             "open a run of its own, or this one with resume='attach'"
         )
+
+    def _check_fence(self) -> None:
+        with storage_errors(f"write to {self._files.folder}"):
+            self._writer.check_fence()
 
     def _compact(self) -> None:
         if self._compactor:

@@ -23,7 +23,7 @@ class Request:
     project: str
     resume: Resume
     rank: int
-    world_size: int
+    world_size: int | None
     labels: Described
     config: dict[str, Any]
     quiet: bool
@@ -49,7 +49,7 @@ def check_resume(resume: Resume, run_id: object) -> Resume:
     return resume
 
 
-def check_ranks(rank: object, world_size: object, run_id: object) -> tuple[int, int]:
+def check_ranks(rank: object, world_size: object, run_id: object) -> tuple[int, int | None]:
     own = 0 if rank is None else as_step(rank, "rank")
     size = own + 1 if world_size is None else as_step(world_size, "world_size")
     if not 0 <= own < size <= _MAX_WORLD_SIZE:
@@ -59,7 +59,7 @@ def check_ranks(rank: object, world_size: object, run_id: object) -> tuple[int, 
         )
     if own and run_id is None:
         raise InvalidError(f"rank {own} needs the run's id: give every rank the same one")
-    return own, size
+    return own, None if world_size is None and rank is not None else size
 
 
 def labels_of(

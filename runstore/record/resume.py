@@ -13,7 +13,7 @@ from runstore.errors import (
     type_name,
     warn,
 )
-from runstore.events import Checkpointed, Objective, Restored, Rewound
+from runstore.events import Checkpointed, Objective, Position, Restored, Rewound
 from runstore.history import checkpoints
 from runstore.history.checkpoints import Catalog, Checkpoint, ReadState, Which
 from runstore.history.snapshot import Snapshot
@@ -68,9 +68,8 @@ class Resumer:
         if not (snapshot := self._read()):
             return 0
         catalog = Catalog(snapshot)
-        seen = seen_of(snapshot, self._rank)
         if rewind_to in (None, "last") and not catalog.all:
-            self._turn(Restored(events.now(), 0, seen=seen))
+            self._turn(Restored(events.now(), 0, seen=self._seen()))
             return 0
         if rewind_to in (None, "last"):
             checkpoint, state = self._newest_sound(snapshot, catalog)
@@ -85,7 +84,10 @@ class Resumer:
         state.put_back()
         own = checkpoints.part_of(snapshot, checkpoint, self._rank)
         lead = checkpoints.lead_of(checkpoint).at
-        self._turn(Restored(events.now(), checkpoint.step, lead, own.mark if own else None, seen))
+        if not own and snapshot.records.saved(self._rank):
+            warn(f"rank {self._rank} has no part in {checkpoint!r}: it gets rank 0's state")
+        mark = own.mark if own else None
+        self._turn(Restored(events.now(), checkpoint.step, lead, mark, self._seen()))
         self._restored_step = checkpoint.step
         if not self._recorder.request.quiet:
             print(f"runstore: restored the checkpoint at step {checkpoint.step}", file=sys.stderr)
@@ -103,15 +105,19 @@ class Resumer:
     def rewind(self, step: object, keys: object) -> None:
         self._check_may_steer("rewind")
         step, named = as_step(step), checked_texts(keys, "keys")
-        snapshot = self._read()
-        seen = seen_of(snapshot, self._rank) if snapshot else ()
-        self._turn(Rewound(events.now(), step, None if named is None else tuple(named), seen))
+        self._turn(
+            Rewound(events.now(), step, None if named is None else tuple(named), self._seen())
+        )
         if named is None and self._restored_step is not None:
             self._restored_step = min(self._restored_step, step)
 
     def _read(self) -> Snapshot | None:
         self._recorder.sync()  # what a refusing disk has held up is not in the log yet
         return self._recorder.read()
+
+    def _seen(self) -> tuple[Position, ...]:
+        snapshot = self._recorder.read()
+        return seen_of(snapshot, self._rank) if snapshot else ()
 
     def _turn(self, event: Restored | Rewound) -> None:
         self._recorder.steer(event)

@@ -8,7 +8,7 @@ from time import time_ns
 from typing import Any
 
 from runstore import events
-from runstore.errors import InvalidError, UnsupportedError
+from runstore.errors import InvalidError
 from runstore.events import Media, Metrics, Text
 from runstore.record.flatten import Flattened
 from runstore.record.recorder import Recorder
@@ -17,6 +17,7 @@ from runstore.values.scalars import MAX_STEP, PLAIN_NUMBERS, as_step, as_text, c
 _MAX_SHAPES = 1024
 
 _Keys = tuple[str, ...]
+_Stored = tuple[str, dict[str, Any], str | None]  # kind, meta, blob
 _encode = events.encode
 _are_plain = PLAIN_NUMBERS.issuperset
 
@@ -25,7 +26,7 @@ class Series:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._write = recorder.write
-        self._lock = threading.RLock()
+        self._lock = recorder.lock
         # Keys that have passed the checks, and what packs that many numbers.
         self._shapes: dict[_Keys, tuple[_Keys, Callable[..., bytes]]] = {}
         self._latest: dict[str, Any] = {}  # a number, or a function that loads the value
@@ -84,7 +85,7 @@ class Series:
     def disown(self) -> None:
         self._lock = threading.RLock()
 
-    def _log_numbers(self, numbers: Any, keys: _Keys, packed: bytes, step: int | None) -> int:
+    def _log_numbers(self, numbers: Any, keys: _Keys, packed: bytes, step: int | None) -> None:
         with self._lock:
             if step is None:
                 step = self._next_step()
@@ -93,28 +94,24 @@ class Series:
                 self._top = step
             self._latest.update(numbers)
             self._previous = keys
-        return step
 
     def _log_anything(self, call: Flattened, step: int | None) -> None:
-        if not call.others:
-            if call.numbers:
-                self._pack_and_log(call.numbers, step)
-            call.raise_problems()
-            return
+        # Blobs first, and outside the lock, which the background sync needs too.
+        others = []
+        for key, value in call.others:
+            with call.refusing(key, value):
+                others.append((key, value, self._store(value)))
         with self._lock:
-            self._previous = ()
-            step = self._next_step() if step is None else step
+            if others and step is None:
+                step = self._next_step()
             if call.numbers:
                 self._pack_and_log(call.numbers, step)
-            previous = self._previous
-            for key, value in call.others:
-                try:
-                    self._log_other(key, value, step)
-                except (InvalidError, UnsupportedError) as error:
-                    call.refuse(key, value, error)
-            self._previous = previous
-        call.warn_of_repeats()
-        call.raise_problems()
+            if others and step is not None:
+                for key, value, stored in others:
+                    with call.refusing(key, value):
+                        self._log_other(key, value, stored, step)
+                self._previous = tuple(call.numbers)
+        call.report()
 
     def _pack_and_log(self, numbers: dict[str, float], step: int | None) -> None:
         keys = tuple(numbers)
@@ -124,27 +121,30 @@ class Series:
             shape = self._shapes[keys] = keys, struct.Struct(f"<{len(keys)}d").pack
         self._log_numbers(numbers, keys, shape[1](*numbers.values()), step)
 
-    def _log_other(self, key: str, value: Any, step: int) -> None:
+    def _store(self, value: Any) -> _Stored | None:
+        """None for what needs no blob."""
         from runstore.values import kinds
 
-        if type(value) is float:
+        if isinstance(value, float | str):
+            return None
+        kind, blobs = kinds.kind_of(value), self._recorder.blobs
+        self._recorder.check_open()
+        return (kind, *kinds.KINDS[kind].encode(value, blobs)) if blobs else None
+
+    def _log_other(self, key: str, value: Any, stored: _Stored | None, step: int) -> None:
+        from runstore.values.kinds import value_of
+
+        if stored and self._recorder.blobs:
+            event = Media(events.now(), step, key, *stored)
+            self._write(_encode(event))
+            self._latest[key] = partial(value_of, event, self._recorder.blobs)
+        elif isinstance(value, float):
             self._pack_and_log({key: value}, step)
-            return
-        blobs = self._recorder.blobs
-        if isinstance(value, str):
-            text = as_text(value)
-            self._write(_encode(Text(events.now(), step, key, text)))
-            self._latest[key] = lambda: text
         else:
-            kind = kinds.kind_of(value)
-            if blobs is None:
-                self._latest[key] = lambda: value
-            else:
-                self._recorder.check_open()
-                meta, blob = kinds.KINDS[kind].encode(value, blobs)
-                event = Media(events.now(), step, key, kind, meta, blob)
-                self._write(_encode(event))
-                self._latest[key] = partial(kinds.value_of, event, blobs)
+            if isinstance(value, str):
+                value = as_text(value)
+                self._write(_encode(Text(events.now(), step, key, value)))
+            self._latest[key] = lambda: value
         self._top = step if self._top is None else max(self._top, step)
 
     def _next_step(self) -> int:

@@ -8,44 +8,60 @@ from zlib import crc32
 MAGIC = b"\xffRS\x01"
 MAX_BODY = 64 << 20
 
-_HEADER = Struct("<4sIIQ")  # magic, CRC-32, length of the body, sequence number
+_FRONT = Struct("<4sI")  # magic, and the CRC-32 of all that follows
+_CHECKED = Struct("<IQ")  # length of the body, sequence number
+_HEADER = Struct("<4sIIQ")
 HEADER_SIZE = _HEADER.size
-_pack, _unpack = _HEADER.pack, _HEADER.unpack_from
+_pack_front, _pack_checked, _unpack = _FRONT.pack, _CHECKED.pack, _HEADER.unpack_from
 
-# The CRC starts from the sequence number, and so covers it. A wrong length changes the body.
-_SEED = 0xFFFF_FFFF
-
-
-def frame(seq: int, body: bytes) -> bytes:
-    return _pack(MAGIC, crc32(body, seq % _SEED), len(body), seq) + body
+_SPACER = bytes(4096)
+_SECTOR = 512
 
 
-def scan(data: bytes) -> Iterator[tuple[int, int, int, bytes]]:
+def frame(salt: int, seq: int, body: bytes) -> bytes:
+    """The CRC starts from `salt`, so that a block of another file cannot pass for our own."""
+    checked = _pack_checked(len(body), seq) + body
+    return _pack_front(MAGIC, crc32(checked, salt)) + checked
+
+
+def frame_twice(salt: int, seq: int, body: bytes) -> bytes:
+    """Two copies, far enough apart that no one disk block holds part of both."""
+    once = frame(salt, seq, body)
+    return once + _SPACER + once
+
+
+def scan(salt: int, data: bytes) -> Iterator[tuple[int, int, int, bytes]]:
     """Yield (start, end, seq, body) of each sound frame, passing over anything between them."""
-    start, size = 0, len(data)
+    start, size, front = 0, len(data), _FRONT.size
     while 0 <= start <= size - HEADER_SIZE:
         magic, checksum, length, seq = _unpack(data, start)
         end = start + HEADER_SIZE + length
-        if magic == MAGIC and length and end <= size:
-            body = data[start + HEADER_SIZE : end]
-            if crc32(body, seq % _SEED) == checksum:
-                yield start, end, seq, body
-                start = end
-                continue
-        start = data.find(MAGIC, start + 1)
+        if magic == MAGIC and end <= size and crc32(data[start + front : end], salt) == checksum:
+            yield start, end, seq, data[start + HEADER_SIZE : end]
+            start = end
+        else:
+            start = data.find(MAGIC, start + 1)
 
 
-def is_torn(tail: bytes) -> bool:
+def is_spacer(gap: bytes) -> bool:
+    return not gap.strip(b"\0")
+
+
+def is_torn(salt: int, tail: bytes, offset: int) -> bool:
     """Whether the bytes after the last sound frame are an unfinished write rather than damage.
 
-    A write in progress or cut short leaves the start of a frame. A power cut may also leave
-    zeros where the file had grown and its data had not landed.
+    A write in progress or cut short leaves the start of a frame. After a power cut, zeros may
+    follow from a sector's edge on, where the file had grown and its data had not landed.
+    `offset` is where `tail` starts in the file.
     """
-    if not tail.strip(b"\0"):
-        return True
+    landed = len(tail.rstrip(b"\0"))
+    landed += -(offset + landed) % _SECTOR
+    if len(tail) - landed >= 16:  # fewer may be the end of a frame
+        tail = tail[:landed]
+    tail = tail.lstrip(b"\0")
     if len(tail) < HEADER_SIZE:
         return MAGIC.startswith(tail[: len(MAGIC)])
     magic, checksum, length, seq = _unpack(tail)
     body = tail[HEADER_SIZE:]
-    whole_but_for_its_length = bool(body) and crc32(body, seq % _SEED) == checksum
+    whole_but_for_its_length = _unpack(frame(salt, seq, body))[1] == checksum
     return magic == MAGIC and len(body) < length and not whole_but_for_its_length

@@ -47,6 +47,25 @@ def remove(path: Path) -> None:
         unlink(path)
 
 
+def sync_path(path: Path) -> None:
+    fd = open_to_append(path)
+    try:
+        sync(fd)
+    finally:
+        close(fd)
+
+
+def clock(folder: Path) -> float:
+    """The time by the file system's clock, which on a network is the server's."""
+    draft = layout.draft_in(folder)
+    fd = create(draft)
+    try:
+        return os.fstat(fd).st_mtime
+    finally:
+        close(fd)
+        remove(draft)
+
+
 def make_folder(path: Path) -> None:
     """Create a folder and its parents, durably."""
     if not path.parent.is_dir():
@@ -64,7 +83,7 @@ def publish(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> 
     With `exclusive`, exactly one of several contenders succeeds and the others get
     FileExistsError.
     """
-    draft = layout.draft_of(path)
+    draft = layout.draft_in(path.parent)
     try:
         _write_new(draft, pieces)
         if exclusive:

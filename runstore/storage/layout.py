@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+from zlib import crc32
 
 from runstore.errors import InvalidError, UnsupportedError, type_name
 
@@ -20,7 +21,7 @@ _ID = re.compile(r"[A-Za-z0-9._-]+")
 _DRAFT = re.compile(r"\.draft-[0-9a-f]{16}")
 _SEGMENT = re.compile(r"g(\d+)-r(\d+)-a(\d+)-s(\d+)\.wal")
 _COMMIT = re.compile(r"g(\d+)-c(\d+)\.commit")
-_PART = re.compile(r"g(\d+)-c(\d+)-[0-9a-f]{8}\.[a-z]+\.parquet")
+_PART = re.compile(r"g(\d+)-c(\d+)-n(\d+)-[0-9a-f]{8}\.[a-z]+\.parquet")
 PART_PATTERN = rf"^{_PART.pattern}$"
 
 
@@ -29,6 +30,13 @@ class Log(NamedTuple):
 
     rank: int
     attempt: int
+
+
+class Origin(NamedTuple):
+    """The commit that a part was made for, and how many logs the run had by then."""
+
+    commit: int
+    logs: int
 
 
 def check_id(run_id: object) -> str:
@@ -62,8 +70,8 @@ def blob(root: Path, digest: str) -> Path:
     return root / BLOBS / digest[:2] / digest
 
 
-def draft_of(path: Path) -> Path:
-    return path.with_name(f".draft-{os.urandom(8).hex()}")
+def draft_in(folder: Path) -> Path:
+    return folder / f".draft-{os.urandom(8).hex()}"
 
 
 def is_draft(name: str) -> bool:
@@ -90,8 +98,14 @@ class RunFiles:
     def commit(self, number: int) -> Path:
         return self.folder / f"g{self.generation}-c{number}.commit"
 
-    def new_part(self, commit: int, table: str) -> Path:
-        return self.folder / f"g{self.generation}-c{commit}-{os.urandom(4).hex()}.{table}.parquet"
+    def new_part(self, commit: int, logs: int, table: str) -> Path:
+        """The count of the run's logs is what shows, should the commit vanish, that it has."""
+        stem = f"g{self.generation}-c{commit}-n{logs}-{os.urandom(4).hex()}"
+        return self.folder / f"{stem}.{table}.parquet"
+
+    def salt(self, log: Log) -> int:
+        """What the checksums of a log's frames start from."""
+        return crc32(f"{self.folder.name}/{self._stem(log)}".encode())
 
     def _stem(self, log: Log) -> str:
         return f"g{self.generation}-r{log.rank}-a{log.attempt}"
@@ -104,7 +118,7 @@ class Listing:
     files: RunFiles
     segments: dict[Log, list[int]] = field(default_factory=dict)  # first seqs, ascending
     commits: list[int] = field(default_factory=list)  # ascending
-    parts: dict[str, int] = field(default_factory=dict)  # name -> the commit it was made for
+    parts: dict[str, Origin] = field(default_factory=dict)  # by name
     drafts: list[str] = field(default_factory=list)
 
     @property
@@ -132,5 +146,5 @@ def list_run(folder: Path) -> Listing:
         elif match.re is _COMMIT:
             listing.commits.append(numbers[0])
         else:
-            listing.parts[match.string] = numbers[0]
+            listing.parts[match.string] = Origin(*numbers)
     return listing

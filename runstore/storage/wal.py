@@ -14,7 +14,7 @@ from pathlib import Path
 
 from runstore.errors import InvalidError, StateError, StorageError, warn
 from runstore.storage import fs
-from runstore.storage.frames import MAX_BODY, frame
+from runstore.storage.frames import MAX_BODY, frame, frame_twice
 from runstore.storage.layout import Log, RunFiles
 
 SYNC_INTERVAL = 0.5  # seconds
@@ -32,6 +32,7 @@ class _Segment:
         self.path = path
         self.base = base  # bytes of the log that came before it
         self.fd = fs.open_to_append(path)
+        self.stat = os.fstat(self.fd)
         self.fault: OSError | None = None
         # One fsync at a time, because the kernel reports a failure to only one of them.
         self._syncing = threading.RLock()
@@ -44,12 +45,26 @@ class _Segment:
                 except OSError as error:
                     self.fault = error
 
+    def is_removed(self) -> bool:
+        try:
+            return not os.path.samestat(os.stat(self.path), self.stat)
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+
     def close(self) -> None:
         with self._syncing:
             fd, self.fd = self.fd, -1
             self.fault = self.fault or OSError("the segment is closed")
             with suppress(OSError):
                 fs.close(fd)
+
+
+def _is_absent(path: Path) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
 
 
 class LogWriter:
@@ -59,7 +74,8 @@ class LogWriter:
         self, files: RunFiles, log: Log, opening: Sequence[bytes], on_full: Callable[[], None]
     ) -> None:
         """Claim the log with its first records, or raise FileExistsError if another has."""
-        data = b"".join(frame(seq, body) * 2 for seq, body in enumerate(opening))
+        self._salt = files.salt(log)
+        data = b"".join(frame_twice(self._salt, seq, body) for seq, body in enumerate(opening))
         fs.publish(files.segment(log, 0), [data], exclusive=True)
         self._files, self._log, self._on_full = files, log, on_full
         self._segment = _Segment(files.segment(log, 0), base=0)
@@ -68,20 +84,23 @@ class LogWriter:
         self._unsynced = bytearray()  # the frames from `_durable_seq` on
         self._refusal: str | None = None  # why nothing more may be appended
         self._warned_at = -WARNING_INTERVAL
-        self._lock = threading.RLock()
+        self._replacing = False
+        # Callers that need a lock of their own around append() must use this one. With two, a
+        # signal handler could take them in the wrong order.
+        self.lock = threading.RLock()
         self._stop = threading.Event()
         threading.Thread(target=self._tend, name="runstore-sync", daemon=True).start()
 
-    def append(self, body: bytes, copies: int = 1) -> None:
+    def append(self, body: bytes, twice: bool = False) -> None:
         """Hand a record to the kernel. If the disk refuses, hold it for a retry and warn."""
         if len(body) > MAX_BODY:
             raise InvalidError(f"an event of {len(body)} bytes is over the limit of {MAX_BODY}")
-        with self._lock:
+        with self.lock:
             if self._segment.fault and len(self._unsynced) > MAX_HELD_BYTES:
                 raise StorageError(f"{self._trouble(self._segment.fault)}; no more can be held")
             while True:
                 seq = self.next_seq
-                data = frame(seq, body) * copies
+                data = (frame_twice if twice else frame)(self._salt, seq, body)
                 if seq == self.next_seq:  # else a signal handler appended in that call
                     break
             # No call stands between that test and the write, so no handler and no Ctrl-C does.
@@ -102,8 +121,8 @@ class LogWriter:
 
     def sync(self) -> None:
         """Make all that was appended durable, or raise and say how much is not."""
-        with self._lock:
-            if self._stop.is_set():
+        with self.lock:
+            if self.closed:
                 raise StateError(self._refusal)
             segment, seq = self._segment, self.next_seq
             size = self._durable_bytes + len(self._unsynced)
@@ -112,8 +131,12 @@ class LogWriter:
         if segment.fault:
             self._replace(segment)
         else:
-            with self._lock:
+            with self.lock:
                 self._settle(seq, size)
+
+    @property
+    def closed(self) -> bool:
+        return self._stop.is_set()
 
     def check_open(self) -> None:
         if self._refusal:
@@ -121,30 +144,30 @@ class LogWriter:
 
     def seal(self, refusal: str) -> None:
         """Take no more records, and go on making the earlier ones durable."""
-        with self._lock:
+        with self.lock:
             self._refusal = self._refusal or refusal
 
     def close(self, refusal: str) -> None:
         """Stop, without syncing."""
-        with self._lock:
+        with self.lock:
             self.seal(refusal)
             self._stop.set()
         self._segment.close()
 
     def disown(self, refusal: str) -> None:
         """Stop in a forked child, where locks may be held by threads that do not exist."""
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._refusal = refusal
         with suppress(OSError):
             fs.close(self._segment.fd)
 
     def check_fence(self) -> None:
         """Stop for good if this writer was presumed dead, or its log was removed."""
-        with self._lock:
-            path = self._segment.path
-        if self._files.fence(self._log).exists() or (
-            not path.exists() and path == self._segment.path
-        ):
+        segment = self._segment
+        if removed := segment.is_removed():
+            with self.lock:  # compaction rightly removes one that has a successor, or has ended
+                removed = segment is self._segment and not (segment.fault or self._refusal)
+        if removed or self._files.fence(self._log).exists():
             self.close(
                 f"attempt {self._log.attempt} at {self._files.folder} can no longer write: "
                 "a later attempt has taken over, or its log was removed"
@@ -156,26 +179,36 @@ class LogWriter:
             self._durable_seq, self._durable_bytes = seq, size
 
     def _replace(self, old: _Segment) -> None:
-        with self._lock:
-            if self._stop.is_set():
+        with self.lock:
+            if self.closed:
                 raise StateError(self._refusal)
             if old is not self._segment:
                 return
-            # Once its successor may exist, what is appended to the old segment would not count.
-            old.fault = old.fault or OSError("the segment is full")
-            seq, held = self.next_seq, self._unsynced[:]
-            path = self._files.segment(self._log, self._durable_seq)
+            if self._replacing:  # we are in a signal handler, and it would undo our work
+                raise StorageError(self._trouble(old.fault))
             try:
-                fs.publish(path, [held])
-                new = _Segment(path, base=self._durable_bytes)
-            except OSError as error:
-                old.fault = error
-                raise StorageError(self._trouble(error)) from error
-            self._settle(seq, new.base + len(held))
-            if self._unsynced:  # a signal handler appended meanwhile: the next sync repeats this
-                new.fault = old.fault
-            self._segment = new
+                self._replacing = True
+                self._segment = self._successor_of(old)
+            finally:
+                self._replacing = False
         old.close()
+
+    def _successor_of(self, old: _Segment) -> _Segment:
+        seq, held = self.next_seq, self._unsynced[:]
+        path = self._files.segment(self._log, self._durable_seq)
+        try:
+            fs.publish(path, [held])
+            new = _Segment(path, base=self._durable_bytes)
+        except OSError as error:
+            # A segment that was only full can grow until the next try, unless its successor
+            # may exist: then what is appended to it would not count.
+            if old.fault or not _is_absent(path):
+                old.fault = error
+            raise StorageError(self._trouble(error)) from error
+        self._settle(seq, new.base + len(held))
+        if self._unsynced:  # a signal handler appended meanwhile: the next sync repeats this
+            new.fault = old.fault
+        return new
 
     def _trouble(self, fault: OSError | None) -> str:
         unsaved = self.next_seq - self._durable_seq
@@ -189,15 +222,16 @@ class LogWriter:
     def _tend(self) -> None:
         touched = time.monotonic()
         while not self._stop.wait(SYNC_INTERVAL):
+            if time.monotonic() - touched >= HEARTBEAT:
+                with suppress(OSError):
+                    fs.touch(os.fspath(self._segment.path))
+                    touched = time.monotonic()
             try:
                 self.check_fence()
                 self.sync()
                 if self._durable_bytes - self._segment.base >= SEGMENT_BYTES and not self._refusal:
                     self._replace(self._segment)
                     self._on_full()
-                if time.monotonic() - touched >= HEARTBEAT:
-                    fs.touch(os.fspath(self._segment.path))
-                    touched = time.monotonic()
             except StateError:
                 return
             except OSError:

@@ -1,0 +1,67 @@
+"""Whether an earlier attempt stands in the way of a new one."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from runstore.errors import StateError
+from runstore.history.journal import Attempt
+from runstore.history.liveness import Pulse, this_process
+from runstore.history.snapshot import Snapshot
+from runstore.record.request import Request
+from runstore.storage import fs, wal
+
+# By the token of their first event.
+writers_here: WeakValueDictionary[str, wal.LogWriter] = WeakValueDictionary()
+
+
+def needs_fencing(request: Request, found: Snapshot, attempt: Attempt) -> bool:
+    """Raise if the attempt is running. True if it is only presumed dead."""
+    pulse = found.pulses.get(attempt.log, Pulse.DEAD)
+    if pulse is Pulse.DEAD or attempt.fence is not None:
+        return False
+    run, started = f"run {request.run_id!r}", attempt.started
+    if started and started.process == this_process():
+        writer = writers_here.get(started.token)
+        if writer and not writer.closed:
+            raise StateError(f"{run} is open in this process: finish() it first")
+        return True  # as after os.execv, which keeps the pid
+    holder = "another process"
+    if started:
+        holder = f"process {started.process.pid} on {started.process.host}"
+    segment = found.files.segment(attempt.log, found.cursors[attempt.log].segment)
+    if pulse is not Pulse.ALIVE:
+        if pulse is Pulse.BEATING and not request.quiet:
+            print(
+                f"runstore: {run} was last written by {holder}; "
+                f"waiting up to {wal.LEASE:.0f} s to see whether it has stopped",
+                file=sys.stderr,
+            )
+        if _lapses(segment):
+            return True
+    raise StateError(
+        f"{run} (rank {attempt.log.rank}) is being written by {holder}: stop it, "
+        "choose another id or rank, or pass resume='attach' to add records beside it"
+    )
+
+
+def _lapses(segment: Path) -> bool:
+    """Wait out what is left of the lease. False as soon as the writer shows a sign of life."""
+
+    def heartbeat() -> float:
+        with segment.open("rb") as file:  # opening makes NFS refresh what it has cached
+            return os.fstat(file.fileno()).st_mtime
+
+    with suppress(FileNotFoundError):
+        first = heartbeat()
+        # Both by the file system's clock, because this host's may be wrong.
+        age = max(fs.clock(segment.parent) - first, 0)
+        deadline = time.monotonic() + wal.LEASE - age
+        while heartbeat() == first:
+            if time.monotonic() >= deadline:
+                return True
+            time.sleep(wal.SYNC_INTERVAL)
+    return False
