@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+import runstore
 from tests.support import curve
 
 
@@ -45,9 +46,10 @@ def test_a_run_has_crashed_if_any_rank_of_its_last_job_has(spawn, init, store):
     other = spawn(id="r", rank=1, world_size=2)
     init(world_size=2).finish()
     assert store.run("r").status == "running"
+    other("run.log({'x': 1})")
     other.kill()
     assert store.run("r").status == "crashed"
-    init().finish()
+    init(world_size=2).finish()
     assert store.run("r").status == "finished"
 
 
@@ -82,3 +84,25 @@ def test_a_restore_supersedes_what_an_evaluator_had_logged_but_not_what_it_logs_
     evaluator.log({"eval": 3}, 2)
     settle()
     assert curve("eval") == [(1, 1), (2, 3)]
+
+
+def test_the_last_value_is_the_latest_logged_by_trainer_or_evaluator(init, settle):
+    trainer = init()
+    evaluator = init(resume="attach")
+    for value, (run, step) in enumerate([(trainer, 1), (evaluator, 2), (trainer, 100)]):
+        run.log({"acc": value, "note": str(value)}, step)
+        store = settle()
+        assert store.run("r").results() == {"acc": value, "note": str(value)}
+        assert store.sql("select last, count from summary").row(0) == (value, value + 1)
+
+
+def test_a_rank_keeps_its_part_when_rank_0_alone_names_the_step(init):
+    runs, states = [init(rank=rank, world_size=2) for rank in (0, 1)], [{"n": 0}, {"n": 1}]
+    for run, state in zip(runs, states, strict=True):
+        run.register(state=state)
+        run.checkpoint(10)
+    runs[0].checkpoint(10, name="final")
+    assert (runs[1].restore(), states[1]) == (10, {"n": 1})
+    runs[0].checkpoint(20)
+    with pytest.warns(runstore.RunstoreWarning, match="rank 1 has no part"):
+        assert (runs[1].restore(), states[1]) == (20, {"n": 0})

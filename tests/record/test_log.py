@@ -192,6 +192,28 @@ def test_a_signal_handler_may_log_and_flush_in_the_middle_of_a_log(store):
     assert counts == {"signal": 500, "x": int(result.stdout)}
 
 
+def test_a_signal_handler_and_another_thread_do_not_deadlock(store):
+    result = python("""
+        import runstore, signal, threading
+        run, calls = runstore.init(id="r"), []
+        def handler(*_):
+            calls.append(1)
+            run.log({"signal": 1})
+            signal.setitimer(signal.ITIMER_REAL, 0.0003 * (len(calls) < 300))
+        def churn():
+            while len(calls) < 300:
+                run.log({"thread": 1})
+        signal.signal(signal.SIGALRM, handler)
+        thread = threading.Thread(target=churn)
+        thread.start()
+        handler()
+        while len(calls) < 300:
+            run.config.n = 1
+        thread.join()
+    """)
+    assert len(curve("signal")) == 300, result.stderr
+
+
 def test_opening_resuming_and_logging_numbers_load_nothing_heavy(init):
     with init() as run:
         run.log({"x": 1}, step=4)

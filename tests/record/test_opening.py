@@ -5,7 +5,7 @@ import time
 import pytest
 
 import runstore
-from runstore.storage import wal
+from runstore.storage import fs, wal
 from tests.support import curve, python, wait_until
 
 
@@ -103,6 +103,34 @@ def test_opening_twice_in_one_process_says_so(run, init):
         init()
 
 
+def test_overwriting_is_refused_while_an_evaluator_is_writing(spawn, init):
+    init().finish()
+    evaluator = spawn(id="r", resume="attach")
+    with pytest.raises(RuntimeError, match=f"process {evaluator.pid}"):
+        init(resume="overwrite")
+
+
+@pytest.mark.parametrize("world_size", [2, None])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_ranks_that_overwrite_one_after_the_other_make_one_run(init, store, world_size, order):
+    for job in range(2):
+        for rank in order:
+            with init(rank=rank, world_size=world_size, resume="overwrite") as run:
+                run.log({"job": job})
+    assert store.metrics().select("rank", "value").rows() == [(0, 1), (1, 1)]
+
+
+def test_a_script_that_replaces_itself_reopens_its_run(store):
+    result = python("""
+        import os, sys, runstore
+        runstore.init(id="r").log({"x": 0})
+        again = "import runstore; runstore.init(id='r').log({'x': 1})"
+        os.execv(sys.executable, [sys.executable, "-c", again])
+    """)
+    assert curve("x") == [(0, 0), (1, 1)], result.stderr
+    assert store.sql("select status from attempts").rows() == [("crashed",), ("finished",)]
+
+
 def at_once(processes, source, root):
     instant = time.time() + 0.3
     for rank, process in enumerate(processes):
@@ -155,6 +183,22 @@ class TestFromAnotherHost:
         with pytest.raises(RuntimeError, match="on elsewhere"):
             init()
         assert store.run("r").status == "running"
+
+    def test_an_opener_whose_clock_is_ahead_does_not_displace_it(self, far, init, monkeypatch):
+        real = time.time
+        monkeypatch.setattr(time, "time", lambda: real() + 3600)
+        with pytest.raises(RuntimeError, match="on elsewhere"):
+            init()
+
+    def test_what_it_saves_just_before_the_fence_is_up_counts(self, far, init, monkeypatch):
+        def publish(path, *arguments, real=fs.publish, **options):
+            if path.suffix == ".fenced":
+                far("run.checkpoint(5)")
+            real(path, *arguments, **options)
+
+        far("wal.HEARTBEAT = 1e9")
+        monkeypatch.setattr(fs, "publish", publish)
+        assert init().restore() == 5
 
     def test_a_dead_writer_shows_as_crashed_once_its_heartbeat_lapses(self, far, store):
         far.kill()

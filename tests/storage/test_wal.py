@@ -114,6 +114,81 @@ def test_full_segments_are_compacted_by_another_process_while_the_run_goes_on(
     assert not list(root.glob("runs/r/*.wal"))
 
 
+def test_a_segment_that_cannot_be_rolled_over_keeps_taking_events(run, monkeypatch):
+    writer = run._recorder._writer
+    run.log({"x": 0})
+    run.flush()
+    monkeypatch.setattr(fs, "create", full)
+    with pytest.raises(OSError, match="No space left"):
+        writer._replace(writer._segment)
+    run.log({"x": 1})
+    assert curve("x") == [(0, 0), (1, 1)]
+
+
+def test_a_roll_over_that_fails_after_its_rename_is_taken_up_again(init, store, monkeypatch):
+    monkeypatch.setattr(wal, "SYNC_INTERVAL", 1000)
+    run = init()
+    writer = run._recorder._writer
+    run.log({"x": 0})
+    with monkeypatch.context() as patch:
+        patch.setattr(fs, "sync_folder", full)
+        with pytest.raises(OSError, match="No space left"):
+            writer._replace(writer._segment)
+    store.compact()  # removes the segment that the writer still has open
+    with pytest.warns(runstore.RunstoreWarning):
+        run.log({"x": 1})
+    run.finish()
+    assert curve("x") == [(0, 0), (1, 1)]
+
+
+def test_a_handler_that_interrupts_a_rewrite_loses_nothing(init, monkeypatch):
+    monkeypatch.setattr(wal, "SYNC_INTERVAL", 1000)
+    run = init()
+
+    def interrupted(source, target):
+        monkeypatch.setattr(fs, "rename", os.replace)
+        with pytest.warns(runstore.RunstoreWarning):
+            run.log({"x": 1})
+        with pytest.raises(OSError, match="not saved"):
+            run.flush()
+        os.replace(source, target)
+
+    run.log({"x": 0})
+    run._recorder._writer._segment.fault = OSError("a fault")
+    monkeypatch.setattr(fs, "rename", interrupted)
+    run.flush()
+    run.finish()
+    assert curve("x") == [(0, 0), (1, 1)]
+
+
+def test_the_heartbeat_goes_on_while_the_disk_is_full(init, monkeypatch):
+    monkeypatch.setattr(wal, "SYNC_INTERVAL", 0.01)
+    monkeypatch.setattr(wal, "HEARTBEAT", 0.01)
+    run, touches = init(), []
+    monkeypatch.setattr(fs, "write", full)
+    with pytest.warns(runstore.RunstoreWarning):
+        run.log({"x": 0})
+    monkeypatch.setattr(fs, "touch", touches.append)
+    wait_until(lambda: len(touches) > 2)
+
+
+def test_what_a_killed_attempt_left_in_the_kernel_is_synced_by_the_next(
+    spawn, init, root, monkeypatch
+):
+    spawn(id="r").kill()
+    synced = []
+    monkeypatch.setattr(fs, "sync", lambda fd: synced.append(os.fstat(fd).st_ino))
+    init()
+    assert (root / "runs/r/g1-r0-a1-s0.wal").stat().st_ino in synced
+
+
+def test_finish_succeeds_when_another_compaction_beats_it_to_the_log(run, store, monkeypatch):
+    seal = wal.LogWriter.seal
+    monkeypatch.setattr(wal.LogWriter, "seal", lambda *a: (seal(*a), store.compact()))
+    run.finish()
+    assert store.run("r").status == "finished"
+
+
 def test_a_removed_log_stops_the_run_loudly(run, root):
     (root / "runs/r/g1-r0-a1-s0.wal").unlink()
     with pytest.raises(RuntimeError, match="log was removed"):
