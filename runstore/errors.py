@@ -71,12 +71,16 @@ def type_name(value: object) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def not_found(message: str, wanted: str, known: Iterable[str]) -> NotFoundError:
-    """The error for a name that is not among `known`, with the nearest one if any is near."""
+def suggestion(wanted: str, known: Iterable[str]) -> str:
+    """The end of a message that offers the nearest name, or nothing if none is near."""
     from difflib import get_close_matches
 
     near = get_close_matches(wanted, list(known), n=1)
-    return NotFoundError(message + (f"; did you mean {near[0]!r}?" if near else ""))
+    return f"; did you mean {near[0]!r}?" if near else ""
+
+
+def not_found(message: str, wanted: str, known: Iterable[str]) -> NotFoundError:
+    return NotFoundError(message + suggestion(wanted, known))
 
 
 @contextmanager

@@ -108,7 +108,7 @@ class Checkpointed(Event, frozen=True, tag="checkpointed"):
     """This rank's part of a checkpoint is durable.
 
     `mark` is the first sequence number after the checkpoint() call. `nearby_score` is the
-    objective's value in the log() call just before.
+    objective's value in the log() call just before, if that was at another step.
     """
 
     step: int

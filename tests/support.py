@@ -9,9 +9,8 @@ import time
 import runstore
 
 _forkserver = multiprocessing.get_context("forkserver")
-_forkserver.set_forkserver_preload(
-    ["pytest", "tests.support", "runstore.history.compaction", "runstore.history.results"]
-)
+_HEAVY = ["pandas", "runstore.history.compaction", "runstore.history.results"]
+_forkserver.set_forkserver_preload(["pytest", "tests.support", *_HEAVY])
 
 
 def _serve(pipe):

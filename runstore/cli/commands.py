@@ -25,6 +25,21 @@ StoreOption = Annotated[
 FormatOption = Annotated[Format, typer.Option("--format", help="csv and json are never cut.")]
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"runstore {runstore.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def ls(store: StoreOption = None, form: FormatOption = Format.table) -> None:
     """List the runs. csv and json have every column, and the config."""

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from runstore.errors import InvalidError, MismatchError, NotFoundError, not_found
+from runstore.events import Position
+from runstore.history.commit import Score
 from runstore.history.snapshot import Snapshot
 from runstore.storage.blobs import Blobs
+from runstore.storage.layout import Log
 from runstore.values.scalars import as_step
 
 if TYPE_CHECKING:
@@ -94,10 +98,7 @@ class Catalog:
         if which == "best":
             if self.best:
                 return self.best
-            raise NotFoundError(
-                f"{run} has no best checkpoint, because none has a score: log the metric given "
-                "as init(maximize=...) or minimize=... at a checkpoint's step, or pass score="
-            )
+            raise self._no_best(f"{run} has no best checkpoint, because none has a score")
         for checkpoint in reversed(self.all):
             if which in (checkpoint.name, checkpoint.step):
                 return checkpoint
@@ -107,10 +108,39 @@ class Catalog:
         nearest = min((c.step for c in self.all), key=lambda step: abs(step - which))
         raise NotFoundError(f"{run} has no checkpoint at step {which}; the nearest is {nearest}")
 
+    def _no_best(self, message: str) -> NotFoundError:
+        objective = self._snapshot.journal.objective
+        if objective is None:
+            return NotFoundError(f"{message}: pass maximize= or minimize= to init(), or score=")
+        keys = {key for key, _ in self._snapshot.records.stats["metrics"]}
+        if objective.key in keys:
+            return NotFoundError(f"{message}: {objective.key!r} has no number at their steps")
+        return not_found(f"{message}: {objective.key!r} was not logged", objective.key, keys)
+
     def _score_of(self, part: SavedPart) -> float | None:
         if part.score is not None:
             return part.score
-        return self._snapshot.records.scores.get(part.event.step, part.event.nearby_score)
+        nearby, found = part.event.nearby_score, self._snapshot.records.scores.get(part.event.step)
+        if found is None or (nearby is not None and self._is_on_another_axis(found, part)):
+            return nearby
+        return found.value
+
+    def _is_on_another_axis(self, found: Score, part: SavedPart) -> bool:
+        """Whether training was evaluated and saved again before this value was logged.
+
+        With the objective by epoch and checkpoints by batch, the value of epoch 20 is no score
+        for the checkpoint at batch 20.
+        """
+        if self._snapshot.journal.attempts[Log(found.rank, found.attempt)].attached:
+            return False
+        following = bisect_right(self._scored_nearby, part.at)
+        later = self._scored_nearby[following : following + 1]
+        return bool(later) and later[0] < Position(found.attempt, found.seq)
+
+    @cached_property
+    def _scored_nearby(self) -> list[Position]:
+        saved = self._snapshot.records.saved(0)
+        return sorted(part.at for part in saved if part.event.nearby_score is not None)
 
 
 def lead_of(checkpoint: Checkpoint) -> SavedPart:
@@ -166,7 +196,7 @@ def read_state(
         if name not in source.names:
             saved = ", ".join(n for n in source.names if n != GLOBALS) or "nothing"
             raise MismatchError(f"{checkpoint!r} has no state for {name!r}: it holds {saved}")
-        read.states[name] = source.load(name, state.capture(target)), source is mine
+        read.states[name] = source.load(name, like=state.capture(target)), source is mine
     if mine:
         read.unclaimed = [n for n in mine.names if n != GLOBALS and n not in read.objects]
         read.globals = mine.load(GLOBALS) if with_globals else None

@@ -84,6 +84,15 @@ class Part(Struct, frozen=True):
     stats: tuple[KeyStats, ...] = ()
 
 
+class Score(Struct, frozen=True, array_like=True):
+    """A value of the objective, and where it was logged."""
+
+    value: float
+    rank: int
+    attempt: int
+    seq: int
+
+
 class Damage(Struct, frozen=True):
     file: str
     what: str
@@ -99,7 +108,7 @@ class Commit(Struct, frozen=True):
     damage: tuple[Damage, ...] = ()  # found in segments that are now archived
     steering: tuple[Entry, ...] = ()
     scored_by: str | None = None  # the objective's key
-    scores: dict[int, float] = {}  # its values at the steps of checkpoints
+    scores: dict[int, Score] = {}  # its values at the steps of checkpoints
 
 
 _decode = msgspec.msgpack.Decoder(Commit).decode

@@ -15,7 +15,7 @@ import numpy as np
 from runstore.errors import DamageError, storage_errors, warn
 from runstore.history import rows as rows_
 from runstore.history import stats
-from runstore.history.commit import Commit, KeyStats, Part
+from runstore.history.commit import Commit, KeyStats, Part, Score
 from runstore.history.journal import Journal
 from runstore.history.rows import RECORD_TABLES, Ints, RecordTable, Rows
 from runstore.history.rules import SavedPart, Timeline, live_parts
@@ -88,7 +88,7 @@ class Records:
         return live_parts(self._journal.of_rank(rank))
 
     @cached_property
-    def scores(self) -> dict[int, float]:
+    def scores(self) -> dict[int, Score]:
         """The objective's latest live value at each step that has a checkpoint."""
         if not self._batches:
             return self._commit.scores
@@ -101,7 +101,10 @@ class Records:
             for rows in (self.live("metrics", objective.key) if ranks else ())
         ]
         found = rows_.concat(pieces, "metrics").sorted()
-        scores = dict(zip(found.step.tolist(), found.value.tolist(), strict=True))
+        columns = (found.step, found.value, found.rank, found.attempt, found.seq)
+        scores = {
+            step: Score(*rest) for step, *rest in zip(*(c.tolist() for c in columns), strict=True)
+        }
         if self._commit.scored_by == objective.key and any(
             map(self.fault_of, self.parts("metrics"))
         ):

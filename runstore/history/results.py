@@ -8,7 +8,7 @@ import numpy as np
 
 from runstore import events
 from runstore.history import stats
-from runstore.history.checkpoints import Checkpoint, part_of
+from runstore.history.checkpoints import Checkpoint, lead_of, part_of
 from runstore.history.commit import KeyStats
 from runstore.history.rows import RECORD_TABLES, Mask, Payload, Rows
 from runstore.history.snapshot import Snapshot
@@ -85,7 +85,8 @@ def at_checkpoint(snapshot: Snapshot, checkpoint: Checkpoint) -> dict[str, Any]:
             is_late = np.zeros(len(rows), bool)
             for rank, place in moved_on.items():
                 is_late |= (rows.rank == rank) & (_place(rows.attempt, rows.seq) > place)
-            is_late &= rows.step != step
+            if lead_of(checkpoint).event.nearby_score is None:  # else that step is another axis's
+                is_late &= rows.step != step
             timely += _lasts(snapshot, rows.take(~is_late))
             late += _lasts(snapshot, rows.take(is_late))
     chosen = _choose(late) | _choose(timely)

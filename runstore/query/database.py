@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
@@ -19,10 +19,11 @@ from runstore.history import parquet
 from runstore.history.commit import Table
 from runstore.query import overview
 from runstore.query.survey import Surveyed
-from runstore.values.scalars import as_text
+from runstore.values.scalars import as_text, item_of
 
 Connection = duckdb.DuckDBPyConnection
 
+_JSON_HINT = "\nText in a JSON column is read with ->>, as in (config ->> '$.name') = 'adam'."
 _MICROSECONDS_A_DAY = 86_400_000_000
 
 
@@ -58,7 +59,7 @@ def execute(connection: Connection, query: str, params: Any = None) -> pl.DataFr
     with _query_errors(), connection.cursor() as cursor:
         # Or else a misspelt table would be looked for among this function's variables.
         cursor.execute("set python_enable_replacements = false")
-        relation = cursor.sql(query, params=params)
+        relation = cursor.sql(query, params=_plain(params))
         if relation is None:
             return pl.DataFrame()
         table = relation.to_arrow_table()
@@ -74,7 +75,17 @@ def _query_errors() -> Iterator[None]:
     try:
         yield
     except duckdb.Error as error:
-        raise QueryError(str(error)) from None
+        hint = _JSON_HINT if "Malformed JSON" in str(error) else ""
+        raise QueryError(f"{error}{hint}") from None
+
+
+def _plain(params: Any) -> Any:
+    """DuckDB refuses NumPy's scalars, which is what frames and arrays hand out."""
+    if isinstance(params, Mapping):
+        return {name: _plain(value) for name, value in params.items()}
+    if isinstance(params, list | tuple):
+        return [_plain(value) for value in params]
+    return params.to_list() if isinstance(params, pl.Series) else item_of(params)
 
 
 def _copy_in(connection: Connection, name: str, table: pa.Table, select: str = "*") -> None:

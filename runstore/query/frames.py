@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from runstore.errors import InvalidError, not_found
+from runstore.errors import InvalidError, suggestion, warn
 from runstore.query.database import Connection, execute
 from runstore.query.overview import text_of
 from runstore.values.config import leaves
@@ -31,9 +31,7 @@ def best(connection: Connection, key: str, mode: str) -> pl.DataFrame:
     """
     frame = execute(connection, query, [key])
     if frame.is_empty():
-        known = execute(connection, "select distinct key from summary")["key"]
-        if len(known):
-            raise not_found(f"no run has a metric {key!r}", key, known)
+        _warn_if_misspelt(connection, [key])
     return _with_config(frame)
 
 
@@ -46,16 +44,26 @@ def metrics(
             tests.append(f"{column} in ({', '.join('?' * len(wanted))})" if wanted else "false")
             params += wanted
     where = " and ".join(tests)
-    if not wide:
-        order = "run_id, key, rank, step, attempt, seq"
-        return execute(connection, f"from metrics where {where} order by {order}", params)
-    query = f"""
-        select run_id, step, key, arg_max(value, (attempt::bigint << 40) + seq) as value
-        from metrics semi join summary using (run_id, key, rank)
-        where {where}
-        group by all
-    """
-    return _pivot(execute(connection, query, params), keys)
+    query = f"from metrics where {where} order by run_id, key, rank, step, attempt, seq"
+    if wide:
+        query = f"""
+            select run_id, step, key, arg_max(value, (attempt::bigint << 40) + seq) as value
+            from metrics semi join summary using (run_id, key, rank)
+            where {where}
+            group by all
+        """
+    long = execute(connection, query, params)
+    if keys and long["key"].n_unique() < len(keys):
+        _warn_if_misspelt(connection, keys)
+    return _pivot(long, keys) if wide else long
+
+
+def _warn_if_misspelt(connection: Connection, keys: list[str]) -> None:
+    """Not an error, because a live run may have yet to log them."""
+    known = set(execute(connection, "select distinct key from summary")["key"])
+    for key in keys:
+        if key not in known and (hint := suggestion(key, known)):
+            warn(f"no run has a metric {key!r}{hint}")
 
 
 def _pivot(long: pl.DataFrame, keys: list[str] | None) -> pl.DataFrame:

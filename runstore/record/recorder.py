@@ -1,25 +1,16 @@
 """One open attempt: where its events go, and how it reads the run back."""
 
-from __future__ import annotations
-
-import os
-import sys
 import threading
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from runstore import events
-from runstore.errors import Error, StateError, storage_errors, warn
+from runstore.errors import StateError, storage_errors
 from runstore.events import Ended, Event
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
 from runstore.record.claim import claim
+from runstore.record.compactor import Compactor
 from runstore.record.request import Request
-from runstore.storage import host
 from runstore.storage.blobs import Blobs
-
-if TYPE_CHECKING:
-    from subprocess import Popen
 
 
 class Recorder:
@@ -63,13 +54,13 @@ class DiskRecorder(Recorder):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._reader = RunReader(request.root, request.run_id)
-        self._compactor: Popen[bytes] | None = None
+        self._compactor = Compactor(request.root, request.run_id)
         self._ended = self._closed = False
 
     def open(self) -> tuple[Snapshot | None, Snapshot]:
         """Start the attempt. Returns the run as it was just before and just after."""
         request = self.request
-        self._writer, log, before, after = claim(request, self._reader, self._on_full)
+        self._writer, log, before, after = claim(request, self._reader, self._compactor.start)
         self._files, self.lock = after.files, self._writer.lock
         self.attempt = log.attempt
         self.resumed = log.attempt > 1 or request.resume == "attach"
@@ -109,7 +100,7 @@ class DiskRecorder(Recorder):
         self.sync()
         self._closed = True
         self._writer.close("it is finished")
-        self._compact()
+        self._compactor.finish()
 
     def disown(self) -> None:
         self._closed = True
@@ -121,31 +112,3 @@ class DiskRecorder(Recorder):
     def _check_fence(self) -> None:
         with storage_errors(f"write to {self._files.folder}"):
             self._writer.check_fence()
-
-    def _compact(self) -> None:
-        if self._compactor:
-            self._compactor.wait()
-        try:
-            from runstore.history.compaction import compact
-
-            compact(self.request.root, self.request.run_id)
-        except (Error, ImportError) as error:
-            warn(f"the run is saved in its log, but was not compacted: {error}")
-
-    def _on_full(self) -> None:
-        """Compact in another process, where it holds neither our GIL nor our memory."""
-        import subprocess
-
-        if self._compactor and self._compactor.poll() is None:
-            return  # it goes on until it has caught up
-        package = str(Path(__file__).parents[2])  # the script may have put us on sys.path itself
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package]))
-        arguments = [os.fspath(self.request.root), self.request.run_id]
-        self._compactor = subprocess.Popen(
-            [sys.executable, "-P", "-m", "runstore.history.compaction", *arguments],
-            env={**os.environ, "PYTHONPATH": path},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,  # finish() meets the same fault, and reports it
-            **host.detached(),
-        )

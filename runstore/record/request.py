@@ -51,11 +51,12 @@ def check_resume(resume: Resume, run_id: object) -> Resume:
 
 def check_ranks(rank: object, world_size: object, run_id: object) -> tuple[int, int | None]:
     own = 0 if rank is None else as_step(rank, "rank")
+    if own < 0:
+        raise InvalidError(f"rank must not be negative, and is {own}")
     size = own + 1 if world_size is None else as_step(world_size, "world_size")
-    if not 0 <= own < size <= _MAX_WORLD_SIZE:
+    if not own < size <= _MAX_WORLD_SIZE:
         raise InvalidError(
-            f"rank {own} and world_size {size} must satisfy "
-            f"0 <= rank < world_size <= {_MAX_WORLD_SIZE}"
+            f"rank {own} and world_size {size} must satisfy rank < world_size <= {_MAX_WORLD_SIZE}"
         )
     if own and run_id is None:
         raise InvalidError(f"rank {own} needs the run's id: give every rank the same one")

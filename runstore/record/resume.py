@@ -1,7 +1,9 @@
 """Saving the registered objects, restoring them, and the rewinds that go with it."""
 
+from __future__ import annotations
+
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runstore import events
 from runstore.errors import (
@@ -22,6 +24,9 @@ from runstore.record.recorder import Recorder
 from runstore.record.series import Series
 from runstore.values.scalars import as_number, as_step, checked_text, checked_texts
 
+if TYPE_CHECKING:
+    from runstore.values.nodes import Extent
+
 
 class Resumer:
     def __init__(self, recorder: Recorder, series: Series, objective: Objective | None) -> None:
@@ -29,6 +34,8 @@ class Resumer:
         self._rank = recorder.request.rank
         self._objects: dict[str, Any] = {}
         self._restored_step: int | None = None
+        self._has_restored = False
+        self._saved: tuple[int, list[list[Extent]]] | None = None  # the last step and arrays
 
     @property
     def step(self) -> int:
@@ -36,14 +43,21 @@ class Resumer:
         return max((step for step in known if step is not None), default=0)
 
     def register(self, objects: dict[str, Any]) -> None:
-        from runstore.values.state import check_restorable
+        from runstore.values import state, tree
 
         objects = {checked_text(k, "a name"): v for k, v in objects.items() if v is not None}
         for name, value in objects.items():
             if name == checkpoints.GLOBALS:
                 raise InvalidError("a registered object needs a name")
-            check_restorable(name, value)
+            state.check_restorable(name, value)
+            if state.is_plain(value):  # objects may not be ready yet, as lazy modules are not
+                tree.check(name, value)
+        late = [name for name in objects if name not in self._objects and self._has_restored]
         self._objects.update(objects)
+        if late:
+            warn(
+                f"{', '.join(late)} is registered after restore(), so a resume will not restore it"
+            )
 
     def checkpoint(self, step: object, score: object, name: object) -> None:
         from runstore.values import generators, state, tree
@@ -55,21 +69,39 @@ class Resumer:
         if recorder.blobs is None:
             return
         mark = recorder.mark()
-        nearby = self._series.just_logged(self._objective.key) if self._objective else None
+        nearby = self._series.nearby_score(self._objective.key, step) if self._objective else None
         trees = {key: state.capture(value) for key, value in self._objects.items()}
         trees[checkpoints.GLOBALS] = generators.global_state()
-        digest, size = tree.save(recorder.blobs, trees)
+        stored = tree.save(recorder.blobs, trees)
         recorder.sync()  # so that a power cut cannot keep the checkpoint and lose what led to it
-        recorder.steer(Checkpointed(events.now(), step, mark, digest, size, name, score, nearby))
+        recorder.steer(
+            Checkpointed(events.now(), step, mark, stored.digest, stored.size, name, score, nearby)
+        )
         recorder.sync()
+        self._warn_if_stuck(step, [stored.arrays[key] for key in self._objects])
+
+    def _warn_if_stuck(self, step: int, arrays: list[list[Extent]]) -> None:
+        """`params = update(params)` leaves the registered dict behind, as JAX code tends to."""
+        from runstore.values.state import is_plain
+
+        earlier, self._saved = self._saved, (step, arrays)
+        if earlier and earlier[0] != step and earlier[1] == arrays and any(arrays):
+            if all(map(is_plain, self._objects.values())):
+                warn(
+                    "no registered array has changed since the last checkpoint. If training "
+                    "makes new ones, put them in the registered dict: state['params'] = params"
+                )
 
     def restore(self, rewind_to: Which | None) -> int:
         self._check_may_steer("restore")
         if not (snapshot := self._read()):
             return 0
-        catalog = Catalog(snapshot)
+        catalog, top = Catalog(snapshot), self._series.top
         if rewind_to in (None, "last") and not catalog.all:
             self._turn(Restored(events.now(), 0, seen=self._seen()))
+            self._has_restored = True
+            if top is not None and self._recorder.resumed:
+                self._say(f"no checkpoint, so the earlier steps up to {top} are superseded")
             return 0
         if rewind_to in (None, "last"):
             checkpoint, state = self._newest_sound(snapshot, catalog)
@@ -88,9 +120,12 @@ class Resumer:
             warn(f"rank {self._rank} has no part in {checkpoint!r}: it gets rank 0's state")
         mark = own.mark if own else None
         self._turn(Restored(events.now(), checkpoint.step, lead, mark, self._seen()))
-        self._restored_step = checkpoint.step
-        if not self._recorder.request.quiet:
-            print(f"runstore: restored the checkpoint at step {checkpoint.step}", file=sys.stderr)
+        self._restored_step, self._has_restored, self._saved = checkpoint.step, True, None
+        cut = top is not None and top > checkpoint.step
+        self._say(
+            f"restored the checkpoint at step {checkpoint.step}"
+            + (f"; the steps after it, up to {top}, are superseded" if cut else "")
+        )
         return checkpoint.step
 
     def load_state(self, which: Which) -> int:
@@ -110,6 +145,10 @@ class Resumer:
         )
         if named is None and self._restored_step is not None:
             self._restored_step = min(self._restored_step, step)
+
+    def _say(self, message: str) -> None:
+        if not self._recorder.request.quiet:
+            print(f"runstore: {message}", file=sys.stderr)
 
     def _read(self) -> Snapshot | None:
         self._recorder.sync()  # what a refusing disk has held up is not in the log yet

@@ -30,15 +30,15 @@ class Series:
         # Keys that have passed the checks, and what packs that many numbers.
         self._shapes: dict[_Keys, tuple[_Keys, Callable[..., bytes]]] = {}
         self._latest: dict[str, Any] = {}  # a number, or a function that loads the value
-        self._previous: _Keys = ()  # of the numbers in the last call
+        self._previous: tuple[_Keys, int] = (), 0  # the last call's keys of numbers, and its step
+        self._scored: tuple[object, int] | None = None  # such a call, and the step that it scores
         self._top: int | None = None
         # The keys with live records from before; None until somebody needs to know.
         self._past: set[str] | None = None if recorder.resumed else set()
 
     def log(self, values: Any, step: Any, prefix: str, suffix: str) -> None:
-        if step is not None and (type(step) is not int or not -MAX_STEP <= step <= MAX_STEP):
-            step = as_step(step)
-        if type(values) is dict and prefix == "" and suffix == "":
+        plain_step = step is None or (type(step) is int and -MAX_STEP <= step <= MAX_STEP)
+        if type(values) is dict and plain_step and prefix == "" and suffix == "":
             shape = self._shapes.get(tuple(values))
             if shape and _are_plain(map(type, values.values())):
                 try:
@@ -49,7 +49,8 @@ class Series:
                     self._log_numbers(values, shape[0], packed, step)
                     return
         prefix, suffix = checked_text(prefix, "prefix"), checked_text(suffix, "suffix")
-        self._log_anything(Flattened(values, prefix, suffix), step)
+        call = Flattened(values, prefix, suffix)
+        self._log_anything(call, step if plain_step else as_step(step))
 
     @property
     def top(self) -> int | None:
@@ -72,15 +73,24 @@ class Series:
         value = self._latest[key]
         return value() if callable(value) else float(value)
 
-    def just_logged(self, key: str) -> float | None:
-        """The number that the last log() call gave for `key`."""
-        return self.last(key, None) if key in self._previous else None
+    def nearby_score(self, key: str, step: int) -> float | None:
+        """The number that the last log() call gave for `key`, for a checkpoint at another step.
+
+        One call scores one step: the first that is saved after it.
+        """
+        keys, logged_at = call = self._previous
+        if self._scored is None or self._scored[0] is not call:
+            self._scored = call, step
+        if key not in keys or step == logged_at or step != self._scored[1]:
+            return None
+        score: float | None = self.last(key, None)
+        return score
 
     def forget(self) -> None:
         """History has changed, so look it up again when it is needed."""
         with self._lock:
             self._latest.clear()
-            self._previous, self._top, self._past = (), None, None
+            self._previous, self._top, self._past = ((), 0), None, None
 
     def disown(self) -> None:
         self._lock = threading.RLock()
@@ -93,7 +103,7 @@ class Series:
             if self._top is None or step > self._top:
                 self._top = step
             self._latest.update(numbers)
-            self._previous = keys
+            self._previous = keys, step
 
     def _log_anything(self, call: Flattened, step: int | None) -> None:
         # Blobs first, and outside the lock, which the background sync needs too.
@@ -110,7 +120,7 @@ class Series:
                 for key, value, stored in others:
                     with call.refusing(key, value):
                         self._log_other(key, value, stored, step)
-                self._previous = tuple(call.numbers)
+                self._previous = tuple(call.numbers), step
         call.report()
 
     def _pack_and_log(self, numbers: dict[str, float], step: int | None) -> None:

@@ -48,6 +48,12 @@ def create(root: Path) -> None:
         if _is_store(root):
             return
         fs.make_folder(root)
+        clashes = [name for name in (layout.RUNS, layout.BLOBS) if (root / name).exists()]
+        if clashes and _strangers(root) and not _is_store(root):
+            raise InvalidError(
+                f"cannot make {root} a store: it has a {clashes[0]!r} of its own. "
+                "Give the store a folder to itself."
+            )
         # In a folder that holds the user's files too, hide only our own from git.
         ignored = [f"/{name}" for name in layout.TOP_LEVEL] if _strangers(root) else ["*"]
         for name, content in (

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runstore.errors import InvalidError, UnsupportedError
+from runstore.errors import InvalidError, UnsupportedError, type_name
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.values.scalars import item_of
@@ -11,7 +11,7 @@ from runstore.values.scalars import item_of
 def accepts(value: Any) -> bool:
     from runstore.values.tensors import library_of
 
-    return isinstance(value, list | tuple) or library_of(value) in ("numpy", "torch", "jax")
+    return isinstance(value, list | tuple) or library_of(value) not in (None, "numpy-scalar")
 
 
 def encode(value: Any, blobs: Blobs) -> tuple[dict[str, Any], str | None]:
@@ -19,7 +19,7 @@ def encode(value: Any, blobs: Blobs) -> tuple[dict[str, Any], str | None]:
 
     if isinstance(value, list | tuple):
         value = from_list(value)
-    digest, _ = tree.save(blobs, {"array": value})
+    digest = tree.save(blobs, {"array": value}).digest
     return {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}, digest
 
 
@@ -46,4 +46,7 @@ def _numbers(value: Any) -> Any:
         return [_numbers(item) for item in value]
     if hasattr(value, "detach"):  # NumPy refuses tensors that need grad or are on a GPU
         return value.tolist()
-    return item_of(value) if getattr(value, "shape", None) == () else value
+    shape = getattr(value, "shape", None)
+    if shape is None and not isinstance(value, int | float | complex):
+        raise UnsupportedError(f"a list must hold numbers, not {type_name(value)}")
+    return item_of(value) if shape == () else value

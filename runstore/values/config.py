@@ -20,6 +20,8 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 def plain_config(config: object) -> dict[str, Any]:
     """A dict of None, bool, int, float, str, lists and dicts."""
+    if isinstance(config, argparse.ArgumentParser):
+        raise UnsupportedError("config must be the result of parse_args(), not the parser")
     fields = _fields(config)
     if fields is None and hasattr(config, "__dict__") and not isinstance(config, os.PathLike):
         fields = _attributes(config)
@@ -130,6 +132,13 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
         content = value.tolist() if value.shape else item_of(value)
         if type(content) is not type(value):
             return _plain(content, parents)
+    kind: Any = type(value)
+    has_no_text = kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__
+    if has_no_text and not callable(value):
+        fields = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
+        # Only a bag of settings: a data set or a loader could hold anything, at any size.
+        if fields and all(isinstance(v, bool | int | float | str | None) for v in fields.values()):
+            return _plain_dict(fields, parents)
     return _describe(value, parents)
 
 

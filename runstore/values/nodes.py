@@ -40,6 +40,13 @@ class Sparse(_Node, tag="sparse"):
     parts: list[Node]
 
 
+class Key(_Node, tag="key"):
+    """JAX random keys."""
+
+    algorithm: str
+    data: Node
+
+
 class Items(_Node, tag="items"):
     kind: Literal["list", "tuple", "set", "frozenset", "deque"]
     items: list[Node]
@@ -60,6 +67,12 @@ class Member(_Node, tag="member"):
     value: Node
 
 
+class Owned(_Node, tag="owned"):
+    """The state of an object or a generator that was inside a registered container."""
+
+    state: Node
+
+
 class Pairs(_Node, tag="pairs"):
     """A mapping. `extra` is a defaultdict's factory, or the `_metadata` of a module's state."""
 
@@ -69,4 +82,19 @@ class Pairs(_Node, tag="pairs"):
     extra: Node = None
 
 
-Node = bool | int | float | str | Atom | Array | Sparse | Items | Named | Member | Pairs | None
+Node = (
+    bool
+    | int
+    | float
+    | str
+    | Atom
+    | Array
+    | Sparse
+    | Key
+    | Items
+    | Named
+    | Member
+    | Owned
+    | Pairs
+    | None
+)

@@ -1,6 +1,7 @@
 """Numbers, steps and keys, from whichever library made them."""
 
 import enum
+import math
 import numbers
 import operator
 import sys
@@ -22,6 +23,8 @@ def item_of(value: Any) -> Any:
     if isinstance(shape, tuple) and all(n == 1 for n in shape) and hasattr(value, "item"):
         if getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M"):
             return value  # item() would turn dates and durations into bare integers
+        if (masked := sys.modules.get("numpy.ma")) and masked.is_masked(value):
+            return math.nan  # item() would give the 0 that lies under the mask
         try:
             return value.item()
         except Exception as error:  # a meta tensor, or an array that JAX is tracing

@@ -1,5 +1,6 @@
 """Taking the state of live objects, and putting it back into them in place."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 
 from runstore.errors import MismatchError, UnsupportedError, type_name
 from runstore.values import generators, tensors
-from runstore.values.tree import MAX_DEPTH
+from runstore.values.config_dict import Config
+from runstore.values.tree import MAX_DEPTH, StateOf
 
 
 def check_restorable(name: str, value: object) -> None:
@@ -16,14 +18,21 @@ def check_restorable(name: str, value: object) -> None:
             f"{name!r} is a {type_name(value)}, which cannot be restored in place: pass an object "
             "with state_dict() and load_state_dict(), a random generator, or a dict that holds it"
         )
+    if isinstance(value, dict) and value.keys() == {"state", "param_groups"}:
+        raise UnsupportedError(f"{name!r} is an optimizer's state_dict(): pass the optimizer")
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is data alone, with no object or generator in it."""
+    return not _holds_objects(value)
 
 
 def capture(value: Any, depth: int = 0) -> Any:
     """The state of `value` as a tree of plain data. Arrays are not copied."""
-    if _is_stateful(value):
-        return value.state_dict()
-    if access := generators.access_to(value):
-        return access.get()
+    access = generators.access_to(value)
+    if access or _is_stateful(value):
+        state = access.get() if access else value.state_dict()
+        return StateOf(state) if depth else state
     if not _holds_objects(value):
         return value
     if depth > MAX_DEPTH:
@@ -65,6 +74,14 @@ class Loader:
                     access.set(state)
             except Exception as error:
                 raise MismatchError(f"{path} does not fit the checkpoint: {error}") from error
+            return target
+        if isinstance(target, Config):
+            return target  # the run keeps it
+        if isinstance(target, set | deque) and isinstance(state, type(target)):
+            if not self._take(id(target)):
+                return state
+            target.clear()
+            (target.update if isinstance(target, set) else target.extend)(state)
             return target
         if isinstance(target, MutableMapping) and isinstance(state, Mapping):
             return self._restore_mapping(target, state, path)
@@ -151,7 +168,7 @@ def _is_stateful(value: object) -> bool:
 def _is_container(value: object) -> bool:
     if isinstance(value, tuple):
         return all(_is_stateful(item) or generators.access_to(item) for item in value)
-    return isinstance(value, MutableMapping | list)
+    return isinstance(value, MutableMapping | list | set | deque)
 
 
 def _walk(value: Any) -> Iterator[Any]:

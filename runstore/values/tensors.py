@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from runstore.errors import DamageError, MismatchError, UnsupportedError, type_name
 
-Library = Literal["numpy", "numpy-scalar", "torch", "jax"]
+Library = Literal["numpy", "numpy-scalar", "torch", "jax", "jax-weak"]
 RawBytes = NDArray[np.uint8]
 
 
@@ -33,7 +33,8 @@ def library_of(value: object) -> Library | None:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return "torch"
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
-        return "jax"
+        # A weak scalar takes the dtype of what it meets, so losing that would change results.
+        return "jax-weak" if value.ndim == 0 and getattr(value, "weak_type", False) else "jax"
     return None
 
 
@@ -93,15 +94,35 @@ def allocate(form: Form, size: int) -> tuple[Any, RawBytes]:
 def complete(array: Any, form: Form) -> Any:
     if form.library == "numpy-scalar":
         return array[()]
-    if form.library == "jax":
+    if form.library in ("jax", "jax-weak"):
         try:
             import jax.numpy as jnp
         except ImportError:
             return array
         # Without JAX's 64-bit mode, converting would round.
-        converted = jnp.asarray(array)
+        converted = jnp.asarray(array.item() if form.library == "jax-weak" else array)
         return converted if converted.dtype == array.dtype else array
     return array
+
+
+def jax_key_parts(value: Any) -> tuple[str, Any] | None:
+    """The algorithm and the data of JAX random keys, which have no plain dtype."""
+    jax = sys.modules.get("jax")
+    if (
+        jax
+        and isinstance(value, jax.Array)
+        and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    ):
+        return str(jax.random.key_impl(value)), jax.random.key_data(value)
+    return None
+
+
+def jax_key(algorithm: str, data: Any) -> Any:
+    try:
+        import jax
+    except ImportError:
+        return data
+    return jax.random.wrap_key_data(data, impl=algorithm)
 
 
 def import_torch() -> Any:

@@ -7,14 +7,26 @@ small arrays of one tree share blobs, so loading one tree reads no other.
 import enum
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from runstore.errors import DamageError, MismatchError, UnsupportedError, type_name
 from runstore.storage.blobs import CHUNK_BYTES, Blobs
 from runstore.values import atoms, tensors
-from runstore.values.nodes import Array, Atom, Extent, Items, Member, Named, Node, Pairs, Sparse
+from runstore.values.nodes import (
+    Array,
+    Atom,
+    Extent,
+    Items,
+    Key,
+    Member,
+    Named,
+    Node,
+    Owned,
+    Pairs,
+    Sparse,
+)
 
 SMALL_BYTES = 1 << 20
 MAX_DEPTH = 100
@@ -26,16 +38,31 @@ _MAPPINGS: dict[Any, Any] = {k.__name__: k for k in (Counter, defaultdict, Order
 _FACTORIES: dict[Any, Any] = {k.__name__: k for k in (int, float, list, dict, set, str, Counter)}
 
 
-def save(blobs: Blobs, trees: Mapping[str, object]) -> tuple[str, int]:
-    """Store the trees durably. Returns the manifest's digest and the bytes of state.
+class StateOf(NamedTuple):
+    """In a tree to be saved, the state of an object. It loads as the state alone."""
 
-    Nothing is written unless all of it can be stored.
-    """
+    state: Any
+
+
+class Stored(NamedTuple):
+    digest: str  # of the manifest
+    size: int  # bytes of state
+    arrays: dict[str, list[Extent]]  # where the arrays of each tree went
+
+
+def check(name: str, tree: object) -> None:
+    """Raise if the tree cannot be stored."""
+    _Encoder().encode(tree, name)
+
+
+def save(blobs: Blobs, trees: Mapping[str, object]) -> Stored:
+    """Store the trees durably. Nothing is written unless all of it can be stored."""
     encoders = {name: _Encoder() for name in trees}
     nodes = {name: encoders[name].encode(tree, name) for name, tree in trees.items()}
-    size = sum(_write_arrays(blobs, encoder.arrays) for encoder in encoders.values())
+    arrays = {name: _write_arrays(blobs, encoder.arrays) for name, encoder in encoders.items()}
     manifest = msgspec.msgpack.encode(nodes)
-    return blobs.put(manifest, compress=True), size + len(manifest)
+    size = len(manifest) + sum(extent.length for tree in arrays.values() for extent in tree)
+    return Stored(blobs.put(manifest, compress=True), size, arrays)
 
 
 class Manifest:
@@ -44,6 +71,7 @@ class Manifest:
     def __init__(self, blobs: Blobs, digest: str) -> None:
         self._blobs = blobs
         self._shared: tuple[str, memoryview] | None = None  # the blob read last
+        self._loading: str | None = None  # the tree that is being read for a live object
         try:
             self._nodes = msgspec.msgpack.decode(blobs.get(digest), type=dict[str, Node])
         except msgspec.DecodeError as error:
@@ -54,7 +82,12 @@ class Manifest:
         return list(self._nodes)
 
     def load(self, name: str, like: object = None) -> Any:
-        """Build a tree. The classes of named tuples and enums are taken from `like`."""
+        """Build a tree. `like` is the state that it is to replace, if any.
+
+        The classes of named tuples and enums are taken from there, and an object's state needs
+        an object there to take it.
+        """
+        self._loading = None if like is None else name
         try:
             return self._decode(self._nodes[name], like)
         finally:
@@ -70,6 +103,8 @@ class Manifest:
                 return self._array(node)
             case Sparse():
                 return _sparse_tensor(node, [self._decode(part, None) for part in node.parts])
+            case Key():
+                return tensors.jax_key(node.algorithm, self._decode(node.data, None))
             case Items():
                 items = self._items(node.items, like)
                 return (
@@ -86,6 +121,13 @@ class Manifest:
             case Member():
                 value = self._decode(node.value, None)
                 return type(like)(value) if isinstance(like, enum.Enum) else value
+            case Owned():
+                if self._loading and not isinstance(like, StateOf):
+                    raise MismatchError(
+                        f"{self._loading} held an object with state where it now has "
+                        f"{type_name(like)}: make that object before loading"
+                    )
+                return self._decode(node.state, like and like.state)
             case Pairs():
                 return self._mapping(node, like if isinstance(like, Mapping) else {})
         return node
@@ -138,6 +180,8 @@ class _Encoder:
             return plain
         if depth > MAX_DEPTH:
             raise UnsupportedError(f"cannot store {path[:200]}: it holds itself or nests too deep")
+        if isinstance(value, StateOf):
+            return Owned(self.encode(value.state, path, depth + 1))
         if library := tensors.library_of(value):
             return self._array(value, library, path)
         if atom := atoms.encode(value):
@@ -172,6 +216,8 @@ class _Encoder:
         if library == "torch" and (sparse := _sparse_parts(value)):
             parts = [self.encode(part, path) for part in sparse[1]]
             return Sparse(sparse[0], tuple(value.shape), parts)
+        if key := tensors.jax_key_parts(value):
+            return Key(key[0], self.encode(key[1], path))
         try:
             node = Array(tensors.form_of(value, library), [])
         except UnsupportedError as error:
@@ -180,8 +226,7 @@ class _Encoder:
         return node
 
 
-def _write_arrays(blobs: Blobs, arrays: list[tuple[Array, Any]]) -> int:
-    total = 0
+def _write_arrays(blobs: Blobs, arrays: list[tuple[Array, Any]]) -> list[Extent]:
     shared = bytearray()
     sharers: list[Extent] = []
 
@@ -194,7 +239,6 @@ def _write_arrays(blobs: Blobs, arrays: list[tuple[Array, Any]]) -> int:
 
     for node, value in arrays:
         raw = tensors.bytes_of(value, node.form).data
-        total += len(raw)
         if len(raw) >= SMALL_BYTES:
             node.extents += [Extent(blobs.put(chunk), 0, len(chunk)) for chunk in _chunks(raw)]
         elif raw:
@@ -205,7 +249,7 @@ def _write_arrays(blobs: Blobs, arrays: list[tuple[Array, Any]]) -> int:
                 write_shared()
     if shared:
         write_shared()
-    return total
+    return [extent for node, _ in arrays for extent in node.extents]
 
 
 def _chunks(raw: memoryview) -> Iterator[memoryview]:

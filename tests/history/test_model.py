@@ -1,5 +1,6 @@
 """Real processes, really killed, against a record-by-record model of the six rules."""
 
+import random
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -7,14 +8,25 @@ from unittest import mock
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import runstore
 from runstore.history import compaction
+from runstore.history.reader import RunReader
 from tests.support import Remote
 
 KEYS = ["a", "b"]
-steps = st.integers(0, 4)
+STEPS = range(4)
+ACTS = [
+    "checkpoint",
+    "die_and_restore",
+    "die",
+    "restore",
+    "rewind",
+    "compact",
+    "finish",
+    "checkpoint",
+]
 
 
 @dataclass(eq=False)
@@ -32,6 +44,7 @@ class Saved:
     step: int
     state: int
     replaceable_then: dict  # for each record that came before the call
+    may_score_nearby: bool
 
 
 class Model:
@@ -55,7 +68,9 @@ class Model:
         self.records.append(Record(key, step, value, attempt))
 
     def checkpoint(self, step, state):
-        self.checkpoints[step] = Saved(step, state, {r: r.replaceable for r in self.records})
+        nearby = any(r.key == "a" and r.step != step for r in self.records[-2:])
+        then = {record: record.replaceable for record in self.records}
+        self.checkpoints[step] = Saved(step, state, then, nearby)
 
     def restore(self, step):
         if not self.checkpoints:
@@ -97,7 +112,8 @@ class Model:
 
     def scores(self):
         values = {r.step: r.value for r in self.live if r.key == "a" and isinstance(r.value, float)}
-        return {step: values[step] for step in self.checkpoints if step in values}
+        plain = (step for step, saved in self.checkpoints.items() if not saved.may_score_nearby)
+        return {step: values.get(step) for step in plain}
 
 
 class History(RuleBasedStateMachine):
@@ -105,88 +121,100 @@ class History(RuleBasedStateMachine):
         super().__init__()
         self.folder = tempfile.mkdtemp()
         self.store = runstore.open(self.folder)  # kept throughout, so its caches are tested too
+        self.reader = RunReader(self.store.path, "r")
         self.model, self.process, self.count = Model(), None, 0
 
     def fresh_number(self):
         self.count += 1
         return float(self.count * 37 % 1009)  # distinct, and not in order
 
-    @initialize()
+    @initialize(seed=st.integers())
+    def begin(self, seed):
+        # Uniform draws: Hypothesis's own lean to the simplest, and then steps seldom collide.
+        self.random = random.Random(seed)
+        self.open()
+
+    @rule(act=st.sampled_from(ACTS), salt=st.integers())
+    def log_and_act(self, act, salt):
+        """One rule, because Hypothesis leaves a random set of rules out of each example."""
+        self.random.seed(self.random.random() + salt % 2**32)
+        for _ in range(self.random.randrange(4)):
+            self.log()
+        getattr(self, act)()
+
+    @invariant()
+    def the_live_records_are_the_models(self):
+        records = self.reader.read().records
+        found = [
+            (rows.keys[key], step, attempt)
+            for table in ("metrics", "values")
+            for rows in records.live(table)
+            for key, step, attempt in zip(rows.key, rows.step, rows.attempt, strict=True)
+        ]
+        assert sorted(found) == sorted((r.key, r.step, r.attempt) for r in self.model.live)
+        if self.random.random() < 0.5:  # not always, so that it is also asked with cold caches
+            self.check_last()
+
     def open(self):
         self.process = Remote().init(store=self.folder, id="r", maximize="a")
         self.process("state = {'n': 0}; run.register(state=state)")
         self.model.start()
 
-    @rule(restore=st.booleans(), compact=st.booleans())
-    def die_and_reopen(self, restore, compact):
+    def log(self):
+        draw = self.random
+        values = {key: self.fresh_number() for key in draw.choice([["a"], ["b"], KEYS])}
+        if draw.random() < 0.15:  # text is a record too, and lives in another table
+            values[min(values)] = str(values[min(values)])
+        step = draw.choice([None, *STEPS, *STEPS])
+        self.process("run.log(values, step)", values=values, step=step)
+        step = self.model.next_step() if step is None else step
+        for key, value in values.items():
+            self.model.log(key, step, value, self.model.attempt)
+
+    def die(self):
         self.process.kill()
         assert self.store.run("r").status == "crashed"
-        if compact:
+        if self.random.random() < 0.3:
             self.store.compact()
         self.open()
-        if restore:
-            self.restore()
 
-    @rule()
-    def finish_and_reopen(self):
+    def die_and_restore(self):
+        self.die()
+        self.restore()
+
+    def finish(self):
         self.process("run.finish()")
         self.process.kill()
         self.open()
 
-    @rule(
-        calls=st.lists(
-            st.tuples(st.sampled_from([["a"], ["b"], KEYS]), st.none() | steps, st.integers(0, 5)),
-            min_size=1,
-            max_size=5,
-        )
-    )
-    def log(self, calls):
-        for keys, step, die_roll in calls:
-            values = {key: self.fresh_number() for key in keys}
-            if die_roll == 5:  # text is a record too, and lives in another table
-                values[keys[0]] = str(values[keys[0]])
-            self.process("run.log(values, step)", values=values, step=step)
-            step = self.model.next_step() if step is None else step
-            for key, value in values.items():
-                self.model.log(key, step, value, self.model.attempt)
-
-    @rule(step=steps)
-    def checkpoint(self, step):
-        state = self.fresh_number()
+    def checkpoint(self):
+        step, state = self.random.choice(STEPS), self.fresh_number()
         self.process("state['n'] = n; run.checkpoint(step)", n=state, step=step)
         self.model.checkpoint(step, state)
 
-    @rule()
-    def restore(self, step=None):
+    def restore(self):
+        step = self.random.choice([None, None, *self.model.checkpoints])
         restored = self.process("run.restore(rewind_to=step), state['n']", step=step)
         if saved := self.model.restore(step):
             assert restored == (saved.step, saved.state)
         else:
             assert restored[0] == 0
 
-    @precondition(lambda self: self.model.checkpoints)
-    @rule(data=st.data())
-    def restore_further_back(self, data):
-        self.restore(data.draw(st.sampled_from(sorted(self.model.checkpoints))))
-
-    @rule(step=steps, keys=st.sampled_from([None, None, ["a"], ["b"]]))
-    def rewind(self, step, keys):
+    def rewind(self):
+        step, keys = self.random.choice(STEPS), self.random.choice([None, ["a"], ["b"]])
         self.process("run.rewind(step, keys)", step=step, keys=keys)
         self.model.rewind(step, keys)
 
-    @rule(merge=st.booleans())
-    def compact(self, merge):
+    def compact(self):
         self.check_sql()
-        with mock.patch.dict(compaction.SMALL_ROWS, {} if merge else {"metrics": 0, "values": 0}):
+        keep_apart = {"metrics": 0, "values": 0} if self.random.random() < 0.5 else {}
+        with mock.patch.dict(compaction.SMALL_ROWS, keep_apart):
             self.store.compact()
         self.check_sql()
-        self.check_last()
 
-    @rule()
     def check_last(self):
-        assert self.process("[run.last(k) for k in keys]", keys=KEYS) == [
-            self.model.last(key) for key in KEYS
-        ]
+        found = self.process("[run.last(key) for key in keys]", keys=KEYS)
+        assert found == [self.model.last(key) for key in KEYS]
 
     def check_sql(self):
         model, sql = self.model, self.store.sql
@@ -215,7 +243,8 @@ class History(RuleBasedStateMachine):
         try:
             if self.process:
                 self.check_last()
-                self.compact(merge=True)
+                self.compact()
+                self.check_last()
         finally:
             if self.process:
                 self.process.kill()
@@ -223,4 +252,4 @@ class History(RuleBasedStateMachine):
 
 
 TestHistory = History.TestCase
-TestHistory.settings = settings(stateful_step_count=25)
+TestHistory.settings = settings(stateful_step_count=30, max_examples=settings().max_examples // 3)

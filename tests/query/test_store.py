@@ -2,6 +2,7 @@ import math
 import shutil
 from datetime import UTC, datetime, timedelta
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -124,7 +125,7 @@ def test_times_are_utc_and_their_differences_are_durations(init, store):
 def test_sql_takes_parameters_and_a_query_cannot_harm_the_next(run, store):
     run.log({"it's": 1})
     assert store.sql("select value from metrics where key = ?", ["it's"]).item() == 1
-    assert store.sql("select $n as a, 2 as a", {"n": 1}).rows() == [(1, 2)]
+    assert store.sql("select $n as a, 2 as a", {"n": np.int64(1)}).rows() == [(1, 2)]
     for query in (
         "drop view metrics",
         "select 1; drop view metrics",
@@ -147,7 +148,7 @@ def test_sql_takes_parameters_and_a_query_cannot_harm_the_next(run, store):
         (lambda store: store.run("run2"), KeyError, "did you mean 'run1'"),
         (lambda store: store.run("../runs/run1"), KeyError, "no run"),
         (lambda store: store.metrics(runs="run2"), KeyError, "no run 'run2'"),
-        (lambda store: store.best("los"), KeyError, "did you mean 'loss'"),
+        (lambda store: store.sql("select '{}'::json = 'a'"), ValueError, "read with ->>"),
         (lambda store: store.best("loss", "highest"), ValueError, "'max' or 'min'"),
         (lambda store: store.run("run1").results("first"), ValueError, "'last' or 'best'"),
         (lambda store: store.run("run1").checkpoint(), KeyError, "has no checkpoint"),
@@ -159,6 +160,14 @@ def test_bad_input_names_its_cause(init, store, call, kind, cause):
     with pytest.raises(kind, match=cause) as raised:
         call(store)
     assert isinstance(raised.value, runstore.Error)
+
+
+def test_a_key_that_nobody_logged_gives_no_rows_and_a_hint_if_one_is_near(run, store):
+    run.log({"loss": 1})
+    for ask in (store.best, store.metrics):
+        assert ask("accuracy").is_empty()
+        with pytest.warns(runstore.RunstoreWarning, match="did you mean 'loss'"):
+            assert ask("los").is_empty()
 
 
 def test_duckdb_gives_a_connection_of_ones_own_that_downloads_nothing(run, store):

@@ -29,6 +29,11 @@ def test_the_status_is_true(store, root, ending, in_a_with_block, at_exit):
     assert len(list(root.rglob("*.wal"))) == 2 * (at_exit[0] == "crashed")
 
 
+def test_a_run_that_is_finished_at_exit_is_compacted_without_a_word(root):
+    result = python("import runstore; runstore.init(id='r', quiet=True).log({'x': 1})")
+    assert (result.stderr, list(root.rglob("*.wal")), curve("x")) == ("", [], [(0, 1)])
+
+
 def test_the_exception_is_recorded_and_goes_on_its_way(init, store):
     with pytest.raises(ValueError, match="diverged"), init():
         raise ValueError("diverged")

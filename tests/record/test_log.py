@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import runstore
 from tests.support import curve, python
@@ -37,6 +38,11 @@ def test_any_kind_of_number_is_a_metric_at_every_entry_point(run, store, value, 
     assert store.metrics()["value"].to_list() == [number] * 3
     assert store.run("r").checkpoint().score == run.last("x") == number
     assert type(run.last("x")) is float
+
+
+def test_a_masked_number_is_nan_and_not_zero(run):
+    run.log({"x": np.ma.masked_invalid([math.nan]).mean()})
+    assert math.isnan(run.last("x"))
 
 
 def test_numbers_are_exact(run, settle):
@@ -135,6 +141,7 @@ def cyclic():
         (b"bytes", TypeError, r"'bad' \(bytes\)"),
         (np.datetime64(1, "ns"), TypeError, r"'bad' \(numpy.datetime64\)"),
         (["a"], TypeError, r"'bad' \(list\): a list must hold numbers"),
+        ([Image.new("L", (2, 2))], TypeError, "a list must hold numbers, not PIL"),
         ([[1], [1, 2]], ValueError, "rows differ"),
         (torch.ones(1, device="meta"), TypeError, r"'bad' \(torch.Tensor\)"),
         (10**400, ValueError, r"'bad' \(int\): it is too large"),
@@ -154,7 +161,7 @@ def test_a_bad_value_is_named_after_the_others_were_logged(run, store, value, ki
 
 def test_log_takes_only_a_dict(run):
     with pytest.raises(TypeError, match="takes a dict"):
-        run.log("loss", 1)
+        run.log("loss", 0.5)
 
 
 def test_threads_get_a_step_each_and_lose_nothing(run, store):

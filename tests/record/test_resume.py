@@ -110,6 +110,49 @@ def test_the_score_is_the_given_one_then_this_steps_then_the_last_calls(init, se
     assert settle().sql("select score from checkpoints")["score"].to_list() == [0.9, 0.1, 0.2, None]
 
 
+def test_an_epochs_value_does_not_score_the_batch_with_its_number(init, settle):
+    run = init(maximize="val")
+    for epoch in range(1, 21):
+        run.log({"train": 0}, step=epoch * 10)
+        run.log({"val": epoch if epoch != 2 else 99}, step=epoch)
+        run.checkpoint(epoch * 10)
+    store = settle()
+    assert store.sql("select score from checkpoints")["score"].to_list() == [1, 99, *range(3, 21)]
+    assert store.run("r").results("best")["val"] == 99
+
+
+def test_checkpoints_can_be_scored_after_the_training(init, settle):
+    run = init(maximize="val")
+    run.log({"val": 0}, step=0)
+    for step in (1, 2, 3):
+        run.checkpoint(step)
+    for step in (1, 2, 3):
+        run.log({"val": step}, step=step)
+    assert settle().sql("select score from checkpoints")["score"].to_list() == [1, 2, 3]
+
+
+def test_a_misspelt_objective_is_named(init, store):
+    run = init(maximize="val_acc")
+    run.log({"val/acc": 1})
+    run.checkpoint()
+    with pytest.raises(KeyError, match="'val_acc' was not logged; did you mean 'val/acc'"):
+        store.run("r").checkpoint("best")
+
+
+def test_a_restore_says_what_it_supersedes(init, capsys):
+    for checkpoint, said in (
+        (False, "steps up to 9 are"),
+        (True, "step 5; the steps after it, up to 9"),
+    ):
+        with init() as run:
+            if checkpoint:
+                run.checkpoint(5)
+            run.log({"x": 1}, 9)
+        with init(quiet=False) as run:
+            run.restore()
+        assert said in capsys.readouterr().err
+
+
 def test_saving_a_step_again_replaces_it_and_a_name_moves(run, store):
     state = {}
     run.register(state=state)

@@ -47,6 +47,13 @@ def test_a_bad_path_names_its_cause(call, path, kind, cause):
     assert Path("file").read_text() == "kept"
 
 
+def test_a_project_with_a_runs_folder_is_not_taken_over(init):
+    Path("runs").mkdir()
+    with pytest.raises(ValueError, match="'runs' of its own"):
+        init(store=".")
+    assert not Path(".gitignore").exists()
+
+
 def test_opening_what_is_no_store_fails_and_creates_nothing(init):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         runstore.open("typo")

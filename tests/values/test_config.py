@@ -36,7 +36,9 @@ def test_configs_of_any_kind_are_read(init, store, config):
     assert init(config=config).config == store.run("r").config == {"lr": 0.1}
 
 
-@pytest.mark.parametrize("config", [3, "config.yaml", Path("config.yaml"), [1]])
+@pytest.mark.parametrize(
+    "config", [3, argparse.ArgumentParser(), "config.yaml", Path("config.yaml"), [1]]
+)
 def test_what_is_no_config_is_refused(init, root, config):
     with pytest.raises(TypeError, match="config must be"):
         init(config=config)
@@ -46,6 +48,8 @@ def test_what_is_no_config_is_refused(init, root, config):
 def test_odd_values_become_stable_and_readable(run, settle):
     cycle = {}
     cycle["self"] = cycle
+    bag = Plain()
+    bag.size = 3
     hydra = OmegaConf.create({"a": 1, "b": "${a}", "c": "???", "d": ["${a}"]})
     pairs = {
         "path": (Path("a/b"), "a/b"),
@@ -62,6 +66,7 @@ def test_odd_values_become_stable_and_readable(run, settle):
         "surrogate": ("\udc80", "\\udc80"),
         "keys": ({1: "int", "1": "str"}, {"1": "int", "1'": "str"}),
         "hydra": (hydra, {"a": 1, "b": 1, "c": "<MissingMandatoryValue>", "d": [1]}),
+        "bag": (bag, {"size": 3}),
         "cycle": (cycle, {"self": "<cycle>"}),
         "run": (run, "<Run r of project default>"),
     }

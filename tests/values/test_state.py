@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from collections import deque
 
 import numpy as np
 import pytest
@@ -179,3 +180,42 @@ def test_a_failed_restore_names_its_cause_and_changes_no_history(init, objects, 
 def test_state_that_was_saved_and_is_not_registered_gets_a_warning(carry_over):
     with pytest.warns(runstore.RunstoreWarning, match="also holds optimizer"):
         carry_over({"model": {}, "optimizer": {}}, {"model": {}})
+
+
+def test_buffers_are_restored_in_place_and_the_runs_config_is_left_alone(carry_over, init):
+    with init(id="other", config={"a": 1}) as other:
+        config = other.config
+    recent, seen = deque([9], 3), {9}
+    carry_over(
+        {"s": {"recent": deque([1, 2], 3), "config": config}, "seen": {1}},
+        {"s": {"recent": recent, "config": config}, "seen": seen},
+    )
+    assert (list(recent), seen, config) == ([1, 2], {1}, {"a": 1})
+
+
+def test_an_objects_state_is_not_put_in_place_of_the_object(carry_over, store):
+    with pytest.raises(RuntimeError, match="s held an object with state where it now has NoneType"):
+        carry_over({"s": {"ema": torch.nn.Linear(1, 1)}}, {"s": {"ema": None}})
+    assert list(store.run("r").checkpoint().load()["s"]["ema"]) == ["weight", "bias"]
+
+
+def test_plain_state_that_cannot_be_stored_is_refused_at_register(run):
+    with pytest.raises(TypeError, match=r"cannot store state\['f'\]"):
+        run.register(state={"f": len})
+    with pytest.raises(TypeError, match="pass the optimizer"):
+        run.register(o=torch.optim.SGD([torch.zeros(1)]).state_dict())
+
+
+def test_registering_after_the_restore_warns_on_the_first_run_already(run):
+    run.restore()
+    with pytest.warns(runstore.RunstoreWarning, match="model is registered after restore"):
+        run.register(model={})
+
+
+def test_a_registered_dict_that_training_has_left_behind_gets_a_warning(run):
+    params = {"w": np.zeros(1)}
+    run.register(params=params)
+    run.checkpoint(1)
+    params = {"w": params["w"] + 1}
+    with pytest.warns(runstore.RunstoreWarning, match="no registered array has changed"):
+        run.checkpoint(2)

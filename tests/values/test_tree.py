@@ -6,6 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -27,7 +28,7 @@ DTYPES = sorted(
 @pytest.fixture
 def round_trip(root):
     def through(value, like=None):
-        digest, _ = tree.save(Blobs(root), {"state": value})
+        digest = tree.save(Blobs(root), {"state": value}).digest
         return tree.Manifest(Blobs(root), digest).load("state", like)
 
     return through
@@ -132,6 +133,16 @@ def test_numpy_and_jax_arrays_come_back_exactly(round_trip, array):
     loaded = round_trip(array)
     assert (type(loaded), loaded.dtype, loaded.shape) == (type(array), array.dtype, array.shape)
     assert loaded.tobytes() == array.tobytes()
+
+
+@pytest.mark.parametrize("algorithm", ["threefry2x32", "rbg"])
+def test_jax_keys_draw_the_same(round_trip, algorithm):
+    key = jax.random.key(3, impl=algorithm)
+    assert jax.random.bits(round_trip(key)) == jax.random.bits(key)
+
+
+def test_a_weak_jax_scalar_stays_weak(round_trip):
+    assert (round_trip(jnp.asarray(0.1)) * jnp.ones(1, jnp.bfloat16)).dtype == jnp.bfloat16
 
 
 def test_a_modules_version_metadata_is_kept(round_trip):
