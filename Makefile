@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format schemas bench
+.PHONY: demo test test-all lint format schemas bench
 
 demo: .venv/.demo
 	$(BIN)/runstore demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow"
+
+test-all: test
+	$(BIN)/pytest -n auto --maxprocesses 4 -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,13 +26,14 @@ format: .venv/.dev
 schemas: .venv/.dev
 	$(BIN)/python schemas/generate.py
 
-bench: .venv/.dev
+bench: .venv/.bench
 	$(BIN)/python benchmarks/write.py
+	$(BIN)/python benchmarks/checkpoints.py
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "runstore needs Python 3.11 or later: try PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.demo .venv/.dev .venv/.bench: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@

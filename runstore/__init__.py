@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from runstore.errors import Error, RunstoreWarning
 from runstore.history.checkpoints import Checkpoint
+from runstore.history.retention import Keep
+from runstore.record.cycling import cycle
 from runstore.record.opening import init
 from runstore.record.run import Run
 from runstore.values.histogram import Histogram
@@ -16,7 +18,18 @@ if TYPE_CHECKING:
     from runstore.query.store import Store
 
 __version__ = "0.1.0"
-__all__ = ["Checkpoint", "Error", "Histogram", "Run", "RunstoreWarning", "Store", "init", "open"]
+__all__ = [
+    "Checkpoint",
+    "Error",
+    "Histogram",
+    "Keep",
+    "Run",
+    "RunstoreWarning",
+    "Store",
+    "cycle",
+    "init",
+    "open",
+]
 
 
 def open(path: str | _os.PathLike[str] | None = None) -> "Store":

@@ -108,7 +108,8 @@ class Checkpointed(Event, frozen=True, tag="checkpointed"):
     """This rank's part of a checkpoint is durable.
 
     `mark` is the first sequence number after the checkpoint() call. `nearby_score` is the
-    objective's value in the log() call just before, if that was at another step.
+    objective's value in the log() call just before, if that was at another step. `ranks` is how
+    many parts make it whole. `beside` has, by rank, the newest attempt that was seen to be open.
     """
 
     step: int
@@ -118,6 +119,25 @@ class Checkpointed(Event, frozen=True, tag="checkpointed"):
     name: str | None = None
     score: float | None = None
     nearby_score: float | None = None
+    ranks: int = 1
+    beside: tuple[int, ...] = ()
+
+
+class Dropped(Event, frozen=True, tag="dropped"):
+    """The state of some checkpoints is given up. Each is named by its place in rank 0's logs.
+
+    Their scores still count, unless they are `void`: damaged, or never to be whole.
+    """
+
+    checkpoints: tuple[Position, ...]
+    void: bool = False
+
+
+class Forked(Event, frozen=True, tag="forked"):
+    """The run began as a checkpoint of another. What it inherited is its attempt 0."""
+
+    parent: str
+    step: int
 
 
 class Restored(Event, frozen=True, tag="restored"):

@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -5,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 import runstore
 from runstore.record import exits
+from runstore.storage.blobs import Blobs
+from runstore.storage.holds import Hold
 from tests.support import Remote
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -20,7 +23,8 @@ def root(tmp_path, monkeypatch):
     path.mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RUNSTORE_DIR", str(path))
-    monkeypatch.delenv("RUNSTORE_RUN_ID", raising=False)
+    for variable in ("RUNSTORE_RUN_ID", "RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(variable, raising=False)
     yield path
     for run in list(exits._open):
         if writer := getattr(run._recorder, "_writer", None):
@@ -41,6 +45,18 @@ def run(init):
 @pytest.fixture
 def store(root):
     return runstore.open(root)
+
+
+@pytest.fixture
+def blobs(root):
+    return Blobs(root, "state")
+
+
+@pytest.fixture
+def hold(blobs, tmp_path):
+    """Makes a new hold on `blobs`, outside any run."""
+    pins = (tmp_path / f"{number}.pin" for number in itertools.count())
+    return lambda: Hold(blobs, next(pins))
 
 
 @pytest.fixture

@@ -6,7 +6,11 @@ import sys
 import textwrap
 import time
 
+import numpy as np
+
 import runstore
+from runstore.storage import layout
+from runstore.storage.blobs import digest_of
 
 _forkserver = multiprocessing.get_context("forkserver")
 _HEAVY = ["pandas", "runstore.history.compaction", "runstore.history.results"]
@@ -74,6 +78,20 @@ def python(source, *arguments):
 def curve(key, run="r"):
     """The live points of one key, as (step, value)."""
     return runstore.open().metrics(key, run).select("step", "value").rows()
+
+
+def blob_files(root, area="state"):
+    return {path for path in root.glob(f"blobs/{area}/*/*") if not path.name.startswith(".")}
+
+
+def blob_of(root, array):
+    """The file of an array that is large enough to have one of its own."""
+    return layout.blob(root, "state", digest_of(array.tobytes()))
+
+
+def weights(seed):
+    """An array of 1 MiB."""
+    return np.random.default_rng(seed).standard_normal(1 << 18, np.float32)
 
 
 def flip(path, offset):

@@ -35,6 +35,8 @@ def test_what_is_stored_follows_the_schemas(init, store, root):
         run.restore()
         run.rewind(0, ["x"])
         run.save("notes.txt")
+    with init(id="fork", fork=store.run("r").checkpoint(), keep=runstore.Keep(best=0)) as run:
+        run.checkpoint(1)
     stored = store.sql("select type, payload from events")
     assert set(stored["type"]) == set(events.EVENTS)
     for tag, payload in stored.rows():
@@ -71,9 +73,13 @@ def test_every_view_and_command_is_documented(store):
         assert f"| `{view}` | `{', '.join(store.sql(f'from {view}').columns)}` |" in page
     for command in app.registered_commands:
         assert f"| `{command.callback.__name__}" in page
+    for group in app.registered_groups:
+        for command in group.typer_instance.registered_commands:
+            assert f"| `{group.name} {command.callback.__name__}" in page
 
 
 def test_the_public_names():
-    names = ["Checkpoint", "Error", "Histogram", "Run", "RunstoreWarning", "Store", "init", "open"]
+    names = ["Checkpoint", "Error", "Histogram", "Keep", "Run", "RunstoreWarning", "Store"]
+    names += ["cycle", "init", "open"]
     assert runstore.__all__ == names
     assert all(getattr(runstore, name).__doc__ for name in names)

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 import runstore
+from runstore.cli import checkpoints
+from runstore.cli.options import FormatOption, RunArgument, StoreOption
 from runstore.cli.tables import Format, print_table
 
 app = typer.Typer(
@@ -15,14 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-StoreOption = Annotated[
-    str | None,
-    typer.Option(
-        "--store", metavar="DIR", help="The store. [default: $RUNSTORE_DIR, else ./runstore-data]"
-    ),
-]
-FormatOption = Annotated[Format, typer.Option("--format", help="csv and json are never cut.")]
+app.add_typer(checkpoints.app, name="checkpoint")
 
 
 def _print_version(wanted: bool) -> None:
@@ -56,7 +51,7 @@ def ls(store: StoreOption = None, form: FormatOption = Format.table) -> None:
 
 @app.command()
 def show(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")],
+    run: RunArgument,
     store: StoreOption = None,
     form: FormatOption = Format.table,
 ) -> None:
@@ -81,6 +76,41 @@ def compact(store: StoreOption = None) -> None:
     """Move every run's log into Parquet. Safe while runs are being written."""
     moved = runstore.open(store).compact()
     print(f"Compacted {moved:,} event{'' if moved == 1 else 's'}.")
+
+
+@app.command()
+def delete(run: RunArgument, store: StoreOption = None) -> None:
+    """Delete a run. Until gc, undelete brings it back."""
+    runstore.open(store).delete(run)
+    print(f"Deleted run {run}. Until gc frees its disk, undelete brings it back.")
+
+
+@app.command()
+def undelete(
+    run: RunArgument,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Delete the run that has the id now.")
+    ] = False,
+    store: StoreOption = None,
+) -> None:
+    """Bring back a run that was deleted or overwritten."""
+    runstore.open(store).undelete(run, replace=replace)
+    print(f"Run {run} is back.")
+
+
+@app.command()
+def gc(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    store: StoreOption = None,
+) -> None:
+    """Remove deleted runs for good, and every blob that nothing needs."""
+    from rich.filesize import decimal
+
+    found = runstore.open(store).gc(dry_run=dry_run)
+    verb = "Would remove" if dry_run else "Removed"
+    print(f"{verb} {found.files:,} file{'' if found.files == 1 else 's'}, {decimal(found.bytes)}.")
+    if found.runs:
+        print(f"Deleted or overwritten runs: {', '.join(found.runs)}")
 
 
 @app.command()

@@ -3,41 +3,49 @@
 from __future__ import annotations
 
 import math
+import os
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runstore.errors import InvalidError, MismatchError, NotFoundError, not_found
+from runstore.errors import DamageError, InvalidError, NotFoundError, not_found
 from runstore.events import Position
 from runstore.history.commit import Score
+from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
-from runstore.storage.blobs import Blobs
 from runstore.storage.layout import Log
-from runstore.values.scalars import as_step
+from runstore.values.scalars import as_path, as_step, checked_text
 
 if TYPE_CHECKING:
-    from runstore.history.rules import SavedPart
+    from runstore.history.assembly import Assembled, SavedPart
+    from runstore.history.loading import Source
 
 Which = str | int
 RESERVED_NAMES = ("last", "best")
-GLOBALS = ""  # the name under which the global generators are stored; no keyword can be it
 
 
 class Checkpoint:
     """The state that a run's registered objects had at one step."""
 
-    def __init__(self, run_id: str, blobs: Blobs, part: SavedPart, score: float | None) -> None:
-        self._run_id, self._blobs, self._part, self._score = run_id, blobs, part, score
+    def __init__(self, run: Snapshot, saved: Assembled, score: float | None) -> None:
+        self._run_id, self._generation, self._blobs = run.run_id, run.files.generation, run.state
+        self._saved, self._score = saved, score
+
+    @property
+    def run_id(self) -> str:
+        return self._run_id
 
     @property
     def step(self) -> int:
         """The number of updates that were complete when it was saved."""
-        return self._part.event.step
+        return self._saved.lead.event.step
 
     @property
     def name(self) -> str | None:
-        return self._part.name
+        return self._saved.name
 
     @property
     def score(self) -> float | None:
@@ -45,17 +53,31 @@ class Checkpoint:
         return self._score
 
     def load(self) -> dict[str, Any]:
-        """The state of each registered object, by name. Tensors are on the CPU."""
-        from runstore.values.tree import Manifest
-
-        manifest = Manifest(self._blobs, self._part.event.state)
-        return {name: manifest.load(name) for name in manifest.names if name != GLOBALS}
+        """The state of each registered object, by name. Tensors are whole, and on the CPU."""
+        with reading(self) as source:
+            return source.load()
 
     def load_into(self, **objects: Any) -> None:
         """Load the objects named, as in `load_into(model=model)`. The others are not read."""
         if not objects:
             raise InvalidError("name what to load, as in load_into(model=model)")
-        read_state(self, self._part, objects).put_back()
+        with reading(self) as source:
+            state = source.read(objects, rank=0, with_globals=False)
+        state.put_back()
+
+    def export(self, path: str | os.PathLike[str], only: str | None = None) -> None:
+        """Write a .pt or .safetensors file, which needs no runstore to load.
+
+        It holds every object's state under its name. With `only="model"` it holds that state
+        alone, ready for `model.load_state_dict`.
+        """
+        from runstore.values import exports
+
+        exports.check_target(target := as_path(path))
+        only = None if only is None else checked_text(only, "only")
+        with reading(self) as source:
+            state = source.load(only)
+        exports.write(state if only is None else state[only], target)
 
     def __repr__(self) -> str:
         name = f" {self.name!r}" if self.name else ""
@@ -63,28 +85,74 @@ class Checkpoint:
         return f"<Checkpoint{name} of run {self._run_id} at step {self.step}{score}>"
 
 
+def assembled(checkpoint: Checkpoint) -> Assembled:
+    return checkpoint._saved
+
+
+def store_of(checkpoint: Checkpoint) -> Path:
+    return checkpoint._blobs.root
+
+
+def refreshed(checkpoint: Checkpoint) -> tuple[Snapshot, Checkpoint]:
+    """The checkpoint and its run as they are now. Raises if it is no longer there."""
+    if run := RunReader(store_of(checkpoint), checkpoint.run_id, checkpoint._generation).read():
+        for found in Catalog(run).all:
+            if found._saved.lead.event == checkpoint._saved.lead.event:
+                return run, found
+    raise NotFoundError(
+        f"{checkpoint!r} is gone: Keep has freed it, it was superseded, or its run was removed"
+    )
+
+
+@contextmanager
+def reading(checkpoint: Checkpoint) -> Iterator[Source]:
+    """A blob that is missing is damage only if the checkpoint is still meant to be there."""
+    from runstore.history.loading import Source
+
+    try:
+        yield Source(checkpoint._blobs, checkpoint._saved, repr(checkpoint))
+    except DamageError:
+        refreshed(checkpoint)
+        raise
+
+
 class Catalog:
-    """The checkpoints of a run. Rank 0's part is what makes one exist."""
+    """The checkpoints of a run."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
 
     @cached_property
-    def all(self) -> list[Checkpoint]:
-        """By step, and then in the order saved."""
-        snapshot = self._snapshot
-        return [
-            Checkpoint(snapshot.run_id, snapshot.blobs, part, self._score_of(part))
-            for part in snapshot.records.saved(0)
-        ]
+    def ever(self) -> list[Checkpoint]:
+        """By step, and then in the order saved. Those whose state was freed are among them."""
+        run = self._snapshot
+        return [Checkpoint(run, saved, self._score_of(saved)) for saved in run.assembly.whole]
 
     @cached_property
-    def best(self) -> Checkpoint | None:
+    def all(self) -> list[Checkpoint]:
+        """Those that can be loaded."""
+        return [checkpoint for checkpoint in self.ever if not checkpoint._saved.dropped]
+
+    @cached_property
+    def ranked(self) -> list[Checkpoint]:
+        """Those with a score, freed or not, best first. A tie goes to the earlier."""
         objective = self._snapshot.journal.objective
-        sign = -1 if objective and objective.mode == "min" else 1
-        scored = [(c, sign * c.score) for c in self.all if c.score is not None]
-        scored = [(checkpoint, merit) for checkpoint, merit in scored if not math.isnan(merit)]
-        return max(scored, key=lambda pair: pair[1])[0] if scored else None  # the first of a tie
+        sign = 1 if objective and objective.mode == "min" else -1
+        scored = {c: sign * c.score for c in self.ever if c.score is not None}
+        return sorted((c for c in scored if not math.isnan(scored[c])), key=scored.__getitem__)
+
+    def best(self) -> Checkpoint:
+        """Even if its state was freed."""
+        if self.ranked:
+            return self.ranked[0]
+        run = f"run {self._snapshot.run_id!r}"
+        if not self.ever:
+            raise NotFoundError(f"{run} has no checkpoint")
+        raise self.no_score(f"{run} has no best checkpoint, because none has a score")
+
+    def is_scored_nearby(self, checkpoint: Checkpoint) -> bool:
+        saved = checkpoint._saved
+        return saved.score is None and saved.lead.event.nearby_score is not None
 
     def find(self, which: Which) -> Checkpoint:
         """By "last", "best", a name or a step."""
@@ -96,9 +164,9 @@ class Catalog:
         if which == "last":
             return self.all[-1]
         if which == "best":
-            if self.best:
-                return self.best
-            raise self._no_best(f"{run} has no best checkpoint, because none has a score")
+            if (best := self.best()) in self.all:
+                return best
+            raise NotFoundError(f"Keep has freed the best checkpoint of {run}, at step {best.step}")
         for checkpoint in reversed(self.all):
             if which in (checkpoint.name, checkpoint.step):
                 return checkpoint
@@ -108,7 +176,7 @@ class Catalog:
         nearest = min((c.step for c in self.all), key=lambda step: abs(step - which))
         raise NotFoundError(f"{run} has no checkpoint at step {which}; the nearest is {nearest}")
 
-    def _no_best(self, message: str) -> NotFoundError:
+    def no_score(self, message: str) -> NotFoundError:
         objective = self._snapshot.journal.objective
         if objective is None:
             return NotFoundError(f"{message}: pass maximize= or minimize= to init(), or score=")
@@ -117,9 +185,10 @@ class Catalog:
             return NotFoundError(f"{message}: {objective.key!r} has no number at their steps")
         return not_found(f"{message}: {objective.key!r} was not logged", objective.key, keys)
 
-    def _score_of(self, part: SavedPart) -> float | None:
-        if part.score is not None:
-            return part.score
+    def _score_of(self, saved: Assembled) -> float | None:
+        if saved.score is not None:
+            return saved.score
+        part = saved.lead
         nearby, found = part.event.nearby_score, self._snapshot.records.scores.get(part.event.step)
         if found is None or (nearby is not None and self._is_on_another_axis(found, part)):
             return nearby
@@ -133,71 +202,11 @@ class Catalog:
         """
         if self._snapshot.journal.attempts[Log(found.rank, found.attempt)].attached:
             return False
-        following = bisect_right(self._scored_nearby, part.at)
+        following = bisect_right(self._scored_nearby, part.mark)
         later = self._scored_nearby[following : following + 1]
-        return bool(later) and later[0] < Position(found.attempt, found.seq)
+        return bool(later) and later[0] <= Position(found.attempt, found.seq)
 
     @cached_property
     def _scored_nearby(self) -> list[Position]:
-        saved = self._snapshot.records.saved(0)
-        return sorted(part.at for part in saved if part.event.nearby_score is not None)
-
-
-def lead_of(checkpoint: Checkpoint) -> SavedPart:
-    """Rank 0's part."""
-    return checkpoint._part
-
-
-def part_of(snapshot: Snapshot, checkpoint: Checkpoint, rank: int) -> SavedPart | None:
-    if rank == 0:
-        return checkpoint._part
-    parts = [part for part in snapshot.records.saved(rank) if part.event.step == checkpoint.step]
-    namesakes = [part for part in parts if part.name == checkpoint.name]
-    return (namesakes or parts)[-1] if parts else None
-
-
-class ReadState:
-    """State that has been read and verified, and has touched no object yet."""
-
-    def __init__(self, objects: Mapping[str, Any]) -> None:
-        self.objects = objects
-        self.states: dict[str, tuple[Any, bool]] = {}  # and whether it is this rank's own
-        self.unclaimed: list[str] = []  # saved by this rank, and not asked for
-        self.globals: dict[str, Any] | None = None
-
-    def put_back(self) -> None:
-        from runstore.values import generators
-        from runstore.values.state import Loader
-
-        loader = Loader(self.objects)
-        for name, (state, own) in self.states.items():
-            loader.load(self.objects[name], state, name, with_generators=own)
-        if self.globals:  # last, in case a load_state_dict() draws from them
-            generators.set_global_state(self.globals)
-
-
-def read_state(
-    checkpoint: Checkpoint,
-    own: SavedPart | None,
-    objects: Mapping[str, Any],
-    *,
-    with_globals: bool = False,
-) -> ReadState:
-    """Read each object's state from the `own` part if it is there, else from rank 0's."""
-    from runstore.values import state
-    from runstore.values.tree import Manifest
-
-    read = ReadState({name: value for name, value in objects.items() if value is not None})
-    lead = Manifest(checkpoint._blobs, checkpoint._part.event.state)
-    mine = lead if own == checkpoint._part else own and Manifest(checkpoint._blobs, own.event.state)
-    for name, target in read.objects.items():
-        state.check_restorable(name, target)
-        source = mine if mine and name in mine.names else lead
-        if name not in source.names:
-            saved = ", ".join(n for n in source.names if n != GLOBALS) or "nothing"
-            raise MismatchError(f"{checkpoint!r} has no state for {name!r}: it holds {saved}")
-        read.states[name] = source.load(name, like=state.capture(target)), source is mine
-    if mine:
-        read.unclaimed = [n for n in mine.names if n != GLOBALS and n not in read.objects]
-        read.globals = mine.load(GLOBALS) if with_globals else None
-    return read
+        leads = (saved.lead for saved in self._snapshot.assembly.whole)
+        return sorted(lead.mark for lead in leads if lead.event.nearby_score is not None)

@@ -1,7 +1,7 @@
 """The commit: which Parquet files hold a run, and how far into each log they reach."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -111,7 +111,7 @@ class Commit(Struct, frozen=True):
     scores: dict[int, Score] = {}  # its values at the steps of checkpoints
 
 
-_decode = msgspec.msgpack.Decoder(Commit).decode
+_Read = TypeVar("_Read")
 
 
 def publish(files: layout.RunFiles, commit: Commit) -> None:
@@ -121,9 +121,14 @@ def publish(files: layout.RunFiles, commit: Commit) -> None:
 
 
 def read(path: Path) -> Commit:
+    return read_twice(path, Commit)
+
+
+def read_twice(path: Path, kind: type[_Read]) -> _Read:
+    """Read a file that holds two copies of one structure."""
     for _, _, _, body in frames.scan(0, path.read_bytes()):
         try:
-            return _decode(body)
+            return msgspec.msgpack.decode(body, type=kind)
         except msgspec.DecodeError as error:
-            raise DamageError(f"{path} is not a commit: {error}") from None
+            raise DamageError(f"{path} is not a {kind.__name__.lower()}: {error}") from None
     raise DamageError(f"{path} is damaged: both of its copies fail their checksum")

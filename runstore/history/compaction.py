@@ -5,7 +5,6 @@ lock is taken: compactions that race publish the same commit number, and only on
 """
 
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,16 +16,13 @@ from runstore.errors import storage_errors
 from runstore.history import commit as commits
 from runstore.history import parquet, rows, stats
 from runstore.history.commit import Commit, Part, Table
-from runstore.history.liveness import Pulse
 from runstore.history.reader import RunReader
 from runstore.history.rows import RECORD_TABLES, RecordTable, Rows
 from runstore.history.snapshot import Snapshot
 from runstore.storage import fs, layout
 from runstore.storage.blobs import digest_of
-from runstore.storage.layout import Log
 
 GRACE = 3600.0  # seconds for which a replaced part stays, for readers that still hold it
-GIVE_UP = 7 * 86400.0  # seconds after which a silent writer on another host is not coming back
 BATCH_BYTES = 32 << 20  # of log for each commit, give or take a segment: this bounds memory
 SMALL_ROWS: dict[Table, int] = {"metrics": 1_000_000, "values": 100_000, "events": 100_000}
 
@@ -74,15 +70,20 @@ def _archive(snapshot: Snapshot) -> bool:
             scores=snapshot.records.scores,
         )
     except BaseException:
-        _discard(snapshot, made)
+        discard(snapshot, made)
         raise
+    return publish(snapshot, commit, made)
+
+
+def publish(snapshot: Snapshot, commit: Commit, made: list[Part]) -> bool:
+    """False if another commit has the number."""
     try:
         commits.publish(snapshot.files, commit)
     except FileExistsError:
-        _discard(snapshot, made)
+        discard(snapshot, made)
         return False
     # The number is also free once a later commit has replaced it, and then this one is void.
-    return layout.list_run(snapshot.files.folder).commit == commit.number
+    return snapshot.files.list().commit == commit.number
 
 
 def _new_parts(snapshot: Snapshot) -> Iterator[tuple[Part, list[Part]]]:
@@ -96,17 +97,17 @@ def _new_parts(snapshot: Snapshot) -> Iterator[tuple[Part, list[Part]]]:
         merged = _small(snapshot, table) if len(records.fresh[table]) else []
         for part in revised:
             if part not in merged:
-                yield _write_records(snapshot, table, records.settled(part, table)), [part]
+                yield write_records(snapshot, table, records.settled(part, table)), [part]
         if len(records.fresh[table]):
             pieces = [*(records.settled(part, table) for part in merged), records.fresh[table]]
             whole = rows.concat(pieces, table).sorted() if merged else records.fresh[table]
-            yield _write_records(snapshot, table, whole), merged
+            yield write_records(snapshot, table, whole), merged
     if len(fresh := parquet.events_table(snapshot.run_id, snapshot.batches)):
         merged = _small(snapshot, "events")
         stored = [parquet.read_events(records.path_of(part)) for part in merged]
         whole = pa.concat_tables([*stored, fresh]).unify_dictionaries().combine_chunks()
         order = [(column, "ascending") for column in ("rank", "attempt", "seq")]
-        yield _write(snapshot, "events", whole.sort_by(order)), merged
+        yield write(snapshot, "events", whole.sort_by(order)), merged
 
 
 def _small(snapshot: Snapshot, table: Table) -> list[Part]:
@@ -116,8 +117,8 @@ def _small(snapshot: Snapshot, table: Table) -> list[Part]:
     return [part for part in small if not records.fault_of(part)]
 
 
-def _write_records(snapshot: Snapshot, table: RecordTable, found: Rows) -> Part:
-    part = _write(snapshot, table, parquet.records_table(snapshot.run_id, table, found))
+def write_records(snapshot: Snapshot, table: RecordTable, found: Rows) -> Part:
+    part = write(snapshot, table, parquet.records_table(snapshot.run_id, table, found))
     return Part(
         part.name,
         table,
@@ -128,14 +129,14 @@ def _write_records(snapshot: Snapshot, table: RecordTable, found: Rows) -> Part:
     )
 
 
-def _write(snapshot: Snapshot, table: Table, content: pa.Table) -> Part:
+def write(snapshot: Snapshot, table: Table, content: pa.Table) -> Part:
     data = parquet.encode(content)
     path = snapshot.files.new_part(snapshot.commit.number + 1, len(snapshot.cursors), table)
     fs.publish(path, [data])
     return Part(path.name, table, len(content), digest_of(data))
 
 
-def _discard(snapshot: Snapshot, parts: list[Part]) -> None:
+def discard(snapshot: Snapshot, parts: list[Part]) -> None:
     for part in parts:
         with suppress(OSError):
             fs.remove(snapshot.files.folder / part.name)
@@ -143,9 +144,9 @@ def _discard(snapshot: Snapshot, parts: list[Part]) -> None:
 
 def _remove_what_is_archived(snapshot: Snapshot) -> None:
     """Go by the commit that is in force now, which covers at least what `snapshot` read."""
-    listing = layout.list_run(snapshot.files.folder)
+    listing = snapshot.files.list()
     files, folder = listing.files, listing.files.folder
-    if files != snapshot.files or not listing.commit:
+    if not listing.commit:
         return
     try:
         commit = commits.read(files.commit(listing.commit))
@@ -154,7 +155,10 @@ def _remove_what_is_archived(snapshot: Snapshot) -> None:
     fs.sync_folder(folder)  # the commit may be another's, which has not got this far
     damaged = {damage.file for damage in commit.damage}
     for cursor in commit.cursors:
-        over = cursor == snapshot.cursors.get(cursor.log) and _is_over(snapshot, cursor.log)
+        over = cursor == snapshot.cursors.get(cursor.log) and snapshot.is_over(cursor.log)
+        for name, (log, _) in listing.pins.items():
+            if over and log == cursor.log:
+                fs.remove(folder / name)
         for first in listing.segments.get(cursor.log, ()):
             if first < cursor.segment or (first == cursor.segment and over):
                 path = files.segment(cursor.log, first)
@@ -173,25 +177,8 @@ def _remove_what_is_archived(snapshot: Snapshot) -> None:
     for number in listing.commits[:-1]:
         fs.remove(files.commit(number))
     for name in listing.drafts:
-        if _age(folder / name) > GRACE:
+        if fs.age_of(folder / name) > GRACE:
             fs.remove(folder / name)
-
-
-def _is_over(snapshot: Snapshot, log: Log) -> bool:
-    """Whether nothing more can be written to a log."""
-    pulse = snapshot.pulses.get(log) if snapshot.whole else None
-    if pulse is not Pulse.LAPSED:
-        return pulse is Pulse.DEAD
-    # It may be a suspended job, which will wake and write on.
-    segment = snapshot.files.segment(log, snapshot.cursors[log].segment)
-    return snapshot.journal.attempts[log].fence is not None or _age(segment) > GIVE_UP
-
-
-def _age(path: Path) -> float:
-    try:
-        return time.time() - path.stat().st_mtime
-    except FileNotFoundError:
-        return 0.0
 
 
 if __name__ == "__main__":  # started by a run whose segment is full

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runstore import events
-from runstore.events import Configured, Described, Ended, Event, Objective, Saved, Started
+from runstore.events import Configured, Described, Ended, Event, Forked, Objective, Saved, Started
 from runstore.history.commit import Entry
 from runstore.storage.layout import Log
 from runstore.values.config import merged
+
+INHERITED = 0  # the attempt under which a fork holds what it took from its parent
 
 
 @dataclass
@@ -36,8 +38,11 @@ class Journal:
         self.objective: Objective | None = None
         self.config: dict[str, Any] = {}
         self.files: dict[str, tuple[Log, Saved]] = {}
+        self.forked: Forked | None = None
 
-        decoded = [(e, event) for e in sorted(entries) if (event := events.decode(e.body))]
+        every = [(entry, events.decode(entry.body)) for entry in sorted(entries)]
+        self.unknown = [entry for entry, event in every if event is None]  # of later versions
+        decoded = [(entry, event) for entry, event in every if event]
         for entry, event in decoded:
             if isinstance(event, Started) and event.fences:
                 if fenced := self.attempts.get(Log(entry.rank, event.fences.attempt)):
@@ -54,7 +59,13 @@ class Journal:
 
     def newest(self, rank: int) -> Attempt | None:
         """The rank's latest attempt that is not merely attached."""
-        return next((a for a in reversed(self.of_rank(rank)) if not a.attached), None)
+        opened = (a for a in reversed(self.opened) if a.log.rank == rank)
+        return next((attempt for attempt in opened if not attempt.attached), None)
+
+    @property
+    def opened(self) -> list[Attempt]:
+        """The attempts that some process opened."""
+        return [attempt for log, attempt in self.attempts.items() if log.attempt != INHERITED]
 
     @property
     def ranks(self) -> list[int]:
@@ -65,6 +76,8 @@ class Journal:
             case Started():
                 attempt.started = event
                 self.run_id, self.project = event.run_id, event.project
+            case Forked():
+                self.forked = event
             case Ended():
                 attempt.ended = event
             case Configured():

@@ -14,6 +14,7 @@ from runstore.errors import DamageError, StorageError, storage_errors
 from runstore.history import commit as commits
 from runstore.history import tail
 from runstore.history.commit import Commit, Cursor, Damage
+from runstore.history.fate import Generations
 from runstore.history.journal import Journal
 from runstore.history.liveness import Pulse, pulse_of
 from runstore.history.snapshot import Snapshot
@@ -42,8 +43,12 @@ class _Progress:
 class RunReader:
     """Reads one run, and on each later call only the bytes that are new."""
 
-    def __init__(self, root: Path, run_id: str) -> None:
+    def __init__(
+        self, root: Path, run_id: str, generation: int | None = None, *, steering_only: bool = False
+    ) -> None:
+        """`steering_only` saves memory, and makes the snapshots' records incomplete."""
         self._root, self._run_id = root, run_id
+        self._generation, self._steering_only = generation, steering_only
         self._folder = layout.run_folder(root, run_id)
         self._progress: _Progress | None = None
         self._snapshot: Snapshot | None = None
@@ -67,7 +72,7 @@ class RunReader:
 
     def _read(self, progress: _Progress | None, limit: int | None) -> Snapshot | None:
         listing = self._list()
-        if not listing.files.generation:
+        if not (listing.segments or listing.commits or listing.parts):
             return None
         progress = self._resume(progress, listing)
         pulses: dict[Log, Pulse] = {}
@@ -112,8 +117,10 @@ class RunReader:
 
     def _list(self) -> Listing:
         # One listing is not atomic: it could miss both a new commit and the segments it covers.
-        listing = layout.list_run(self._folder)
-        again = layout.list_run(self._folder)
+        listing, again = (
+            found.contents.listing(self._generation or found.current)
+            for found in (Generations.of(self._folder), Generations.of(self._folder))
+        )
         if (listing.files, listing.commit) != (again.files, again.commit):
             raise _StaleError
         return listing
@@ -167,6 +174,8 @@ class RunReader:
                 path.name, data, cursor, salt=salt, until=until, growing=growing
             )
             batch.damage[:0] = missing
+            if self._steering_only:
+                batch = tail.Batch(log, steering=batch.steering, damage=batch.damage)
             if batch.events or batch.damage:
                 progress.batches.append(batch)
             if batch.steering or log not in progress.cursors:

@@ -12,13 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
+from runstore import events
 from runstore.errors import DamageError, storage_errors, warn
 from runstore.history import rows as rows_
 from runstore.history import stats
 from runstore.history.commit import Commit, KeyStats, Part, Score
 from runstore.history.journal import Journal
 from runstore.history.rows import RECORD_TABLES, Ints, RecordTable, Rows
-from runstore.history.rules import SavedPart, Timeline, live_parts
+from runstore.history.rules import Timeline
 from runstore.history.tail import Batch
 from runstore.storage.blobs import digest_of
 from runstore.storage.layout import RunFiles
@@ -39,10 +40,11 @@ class Records:
         commit: Commit,
         batches: Sequence[Batch],
         journal: Journal,
+        checkpoint_steps: list[int],
         verified: set[object],
     ) -> None:
         self._files, self._commit, self._batches = files, commit, batches
-        self._journal, self._verified = journal, verified
+        self._journal, self._steps, self._verified = journal, checkpoint_steps, verified
 
     @cached_property
     def fresh(self) -> dict[RecordTable, Rows]:
@@ -84,15 +86,12 @@ class Records:
         every = (found for table in self.stats.values() for found in table.values())
         return max((s.top_step for s in every if rank in (None, s.rank)), default=None)
 
-    def saved(self, rank: int) -> list[SavedPart]:
-        return live_parts(self._journal.of_rank(rank))
-
     @cached_property
     def scores(self) -> dict[int, Score]:
         """The objective's latest live value at each step that has a checkpoint."""
         if not self._batches:
             return self._commit.scores
-        objective, steps = self._journal.objective, [part.event.step for part in self.saved(0)]
+        objective, steps = self._journal.objective, self._steps
         if not (objective and steps):
             return {}
         ranks = [rank for key, rank in self.stats["metrics"] if key == objective.key]
@@ -125,6 +124,15 @@ class Records:
         if self._batches:
             rows = self.fresh[table] if key is None else self.fresh[table].with_key(key)
             yield rows.take(rows.live)
+
+    def payloads(self) -> Iterator[str]:
+        """Every record that is not a number, superseded too. Raises if some cannot be read."""
+        for part in self.parts("values"):
+            if fault := self.fault_of(part):
+                raise fault
+            yield from (payload.json for payload in self._read(part, "values").value)
+        for batch in self._batches:
+            yield from (events.body_to_json(entry.body) for entry, _ in batch.keyed)
 
     def settled(self, part: Part, table: RecordTable, key: str | None = None) -> Rows:
         rows = self._read(part, table, key)

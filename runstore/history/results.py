@@ -1,5 +1,6 @@
 """Picking single live values out of a run: the latest of a key, and a run's results."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -8,9 +9,9 @@ import numpy as np
 
 from runstore import events
 from runstore.history import stats
-from runstore.history.checkpoints import Checkpoint, lead_of, part_of
+from runstore.history.checkpoints import Checkpoint, assembled
 from runstore.history.commit import KeyStats
-from runstore.history.rows import RECORD_TABLES, Mask, Payload, Rows
+from runstore.history.rows import RECORD_TABLES, Mask, Payload, RecordTable, Rows
 from runstore.history.snapshot import Snapshot
 from runstore.storage.blobs import Blobs
 from runstore.values.kinds import value_of
@@ -50,18 +51,23 @@ def at_the_end(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def at_checkpoint(snapshot: Snapshot, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Each key's latest value among the records that a restore of `checkpoint` would leave.
+    """Each key's latest value at a checkpoint. Late ones count only for keys with no other."""
+    timely, late = [], []
+    for _, rows, is_late in left_by(snapshot, checkpoint):
+        timely += _lasts(snapshot, rows.take(~is_late))
+        late += _lasts(snapshot, rows.take(is_late))
+    chosen = _choose(late) | _choose(timely)
+    return {key: chosen[key].value(snapshot.blobs) for key in sorted(chosen)}
+
+
+def left_by(snapshot: Snapshot, checkpoint: Checkpoint) -> Iterator[tuple[RecordTable, Rows, Mask]]:
+    """The records that a restore of `checkpoint` would leave, and which of them are *late*.
 
     A restore also leaves, to be replaced, what later training logged on a coarser axis: epoch 9
-    is below step 1000. Those values describe other weights, so they count only for keys that
-    have no other.
+    is below step 1000. Those late values describe other weights.
     """
-    step = checkpoint.step
-    marks = {
-        rank: _place(part.mark.attempt, part.mark.seq)
-        for rank in snapshot.journal.ranks
-        if (part := part_of(snapshot, checkpoint, rank))
-    }
+    step, saved = checkpoint.step, assembled(checkpoint)
+    marks = {rank: _place(p.mark.attempt, p.mark.seq) for rank, p in saved.parts.items()}
 
     def after_the_call(rows: Rows) -> Mask:
         after = np.ones(len(rows), bool)
@@ -78,19 +84,15 @@ def at_checkpoint(snapshot: Snapshot, checkpoint: Checkpoint) -> dict[str, Any]:
                     first = int(_place(own.attempt, own.seq).min())
                     moved_on[rank] = min(first, moved_on.get(rank, first))
 
-    timely, late = [], []
     for table in RECORD_TABLES:
         for rows in snapshot.records.live(table):
             rows = rows.take(~after_the_call(rows) | (rows.step <= step))
             is_late = np.zeros(len(rows), bool)
             for rank, place in moved_on.items():
                 is_late |= (rows.rank == rank) & (_place(rows.attempt, rows.seq) > place)
-            if lead_of(checkpoint).event.nearby_score is None:  # else that step is another axis's
+            if saved.lead.event.nearby_score is None:  # else that step is another axis's
                 is_late &= rows.step != step
-            timely += _lasts(snapshot, rows.take(~is_late))
-            late += _lasts(snapshot, rows.take(is_late))
-    chosen = _choose(late) | _choose(timely)
-    return {key: chosen[key].value(snapshot.blobs) for key in sorted(chosen)}
+            yield table, rows, is_late
 
 
 def _place(attempt: Any, seq: Any) -> Any:

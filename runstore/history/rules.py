@@ -16,11 +16,11 @@ records, in any order, without replaying them.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from runstore.events import Checkpointed, Event, Position, Restored, Rewound, Started
+from runstore.events import Event, Position, Restored, Rewound, Started
 from runstore.history.commit import Span
 from runstore.history.journal import Attempt
 from runstore.history.rows import Ints, Mask, Rows
@@ -189,55 +189,8 @@ def _logged_again(rows: Rows, later: Rows) -> Mask:
     return found
 
 
-@dataclass(frozen=True)
-class SavedPart:
-    """One rank's part of a checkpoint, with the name and score that it has now."""
-
-    at: Position
-    event: Checkpointed
-    name: str | None
-    score: float | None
-
-    @property
-    def mark(self) -> Position:
-        return Position(self.at.attempt, self.event.mark)
-
-
-def live_parts(attempts: Sequence[Attempt]) -> list[SavedPart]:
-    """One rank's parts that are not superseded, by step and then in the order saved."""
-    by_step: dict[int, list[SavedPart]] = {}
-    named: dict[str, SavedPart] = {}
-    for attempt in attempts:
-        for seq, event in attempt.steering:
-            if isinstance(event, Checkpointed):
-                at = Position(attempt.log.attempt, seq)
-                _add(by_step, named, SavedPart(at, event, event.name, event.score))
-            elif (step := _cut_of(event)) is not None:
-                by_step = {s: parts for s, parts in by_step.items() if s <= step}
-                named = {name: part for name, part in named.items() if part.event.step <= step}
-    return [part for step in sorted(by_step) for part in by_step[step]]
-
-
-def _cut_of(event: Event) -> int | None:
+def checkpoint_cut(event: Event) -> int | None:
     """Rules 3 to 5: the step above which an event supersedes checkpoints."""
     if isinstance(event, Restored):
         return event.step if event.checkpoint else int(_BELOW_ALL)
     return event.step if isinstance(event, Rewound) and event.keys is None else None
-
-
-def _add(by_step: dict[int, list[SavedPart]], named: dict[str, SavedPart], new: SavedPart) -> None:
-    """Using a name again moves the name. Saving a step again replaces its unnamed checkpoint."""
-    if new.name in named:
-        old = named[new.name]
-        peers = by_step[old.event.step]
-        peers[peers.index(old)] = replace(old, name=None)
-        for replaced in [part for part in peers if part.name is None][:-1]:
-            peers.remove(replaced)
-    peers = by_step.setdefault(new.event.step, [])
-    for replaced in [part for part in peers if part.name is None]:
-        peers.remove(replaced)
-        if new.score is None and replaced.at.attempt == new.at.attempt:
-            new = replace(new, score=replaced.score)  # as when the last step is saved as "final"
-    peers.append(new)
-    if new.name is not None:
-        named[new.name] = new

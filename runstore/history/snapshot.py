@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,11 +12,15 @@ from runstore.history.commit import Commit, Cursor, Damage
 from runstore.history.journal import Attempt, Journal
 from runstore.history.liveness import Pulse
 from runstore.history.tail import Batch
+from runstore.storage import fs
 from runstore.storage.blobs import Blobs
 from runstore.storage.layout import Log, RunFiles
 
 if TYPE_CHECKING:
+    from runstore.history.assembly import Assembly
     from runstore.history.records import Records
+
+GIVE_UP = 7 * 86400.0  # seconds after which a silent writer on another host is not coming back
 
 # Where ranks differ, the run has the first of these that any rank has.
 _PRECEDENCE = ("running", "failed", "crashed", "interrupted", "finished")
@@ -38,11 +43,43 @@ class Snapshot:
     def records(self) -> Records:
         from runstore.history.records import Records  # loads NumPy, which a new run does not need
 
-        return Records(self.files, self.commit, self.batches, self.journal, self.verified)
+        steps = [found.lead.event.step for found in self.assembly.whole]
+        return Records(self.files, self.commit, self.batches, self.journal, steps, self.verified)
+
+    @cached_property
+    def assembly(self) -> Assembly:
+        from runstore.history.assembly import Assembly
+
+        return Assembly(self.journal)
 
     @property
     def blobs(self) -> Blobs:
-        return Blobs(self.root)
+        """Of logged values and saved files."""
+        return Blobs(self.root, "values")
+
+    @property
+    def state(self) -> Blobs:
+        """Of checkpoints."""
+        return Blobs(self.root, "state")
+
+    def is_over(self, log: Log) -> bool:
+        """Whether nothing more can be written to a log that still has a segment."""
+        pulse = self.pulses.get(log) if self.whole else None
+        if pulse is not Pulse.LAPSED:
+            return pulse is Pulse.DEAD
+        # It may be a suspended job, which will wake and write on.
+        fenced = self.journal.attempts[log].fence is not None
+        return fenced or fs.age_of(self.last_segment(log)) > GIVE_UP
+
+    def last_segment(self, log: Log) -> Path:
+        return self.files.segment(log, self.cursors[log].segment)
+
+    def sync_logs(self, rank: int | None = None) -> None:
+        """Make durable what was read from the logs, of which some may be only in the kernel."""
+        for log in self.pulses:
+            if rank in (None, log.rank):
+                with suppress(FileNotFoundError):  # it has been archived
+                    fs.sync_path(self.last_segment(log))
 
     @property
     def damage(self) -> list[Damage]:
@@ -64,7 +101,7 @@ class Snapshot:
         journal = self.journal
         newest = [attempt for rank in journal.ranks if (attempt := journal.newest(rank))]
         if not newest:
-            return next(iter(journal.attempts.values()))
+            return journal.opened[0]
         if lead := newest[0].started:  # leave out ranks that were over before this job began
             newest[1:] = [
                 attempt

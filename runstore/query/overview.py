@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from runstore import events
-from runstore.history.checkpoints import Catalog, lead_of
+from runstore.history.checkpoints import Catalog, assembled
 from runstore.history.journal import Attempt
 from runstore.history.snapshot import Snapshot
 from runstore.values.config import leaves
@@ -57,11 +57,13 @@ def _runs(run: Snapshot) -> Iterator[Row]:
         _times(run, deciding)[1],
         events.to_json(journal.config),
         journal.notes,
+        *((journal.forked.parent, journal.forked.step) if journal.forked else (None, None)),
     )
 
 
 def _attempts(run: Snapshot) -> Iterator[Row]:
-    for log, attempt in run.journal.attempts.items():
+    for attempt in run.journal.opened:
+        log = attempt.log
         ended, process = attempt.ended, attempt.started.process if attempt.started else None
         yield (
             run.run_id,
@@ -94,11 +96,12 @@ def _summary(run: Snapshot) -> Iterator[Row]:
 def _checkpoints(run: Snapshot) -> Iterator[Row]:
     catalog = Catalog(run)
     for checkpoint in catalog.all:
-        part = lead_of(checkpoint)
+        parts = assembled(checkpoint).parts
         yield (
             *(run.run_id, checkpoint.step, checkpoint.name, checkpoint.score),
-            *(checkpoint is catalog.all[-1], checkpoint is catalog.best),
-            *(part.event.bytes, part.event.time, part.at.attempt),
+            *(checkpoint is catalog.all[-1], checkpoint in catalog.ranked[:1]),
+            sum(part.event.bytes for part in parts.values()),
+            *(parts[0].event.time, parts[0].at.attempt, len(parts)),
         )
 
 
@@ -116,7 +119,7 @@ VIEWS: dict[str, tuple[Callable[[Snapshot], Iterator[Row]], pa.Schema]] = {
     "runs": (_runs, _schema(
         project=_TEXT, name=_TEXT, run_group=_TEXT, tags=pa.list_(_TEXT), status=_TEXT,
         exit_code=_LONG, attempts=_INT, step=_LONG, started_at=_TIME, ended_at=_TIME,
-        config=_TEXT, notes=_TEXT,
+        config=_TEXT, notes=_TEXT, parent_id=_TEXT, parent_step=_LONG,
     )),
     "attempts": (_attempts, _schema(
         attempt=_INT, rank=_INT, attached=pa.bool_(), status=_TEXT, exit_code=_LONG, error=_TEXT,
@@ -129,7 +132,7 @@ VIEWS: dict[str, tuple[Callable[[Snapshot], Iterator[Row]], pa.Schema]] = {
     )),
     "checkpoints": (_checkpoints, _schema(
         step=_LONG, name=_TEXT, score=_FLOAT, is_last=pa.bool_(), is_best=pa.bool_(),
-        bytes=_LONG, time=_TIME, attempt=_INT,
+        bytes=_LONG, time=_TIME, attempt=_INT, ranks=_INT,
     )),
     "files": (_files, _schema(path=_TEXT, bytes=_LONG, time=_TIME, rank=_INT, attempt=_INT)),
 }

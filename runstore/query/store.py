@@ -8,7 +8,7 @@ from typing import Any, Literal
 import polars as pl
 
 from runstore.errors import StorageError
-from runstore.history import compaction
+from runstore.history import compaction, deletion, garbage
 from runstore.query import database, frames
 from runstore.query.stored_run import StoredRun
 from runstore.query.survey import Survey, Surveyed
@@ -94,6 +94,25 @@ class Store:
         if failures:
             raise StorageError("\n".join(failures))
         return moved
+
+    def delete(self, id: str) -> None:
+        """Take a run out of the views, and free its id. Its disk is freed by `gc`."""
+        deletion.delete(self._root, id)
+
+    def undelete(self, id: str, *, replace: bool = False) -> None:
+        """Bring back a run that was deleted or overwritten, if `gc` has not run since.
+
+        If the id is in use again, `replace` deletes that run in favour of the one before.
+        """
+        deletion.undelete(self._root, id, replace)
+
+    def gc(self, *, dry_run: bool = False) -> garbage.Collected:
+        """Remove deleted and overwritten runs for good, and every blob that nothing needs.
+
+        It is safe beside writers. The result has the ids in `runs`, and counts of `files` and
+        `bytes`. With `dry_run` it only says what would go.
+        """
+        return garbage.collect(self._root, dry_run)
 
     def __repr__(self) -> str:
         return f"<Store at {self._root}>"

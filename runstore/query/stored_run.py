@@ -1,7 +1,6 @@
 """One run of a store, for reading."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from runstore.errors import InvalidError, NotFoundError, not_found
@@ -11,7 +10,7 @@ from runstore.history.snapshot import Snapshot
 from runstore.query.survey import Survey
 from runstore.values import files
 from runstore.values.config_dict import Config
-from runstore.values.scalars import as_step, checked_text
+from runstore.values.scalars import as_path, as_step, checked_text
 
 
 class StoredRun:
@@ -42,7 +41,7 @@ class StoredRun:
         run = self._now()
         if which == "last":
             return results.at_the_end(run)
-        return results.at_checkpoint(run, Catalog(run).find("best"))
+        return results.at_checkpoint(run, Catalog(run).best())
 
     def checkpoint(self, which: str | int = "last") -> Checkpoint:
         """The checkpoint that is "last" or "best", or the one with that name or step."""
@@ -68,7 +67,7 @@ class StoredRun:
         run, name = self._now(), checked_text(name, "name")
         if name not in run.journal.files:
             raise not_found(f"run {self._id!r} has no file {name!r}", name, run.journal.files)
-        files.write_out(run.journal.files[name][1], Path(path).absolute(), run.blobs)
+        files.write_out(run.journal.files[name][1], as_path(path), run.blobs)
 
     def __repr__(self) -> str:
         return f"<StoredRun {self._id}>"

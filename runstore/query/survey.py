@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from runstore.errors import StorageError, not_found, storage_errors, warn
-from runstore.history import parquet
+from runstore.history import deletion, parquet
 from runstore.history.commit import Table
 from runstore.history.reader import RunReader
 from runstore.history.rows import RECORD_TABLES, Ints
@@ -45,7 +45,7 @@ class Survey:
             snapshot = self._read(run_id) if layout.is_id(run_id) else None
             if snapshot is None:
                 message = f"there is no run {run_id!r} in {self._root}"
-                raise not_found(message, run_id, set(self.run_ids()) - {run_id})
+                raise not_found(message, run_id, deletion.run_ids(self._root))
             self._report(snapshot.damage_reports())
             return snapshot
 

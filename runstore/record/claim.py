@@ -20,6 +20,8 @@ from runstore.errors import (
     storage_errors,
 )
 from runstore.events import Configured, Described, Event, Position, Started
+from runstore.history import deletion
+from runstore.history.fate import Generations
 from runstore.history.liveness import this_process
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
@@ -76,18 +78,21 @@ def seen_of(snapshot: Snapshot, rank: int) -> tuple[Position, ...]:
 
 def _clear_the_way(request: Request, reader: RunReader) -> tuple[int, Snapshot | None, Log | None]:
     """Returns the generation to write to, its history so far, and the log that was fenced."""
+    folder = layout.run_folder(request.root, request.run_id)
     try:
         found = reader.read()
     except DamageError:
         if request.resume != "overwrite":
             raise
-        listing = layout.list_run(layout.run_folder(request.root, request.run_id))
+        known = Generations.of(folder)
+        listing = known.contents.listing(known.current)
         for log in listing.segments:
             fs.publish(listing.files.fence(log), [])
-        return listing.files.generation + 1, None, None
+        return known.top + 1, None, None
     afresh = _starts_afresh(request, found)
     if found is None:
-        return 1, None, None
+        # Not the highest on disk, which a rank that starts with us may have just made.
+        return Generations.of(folder).fate.top + 1, None, None
     if afresh:
         in_the_way = list(found.journal.attempts.values())
     elif request.resume != "attach" and (newest := found.journal.newest(request.rank)):
@@ -98,7 +103,7 @@ def _clear_the_way(request: Request, reader: RunReader) -> tuple[int, Snapshot |
     for log in fenced:
         fs.publish(found.files.fence(log), [])
     if afresh:
-        return found.files.generation + 1, None, None
+        return max(found.files.generation, Generations.of(folder).fate.top) + 1, None, None
     if fenced:
         # A writer looks for the fence after it writes. So all that it has reported as saved
         # is in a read that starts after the fence is up.
@@ -106,11 +111,9 @@ def _clear_the_way(request: Request, reader: RunReader) -> tuple[int, Snapshot |
         if not now or now.files != found.files or now.cursors.keys() != found.cursors.keys():
             return _clear_the_way(request, reader)
         found = now
-    for log in found.pulses:
-        # A killed attempt's last events are in the kernel, and what follows will build on them.
-        if log.rank == request.rank:
-            with suppress(OSError):
-                fs.sync_path(found.files.segment(log, found.cursors[log].segment))
+    # A killed attempt's last events are in the kernel, and what follows will build on them.
+    with suppress(OSError):
+        found.sync_logs(request.rank)
     return found.files.generation, found, fenced[0] if fenced else None
 
 
@@ -119,7 +122,7 @@ def _starts_afresh(request: Request, found: Snapshot | None) -> bool:
     if found is None:
         if request.resume in ("must", "attach"):
             message = f"resume={request.resume!r}, but there is no {run} in {request.root}"
-            raise not_found(message, request.run_id, layout.run_ids(request.root))
+            raise not_found(message, request.run_id, deletion.run_ids(request.root))
         return True
     journal = found.journal
     if journal.project not in ("", request.project):
@@ -129,11 +132,8 @@ def _starts_afresh(request: Request, found: Snapshot | None) -> bool:
         )
     peers_are_starting = (
         request.world_size != 1
-        and not journal.of_rank(request.rank)
-        and all(
-            a.started and a.started.world_size == request.world_size
-            for a in journal.attempts.values()
-        )
+        and all(a.log.rank != request.rank for a in journal.opened)
+        and all(a.started and a.started.world_size == request.world_size for a in journal.opened)
     )
     if request.resume == "never" and not peers_are_starting:
         raise ExistsError(f"{run} exists in {request.root}, and resume='never'")

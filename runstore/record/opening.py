@@ -3,13 +3,19 @@
 import os
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 
 from runstore.errors import warn
+from runstore.history.checkpoints import Checkpoint
+from runstore.history.journal import INHERITED
+from runstore.history.retention import Keep
+from runstore.record import exits, forks, ranks
 from runstore.record import request as requests
 from runstore.record.recorder import DiskRecorder, Recorder
 from runstore.record.request import Request, Resume
 from runstore.record.run import Run
 from runstore.storage import layout, root
+from runstore.storage.layout import Log
 from runstore.values.config import changed_keys, merged, plain_config
 
 _is_first = True  # only a process's first run takes its id from the environment
@@ -28,6 +34,8 @@ def init(
     notes: str | None = None,
     maximize: str | None = None,
     minimize: str | None = None,
+    keep: Keep | None = None,
+    fork: Checkpoint | None = None,
     rank: int | None = None,
     world_size: int | None = None,
     disabled: bool = False,
@@ -47,23 +55,32 @@ def init(
             after the training, and leaves its status alone.
         tags, group, notes: Labels. Those not given stay as they were.
         maximize, minimize: The metric that decides which checkpoint is best.
-        rank, world_size: For several processes that write one run under one id.
+        keep: Which checkpoints stay. The default is all.
+        fork: A checkpoint of another run, whose history, config and state this run inherits.
+        rank, world_size: For several processes that write one run. The defaults come from
+            torch.distributed or torchrun, whose ranks share a run even without an id.
         disabled: Give a run with the same interface that writes nothing.
         quiet: Print nothing but warnings.
     """
     global _is_first
     if id is None and _is_first:
         id = os.environ.get("RUNSTORE_RUN_ID") or None
+    place = ranks.place_of(rank, world_size)
     request = Request(
         root.locate(store),
         requests.random_id() if id is None else layout.check_id(id),
         requests.check_project(project),
         requests.check_resume(resume, id),
-        *requests.check_ranks(rank, world_size, id),
+        place.rank,
+        place.world_size,
         requests.labels_of(name, group, notes, tags, maximize, minimize),
         {} if config is None else plain_config(config),
         quiet,
+        requests.check_keep(keep),
+        requests.check_fork(fork, resume),
     )
+    if id is None and not disabled and (shared := ranks.shared_id(request, place)):
+        request = replace(request, run_id=shared)
     run = _disabled(request) if disabled else _opened(request)
     _is_first = False
     return run
@@ -76,20 +93,30 @@ def _disabled(request: Request) -> Run:
 
 def _opened(request: Request) -> Run:
     recorder = DiskRecorder(request)
+    if request.fork:
+        forks.check(request, request.fork)
     before, now = recorder.open()
+    earlier = before.journal.config if before and recorder.resumed else {}
+    if request.fork and not now.journal.forked:
+        try:
+            now = forks.inherit(recorder, request.fork)
+        except BaseException as error:
+            recorder.end(exits.by_exception(error))
+            raise
+    if request.fork and not recorder.resumed:
+        earlier = now.journal.attempts[Log(0, INHERITED)].config
     journal = now.journal
     own_config = merged(journal.config, request.config)  # ranks may differ, and keep their own
     run = Run(recorder, journal.name or request.run_id, own_config, journal.objective)
-    if not request.quiet:
+    if not (request.quiet or request.rank):
         verb = "attached to" if request.resume == "attach" else "recording"
         attempt = f", attempt {recorder.attempt}" if recorder.resumed else ""
         print(f"runstore: {verb} run {run.id}{attempt} in {request.root}", file=sys.stderr)
     for message in now.damage_reports():
         warn(message)
-    if before and recorder.resumed and not request.rank:
-        if changed := changed_keys(before.journal.config, request.config):
-            warn(
-                f"the config of run {run.id!r} has changed: {', '.join(changed)}. Restored state, "
-                "such as an optimizer's learning rate, still has the old values."
-            )
+    if not request.rank and (changed := changed_keys(earlier, request.config)):
+        warn(
+            f"the config of run {run.id!r} has changed: {', '.join(changed)}. Restored state, "
+            "such as an optimizer's learning rate, still has the old values."
+        )
     return run

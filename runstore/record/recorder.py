@@ -1,9 +1,10 @@
 """One open attempt: where its events go, and how it reads the run back."""
 
 import threading
+from contextlib import suppress
 
 from runstore import events
-from runstore.errors import StateError, storage_errors
+from runstore.errors import Error, StateError, storage_errors
 from runstore.events import Ended, Event
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
@@ -11,13 +12,16 @@ from runstore.record.claim import claim
 from runstore.record.compactor import Compactor
 from runstore.record.request import Request
 from runstore.storage.blobs import Blobs
+from runstore.storage.holds import Hold
+from runstore.storage.layout import Area, Log
 
 
 class Recorder:
     """The interface, and the whole of a disabled run: it writes nothing and has no past."""
 
-    blobs: Blobs | None = None
+    disabled = True
     resumed = False
+    has_past = False  # records from before this attempt: its own run's, or a parent's
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -37,8 +41,27 @@ class Recorder:
     def read(self) -> Snapshot | None:
         return None
 
+    def hold(self, area: Area) -> Hold:
+        """A way to store blobs, which keeps them until `release`. It costs nothing if unused."""
+        raise StateError("a disabled run stores nothing")
+
+    def release(self, hold: Hold) -> None:
+        """Call it after writing the events that name the blobs."""
+
+    def beside(self) -> tuple[int, ...]:
+        """By rank, the newest attempt that has a log: of all ranks for rank 0, else of rank 0."""
+        return ()
+
     def check_open(self) -> None:
         """Raise if nothing more can be written."""
+
+    def check_may_steer(self, call: str) -> None:
+        self.check_open()
+        if self.request.resume == "attach":
+            raise StateError(
+                f"an attached run only adds records, so it cannot {call}(); "
+                "load_state() loads a checkpoint"
+            )
 
     def sync(self) -> None:
         """Make all so far durable."""
@@ -51,9 +74,12 @@ class Recorder:
 
 
 class DiskRecorder(Recorder):
+    disabled = False
+
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._reader = RunReader(request.root, request.run_id)
+        self._reading = threading.RLock()
         self._compactor = Compactor(request.root, request.run_id)
         self._ended = self._closed = False
 
@@ -64,7 +90,7 @@ class DiskRecorder(Recorder):
         self._files, self.lock = after.files, self._writer.lock
         self.attempt = log.attempt
         self.resumed = log.attempt > 1 or request.resume == "attach"
-        self.blobs = Blobs(request.root)
+        self.has_past = self.resumed or request.fork is not None or bool(after.journal.forked)
         self.write = self._writer.append  # type: ignore[method-assign]  # a call less in log()
         return before, after
 
@@ -75,10 +101,29 @@ class DiskRecorder(Recorder):
         return self._writer.next_seq
 
     def read(self) -> Snapshot:
-        snapshot = self._reader.read()
+        with self._reading:
+            snapshot = self._reader.read()
         if snapshot is None or snapshot.files != self._files:
             raise StateError(f"run {self.request.run_id!r} was removed or overwritten")
         return snapshot
+
+    def hold(self, area: Area) -> Hold:
+        pin = self._files.new_pin(Log(self.request.rank, self.attempt), area)
+        return Hold(Blobs(self.request.root, area), pin)
+
+    def release(self, hold: Hold) -> None:
+        if hold.pinned:
+            with suppress(Error):  # then the pin stays for as long as the attempt
+                self._writer.sync()  # or another host might see neither the pin nor the event
+                hold.release()
+
+    def beside(self) -> tuple[int, ...]:
+        if self.request.world_size == 1:
+            return ()
+        with storage_errors(f"read {self._files.folder}"):
+            newest = dict(list(self._files.list().segments))
+        count = 1 if self.request.rank else max(newest, default=0) + 1
+        return tuple(newest.get(rank, 0) for rank in range(count))
 
     def check_open(self) -> None:
         self._writer.check_open()
@@ -103,7 +148,7 @@ class DiskRecorder(Recorder):
         self._compactor.finish()
 
     def disown(self) -> None:
-        self._closed = True
+        self._closed, self._reading = True, threading.RLock()
         self._writer.disown(
             f"run {self.request.run_id!r} belongs to the parent process: in a forked child, "
             "open a run of its own, or this one with resume='attach'"

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from runstore import events
-from runstore.errors import InvalidError
+from runstore.errors import InvalidError, UnsupportedError, type_name
 from runstore.events import Described, Objective
-from runstore.values.scalars import as_step, check_key, checked_text, checked_texts
+from runstore.history.checkpoints import Checkpoint
+from runstore.history.retention import Keep
+from runstore.values.scalars import check_key, checked_text, checked_texts
 
 Resume = Literal["allow", "never", "overwrite", "must", "attach"]
 
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz023456789"  # 32, without the ones that read alike
-_MAX_WORLD_SIZE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,17 @@ class Request:
     labels: Described
     config: dict[str, Any]
     quiet: bool
+    keep: Keep | None = None
+    fork: Checkpoint | None = None
 
 
 def random_id() -> str:
     """From the operating system, so that a seeded script neither repeats it nor is disturbed."""
-    return "".join(_ID_LETTERS[byte % 32] for byte in os.urandom(10))
+    return id_from(os.urandom(10))
+
+
+def id_from(noise: bytes) -> str:
+    return "".join(_ID_LETTERS[byte % 32] for byte in noise[:10])
 
 
 def check_project(project: object) -> str:
@@ -49,18 +56,20 @@ def check_resume(resume: Resume, run_id: object) -> Resume:
     return resume
 
 
-def check_ranks(rank: object, world_size: object, run_id: object) -> tuple[int, int | None]:
-    own = 0 if rank is None else as_step(rank, "rank")
-    if own < 0:
-        raise InvalidError(f"rank must not be negative, and is {own}")
-    size = own + 1 if world_size is None else as_step(world_size, "world_size")
-    if not own < size <= _MAX_WORLD_SIZE:
-        raise InvalidError(
-            f"rank {own} and world_size {size} must satisfy rank < world_size <= {_MAX_WORLD_SIZE}"
+def check_keep(keep: object) -> Keep | None:
+    if keep is not None and not isinstance(keep, Keep):
+        raise UnsupportedError(f"keep must be a runstore.Keep(...), not {type_name(keep)}")
+    return keep
+
+
+def check_fork(fork: object, resume: Resume) -> Checkpoint | None:
+    if fork is not None and not isinstance(fork, Checkpoint):
+        raise UnsupportedError(
+            f"fork must be a checkpoint, as store.run(id).checkpoint() gives, not {type_name(fork)}"
         )
-    if own and run_id is None:
-        raise InvalidError(f"rank {own} needs the run's id: give every rank the same one")
-    return own, None if world_size is None and rank is not None else size
+    if fork is not None and resume == "attach":
+        raise InvalidError("an attached run only adds records, so it cannot be a fork")
+    return fork
 
 
 def labels_of(

@@ -1,4 +1,4 @@
-"""Saving the registered objects, restoring them, and the rewinds that go with it."""
+"""The registered objects: restoring them, and the rewinds that go with it."""
 
 from __future__ import annotations
 
@@ -6,36 +6,30 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from runstore import events
-from runstore.errors import (
-    DamageError,
-    InvalidError,
-    MismatchError,
-    StateError,
-    UnsupportedError,
-    type_name,
-    warn,
-)
-from runstore.events import Checkpointed, Objective, Position, Restored, Rewound
-from runstore.history import checkpoints
-from runstore.history.checkpoints import Catalog, Checkpoint, ReadState, Which
+from runstore.errors import DamageError, InvalidError, MismatchError, NotFoundError, warn
+from runstore.events import Dropped, Position, Restored, Rewound
+from runstore.history.checkpoints import Catalog, Checkpoint, Which, assembled, reading
 from runstore.history.snapshot import Snapshot
 from runstore.record.claim import seen_of
 from runstore.record.recorder import Recorder
+from runstore.record.saving import Saver
 from runstore.record.series import Series
-from runstore.values.scalars import as_number, as_step, checked_text, checked_texts
+from runstore.values.scalars import as_step, checked_text, checked_texts
 
 if TYPE_CHECKING:
-    from runstore.values.nodes import Extent
+    from runstore.history.loading import ReadState
+
+# Up to this size, each rank checks all parts of a checkpoint that needs them all.
+CHECK_ALL_BYTES = 2 << 30
 
 
 class Resumer:
-    def __init__(self, recorder: Recorder, series: Series, objective: Objective | None) -> None:
-        self._recorder, self._series, self._objective = recorder, series, objective
+    def __init__(self, recorder: Recorder, series: Series, saver: Saver) -> None:
+        self._recorder, self._series, self._saver = recorder, series, saver
         self._rank = recorder.request.rank
-        self._objects: dict[str, Any] = {}
+        self.objects: dict[str, Any] = {}
         self._restored_step: int | None = None
         self._has_restored = False
-        self._saved: tuple[int, list[list[Extent]]] | None = None  # the last step and arrays
 
     @property
     def step(self) -> int:
@@ -47,55 +41,26 @@ class Resumer:
 
         objects = {checked_text(k, "a name"): v for k, v in objects.items() if v is not None}
         for name, value in objects.items():
-            if name == checkpoints.GLOBALS:
+            if not name:
                 raise InvalidError("a registered object needs a name")
             state.check_restorable(name, value)
             if state.is_plain(value):  # objects may not be ready yet, as lazy modules are not
-                tree.check(name, value)
-        late = [name for name in objects if name not in self._objects and self._has_restored]
-        self._objects.update(objects)
+                tree.encode(name, value, sharded=True)
+        late = [name for name in objects if name not in self.objects and self._has_restored]
+        self.objects.update(objects)
         if late:
             warn(
                 f"{', '.join(late)} is registered after restore(), so a resume will not restore it"
             )
 
-    def checkpoint(self, step: object, score: object, name: object) -> None:
-        from runstore.values import generators, state, tree
-
-        self._check_may_steer("checkpoint")
-        step = self.step if step is None else as_step(step)
-        name, score = _checked_name(name), _checked_score(score)
-        recorder = self._recorder
-        if recorder.blobs is None:
-            return
-        mark = recorder.mark()
-        nearby = self._series.nearby_score(self._objective.key, step) if self._objective else None
-        trees = {key: state.capture(value) for key, value in self._objects.items()}
-        trees[checkpoints.GLOBALS] = generators.global_state()
-        stored = tree.save(recorder.blobs, trees)
-        recorder.sync()  # so that a power cut cannot keep the checkpoint and lose what led to it
-        recorder.steer(
-            Checkpointed(events.now(), step, mark, stored.digest, stored.size, name, score, nearby)
-        )
-        recorder.sync()
-        self._warn_if_stuck(step, [stored.arrays[key] for key in self._objects])
-
-    def _warn_if_stuck(self, step: int, arrays: list[list[Extent]]) -> None:
-        """`params = update(params)` leaves the registered dict behind, as JAX code tends to."""
-        from runstore.values.state import is_plain
-
-        earlier, self._saved = self._saved, (step, arrays)
-        if earlier and earlier[0] != step and earlier[1] == arrays and any(arrays):
-            if all(map(is_plain, self._objects.values())):
-                warn(
-                    "no registered array has changed since the last checkpoint. If training "
-                    "makes new ones, put them in the registered dict: state['params'] = params"
-                )
-
     def restore(self, rewind_to: Which | None) -> int:
-        self._check_may_steer("restore")
+        self._prepare_to("restore")
         if not (snapshot := self._read()):
             return 0
+        if self._rank == 0 and (pending := snapshot.assembly.pending):
+            # A rank of the old job may yet make one whole, and then ranks would differ.
+            self._turn(Dropped(events.now(), tuple(lead.at for lead in pending), void=True))
+            snapshot = self._recorder.read() or snapshot
         catalog, top = Catalog(snapshot), self._series.top
         if rewind_to in (None, "last") and not catalog.all:
             self._turn(Restored(events.now(), 0, seen=self._seen()))
@@ -107,20 +72,19 @@ class Resumer:
             checkpoint, state = self._newest_sound(snapshot, catalog)
         else:
             checkpoint = catalog.find(rewind_to)
-            state = self._read_state(snapshot, checkpoint, with_globals=True)
+            state = self._read_to_restore(snapshot, checkpoint)
         if state.unclaimed:
             names = ", ".join(state.unclaimed)
-            if not self._objects:
+            if not self.objects:
                 raise MismatchError(f"{checkpoint!r} holds {names}: register() before restore()")
             warn(f"{checkpoint!r} also holds {names}, which is not registered and not restored")
         state.put_back()
-        own = checkpoints.part_of(snapshot, checkpoint, self._rank)
-        lead = checkpoints.lead_of(checkpoint).at
-        if not own and snapshot.records.saved(self._rank):
+        own, lead = assembled(checkpoint).parts.get(self._rank), assembled(checkpoint).lead.at
+        if not own and any(part.rank == self._rank for part in snapshot.assembly.needed):
             warn(f"rank {self._rank} has no part in {checkpoint!r}: it gets rank 0's state")
         mark = own.mark if own else None
         self._turn(Restored(events.now(), checkpoint.step, lead, mark, self._seen()))
-        self._restored_step, self._has_restored, self._saved = checkpoint.step, True, None
+        self._restored_step, self._has_restored = checkpoint.step, True
         cut = top is not None and top > checkpoint.step
         self._say(
             f"restored the checkpoint at step {checkpoint.step}"
@@ -129,16 +93,22 @@ class Resumer:
         return checkpoint.step
 
     def load_state(self, which: Which) -> int:
-        if not (snapshot := self._recorder.read()):
-            return 0
-        if not self._objects:
-            raise MismatchError("there is nothing to load into: register() before load_state()")
-        checkpoint = Catalog(snapshot).find(which)
-        self._read_state(snapshot, checkpoint, with_globals=False).put_back()
-        return checkpoint.step
+        self._saver.settle()
+        while snapshot := self._recorder.read():
+            if not self.objects:
+                raise MismatchError("there is nothing to load into: register() before load_state()")
+            checkpoint = Catalog(snapshot).find(which)
+            try:
+                with reading(checkpoint) as source:
+                    state = source.read(self.objects, self._rank, with_globals=False)
+            except NotFoundError:
+                continue  # the training has freed it while we were reading, so ask again
+            state.put_back()
+            return checkpoint.step
+        return 0
 
     def rewind(self, step: object, keys: object) -> None:
-        self._check_may_steer("rewind")
+        self._prepare_to("rewind")
         step, named = as_step(step), checked_texts(keys, "keys")
         self._turn(
             Rewound(events.now(), step, None if named is None else tuple(named), self._seen())
@@ -147,7 +117,7 @@ class Resumer:
             self._restored_step = min(self._restored_step, step)
 
     def _say(self, message: str) -> None:
-        if not self._recorder.request.quiet:
+        if not (self._recorder.request.quiet or self._rank):
             print(f"runstore: {message}", file=sys.stderr)
 
     def _read(self) -> Snapshot | None:
@@ -158,7 +128,7 @@ class Resumer:
         snapshot = self._recorder.read()
         return seen_of(snapshot, self._rank) if snapshot else ()
 
-    def _turn(self, event: Restored | Rewound) -> None:
+    def _turn(self, event: Restored | Rewound | Dropped) -> None:
         self._recorder.steer(event)
         self._series.forget()
         self._recorder.sync()
@@ -167,8 +137,14 @@ class Resumer:
         faults = []
         for checkpoint in reversed(catalog.all):
             try:
-                state = self._read_state(snapshot, checkpoint, with_globals=True)
+                state = self._read_to_restore(snapshot, checkpoint)
             except DamageError as error:
+                if _is_checked_apart(checkpoint):
+                    self._turn(Dropped(events.now(), (assembled(checkpoint).lead.at,), void=True))
+                    raise DamageError(
+                        f"{checkpoint!r} is damaged: {error}. The other ranks cannot know, so "
+                        "start the job again: it will resume from the checkpoint before."
+                    ) from error
                 faults.append(f"step {checkpoint.step}: {error}")
                 continue
             if faults:
@@ -181,38 +157,30 @@ class Resumer:
             "To start again, pass resume='overwrite'."
         )
 
-    def _read_state(
-        self, snapshot: Snapshot, checkpoint: Checkpoint, *, with_globals: bool
-    ) -> ReadState:
-        own = checkpoints.part_of(snapshot, checkpoint, self._rank)
-        return checkpoints.read_state(checkpoint, own, self._objects, with_globals=with_globals)
+    def _read_to_restore(self, snapshot: Snapshot, checkpoint: Checkpoint) -> ReadState:
+        from runstore.values.manifest import blobs_of
 
-    def _check_may_steer(self, call: str) -> None:
-        self._recorder.check_open()
-        if self._recorder.request.resume == "attach":
-            raise StateError(
-                f"an attached run only adds records, so it cannot {call}(); "
-                "load_state() loads a checkpoint"
+        saved, world_size = assembled(checkpoint), self._recorder.request.world_size
+        ranks = saved.lead.event.ranks
+        if ranks > 1 and world_size != ranks:
+            raise MismatchError(
+                f"{checkpoint!r} is in {ranks} parts, one for each rank, and the world size is now "
+                f"{world_size}: load_into() loads it as a whole"
             )
+        with reading(checkpoint) as source:
+            if ranks > 1 and not _is_checked_apart(checkpoint):  # so that all fall back alike
+                for part in saved.parts.values():
+                    for digest in blobs_of(snapshot.state, part.event.state):
+                        snapshot.state.get(digest)
+            return source.read(self.objects, self._rank, with_globals=True)
+
+    def _prepare_to(self, call: str) -> None:
+        self._recorder.check_may_steer(call)
+        self._saver.settle()
 
 
-def _checked_name(name: object) -> str | None:
-    if name is None:
-        return None
-    text = checked_text(name, "a checkpoint's name")
-    if not text or text in checkpoints.RESERVED_NAMES:
-        raise InvalidError(
-            f"a checkpoint cannot be named {text!r}: 'last' and 'best' are worked out from steps "
-            "and scores"
-        )
-    return text
-
-
-def _checked_score(score: object) -> float | None:
-    try:
-        number = None if score is None else as_number(score)
-    except InvalidError as error:
-        raise InvalidError(f"invalid score: {error}") from None
-    if score is not None and number is None:
-        raise UnsupportedError(f"score must be one number, not {type_name(score)}")
-    return number
+def _is_checked_apart(checkpoint: Checkpoint) -> bool:
+    """Whether it needs all ranks, and is too large for each to check the others' parts."""
+    saved = assembled(checkpoint)
+    size = sum(part.event.bytes for part in saved.parts.values())
+    return saved.lead.event.ranks > 1 and size > CHECK_ALL_BYTES

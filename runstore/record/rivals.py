@@ -32,7 +32,7 @@ def needs_fencing(request: Request, found: Snapshot, attempt: Attempt) -> bool:
     holder = "another process"
     if started:
         holder = f"process {started.process.pid} on {started.process.host}"
-    segment = found.files.segment(attempt.log, found.cursors[attempt.log].segment)
+    segment = found.last_segment(attempt.log)
     if pulse is not Pulse.ALIVE:
         if pulse is Pulse.BEATING and not request.quiet:
             print(

@@ -5,12 +5,16 @@ from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from runstore import events
 from runstore.errors import InvalidError
 from runstore.events import Configured, Ended, Objective
 from runstore.record import exits
+from runstore.record.preemption import Preemption
 from runstore.record.recorder import Recorder
 from runstore.record.resume import Resumer
+from runstore.record.saving import Saver
 from runstore.record.series import Series
 from runstore.values.config_dict import Config
 from runstore.values.scalars import as_step
@@ -25,7 +29,9 @@ class Run:
         self._recorder, self._name = recorder, name
         self._config = Config(config, lambda new: recorder.steer(Configured(events.now(), new)))
         self._series = Series(recorder)
-        self._resumer = Resumer(recorder, self._series, objective)
+        self._saver = Saver(recorder, self._series, objective)
+        self._resumer = Resumer(recorder, self._series, self._saver)
+        self._preemption = Preemption()
         exits.watch(self)
 
     @property
@@ -83,15 +89,47 @@ class Run:
         self._resumer.register(objects)
 
     def checkpoint(
-        self, step: int | None = None, *, score: float | None = None, name: str | None = None
+        self,
+        step: int | None = None,
+        *,
+        score: float | None = None,
+        name: str | None = None,
+        background: bool = False,
+        all_ranks: bool = False,
     ) -> None:
         """Save the registered objects, durably. Make it the last thing in its step.
 
         `step` counts the updates completed, and defaults to `Run.step`. Without `score`, the
         score is the objective's value at this step, or else in the log() call just before.
         Saving a step again replaces its unnamed checkpoint; using a name again moves the name.
+
+        With `background`, it returns once the state is copied, and a failure is raised by the
+        next checkpoint, flush or finish. With `all_ranks`, for sharded state, the checkpoint
+        exists only once every rank has made this call.
         """
-        self._resumer.checkpoint(step, score, name)
+        self._recorder.check_may_steer("checkpoint")
+        step = self.step if step is None else as_step(step)
+        self._saver.save(self._resumer.objects, step, score, name, background, all_ranks)
+
+    def catch_preemption(self, *signals: int) -> None:
+        """Have SIGTERM and SIGUSR1, or the signals given, take effect in `exit_if_preempted`.
+
+        Handlers that you have installed before are still called.
+        """
+        self._recorder.check_may_steer("catch_preemption")
+        self._preemption.catch(signals)
+
+    def exit_if_preempted(self, step: int | None = None, *, all_ranks: bool = False) -> None:
+        """If a caught signal has come: checkpoint, end as "interrupted", and raise SystemExit.
+
+        Call it at the end of each step. With `all_ranks` it is a collective call, which makes
+        all ranks stop at the same step.
+        """
+        if number := self._preemption.signal_caught(all_ranks):
+            self._saver.forgive()
+            self.checkpoint(step, all_ranks=all_ranks)
+            self._end(Ended(events.now(), "interrupted", 128 + number))
+            raise SystemExit(128 + number)
 
     def restore(self, *, rewind_to: str | int | None = None) -> int:
         """Load the last checkpoint, rewind history to it, and return its step.
@@ -121,13 +159,20 @@ class Run:
 
         recorder = self._recorder
         recorder.check_open()
-        if recorder.blobs:
-            for name, file in files.find(path, recorder.request.root).items():
-                recorder.steer(files.store(name, file, recorder.blobs))
+        if not recorder.disabled:
+            hold = recorder.hold("values")
+            try:
+                for name, file in files.find(path, recorder.request.root).items():
+                    recorder.steer(files.store(name, file, hold))
+            finally:
+                recorder.release(hold)
 
     def flush(self) -> None:
-        """Make all so far survive a power cut, without waiting for the background sync."""
-        self._recorder.sync()
+        """Make all so far survive a power cut, a checkpoint in the background included."""
+        try:
+            self._saver.wait()
+        finally:
+            self._recorder.sync()
 
     def finish(self, exit_code: int = 0) -> None:
         """End the attempt and compact the run. A non-zero code marks it as failed."""
@@ -151,9 +196,17 @@ class Run:
         return f"<Run {self.id} of project {self._recorder.request.project}>"
 
     def _end(self, ended: Ended) -> None:
-        self._recorder.end(ended)
+        failure = self._saver.finish()
+        if failure and ended.status == "finished":
+            ended = exits.by_exception(failure)
+        self._preemption.release()
+        self._recorder.end(replace(ended, time=events.now()))
         exits.release(self)
+        if failure:
+            raise failure
 
     def _disown(self) -> None:
         self._recorder.disown()
         self._series.disown()
+        self._saver.disown()
+        self._preemption.disown()

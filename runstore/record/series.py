@@ -12,6 +12,8 @@ from runstore.errors import InvalidError
 from runstore.events import Media, Metrics, Text
 from runstore.record.flatten import Flattened
 from runstore.record.recorder import Recorder
+from runstore.storage.blobs import Blobs
+from runstore.storage.holds import Hold
 from runstore.values.scalars import MAX_STEP, PLAIN_NUMBERS, as_step, as_text, checked_text
 
 _MAX_SHAPES = 1024
@@ -34,7 +36,7 @@ class Series:
         self._scored: tuple[object, int] | None = None  # such a call, and the step that it scores
         self._top: int | None = None
         # The keys with live records from before; None until somebody needs to know.
-        self._past: set[str] | None = None if recorder.resumed else set()
+        self._past: set[str] | None = None if recorder.has_past else set()
 
     def log(self, values: Any, step: Any, prefix: str, suffix: str) -> None:
         plain_step = step is None or (type(step) is int and -MAX_STEP <= step <= MAX_STEP)
@@ -106,11 +108,20 @@ class Series:
             self._previous = keys, step
 
     def _log_anything(self, call: Flattened, step: int | None) -> None:
+        hold = None if self._recorder.disabled or not call.others else self._recorder.hold("values")
+        try:
+            self._log_held(call, step, hold)
+        finally:
+            if hold:
+                self._recorder.release(hold)
+        call.report()
+
+    def _log_held(self, call: Flattened, step: int | None, hold: Hold | None) -> None:
         # Blobs first, and outside the lock, which the background sync needs too.
         others = []
         for key, value in call.others:
             with call.refusing(key, value):
-                others.append((key, value, self._store(value)))
+                others.append((key, value, self._store(value, hold)))
         with self._lock:
             if others and step is None:
                 step = self._next_step()
@@ -121,7 +132,6 @@ class Series:
                     with call.refusing(key, value):
                         self._log_other(key, value, stored, step)
                 self._previous = tuple(call.numbers), step
-        call.report()
 
     def _pack_and_log(self, numbers: dict[str, float], step: int | None) -> None:
         keys = tuple(numbers)
@@ -131,23 +141,25 @@ class Series:
             shape = self._shapes[keys] = keys, struct.Struct(f"<{len(keys)}d").pack
         self._log_numbers(numbers, keys, shape[1](*numbers.values()), step)
 
-    def _store(self, value: Any) -> _Stored | None:
+    def _store(self, value: Any, hold: Hold | None) -> _Stored | None:
         """None for what needs no blob."""
         from runstore.values import kinds
 
         if isinstance(value, float | str):
             return None
-        kind, blobs = kinds.kind_of(value), self._recorder.blobs
+        kind = kinds.kind_of(value)
         self._recorder.check_open()
-        return (kind, *kinds.KINDS[kind].encode(value, blobs)) if blobs else None
+        return (kind, *kinds.KINDS[kind].encode(value, hold)) if hold else None
 
     def _log_other(self, key: str, value: Any, stored: _Stored | None, step: int) -> None:
         from runstore.values.kinds import value_of
 
-        if stored and self._recorder.blobs:
+        if stored:
             event = Media(events.now(), step, key, *stored)
             self._write(_encode(event))
-            self._latest[key] = partial(value_of, event, self._recorder.blobs)
+            self._latest[key] = partial(
+                value_of, event, Blobs(self._recorder.request.root, "values")
+            )
         elif isinstance(value, float):
             self._pack_and_log({key: value}, step)
         else:

@@ -1,9 +1,13 @@
 """The content-addressed store: each blob is one file, named by the BLAKE3 hash of its content."""
 
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from struct import Struct
 
-from runstore.errors import DamageError, InvalidError, StorageError, storage_errors
+from runstore.errors import DamageError, storage_errors
 from runstore.storage import fs, layout
 
 CHUNK_BYTES = 16 << 20  # what larger contents are cut into
@@ -11,7 +15,8 @@ MAX_BLOB = 1 << 30
 
 _HEADER = Struct("<3sBQ")  # magic, codec, length of the content
 _MAGIC = b"RSB"
-_RAW, _ZSTD = 0, 1
+_RAW, _ZSTD, _PLANES = 0, 1, 2
+_LOOKS = 5  # for a blob that collectors are moving to the trash and back
 
 
 def digest_of(data: fs.Bytes) -> str:
@@ -20,58 +25,68 @@ def digest_of(data: fs.Bytes) -> str:
     return blake3(data).hexdigest()
 
 
+@dataclass(frozen=True)
 class Blobs:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    """One area of a store's blobs, for reading. Writers go through a `Hold`."""
 
-    def put(self, data: fs.Bytes, *, compress: bool = False) -> str:
-        """Store `data` durably, once, and return its digest."""
-        if len(data) > MAX_BLOB:
-            raise InvalidError(f"a value of {len(data)} bytes is over the limit of {MAX_BLOB}")
-        digest = digest_of(data)
-        path = layout.blob(self._root, digest)
-        with storage_errors(f"write {path}"):
-            if self._is_sound(digest):
-                fs.sync_folder(path.parent)  # its writer may have died just after the rename
-            else:
-                fs.make_folder(path.parent.parent)
-                fs.make_folder(path.parent)
-                fs.publish(path, _encode(data, compress))
-        return digest
+    root: Path
+    area: layout.Area
 
-    def get(self, digest: str) -> memoryview:
-        """The content, checked against its digest."""
-        path = layout.blob(self._root, digest)
-        with storage_errors(f"read {path}"):
-            try:
-                stored = path.read_bytes()
-            except FileNotFoundError:
-                raise DamageError(f"{path} is missing") from None
-        data = _decode(stored)
+    def path(self, digest: str) -> Path:
+        return layout.blob(self.root, self.area, digest)
+
+    def get(self, digest: str, into: memoryview | None = None) -> memoryview:
+        """The content, checked against its digest. It goes `into` a buffer of its exact size."""
+        data = decode(self.stored(digest), into)
         if data is None or digest_of(data) != digest:
-            raise DamageError(f"{path} is damaged: its content does not match its hash")
+            raise DamageError(
+                f"{self.path(digest)} is damaged: its content does not match its hash"
+            )
         return data
 
-    def _is_sound(self, digest: str) -> bool:
-        # Existing is not enough: a new checkpoint must not inherit a damaged chunk.
+    def stored(self, digest: str) -> bytes:
+        """The file's bytes, also while a collector has it in the trash."""
+        with storage_errors(f"read {self.path(digest)}"):
+            for path in self._places(digest):
+                with suppress(FileNotFoundError):
+                    return path.read_bytes()
+        raise DamageError(f"{self.path(digest)} is missing")
+
+    def in_trash(self) -> dict[Path, str]:
+        """The digest of each file in the trash."""
+        folder = layout.trash(self.root, self.area)
         try:
-            self.get(digest)
-        except StorageError:
-            return False
-        return True
+            names = os.listdir(folder)
+        except FileNotFoundError:
+            return {}
+        return {folder / name: digest for name in names if (digest := layout.trashed_digest(name))}
+
+    def _places(self, digest: str) -> Iterator[Path]:
+        for _ in range(_LOOKS):
+            yield self.path(digest)
+            yield from (path for path, found in self.in_trash().items() if found == digest)
 
 
-def _encode(data: fs.Bytes, compress: bool) -> tuple[fs.Bytes, fs.Bytes]:
+def encode(data: fs.Bytes, compress: bool, width: int | None) -> Iterator[fs.Bytes]:
+    """The pieces of a blob's file. `width` says that it holds numbers of that many bytes."""
+    if width:
+        from runstore.storage import planes
+
+        yield _HEADER.pack(_MAGIC, _PLANES, len(data))
+        yield from planes.encode(data, width)
+        return
+    codec, payload = _RAW, data
     if compress:
         import zstandard
 
-        packed = zstandard.ZstdCompressor(level=1).compress(data)
-        if len(packed) < len(data):
-            return _HEADER.pack(_MAGIC, _ZSTD, len(data)), packed
-    return _HEADER.pack(_MAGIC, _RAW, len(data)), data
+        if len(packed := zstandard.ZstdCompressor(level=1).compress(data)) < len(data):
+            codec, payload = _ZSTD, packed
+    yield _HEADER.pack(_MAGIC, codec, len(data))
+    yield payload
 
 
-def _decode(stored: bytes) -> memoryview | None:
+def decode(stored: bytes, into: memoryview | None = None) -> memoryview | None:
+    """The content of a blob's file, unchecked, or None if it has not the form of one."""
     if len(stored) < _HEADER.size:
         return None
     magic, codec, length = _HEADER.unpack_from(stored)
@@ -80,12 +95,14 @@ def _decode(stored: bytes) -> memoryview | None:
         return None
     if codec == _RAW:
         return payload if len(payload) == length else None
-    if codec == _ZSTD:
-        import zstandard
 
-        try:
-            if zstandard.frame_content_size(payload) == length:
-                return memoryview(zstandard.ZstdDecompressor().decompress(payload))
-        except zstandard.ZstdError:
-            pass
+    import numpy as np
+
+    from runstore.storage import planes
+
+    if codec == _ZSTD and (content := planes.unzstd(payload, length)) is not None:
+        return memoryview(content)
+    if codec == _PLANES:
+        out = into if into is not None and len(into) == length else np.empty(length, np.uint8).data
+        return out if planes.decode(payload, out) else None
     return None

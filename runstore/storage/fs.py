@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -42,17 +43,43 @@ def write_all(fd: int, data: Bytes) -> None:
         rest = rest[write(fd, rest) :]
 
 
+def append(path: Path, data: Bytes) -> None:
+    """Not durable, but seen by all when it returns: NFS sends a file's data when it is closed."""
+    fd = open_to_append(path)
+    try:
+        write_all(fd, data)
+    finally:
+        close(fd)
+
+
 def remove(path: Path) -> None:
     with suppress(FileNotFoundError):
         unlink(path)
 
 
 def sync_path(path: Path) -> None:
-    fd = open_to_append(path)
+    """Sync what another process has written, which may be another user's."""
+    fd = os.open(path, host.SYNC_FLAGS)
     try:
         sync(fd)
     finally:
         close(fd)
+
+
+def size_of(path: Path) -> int:
+    """0 if it is gone."""
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def age_of(path: Path) -> float:
+    """Seconds since it was last written, or 0 if it is gone."""
+    try:
+        return time.time() - path.stat().st_mtime
+    except FileNotFoundError:
+        return 0.0
 
 
 def clock(folder: Path) -> float:
@@ -77,12 +104,25 @@ def make_folder(path: Path) -> None:
         sync_folder(path.parent)
 
 
+def make_folders_unsynced(path: Path) -> None:
+    if not path.is_dir():
+        make_folders_unsynced(path.parent)
+        with suppress(FileExistsError):
+            mkdir(path)
+
+
 def publish(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> None:
     """Make a file appear whole and durable, or not at all.
 
     With `exclusive`, exactly one of several contenders succeeds and the others get
     FileExistsError.
     """
+    place(path, pieces, exclusive=exclusive)
+    sync_folder(path.parent)
+
+
+def place(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> None:
+    """Like `publish`, but the name is durable only once its folder has been synced."""
     draft = layout.draft_in(path.parent)
     try:
         _write_new(draft, pieces)
@@ -93,7 +133,6 @@ def publish(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> 
     finally:
         with suppress(OSError):
             unlink(draft)
-    sync_folder(path.parent)
 
 
 def _write_new(path: Path, pieces: Iterable[Bytes]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 OPEN_FLAGS: int = getattr(os, "O_BINARY", 0)
+SYNC_FLAGS = os.O_WRONLY if sys.platform == "win32" else os.O_RDONLY
 
 
 def sync_file(fd: int) -> None:
@@ -34,6 +35,12 @@ def sync_folder(path: Path) -> None:
             raise
     finally:
         os.close(fd)
+
+
+def refresh(folder: Path) -> None:
+    """Opening a folder makes NFS check the names that it has cached for it."""
+    if sys.platform != "win32":
+        os.close(os.open(folder, os.O_RDONLY))
 
 
 def detached() -> dict[str, Any]:

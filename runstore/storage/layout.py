@@ -2,9 +2,10 @@
 
 import os
 import re
+from bisect import insort
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 from zlib import crc32
 
 from runstore.errors import InvalidError, UnsupportedError, type_name
@@ -17,6 +18,15 @@ RUNS = "runs"
 BLOBS = "blobs"
 TOP_LEVEL = (MARKER, GITIGNORE, RUNS, BLOBS)
 
+# Checkpoints lie apart from the rest, so that freeing them takes no look at logged values.
+Area = Literal["state", "values"]
+AREAS: tuple[Area, ...] = get_args(Area)
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+_TRASHED = re.compile(r"([0-9a-f]{64})-[0-9a-f]{16}")
+_FATE = re.compile(r"f(\d+)\.fate")
+_PIN = re.compile(r"g(\d+)-r(\d+)-a(\d+)-[0-9a-f]{16}\.(state|values)\.pin")
+_OF_GENERATION = re.compile(r"g(\d+)-.*")
 _ID = re.compile(r"[A-Za-z0-9._-]+")
 _DRAFT = re.compile(r"\.draft-[0-9a-f]{16}")
 _SEGMENT = re.compile(r"g(\d+)-r(\d+)-a(\d+)-s(\d+)\.wal")
@@ -66,8 +76,33 @@ def run_folder(root: Path, run_id: str) -> Path:
     return root / RUNS / run_id
 
 
-def blob(root: Path, digest: str) -> Path:
-    return root / BLOBS / digest[:2] / digest
+def fate(folder: Path, number: int) -> Path:
+    return folder / f"f{number}.fate"
+
+
+def is_digest(text: str) -> bool:
+    return bool(_DIGEST.fullmatch(text))
+
+
+def blob(root: Path, area: Area, digest: str) -> Path:
+    return root / BLOBS / area / digest[:2] / digest
+
+
+def blob_folders(root: Path, area: Area) -> list[Path]:
+    return sorted((root / BLOBS / area).glob("[0-9a-f][0-9a-f]/"))
+
+
+def trash(root: Path, area: Area) -> Path:
+    return root / BLOBS / area / "trash"
+
+
+def new_trashed(root: Path, area: Area, digest: str) -> Path:
+    """A name that is never used again, so that a stalled collector cannot hit another's file."""
+    return trash(root, area) / f"{digest}-{os.urandom(8).hex()}"
+
+
+def trashed_digest(name: str) -> str | None:
+    return match[1] if (match := _TRASHED.fullmatch(name)) else None
 
 
 def draft_in(folder: Path) -> Path:
@@ -95,6 +130,9 @@ class RunFiles:
     def fence(self, log: Log) -> Path:
         return self.folder / f"{self._stem(log)}.fenced"
 
+    def new_pin(self, log: Log, area: Area) -> Path:
+        return self.folder / f"{self._stem(log)}-{os.urandom(8).hex()}.{area}.pin"
+
     def commit(self, number: int) -> Path:
         return self.folder / f"g{self.generation}-c{number}.commit"
 
@@ -102,6 +140,9 @@ class RunFiles:
         """The count of the run's logs is what shows, should the commit vanish, that it has."""
         stem = f"g{self.generation}-c{commit}-n{logs}-{os.urandom(4).hex()}"
         return self.folder / f"{stem}.{table}.parquet"
+
+    def list(self) -> "Listing":
+        return Contents.of(self.folder).listing(self.generation)
 
     def salt(self, log: Log) -> int:
         """What the checksums of a log's frames start from."""
@@ -113,12 +154,13 @@ class RunFiles:
 
 @dataclass
 class Listing:
-    """What a run's folder holds of its newest generation."""
+    """What a run's folder holds of one generation."""
 
     files: RunFiles
     segments: dict[Log, list[int]] = field(default_factory=dict)  # first seqs, ascending
     commits: list[int] = field(default_factory=list)  # ascending
     parts: dict[str, Origin] = field(default_factory=dict)  # by name
+    pins: dict[str, tuple[Log, str]] = field(default_factory=dict)  # whose, and for which area
     drafts: list[str] = field(default_factory=list)
 
     @property
@@ -127,24 +169,50 @@ class Listing:
         return self.commits[-1] if self.commits else 0
 
 
-def list_run(folder: Path) -> Listing:
-    """List a run's folder. The generation is 0 if it holds nothing."""
-    try:
-        names = os.listdir(folder)
-    except FileNotFoundError:
-        names = []
-    matches = (_SEGMENT.fullmatch(n) or _COMMIT.fullmatch(n) or _PART.fullmatch(n) for n in names)
-    found = [([int(number) for number in match.groups()], match) for match in matches if match]
-    newest = max((numbers[0] for numbers, _ in found), default=0)
-    listing = Listing(RunFiles(folder, newest), drafts=[n for n in names if is_draft(n)])
-    for (generation, *numbers), match in sorted(found, key=lambda item: item[0]):
-        if generation != newest:
-            continue
-        if match.re is _SEGMENT:
-            rank, attempt, first_seq = numbers
-            listing.segments.setdefault(Log(rank, attempt), []).append(first_seq)
-        elif match.re is _COMMIT:
-            listing.commits.append(numbers[0])
-        else:
-            listing.parts[match.string] = Origin(*numbers)
-    return listing
+@dataclass(frozen=True)
+class Contents:
+    """The names in a run's folder at one moment."""
+
+    folder: Path
+    names: frozenset[str]
+
+    @classmethod
+    def of(cls, folder: Path) -> "Contents":
+        try:
+            return cls(folder, frozenset(os.listdir(folder)))
+        except FileNotFoundError:
+            return cls(folder, frozenset())
+
+    @property
+    def fates(self) -> list[int]:
+        return sorted(int(match[1]) for match in map(_FATE.fullmatch, self.names) if match)
+
+    @property
+    def generations(self) -> list[int]:
+        """Those that have some history, ascending."""
+        names = self.names
+        found = (_SEGMENT.fullmatch(n) or _COMMIT.fullmatch(n) or _PART.fullmatch(n) for n in names)
+        return sorted({int(match[1]) for match in found if match})
+
+    def paths_of(self, generation: int) -> list[Path]:
+        matches = map(_OF_GENERATION.fullmatch, sorted(self.names))
+        return [self.folder / m.string for m in matches if m and int(m[1]) == generation]
+
+    def listing(self, generation: int) -> Listing:
+        listing = Listing(RunFiles(self.folder, generation))
+        for name in self.names:
+            if is_draft(name):
+                listing.drafts.append(name)
+            elif not name.startswith(f"g{generation}-"):
+                continue
+            elif match := _PART.fullmatch(name):
+                listing.parts[name] = Origin(int(match[2]), int(match[3]))
+            elif match := _COMMIT.fullmatch(name):
+                insort(listing.commits, int(match[2]))
+            elif match := _SEGMENT.fullmatch(name):
+                log = Log(int(match[2]), int(match[3]))
+                insort(listing.segments.setdefault(log, []), int(match[4]))
+            elif match := _PIN.fullmatch(name):
+                listing.pins[name] = Log(int(match[2]), int(match[3])), match[4]
+        listing.segments = dict(sorted(listing.segments.items()))
+        return listing

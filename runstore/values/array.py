@@ -5,6 +5,7 @@ from typing import Any
 from runstore.errors import InvalidError, UnsupportedError, type_name
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
+from runstore.storage.holds import Hold
 from runstore.values.scalars import item_of
 
 
@@ -14,17 +15,17 @@ def accepts(value: Any) -> bool:
     return isinstance(value, list | tuple) or library_of(value) not in (None, "numpy-scalar")
 
 
-def encode(value: Any, blobs: Blobs) -> tuple[dict[str, Any], str | None]:
-    from runstore.values import tree
+def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
+    from runstore.values import packing, tree
 
     if isinstance(value, list | tuple):
         value = from_list(value)
-    digest = tree.save(blobs, {"array": value}).digest
+    digest = packing.Packer().save(hold, {"array": tree.encode("array", value)}).digest
     return {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}, digest
 
 
 def decode(event: Media, blobs: Blobs) -> Any:
-    from runstore.values.tree import Manifest
+    from runstore.values.manifest import Manifest
 
     return Manifest(blobs, str(event.blob)).load("array")
 

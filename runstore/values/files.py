@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runstore import events
-from runstore.errors import NoFileError, UnsupportedError, storage_errors, type_name
+from runstore.errors import NoFileError, storage_errors
 from runstore.storage import fs, layout
 from runstore.storage.blobs import CHUNK_BYTES, Blobs
-from runstore.values.scalars import as_text
+from runstore.storage.holds import Hold
+from runstore.values.scalars import as_path, as_text
 
 
 def find(pattern: str | os.PathLike[str], root: Path) -> dict[str, Path]:
@@ -18,9 +19,7 @@ def find(pattern: str | os.PathLike[str], root: Path) -> dict[str, Path]:
     The name is the path from the working directory, or for files elsewhere from the folder
     that holds what was named.
     """
-    if not isinstance(pattern, str | os.PathLike):
-        raise UnsupportedError(f"a path is text or a Path, not {type_name(pattern)}")
-    named = Path(os.path.abspath(os.path.expanduser(pattern)))
+    named = as_path(pattern)
     base, matches = named.parent, [named]
     if not named.exists():
         matches = [Path(os.path.abspath(m)) for m in glob.glob(os.fspath(pattern), recursive=True)]
@@ -39,11 +38,11 @@ def find(pattern: str | os.PathLike[str], root: Path) -> dict[str, Path]:
     return found
 
 
-def store(name: str, file: Path, blobs: Blobs) -> events.Saved:
+def store(name: str, file: Path, hold: Hold) -> events.Saved:
     digests, size = [], 0
     with storage_errors(f"save {file}"), file.open("rb") as source:
         while chunk := source.read(CHUNK_BYTES):
-            digests.append(blobs.put(chunk, compress=True))
+            digests.append(hold.put(chunk, compress=True))
             size += len(chunk)
     return events.Saved(events.now(), name, size, tuple(digests))
 

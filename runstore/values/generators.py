@@ -28,16 +28,16 @@ def access_to(value: Any) -> Access | None:
     return None
 
 
-def global_state() -> dict[str, Any]:
-    """The global generators of the libraries in use."""
+def global_state(devices: bool = True) -> dict[str, Any]:
+    """The global generators of the libraries in use, with or without those of GPUs."""
     state: dict[str, Any] = {"python": random.getstate()}
     if numpy := sys.modules.get("numpy.random"):
         state["numpy"] = numpy.get_state(legacy=False)
     if torch := sys.modules.get("torch"):
         state["torch"] = torch.get_rng_state()
-        if torch.cuda.is_initialized():
+        if devices and torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state_all()
-        if torch.backends.mps.is_available():
+        if devices and torch.backends.mps.is_available():
             state["mps"] = torch.mps.get_rng_state()
     return state
 

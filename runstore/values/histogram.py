@@ -5,6 +5,7 @@ from typing import Any
 from runstore.errors import InvalidError, UnsupportedError, type_name
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
+from runstore.storage.holds import Hold
 from runstore.values.array import from_list
 from runstore.values.scalars import as_step
 
@@ -51,7 +52,7 @@ def accepts(value: Any) -> bool:
     return isinstance(value, Histogram)
 
 
-def encode(value: Any, blobs: Blobs) -> tuple[dict[str, Any], str | None]:
+def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
     return {"edges": value.edges, "counts": value.counts, "non_finite": value.non_finite}, None
 
 

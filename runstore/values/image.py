@@ -7,6 +7,7 @@ from typing import Any
 from runstore.errors import InvalidError
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
+from runstore.storage.holds import Hold
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _TIFF_MODES = ("CMYK", "F", "I", "I;16B", "LAB", "PA", "YCbCr")
@@ -17,7 +18,7 @@ def accepts(value: Any) -> bool:
     return pil is not None and isinstance(value, pil.Image)
 
 
-def encode(value: Any, blobs: Blobs) -> tuple[dict[str, Any], str | None]:
+def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
     if value.mode not in _PNG_MODES + _TIFF_MODES:
         raise InvalidError(f"images of mode {value.mode} have no file format: convert it to RGB")
     if not (value.width and value.height):
@@ -26,7 +27,7 @@ def encode(value: Any, blobs: Blobs) -> tuple[dict[str, Any], str | None]:
     form = "png" if value.mode in _PNG_MODES else "tiff"
     value.save(buffer, form, **({"compress_level": 1} if form == "png" else {"compression": "raw"}))
     meta = {"format": form, "width": value.width, "height": value.height, "mode": value.mode}
-    return meta, blobs.put(buffer.getvalue(), compress=form == "tiff")
+    return meta, hold.put(buffer.getvalue(), compress=form == "tiff")
 
 
 def decode(event: Media, blobs: Blobs) -> Any:

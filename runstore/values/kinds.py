@@ -8,19 +8,21 @@ from typing import Any, Protocol
 from runstore.errors import StorageError, UnsupportedError
 from runstore.events import Event, Media, Text
 from runstore.storage.blobs import Blobs
+from runstore.storage.holds import Hold
 from runstore.values import array, histogram, image
 
 
 class Kind(Protocol):
     def accepts(self, value: Any) -> bool: ...
 
-    def encode(self, value: Any, blobs: Blobs) -> tuple[dict[str, Any], str | None]:
+    def encode(self, value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
         """Store what is large, and return the event's `meta` and `blob`."""
 
     def decode(self, event: Media, blobs: Blobs) -> Any: ...
 
 
 KINDS: dict[str, Kind] = {"image": image, "histogram": histogram, "array": array}
+WITHOUT_MANIFEST = ("image", "histogram")  # their blob is the value itself, and names no other
 
 
 def kind_of(value: object) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -38,6 +39,24 @@ class Sparse(_Node, tag="sparse"):
     layout: Literal["coo", "coalesced-coo", "csr", "csc"]
     shape: tuple[int, ...]
     parts: list[Node]
+
+
+class Shard(_Node, tag="shard"):
+    """One rank's piece of a torch DTensor.
+
+    `mesh` is the mesh's shape, and `coordinate` this rank's place in it. `offset` is where the
+    piece starts in the whole tensor, or None if it is not simply a box of it.
+    """
+
+    path: str
+    local: Array
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    mesh: tuple[int, ...]
+    ranks: tuple[int, ...]
+    coordinate: tuple[int, ...]
+    placements: tuple[tuple[str, int, int], ...]  # kind, dim, split factor
+    offset: tuple[int, ...] | None
 
 
 class Key(_Node, tag="key"):
@@ -90,6 +109,7 @@ Node = (
     | Atom
     | Array
     | Sparse
+    | Shard
     | Key
     | Items
     | Named
@@ -98,3 +118,30 @@ Node = (
     | Pairs
     | None
 )
+
+
+class Index(Struct):
+    """The front of a manifest: every blob that it uses, for those who need not know its trees."""
+
+    blobs: list[Digest]
+
+
+class Document(Index):
+    """A manifest."""
+
+    trees: dict[str, Node]
+
+
+def walk(node: Node) -> Iterator[Node]:
+    """The node and all below it, but not the inside of shards."""
+    yield node
+    below: list[Node] = []
+    match node:
+        case Sparse(parts=below) | Items(items=below) | Named(items=below):
+            pass
+        case Key(data=only) | Member(value=only) | Owned(state=only):
+            below = [only]
+        case Pairs():
+            below = [*node.keys, *node.values, node.extra]
+    for child in below:
+        yield from walk(child)

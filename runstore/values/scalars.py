@@ -4,8 +4,10 @@ import enum
 import math
 import numbers
 import operator
+import os
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from runstore.errors import InvalidError, UnsupportedError, type_name
@@ -86,6 +88,15 @@ def checked_texts(values: object, what: str) -> list[str] | None:
         raise UnsupportedError(f"{what} must be text or a list of it, not {type_name(values)}")
     texts = [checked_text(value, f"each of {what}") for value in values]
     return list(dict.fromkeys(sorted(texts) if isinstance(values, set | frozenset) else texts))
+
+
+def as_path(path: object) -> Path:
+    """Absolute, so that a later chdir does not move it."""
+    if not isinstance(path, str | os.PathLike):
+        raise UnsupportedError(f"a path is text or a Path, not {type_name(path)}")
+    if "\0" in (text := os.fsdecode(path)):
+        raise InvalidError(f"invalid path {text!r}")
+    return Path(os.path.abspath(os.path.expanduser(text)))
 
 
 def key_part(name: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from runstore.errors import MismatchError, UnsupportedError, type_name
-from runstore.values import generators, tensors
+from runstore.values import generators, modules, shards, tensors
 from runstore.values.config_dict import Config
 from runstore.values.tree import MAX_DEPTH, StateOf
 
@@ -31,7 +31,7 @@ def capture(value: Any, depth: int = 0) -> Any:
     """The state of `value` as a tree of plain data. Arrays are not copied."""
     access = generators.access_to(value)
     if access or _is_stateful(value):
-        state = access.get() if access else value.state_dict()
+        state = access.get() if access else modules.state_of(value)
         return StateOf(state) if depth else state
     if not _holds_objects(value):
         return value
@@ -40,6 +40,29 @@ def capture(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Mapping):
         return {key: capture(item, depth + 1) for key, item in value.items()}
     return [capture(item, depth + 1) for item in value]
+
+
+def meshes_in(objects: Mapping[str, Any]) -> list[Any]:
+    """The device meshes that the objects use. A new optimizer has them only in its parameters."""
+    if not shards.are_possible():
+        return []
+    owners = list(_stateful_in(objects))
+    inside = [objects, *([o.state_dict(), getattr(o, "param_groups", None)] for o in owners)]
+    meshes = (item.device_mesh for item in _walk(inside) if shards.is_distributed(item))
+    return list({id(mesh): mesh for mesh in meshes}.values())
+
+
+def check_fit(target: Any, state: Any, path: str) -> None:
+    """Raise, with nothing changed yet, if a module in `target` differs from the stored one."""
+    if _is_stateful(target):
+        if differences := modules.differences(target, state):
+            raise MismatchError(f"{path} does not fit the checkpoint:\n{differences}")
+    elif isinstance(target, Mapping) and isinstance(state, Mapping):
+        for key in (key for key in target if key in state):
+            check_fit(target[key], state[key], f"{path}[{key!r}]")
+    elif isinstance(target, list | tuple) and isinstance(state, list | tuple):
+        for index, pair in enumerate(zip(target, state, strict=False)):
+            check_fit(*pair, f"{path}[{index}]")
 
 
 class Loader:
@@ -69,7 +92,7 @@ class Loader:
         if access or _is_stateful(target):
             try:
                 if not access:
-                    target.load_state_dict(state)
+                    modules.load(target, state)
                 elif self._with_generators:
                     access.set(state)
             except Exception as error:
@@ -128,6 +151,9 @@ class Loader:
 
     def _restore_array(self, target: Any, state: Any, path: str) -> Any:
         library = tensors.library_of(target)
+        if shards.is_distributed(target) and shards.is_distributed(state):
+            local = target.detach().to_local()
+            return target if self._restore_array(local, state.to_local(), path) is local else state
         if library != tensors.library_of(state):
             return state
         fits = target.shape == state.shape and target.dtype == state.dtype
@@ -203,6 +229,8 @@ def _arrays_in(value: object) -> Iterator[Any]:
 def _is_dense(tensor: Any) -> bool:
     torch = tensors.import_torch()
     if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+        return False
+    if shards.is_distributed(tensor):
         return False
     return not any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
 

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from runstore.errors import DamageError, MismatchError, UnsupportedError, type_name
+from runstore.storage.planes import WIDTHS
 
 Library = Literal["numpy", "numpy-scalar", "torch", "jax", "jax-weak"]
 RawBytes = NDArray[np.uint8]
@@ -61,8 +63,8 @@ def form_of(value: Any, library: Library) -> Form:
     return Form("torch", torch_dtype_name(value.dtype), tuple(value.shape), order)
 
 
-def bytes_of(value: Any, form: Form) -> RawBytes:
-    """The array's bytes, without a copy where they already lie in order in main memory."""
+def bytes_of(value: Any, form: Form) -> Any:
+    """The array's bytes, on its own device, and without a copy where they already lie in order."""
     if math.prod(form.shape) == 0:
         return np.empty(0, np.uint8)
     if form.library != "torch":
@@ -70,10 +72,47 @@ def bytes_of(value: Any, form: Form) -> RawBytes:
     tensor = value.detach()
     if form.order:
         tensor = tensor.permute(form.order)
-    tensor = tensor.resolve_conj().resolve_neg().cpu().contiguous()
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    raw: RawBytes = flat.view(import_torch().uint8).numpy()
-    return raw
+    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    flat = tensor.as_strided((tensor.numel(),), (1,)).view(import_torch().uint8)
+    return flat.numpy() if flat.is_cpu else flat
+
+
+def in_main_memory(raw: Any) -> RawBytes:
+    """Some of what `bytes_of` gave."""
+    return raw if isinstance(raw, np.ndarray) else np.asarray(raw.cpu())
+
+
+def copy_to(out: RawBytes, raw: Any) -> None:
+    if isinstance(raw, np.ndarray):
+        np.copyto(out, raw)
+    else:
+        import_torch().from_numpy(out).copy_(raw)
+
+
+def wait_for(values: Iterable[Any]) -> None:
+    """Let queued work on these arrays end. Other threads do not see the caller's CUDA stream."""
+    if torch := sys.modules.get("torch"):
+        for device in {v.device for v in values if isinstance(v, torch.Tensor) and v.is_cuda}:
+            torch.cuda.synchronize(device)
+
+
+def size_of(value: Any) -> int:
+    return math.prod(value.shape) * int(value.dtype.itemsize)
+
+
+def width_of(value: Any) -> int:
+    """The bytes in each real number of an array, or 1 where that has no meaning."""
+    dtype = value.dtype
+    is_complex = getattr(dtype, "is_complex", False) or getattr(dtype, "kind", "") == "c"
+    width: int = dtype.itemsize // (2 if is_complex else 1)
+    return width if width in WIDTHS else 1
+
+
+def identity_of(value: Any, form: Form) -> object:
+    """Equal for two views of the same memory, as tied weights are."""
+    if form.library != "torch":
+        return id(value)
+    return form, value.device, value.data_ptr(), value.stride(), value.is_conj(), value.is_neg()
 
 
 def allocate(form: Form, size: int) -> tuple[Any, RawBytes]:

@@ -1,41 +1,19 @@
-"""Named state trees to blobs and back, with no pickle.
-
-A manifest blob holds each tree's structure. A large array has blobs of its own, in chunks. The
-small arrays of one tree share blobs, so loading one tree reads no other.
-"""
+"""Turning state into nodes, with no pickle. What cannot be stored is refused by its path."""
 
 import enum
-from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
-from collections.abc import Iterator, Mapping
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import msgspec
+from runstore.errors import UnsupportedError, type_name
+from runstore.values import atoms, shards, tensors
+from runstore.values.nodes import Array, Atom, Items, Key, Member, Named, Node, Owned, Pairs, Sparse
 
-from runstore.errors import DamageError, MismatchError, UnsupportedError, type_name
-from runstore.storage.blobs import CHUNK_BYTES, Blobs
-from runstore.values import atoms, tensors
-from runstore.values.nodes import (
-    Array,
-    Atom,
-    Extent,
-    Items,
-    Key,
-    Member,
-    Named,
-    Node,
-    Owned,
-    Pairs,
-    Sparse,
-)
-
-SMALL_BYTES = 1 << 20
 MAX_DEPTH = 100
 
-_COLLECTIONS: dict[Any, Any] = {
-    kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)
-}
-_MAPPINGS: dict[Any, Any] = {k.__name__: k for k in (Counter, defaultdict, OrderedDict, dict)}
-_FACTORIES: dict[Any, Any] = {k.__name__: k for k in (int, float, list, dict, set, str, Counter)}
+COLLECTIONS: dict[Any, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
+MAPPINGS: dict[Any, Any] = {k.__name__: k for k in (Counter, defaultdict, OrderedDict, dict)}
+FACTORIES: dict[Any, Any] = {k.__name__: k for k in (int, float, list, dict, set, str, Counter)}
 
 
 class StateOf(NamedTuple):
@@ -44,129 +22,23 @@ class StateOf(NamedTuple):
     state: Any
 
 
-class Stored(NamedTuple):
-    digest: str  # of the manifest
-    size: int  # bytes of state
-    arrays: dict[str, list[Extent]]  # where the arrays of each tree went
+class Encoded(NamedTuple):
+    """A tree whose array nodes have no extents yet, and the arrays that they stand for."""
+
+    root: Node
+    arrays: list[tuple[Array, Any]]
 
 
-def check(name: str, tree: object) -> None:
-    """Raise if the tree cannot be stored."""
-    _Encoder().encode(tree, name)
-
-
-def save(blobs: Blobs, trees: Mapping[str, object]) -> Stored:
-    """Store the trees durably. Nothing is written unless all of it can be stored."""
-    encoders = {name: _Encoder() for name in trees}
-    nodes = {name: encoders[name].encode(tree, name) for name, tree in trees.items()}
-    arrays = {name: _write_arrays(blobs, encoder.arrays) for name, encoder in encoders.items()}
-    manifest = msgspec.msgpack.encode(nodes)
-    size = len(manifest) + sum(extent.length for tree in arrays.values() for extent in tree)
-    return Stored(blobs.put(manifest, compress=True), size, arrays)
-
-
-class Manifest:
-    """The stored trees of one `save`, each read on demand."""
-
-    def __init__(self, blobs: Blobs, digest: str) -> None:
-        self._blobs = blobs
-        self._shared: tuple[str, memoryview] | None = None  # the blob read last
-        self._loading: str | None = None  # the tree that is being read for a live object
-        try:
-            self._nodes = msgspec.msgpack.decode(blobs.get(digest), type=dict[str, Node])
-        except msgspec.DecodeError as error:
-            raise DamageError(f"blob {digest} is not a manifest: {error}") from None
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._nodes)
-
-    def load(self, name: str, like: object = None) -> Any:
-        """Build a tree. `like` is the state that it is to replace, if any.
-
-        The classes of named tuples and enums are taken from there, and an object's state needs
-        an object there to take it.
-        """
-        self._loading = None if like is None else name
-        try:
-            return self._decode(self._nodes[name], like)
-        finally:
-            self._shared = None
-
-    def _decode(self, node: Node, like: Any) -> Any:
-        match node:
-            case Atom():
-                if node.kind not in atoms.DECODERS:
-                    raise MismatchError(f"upgrade runstore to load a value of kind {node.kind!r}")
-                return atoms.DECODERS[node.kind](node.data)
-            case Array():
-                return self._array(node)
-            case Sparse():
-                return _sparse_tensor(node, [self._decode(part, None) for part in node.parts])
-            case Key():
-                return tensors.jax_key(node.algorithm, self._decode(node.data, None))
-            case Items():
-                items = self._items(node.items, like)
-                return (
-                    deque(items, node.maxlen)
-                    if node.kind == "deque"
-                    else _COLLECTIONS[node.kind](items)
-                )
-            case Named():
-                items = self._items(node.items, like)
-                if getattr(like, "_fields", None) == node.fields:
-                    return like._make(items)
-                stand_in: Any = namedtuple(node.name, node.fields, rename=True)  # type: ignore[misc]
-                return stand_in._make(items)
-            case Member():
-                value = self._decode(node.value, None)
-                return type(like)(value) if isinstance(like, enum.Enum) else value
-            case Owned():
-                if self._loading and not isinstance(like, StateOf):
-                    raise MismatchError(
-                        f"{self._loading} held an object with state where it now has "
-                        f"{type_name(like)}: make that object before loading"
-                    )
-                return self._decode(node.state, like and like.state)
-            case Pairs():
-                return self._mapping(node, like if isinstance(like, Mapping) else {})
-        return node
-
-    def _items(self, nodes: list[Node], like: Any) -> list[Any]:
-        likes = like if isinstance(like, list | tuple) and like else [None]
-        return [self._decode(n, likes[min(i, len(likes) - 1)]) for i, n in enumerate(nodes)]
-
-    def _mapping(self, node: Pairs, like: Mapping[Any, Any]) -> Any:
-        result = _MAPPINGS[node.kind]()
-        like_key = next(iter(like), None)
-        for key_node, value in zip(node.keys, node.values, strict=True):
-            key = self._decode(key_node, like_key)
-            result[key] = self._decode(value, like.get(key))
-        if node.kind == "defaultdict":
-            result.default_factory = getattr(like, "default_factory", _FACTORIES.get(node.extra))
-        elif node.extra is not None:
-            result._metadata = self._decode(node.extra, None)
-        return result
-
-    def _array(self, node: Array) -> Any:
-        array, raw = tensors.allocate(node.form, sum(extent.length for extent in node.extents))
-        start = 0
-        for extent in node.extents:
-            if not self._shared or self._shared[0] != extent.blob:
-                self._shared = extent.blob, self._blobs.get(extent.blob)
-            piece = self._shared[1][extent.offset : extent.offset + extent.length]
-            if len(piece) != extent.length:
-                raise DamageError(f"blob {extent.blob} is shorter than its manifest says")
-            raw.data[start : start + extent.length] = piece
-            start += extent.length
-        return tensors.complete(array, node.form)
+def encode(name: str, tree: object, *, sharded: bool = False) -> Encoded:
+    """Arrays are not copied. DTensors are refused unless all ranks save their `sharded` state."""
+    encoder = _Encoder(sharded)
+    return Encoded(encoder.encode(tree, name), list(encoder.arrays.values()))
 
 
 class _Encoder:
-    """Turns a tree into nodes, and collects the arrays whose extents are still to be filled in."""
-
-    def __init__(self) -> None:
-        self.arrays: list[tuple[Array, Any]] = []
+    def __init__(self, sharded: bool) -> None:
+        self.arrays: dict[object, tuple[Array, Any]] = {}  # by identity
+        self._sharded = sharded
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Node:
         kind = type(value)
@@ -190,7 +62,7 @@ class _Encoder:
             return Member(self.encode(value.value, path, depth + 1))
         if isinstance(value, Mapping):
             return self._mapping(value, path, depth + 1)
-        for name, collection in _COLLECTIONS.items():
+        for name, collection in COLLECTIONS.items():
             if isinstance(value, collection):
                 items = [self.encode(v, f"{path}[{i}]", depth + 1) for i, v in enumerate(value)]
                 if hasattr(value, "_fields"):
@@ -202,10 +74,10 @@ class _Encoder:
         )
 
     def _mapping(self, value: Mapping[Any, Any], path: str, depth: int) -> Pairs:
-        kind: Any = next((name for name, k in _MAPPINGS.items() if isinstance(value, k)), "dict")
+        kind: Any = next((name for name, k in MAPPINGS.items() if isinstance(value, k)), "dict")
         extra: Node = None
         if isinstance(value, defaultdict):
-            extra = next((n for n, k in _FACTORIES.items() if k is value.default_factory), None)
+            extra = next((n for n, k in FACTORIES.items() if k is value.default_factory), None)
         elif kind == "OrderedDict":
             extra = self.encode(getattr(value, "_metadata", None), f"{path}._metadata", depth)
         keys = [self.encode(key, f"a key of {path}", depth) for key in value]
@@ -219,41 +91,17 @@ class _Encoder:
         if key := tensors.jax_key_parts(value):
             return Key(key[0], self.encode(key[1], path))
         try:
-            node = Array(tensors.form_of(value, library), [])
+            if not shards.is_distributed(value):
+                return self._dense(value, library)
+            if not self._sharded:
+                raise UnsupportedError("it is a DTensor, which needs checkpoint(all_ranks=True)")
+            return shards.describe(value, path, self._dense(value.to_local(), library))
         except UnsupportedError as error:
             raise UnsupportedError(f"cannot store {path}: {error}") from None
-        self.arrays.append((node, value))
-        return node
 
-
-def _write_arrays(blobs: Blobs, arrays: list[tuple[Array, Any]]) -> list[Extent]:
-    shared = bytearray()
-    sharers: list[Extent] = []
-
-    def write_shared() -> None:
-        digest = blobs.put(bytes(shared), compress=True)
-        for extent in sharers:
-            extent.blob = digest
-        shared.clear()
-        sharers.clear()
-
-    for node, value in arrays:
-        raw = tensors.bytes_of(value, node.form).data
-        if len(raw) >= SMALL_BYTES:
-            node.extents += [Extent(blobs.put(chunk), 0, len(chunk)) for chunk in _chunks(raw)]
-        elif raw:
-            node.extents.append(Extent("", len(shared), len(raw)))
-            sharers += node.extents
-            shared += raw
-            if len(shared) >= CHUNK_BYTES:
-                write_shared()
-    if shared:
-        write_shared()
-    return [extent for node, _ in arrays for extent in node.extents]
-
-
-def _chunks(raw: memoryview) -> Iterator[memoryview]:
-    return (raw[start : start + CHUNK_BYTES] for start in range(0, len(raw), CHUNK_BYTES))
+    def _dense(self, value: Any, library: tensors.Library) -> Array:
+        form = tensors.form_of(value, library)
+        return self.arrays.setdefault(tensors.identity_of(value, form), (Array(form, []), value))[0]
 
 
 def _sparse_parts(tensor: Any) -> tuple[Any, list[Any]] | None:
@@ -266,14 +114,3 @@ def _sparse_parts(tensor: Any) -> tuple[Any, list[Any]] | None:
     if tensor.layout == torch.sparse_csc:
         return "csc", [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     return None
-
-
-def _sparse_tensor(node: Sparse, parts: list[Any]) -> Any:
-    torch = tensors.import_torch()
-    if node.layout in ("csr", "csc"):
-        make = torch.sparse_csr_tensor if node.layout == "csr" else torch.sparse_csc_tensor
-        return make(*parts, node.shape, check_invariants=True)
-    coalesced = node.layout == "coalesced-coo"
-    return torch.sparse_coo_tensor(
-        *parts, node.shape, check_invariants=True, is_coalesced=coalesced
-    )

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 COMMAND = [str(Path(sys.executable).with_name("runstore"))]
 
@@ -92,3 +94,26 @@ def test_a_closed_pipe_ends_quietly():
         assert process.stdout.readline() == b"range\n"
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+def test_checkpoints_are_listed_and_exported(init):
+    with init() as run:
+        run.register(params=(params := {}))
+        for step, name in ((1, None), (2, "1"), (3, None)):
+            params["w"] = np.full(2, step)
+            run.checkpoint(step, name=name)
+    listed = json.loads(cli("checkpoint", "ls", "r", "--format", "json").stdout)
+    assert [row["step"] for row in listed] == [1, 2, 3]
+    for which, step in (("2", 2), ("1", 2), ("last", 3)):
+        cli("checkpoint", "export", "r", "p.safetensors", "--which", which, "--only", "params")
+        assert load_file("p.safetensors")["w"].tolist() == [step, step]
+    assert "no run 'x'" in cli("checkpoint", "ls", "x").stderr
+
+
+def test_delete_undelete_and_gc(logged, store):
+    for command, left in (("delete", 0), ("undelete", 1), ("delete", 0)):
+        assert (cli(command, "r").returncode, len(store.runs())) == (0, left)
+    planned = cli("gc", "--dry-run").stdout
+    assert planned.endswith("Deleted or overwritten runs: r\n")
+    assert cli("gc").stdout == planned.replace("Would remove", "Removed")
+    assert "since gc ran" in cli("undelete", "r").stderr

@@ -29,7 +29,7 @@ def test_a_flipped_bit_in_a_log_is_reported_and_costs_at_most_one_record(segment
             run = RunReader(root, "r").read()
             values = run.records.fresh["metrics"].value.tolist()
             assert values == [step for step in range(3) if step != seq - 2]
-            assert (run.journal.config, len(run.records.saved(0))) == ({"lr": 1}, 1)
+            assert (run.journal.config, len(run.assembly.whole)) == ({"lr": 1}, 1)
             assert [damage.file for damage in run.damage] == [segment.name]
             segment.write_bytes(sound)
 

@@ -1,8 +1,5 @@
 import shutil
 
-import pytest
-import torch
-
 
 def test_results_at_the_end_and_at_the_best_checkpoint(init, settle, root):
     run = init(maximize="acc")
@@ -36,15 +33,3 @@ def test_load_gives_the_latest_at_a_step_whatever_its_kind(run, settle):
         run.log({"k": value}, step)
     stored = settle().run("r")
     assert [stored.load("k", step) for step in (0, 1, None)] == ["text", 2, 3]
-
-
-def test_loading_one_object_reads_no_other(run, store, root):
-    model, fresh = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
-    run.register(model=model, other={"w": torch.zeros(1 << 20)})
-    run.checkpoint(1)
-    max(root.glob("blobs/*/*"), key=lambda path: path.stat().st_size).unlink()
-    checkpoint = store.run("r").checkpoint()
-    checkpoint.load_into(model=fresh)
-    assert fresh.weight.equal(model.weight)
-    with pytest.raises(OSError, match="is missing"):
-        checkpoint.load()

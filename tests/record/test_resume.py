@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import runstore
-from runstore.storage import layout
-from tests.support import curve, flip, wait_until
+from tests.support import blob_of, curve, flip, wait_until
 
 
 @pytest.fixture
@@ -203,10 +202,10 @@ def test_a_damaged_checkpoint_falls_back_and_never_to_a_fresh_start(init, root):
         for step in (1, 2):
             state["w"] = np.full(1 << 17, float(step))
             run.checkpoint(step)
-            blobs.append(layout.blob(root, runstore.storage.blobs.digest_of(state["w"].tobytes())))
+            blobs.append(blob_of(root, state["w"]))
     run = init()
     run.register(state=state)
-    flip(blobs[1], 100)
+    flip(blobs[1], -1)
     with pytest.warns(runstore.RunstoreWarning, match=f"step 1.*{blobs[1].name} is damaged"):
         assert (run.restore(), state["w"][0]) == (1, 1)
     blobs[0].unlink()

@@ -1,40 +1,69 @@
+import numpy as np
 import pytest
 from blake3 import blake3
+from hypothesis import given
+from hypothesis import strategies as st
 
 from runstore.errors import DamageError
-from runstore.storage import layout
-from runstore.storage.blobs import Blobs
-from tests.support import flip
+from runstore.storage import blobs as codec
+from runstore.storage import trash
+from tests.support import blob_files, flip, weights
 
 CONTENT = b"weights " * 20
+CODECS = [{}, {"compress": True}, {"width": 4}]
 
 
-@pytest.mark.parametrize("compress", [False, True])
-def test_content_is_stored_once_under_its_hash(root, compress):
-    blobs = Blobs(root)
-    digest = blobs.put(CONTENT, compress=compress)
-    inode = layout.blob(root, digest).stat().st_ino
-    assert blobs.put(CONTENT) == digest == blake3(CONTENT).hexdigest()
-    assert [path.stat().st_ino for path in root.glob("blobs/*/*")] == [inode]
+@pytest.mark.parametrize("options", CODECS)
+def test_content_is_stored_once_under_its_hash(root, blobs, hold, options):
+    digest = hold().stage(CONTENT, **options)
+    inode = blobs.path(digest).stat().st_ino
+    assert hold().put(CONTENT) == digest == blake3(CONTENT).hexdigest()
+    assert [path.stat().st_ino for path in blob_files(root)] == [inode]
     assert blobs.get(digest) == CONTENT
 
 
-@pytest.mark.parametrize("compress", [False, True])
-def test_a_flipped_bit_is_never_returned_and_storing_again_mends_it(root, compress):
-    blobs = Blobs(root)
-    digest = blobs.put(CONTENT, compress=compress)
-    path = layout.blob(root, digest)
+@pytest.mark.parametrize("options", CODECS)
+def test_a_flipped_bit_is_never_returned_and_storing_again_mends_it(blobs, hold, options):
+    digest = hold().stage(CONTENT, **options)
+    path = blobs.path(digest)
     for offset in range(path.stat().st_size):
         sound = path.read_bytes()
         flip(path, offset)
         try:
             assert blobs.get(digest) == CONTENT  # zstd ignores a few bits of its header
         except DamageError:
-            blobs.put(CONTENT, compress=compress)
+            hold().stage(CONTENT, **options)
             assert path.read_bytes() == sound
         path.write_bytes(sound)
 
 
-def test_a_missing_blob_is_named(root):
+def test_a_missing_blob_is_named(blobs):
     with pytest.raises(DamageError, match=r"0{64} is missing"):
-        Blobs(root).get("0" * 64)
+        blobs.get("0" * 64)
+
+
+def stored_form(data, width):
+    return b"".join(map(bytes, codec.encode(data, False, width)))
+
+
+@given(st.binary(min_size=1, max_size=40), st.integers(1, 9000), st.sampled_from([1, 2, 4, 8]))
+def test_byte_planes_lose_nothing(pattern, repeats, width):
+    data = pattern * repeats * width
+    assert codec.decode(stored_form(data, width)) == data
+
+
+def test_byte_planes_shrink_floats_and_most_of_all_those_with_few_bits():
+    full = weights(0)
+    halves = (full.view(np.uint32) >> 16).astype(np.uint16)
+    for array, limit in ((full, 0.85), (halves, 0.69), (halves.astype(np.uint32) << 16, 0.35)):
+        assert len(stored_form(array.tobytes(), array.itemsize)) < limit * array.nbytes
+
+
+def test_a_blob_in_the_trash_is_still_read_and_the_next_sweep_puts_it_back(root, blobs, hold):
+    digest, looks = hold().put(CONTENT), iter([set()])
+    with pytest.raises(StopIteration):  # the collector dies between its two looks
+        trash.sweep(blobs, [digest], lambda _: next(looks))
+    assert not blobs.path(digest).exists()
+    assert blobs.get(digest) == CONTENT
+    assert trash.sweep(blobs, [], lambda digests: digests) == []
+    assert blob_files(root) == {blobs.path(digest)}

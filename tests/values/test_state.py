@@ -160,7 +160,7 @@ def test_what_cannot_be_restored_in_place_is_refused_at_register(run, value):
 @pytest.mark.parametrize(
     ("objects", "cause"),
     [
-        ({"model": torch.nn.Linear(2, 3)}, r"model does not fit(.|\n)*size mismatch for weight"),
+        ({"model": torch.nn.Linear(2, 3)}, r"model does not fit(.|\n)*weight has shape"),
         ({"net": torch.nn.Linear(2, 2)}, "no state for 'net': it holds model"),
         ({}, r"register\(\) before restore\(\)"),
     ],

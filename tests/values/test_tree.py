@@ -14,8 +14,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runstore.storage.blobs import Blobs
-from runstore.values import tree
+from runstore.values import packing, tree
+from runstore.values.manifest import Manifest
+from tests.support import blob_files
 
 Moments = namedtuple("Moments", "mean variance")
 Phase = enum.Enum("Phase", "WARMUP DECAY")
@@ -26,10 +27,10 @@ DTYPES = sorted(
 
 
 @pytest.fixture
-def round_trip(root):
+def round_trip(blobs, hold):
     def through(value, like=None):
-        digest = tree.save(Blobs(root), {"state": value}).digest
-        return tree.Manifest(Blobs(root), digest).load("state", like)
+        digest = packing.Packer().save(hold(), {"state": tree.encode("state", value)}).digest
+        return Manifest(blobs, digest).load("state", like)
 
     return through
 
@@ -163,12 +164,12 @@ def test_classes_come_from_the_live_object_and_are_never_imported(round_trip):
 def test_a_large_array_is_chunked_and_shared_and_small_ones_lie_together(
     round_trip, root, monkeypatch
 ):
-    monkeypatch.setattr(tree, "CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(packing, "CHUNK_BYTES", 1 << 20)
     large = np.random.default_rng(0).random(300_000)  # three chunks
     assert (round_trip([large, *(np.full(9, n) for n in range(50))])[0] == large).all()
-    assert len(list(root.glob("blobs/*/*"))) == 3 + 1 + 1
+    assert len(blob_files(root)) == 3 + 1 + 1
     round_trip({"elsewhere": large})
-    assert len(list(root.glob("blobs/*/*"))) == 5 + 1
+    assert len(blob_files(root)) == 5 + 1
 
 
 @pytest.mark.parametrize(

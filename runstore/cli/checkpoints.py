@@ -1,0 +1,48 @@
+"""`runstore checkpoint`."""
+
+import re
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+import runstore
+from runstore.cli.options import FormatOption, RunArgument, StoreOption
+from runstore.cli.tables import Format, print_table
+
+app = typer.Typer(help="List and export checkpoints.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command()
+def ls(
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Only this run's.")] = None,
+    store: StoreOption = None,
+    form: FormatOption = Format.table,
+) -> None:
+    """List the checkpoints that can be loaded."""
+    opened = runstore.open(store)
+    if run is not None:
+        opened.run(run)  # a misspelt id is an error, not an empty table
+    query = "from checkpoints where run_id = coalesce(?, run_id) order by run_id, step, time"
+    print_table(opened.sql(query, [run]), form)
+
+
+@app.command()
+def export(
+    run: RunArgument,
+    path: Annotated[str, typer.Argument(metavar="FILE", help="Ends in .pt or .safetensors.")],
+    which: Annotated[str, typer.Option(help="last, best, a name or a step.")] = "last",
+    only: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One registered object, such as model.")
+    ] = None,
+    store: StoreOption = None,
+) -> None:
+    """Write a checkpoint as a file that plain torch or safetensors loads."""
+    stored, found = runstore.open(store).run(run), None
+    if re.fullmatch(r"-?[0-9]+", which):
+        with suppress(KeyError):  # digits are a step, unless they are a name
+            found = stored.checkpoint(which)
+        found = found or stored.checkpoint(int(which))
+    found = found or stored.checkpoint(which)
+    found.export(path, only)
+    print(f"Exported step {found.step} of run {run} to {path}.")

@@ -1,0 +1,101 @@
+"""Deleting a run, bringing it back, and purging what is deleted."""
+
+from pathlib import Path
+
+from runstore.errors import (
+    DamageError,
+    ExistsError,
+    NotFoundError,
+    StateError,
+    not_found,
+    storage_errors,
+)
+from runstore.history.fate import Generations
+from runstore.history.reader import RunReader
+from runstore.storage import fs, layout
+
+
+def delete(root: Path, run_id: str) -> None:
+    folder = layout.run_folder(root, layout.check_id(run_id))
+    with storage_errors(f"delete the run at {folder}"):
+        while True:
+            found = Generations.of(folder)
+            if not found.current:
+                raise not_found(f"there is no run {run_id!r} in {root}", run_id, run_ids(root))
+            if _switch(root, found, found.current, deleted=True):
+                return
+
+
+def undelete(root: Path, run_id: str, replace: bool) -> None:
+    folder = layout.run_folder(root, layout.check_id(run_id))
+    with storage_errors(f"undelete the run at {folder}"):
+        while True:
+            found = Generations.of(folder)
+            if not (hidden := found.hidden):
+                raise NotFoundError(f"no run {run_id!r} was deleted or overwritten since gc ran")
+            if found.current and not replace:
+                raise ExistsError(
+                    f"the id {run_id!r} is in use again: replace=True (--replace) deletes that "
+                    "run and brings back the one before"
+                )
+            ceiling = found.current - 1 if found.current else found.fate.generation
+            wanted = max((g for g in hidden if g <= ceiling), default=hidden[-1])
+            if _switch(root, found, wanted, deleted=False):
+                return
+
+
+def purgeable(root: Path, found: Generations) -> list[int]:
+    """The hidden generations, and those that an interrupted purge has left files of."""
+    run_id = found.contents.folder.name
+    idle = [g for g in found.hidden if not _is_running(root, run_id, g)]
+    return [*idle, *(g for g in found.fate.purged if found.contents.paths_of(g))]
+
+
+def purge(root: Path, run_id: str) -> list[int]:
+    """Remove the hidden generations for good. Returns the sizes of their files."""
+    while True:
+        found = Generations.of(layout.run_folder(root, run_id))
+        if not (doomed := purgeable(root, found)):
+            return []
+        if found.decide(found.current, deleted=not found.current, purge=tuple(doomed)):
+            paths = [path for g in doomed for path in found.contents.paths_of(g)]
+            sizes = list(map(fs.size_of, paths))
+            for path in paths:
+                fs.remove(path)
+            return sizes
+
+
+def run_ids(root: Path) -> list[str]:
+    """The runs that exist, for suggesting one in a message."""
+
+    def exists(run_id: str) -> bool:
+        try:
+            return bool(Generations.of(layout.run_folder(root, run_id)).current)
+        except OSError:
+            return True
+
+    return list(filter(exists, layout.run_ids(root)))
+
+
+def _switch(root: Path, found: Generations, generation: int, *, deleted: bool) -> bool:
+    """Decide, unless that would hide a run from its writer."""
+    folder, old = found.contents.folder, found.current
+    refusal = StateError(f"run {folder.name!r} is being written: stop it first")
+    if old and _is_running(root, folder.name, old):
+        raise refusal
+    if not found.decide(generation, deleted=deleted):
+        return False
+    # A writer claims its log and then reads the decision, so one of us sees the other.
+    if old and _is_running(root, folder.name, old):
+        while (now := Generations.of(folder)).top == found.top and old in now.hidden:
+            now.decide(old, deleted=False)
+        raise refusal
+    return True
+
+
+def _is_running(root: Path, run_id: str, generation: int) -> bool:
+    try:
+        run = RunReader(root, run_id, generation, steering_only=True).read()
+    except DamageError:
+        return False  # a damaged run must be removable
+    return run is not None and "running" in map(run.status_of, run.journal.attempts.values())

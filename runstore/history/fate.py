@@ -1,0 +1,81 @@
+"""Which generation of a run counts, after overwriting, deleting and undeleting.
+
+A generation is hidden, never changed, until `gc` purges it. Each decision is a numbered file that
+is created exclusively, so of an undelete and a purge that race, exactly one happens.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from runstore import events
+from runstore.history import commit as commits
+from runstore.storage import frames, fs, layout
+from runstore.storage.layout import Contents
+
+
+class Fate(msgspec.Struct, frozen=True):
+    """The latest decision about a run's generations. One above `top` overrides it."""
+
+    time: int = 0
+    generation: int = 0  # the one that counts, unless it is deleted
+    deleted: bool = False
+    top: int = 0  # the highest that there had been
+    purged: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Generations:
+    contents: Contents
+    fate: Fate
+
+    @classmethod
+    def of(cls, folder: Path) -> "Generations":
+        while True:
+            contents = Contents.of(folder)
+            if not (fates := contents.fates):
+                return cls(contents, Fate())
+            path = layout.fate(folder, fates[-1])
+            try:
+                return cls(contents, commits.read_twice(path, Fate))
+            except FileNotFoundError:
+                if Contents.of(folder).fates == fates:  # else a later one has replaced it
+                    raise
+
+    @property
+    def top(self) -> int:
+        return max([self.fate.top, *self.contents.generations])
+
+    @property
+    def current(self) -> int:
+        """0 if there is none."""
+        if (top := self.top) > self.fate.top:
+            return top
+        return 0 if self.fate.deleted else self.fate.generation
+
+    @property
+    def hidden(self) -> list[int]:
+        """Those that can be brought back, ascending."""
+        gone = (self.current, *self.fate.purged)
+        return [generation for generation in self.contents.generations if generation not in gone]
+
+    def decide(self, generation: int, *, deleted: bool, purge: tuple[int, ...] = ()) -> bool:
+        """False if another decision came first."""
+        folder, earlier = self.contents.folder, self.contents.fates
+        number = max(earlier, default=0) + 1
+        purged = tuple(sorted({*self.fate.purged, *purge}))
+        body = msgspec.msgpack.encode(Fate(events.now(), generation, deleted, self.top, purged))
+        try:
+            data = frames.frame_twice(0, number, body)
+            fs.publish(layout.fate(folder, number), [data], exclusive=True)
+        except FileExistsError:
+            return False
+        # The number is also free once a later decision has replaced it, and then this one is void.
+        if Contents.of(folder).fates[-1] != number:
+            return False
+        for old in earlier:
+            with suppress(OSError):
+                fs.unlink(layout.fate(folder, old))
+        return True

@@ -1,0 +1,58 @@
+"""`gc`: removing deleted runs, and the blobs that nothing needs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runstore.errors import StorageError, storage_errors, warn
+from runstore.history import deletion
+from runstore.history.compaction import GRACE
+from runstore.history.fate import Generations
+from runstore.history.references import References
+from runstore.storage import fs, layout, trash
+from runstore.storage.blobs import Blobs
+
+
+@dataclass(frozen=True)
+class Collected:
+    """What `gc` removed, or would: the ids of deleted and overwritten runs, files and bytes."""
+
+    runs: tuple[str, ...]
+    files: int
+    bytes: int
+
+
+def collect(root: Path, dry_run: bool) -> Collected:
+    runs, sizes, doomed = [], [], set[tuple[str, int]]()
+    with storage_errors(f"collect the garbage of {root}"):
+        for run_id in layout.run_ids(root):
+            if dry_run:
+                found = Generations.of(layout.run_folder(root, run_id))
+                generations = deletion.purgeable(root, found)
+                doomed.update((run_id, generation) for generation in generations)
+                own = [fs.size_of(p) for g in generations for p in found.contents.paths_of(g)]
+            else:
+                own = deletion.purge(root, run_id)
+            runs += [run_id] * bool(own)
+            sizes += own
+        for area in layout.AREAS:
+            blobs = Blobs(root, area)
+            try:
+                sizes += _sweep(blobs, References(blobs, doomed), dry_run)
+            except StorageError as error:
+                what = "checkpoints" if area == "state" else "logged values"
+                warn(f"no blob of {what} is removed, since not all runs can be read: {error}")
+    return Collected(tuple(runs), len(sizes), sum(sizes))
+
+
+def _sweep(blobs: Blobs, references: References, dry_run: bool) -> list[int]:
+    paths = [Path(entry.path) for entry in trash.shelves(blobs)]
+    stored = {path: path.name for path in paths if layout.is_digest(path.name)}
+    drafts = [path for path in paths if layout.is_draft(path.name) and fs.age_of(path) > GRACE]
+    sizes = list(map(fs.size_of, drafts))
+    if dry_run:
+        stored |= blobs.in_trash()
+        needed = references.among(set(stored.values()))
+        return sizes + [fs.size_of(path) for path, digest in stored.items() if digest not in needed]
+    for path in drafts:
+        fs.remove(path)
+    return sizes + trash.sweep(blobs, stored.values(), references.among)

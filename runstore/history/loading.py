@@ -1,0 +1,77 @@
+"""Reading a checkpoint's state, all of it checked before any object is touched."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from runstore.errors import MismatchError, not_found
+from runstore.history.assembly import Assembled
+from runstore.storage.blobs import Blobs
+from runstore.values import generators, state
+from runstore.values.manifest import Manifest
+
+GLOBALS = ""  # the name under which the global generators are stored; no keyword can be it
+
+
+class ReadState:
+    """State that has been read and verified, and has touched no object yet."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self.objects = {name: value for name, value in objects.items() if value is not None}
+        self.states: dict[str, tuple[Any, bool]] = {}  # and whether it is this rank's own
+        self.unclaimed: list[str] = []  # saved by this rank, and not asked for
+        self.globals: dict[str, Any] | None = None
+
+    def put_back(self) -> None:
+        for name, (stored, _) in self.states.items():
+            state.check_fit(self.objects[name], stored, name)
+        loader = state.Loader(self.objects)
+        for name, (stored, own) in self.states.items():
+            loader.load(self.objects[name], stored, name, with_generators=own)
+        if self.globals:  # last, in case a load_state_dict() draws from them
+            generators.set_global_state(self.globals)
+
+
+class Source:
+    """The manifests of one checkpoint. `label` names it in messages."""
+
+    def __init__(self, blobs: Blobs, found: Assembled, label: str) -> None:
+        self._blobs, self._found, self._label = blobs, found, label
+
+    def load(self, only: str | None = None) -> dict[str, Any]:
+        """Rank 0's objects by name, with their shards joined."""
+        names = self._names(self._lead)
+        if only is not None and only not in names:
+            raise not_found(f"{self._label} holds {', '.join(names) or 'nothing'}", only, names)
+        wanted = names if only is None else [only]
+        return {name: self._lead.load(name, peers=self._every) for name in wanted}
+
+    def read(self, objects: Mapping[str, Any], rank: int, with_globals: bool) -> ReadState:
+        """Each object's state from the rank's own part if it is there, else from rank 0's."""
+        read, own = ReadState(objects), self._found.parts.get(rank)
+        mine = self._lead if rank == 0 else own and Manifest(self._blobs, own.event.state)
+        for name, target in read.objects.items():
+            state.check_restorable(name, target)
+        meshes = state.meshes_in(read.objects)
+        for name, target in read.objects.items():
+            source = mine if mine and name in mine.names else self._lead
+            if name not in source.names:
+                saved = ", ".join(self._names(source)) or "nothing"
+                raise MismatchError(f"{self._label} has no state for {name!r}: it holds {saved}")
+            stored = source.load(name, state.capture(target), meshes, self._every)
+            read.states[name] = stored, source is mine
+        if mine:
+            read.unclaimed = [name for name in self._names(mine) if name not in read.objects]
+            read.globals = mine.load(GLOBALS) if with_globals else None
+        return read
+
+    @cached_property
+    def _lead(self) -> Manifest:
+        return Manifest(self._blobs, self._found.lead.event.state)
+
+    def _every(self) -> Iterator[Manifest]:
+        return (Manifest(self._blobs, part.event.state) for part in self._found.parts.values())
+
+    @staticmethod
+    def _names(manifest: Manifest) -> list[str]:
+        return [name for name in manifest.names if name != GLOBALS]

@@ -1,0 +1,48 @@
+"""`Keep`: which checkpoints a run holds on to."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from runstore.errors import InvalidError
+from runstore.history.checkpoints import Catalog, Checkpoint, assembled
+from runstore.values.scalars import as_step
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Which checkpoints to keep, for `init(keep=...)`. The disk that the others take is freed.
+
+    The `last` with the highest steps stay, the `best` by score, and the first at or past each
+    multiple of `every` steps. So do the newest and the named.
+    """
+
+    last: int = 1
+    best: int = 1
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("last", 0), ("best", 0), ("every", 1)):
+            if name != "every" or self.every is not None:
+                count = as_step(getattr(self, name), f"Keep's {name}")
+                if count < least:
+                    raise InvalidError(f"Keep's {name} must be at least {least}, not {count}")
+                object.__setattr__(self, name, count)
+
+
+def surplus(keep: Keep, catalog: Catalog, *, final: bool) -> list[Checkpoint]:
+    """The checkpoints to give up. Unless it is the `final` call, training goes on."""
+    if not (loadable := catalog.all):
+        return []
+    newest = max(loadable, key=lambda checkpoint: assembled(checkpoint).lead.at)
+    kept = {newest, *loadable[-max(keep.last, 1) :], *(c for c in loadable if c.name)}
+    ranked = [checkpoint for checkpoint in catalog.ranked if not assembled(checkpoint).dropped]
+    kept.update(ranked[: keep.best])
+    if not final and catalog.is_scored_nearby(newest):
+        # A value at its own step may follow, and give it another score.
+        kept.update([checkpoint for checkpoint in ranked if checkpoint is not newest][: keep.best])
+    if every := keep.every:
+        steps = pairwise([0, *(checkpoint.step for checkpoint in catalog.ever)])
+        for checkpoint, (before, step) in zip(catalog.ever, steps, strict=True):
+            if step % every == 0 or step // every > before // every:
+                kept.add(checkpoint)
+    return [checkpoint for checkpoint in loadable if checkpoint not in kept]

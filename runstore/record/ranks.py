@@ -1,0 +1,123 @@
+"""Which rank this process is, and how the ranks of one job find one run without talking."""
+
+import os
+import re
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from runstore.errors import InvalidError, StorageError
+from runstore.history.reader import RunReader
+from runstore.record.request import Request, id_from, random_id
+from runstore.storage import layout, wal
+from runstore.storage.blobs import digest_of
+from runstore.storage.layout import Contents
+from runstore.values.scalars import as_step
+
+MAX_WORLD_SIZE = 1 << 20
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_opened: Counter[str] = Counter()  # runs without an id, by project: every rank counts alike
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    world_size: int | None
+    launched: bool = False  # it is this rank of a real rendezvous
+
+
+def place_of(rank: object, world_size: object) -> Place:
+    found = _in_process_group() or _in_environment()
+    size = None if world_size is None else as_step(world_size, "world_size")
+    own = None if rank is None else as_step(rank, "rank")
+    if found and size in (None, found.world_size) and own in (None, found.rank):
+        return found
+    if own is None:
+        own, size = 0, 1 if size is None else size
+    if own < 0:
+        raise InvalidError(f"rank must not be negative, and is {own}")
+    if not own < (own + 1 if size is None else size) <= MAX_WORLD_SIZE:
+        raise InvalidError(
+            f"rank {own} and world_size {size} must satisfy rank < world_size <= {MAX_WORLD_SIZE}"
+        )
+    return Place(own, size)
+
+
+def shared_id(request: Request, place: Place) -> str | None:
+    """The id that the other ranks come to as well, or None if there is no need of one."""
+    if not place.launched or place.world_size == 1:
+        if place.rank:
+            raise InvalidError(
+                f"rank {place.rank} needs the run's id: give every rank the same one"
+            )
+        return None
+    launch, unique = _launch()
+    _opened[request.project] += 1
+    key = f"{launch}/{place.world_size}/{request.project}/{_opened[request.project]}"
+    # Launches that cannot be told apart take these ids in turn, and only the latest may be ours.
+    ids = (id_from(bytes.fromhex(digest_of(f"{key}/{n}".encode()))) for n in count())
+    latest = None
+    while Contents.of(layout.run_folder(request.root, free := next(ids))).names:
+        latest = free
+    return latest if latest and _is_ours(request, latest, unique) else free
+
+
+def _is_ours(request: Request, run_id: str, unique: bool) -> bool:
+    try:
+        run = RunReader(request.root, run_id, steering_only=True).read()
+    except StorageError:
+        return False
+    if run is None:  # being made, or deleted
+        return not Contents.of(layout.run_folder(request.root, run_id)).fates
+    if _number("TORCHELASTIC_RESTART_COUNT"):
+        return True
+    if run.journal.newest(request.rank):
+        return False
+    last = max(cursor.time for cursor in run.cursors.values()) / 1e6
+    just_done = run.status == "finished" and time.time() - last < wal.LEASE
+    return unique or run.status == "running" or just_done
+
+
+def _launch() -> tuple[str, bool]:
+    """What the ranks have in common, and whether no other launch has it too."""
+    env = os.environ
+    name = env.get("TORCHELASTIC_RUN_ID", "")
+    if _UUID.fullmatch(name):  # torchrun's own choice, and the same after an elastic restart
+        return name, True
+    if _number("TORCHELASTIC_MAX_RESTARTS") and name not in ("", "none"):
+        return f"{name}/{env.get('SLURM_JOB_ID')}", False  # the address may move at a restart
+    if not _number("TORCHELASTIC_MAX_RESTARTS") and (distributed := process_group()):
+        # The first rank to get here sets it. Nobody waits for anybody.
+        store = distributed.distributed_c10d._get_default_store()
+        return store.compare_set("runstore/launch", "", random_id()).decode(), True
+    shared = ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")
+    return "/".join([name, *(env.get(variable, "") for variable in shared)]), False
+
+
+def process_group() -> Any:
+    """torch.distributed, if this process has joined a group."""
+    distributed = sys.modules.get("torch.distributed")
+    joined = distributed and distributed.is_available() and distributed.is_initialized()
+    return distributed if joined else None
+
+
+def _in_process_group() -> Place | None:
+    distributed = process_group()
+    return distributed and Place(distributed.get_rank(), distributed.get_world_size(), True)
+
+
+def _in_environment() -> Place | None:
+    """As torchrun sets it. SLURM's own variables make no rendezvous."""
+    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    if rank is None or size is None or not os.environ.get("MASTER_ADDR"):
+        return None
+    return Place(rank, size, True) if rank < size <= MAX_WORLD_SIZE else None
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isascii() and text.isdigit() else None

@@ -1,0 +1,213 @@
+"""Saving checkpoints, in the caller's thread or behind it."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from runstore import events
+from runstore.errors import Error, InvalidError, StorageError, UnsupportedError, type_name, warn
+from runstore.events import Checkpointed, Objective
+from runstore.history.checkpoints import RESERVED_NAMES
+from runstore.record.keeper import Keeper
+from runstore.record.recorder import Recorder
+from runstore.record.series import Series
+from runstore.values.scalars import as_number, checked_text
+
+if TYPE_CHECKING:
+    from runstore.values.packing import Packer, Stored
+    from runstore.values.tree import Encoded
+
+RETRY_DELAYS = (0.1, 0.5, 2.0)  # seconds
+
+
+class Saver:
+    def __init__(self, recorder: Recorder, series: Series, objective: Objective | None) -> None:
+        self._recorder, self._series, self._objective = recorder, series, objective
+        self._keeper = Keeper(recorder)
+        self._turn = threading.RLock()  # one save at a time
+        self._busy = False
+        self._in_flight: threading.Event | None = None  # set when the background save is over
+        self._failure: Error | None = None
+        self._plain = False  # the registered objects are data alone
+        self._previous: tuple[int, list[str]] | None = None  # the last step, and its arrays
+
+    def save(
+        self,
+        objects: Mapping[str, Any],
+        step: int,
+        score: object,
+        name: object,
+        background: bool,
+        all_ranks: bool,
+    ) -> None:
+        recorder = self._recorder
+        name, score = _checked_name(name), _checked_score(score)
+        ranks = recorder.request.world_size if all_ranks else 1
+        if ranks is None:
+            raise InvalidError("all_ranks=True needs the world size: pass it to init()")
+        if recorder.disabled:
+            return
+        with self._turn:
+            if self._busy:
+                raise InvalidError(
+                    "checkpoint() was called from a signal handler in the middle of another: "
+                    "use catch_preemption()"
+                )
+            try:
+                self._busy = True
+                self.wait()
+                key = self._objective and self._objective.key
+                describe = partial(
+                    Checkpointed,
+                    step=step,
+                    mark=recorder.mark(),
+                    name=name,
+                    score=score,
+                    nearby_score=self._series.nearby_score(key, step) if key else None,
+                    ranks=ranks,
+                    beside=recorder.beside(),
+                )
+                trees, self._plain = _encoded(objects, ranks == recorder.request.world_size)
+                if background:
+                    self._start(step, partial(self._save, self._packer.snapshot(trees), describe))
+                else:
+                    self._save(trees, describe)
+                    self._keeper.wait_briefly()
+            finally:
+                self._busy = False
+
+    def wait(self) -> None:
+        """Wait for the background save, and raise its failure, once."""
+        self._join()
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    def settle(self) -> None:
+        """Wait before history is read or changed. A failure is left for `wait` to raise."""
+        self._join()
+        self._previous = None
+
+    def forgive(self) -> None:
+        """Turn a failure into a warning, so that it does not stand in the way of a last save."""
+        try:
+            self.wait()
+        except Error as failure:
+            warn(str(failure))
+
+    def finish(self) -> Error | None:
+        """Complete all that is under way, and return the failure that was not yet raised."""
+        self._join()
+        self._keeper.finish()
+        vars(self).pop("_packer", None)  # and with it the snapshot's memory
+        failure, self._failure = self._failure, None
+        return failure
+
+    def disown(self) -> None:
+        self._in_flight = self._failure = None
+        self._turn = threading.RLock()
+        self._keeper.disown()
+
+    @cached_property
+    def _packer(self) -> Packer:
+        from runstore.values.packing import Packer
+
+        return Packer()
+
+    def _join(self) -> None:
+        if over := self._in_flight:  # not Thread.join, which a Ctrl-C can leave saying "done"
+            over.wait()
+
+    def _start(self, step: int, save: Callable[[], None]) -> None:
+        over = threading.Event()
+
+        def work() -> None:
+            try:
+                save()
+            except Exception as error:
+                self._failure = StorageError(
+                    f"the background checkpoint at step {step} has failed: {error}"
+                )
+                self._failure.__cause__ = error
+            finally:
+                over.set()
+
+        try:
+            threading.Thread(target=work, name="runstore-save", daemon=False).start()
+        except RuntimeError:  # a limit on threads, or Python is exiting
+            work()
+        self._in_flight = over
+
+    def _save(self, trees: Mapping[str, Encoded], describe: Callable[..., Checkpointed]) -> None:
+        recorder, hold = self._recorder, self._recorder.hold("state")
+        try:
+            stored: Stored = _retried(lambda: self._packer.save(hold, trees))
+            # Or else a power cut could keep the checkpoint and lose what led to it.
+            _retried(recorder.sync)
+        except BaseException:
+            hold.release()
+            self._keeper.free(hold.pinned)  # they may be what has filled the disk
+            raise
+        event = describe(time=events.now(), state=stored.digest, bytes=stored.size)
+        try:
+            recorder.steer(event)
+            _retried(recorder.sync)
+        finally:
+            recorder.release(hold)
+        self._keeper.saved(event)
+        self._warn_if_stuck(event.step, [d for name in trees if name for d in stored.arrays[name]])
+
+    def _warn_if_stuck(self, step: int, arrays: list[str]) -> None:
+        """`params = update(params)` leaves the registered dict behind, as JAX code tends to."""
+        earlier, self._previous = self._previous, (step, arrays)
+        if self._plain and arrays and earlier and earlier[0] != step and earlier[1] == arrays:
+            warn(
+                "no registered array has changed since the last checkpoint. If training "
+                "makes new ones, put them in the registered dict: state['params'] = params"
+            )
+
+
+def _encoded(objects: Mapping[str, Any], sharded: bool) -> tuple[dict[str, Encoded], bool]:
+    """The trees to save, and whether the objects are plain data."""
+    from runstore.history.loading import GLOBALS
+    from runstore.values import generators, state, tree
+
+    states = {name: state.capture(value) for name, value in objects.items()}
+    states[GLOBALS] = generators.global_state()
+    trees = {name: tree.encode(name, found, sharded=sharded) for name, found in states.items()}
+    return trees, all(map(state.is_plain, objects.values()))
+
+
+def _retried(write: Callable[[], Any]) -> Any:
+    for delay in RETRY_DELAYS:
+        try:
+            return write()
+        except StorageError:
+            time.sleep(delay)
+    return write()
+
+
+def _checked_name(name: object) -> str | None:
+    if name is None:
+        return None
+    text = checked_text(name, "a checkpoint's name")
+    if not text or text in RESERVED_NAMES:
+        raise InvalidError(
+            f"a checkpoint cannot be named {text!r}: 'last' and 'best' are worked out from steps "
+            "and scores"
+        )
+    return text
+
+
+def _checked_score(score: object) -> float | None:
+    try:
+        number = None if score is None else as_number(score)
+    except InvalidError as error:
+        raise InvalidError(f"invalid score: {error}") from None
+    if score is not None and number is None:
+        raise UnsupportedError(f"score must be one number, not {type_name(score)}")
+    return number

@@ -1,0 +1,80 @@
+"""Compressing arrays without loss, one byte plane at a time.
+
+The low bytes of trained floats are noise, and the byte with the exponent is not. Side by side
+they defeat zstd. Apart, the noise is stored as it is and the rest needs only entropy coding.
+"""
+
+from collections.abc import Iterator
+from struct import Struct
+from typing import Any
+
+import numpy as np
+import zstandard
+
+WIDTHS = (1, 2, 4, 8)
+
+_LENGTH = Struct("<I")
+_BLOCK = 1 << 17  # elements that are moved at a time, so that the work stays in the cache
+_SAMPLE = 1 << 12  # bytes at each of eight places, which show whether a plane is worth a try
+_WORTHWHILE = 0.95
+# As little search for matches as zstd allows. It still finds runs, such as zeros.
+_ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, chain_log=6, min_match=7
+)
+
+
+def encode(data: Any, width: int) -> Iterator[bytes | memoryview]:
+    """The pieces of the stored form. Each is valid only until the next is asked for."""
+    items = np.frombuffer(data, f"<u{width}")
+    plane, shifted = np.empty(len(items), np.uint8), np.empty_like(items[:_BLOCK])
+    compress = zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY).compress
+    yield bytes([width])
+    for byte in range(width):
+        for start in range(0, len(items), _BLOCK):
+            block = items[start : start + _BLOCK]
+            if byte:
+                block = np.right_shift(block, 8 * byte, out=shifted[: len(block)])
+            plane[start : start + _BLOCK] = block  # keeps the lowest byte
+        stored: bytes | memoryview = plane.data
+        places = range(0, len(plane), max(len(plane) // 8, _SAMPLE))
+        sample = b"".join(stored[start : start + _SAMPLE] for start in places)
+        if len(compress(sample)) < _WORTHWHILE * len(sample):
+            stored = min(stored, compress(stored), key=len)
+        yield _LENGTH.pack(len(stored))
+        yield stored
+
+
+def decode(payload: memoryview, out: memoryview) -> bool:
+    """Fill `out`. False if `payload` is not the stored form of that many bytes."""
+    width, position, planes = payload[0] if payload else 0, 1, []
+    if width not in WIDTHS or len(out) % width:
+        return False
+    items = np.frombuffer(out, f"<u{width}")
+    for _ in range(width):
+        start = position + _LENGTH.size
+        position = start + int.from_bytes(payload[position:start], "little")
+        plane: bytes | memoryview | None = payload[start:position]
+        if position - start != len(items):
+            plane = unzstd(payload[start:position], len(items))
+        if plane is None or position > len(payload):
+            return False
+        planes.append(np.frombuffer(plane, np.uint8))
+    wide = np.empty_like(items[:_BLOCK])
+    for start in range(0, len(items), _BLOCK):
+        block = items[start : start + _BLOCK]
+        block[:] = planes[-1][start : start + _BLOCK]
+        for lower in planes[-2::-1] if width > 1 else ():
+            block <<= 8
+            wide[: len(block)] = lower[start : start + _BLOCK]
+            block |= wide[: len(block)]
+    return position == len(payload)
+
+
+def unzstd(frame: memoryview, length: int) -> bytes | None:
+    """The content of a zstd frame. It is unpacked only if it claims the right length."""
+    try:
+        if zstandard.frame_content_size(frame) == length:
+            return zstandard.ZstdDecompressor().decompress(frame)
+    except zstandard.ZstdError:
+        pass
+    return None

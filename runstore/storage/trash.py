@@ -1,0 +1,62 @@
+"""Removing blobs in two steps, beside writers that may want them again at any moment."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from runstore.storage import fs, layout
+from runstore.storage.blobs import Blobs
+
+# Which of these digests a pin or an event names, by a look that starts with the call.
+Needed = Callable[[set[str]], set[str]]
+
+
+def sweep(blobs: Blobs, candidates: Iterable[str], needed: Needed) -> list[int]:
+    """Remove the candidates that are not needed, in their order. Returns their sizes."""
+    ordered = list(dict.fromkeys(candidates))
+    spared = needed(set(ordered)) if ordered else set()
+    for digest in (digest for digest in ordered if digest not in spared):
+        condemned = layout.new_trashed(blobs.root, blobs.area, digest)
+        fs.make_folders_unsynced(condemned.parent)
+        with suppress(FileNotFoundError):
+            fs.rename(blobs.path(digest), condemned)
+
+    # Whatever is in the trash by now, whoever put it there, is judged by a later look.
+    trashed, sizes = blobs.in_trash(), []
+    try:
+        spared = needed(set(trashed.values())) if trashed else set()
+    except OSError:
+        for path, digest in trashed.items():
+            _put_back(path, blobs.path(digest))
+        raise
+    for path, digest in trashed.items():
+        if digest in spared:
+            _put_back(path, blobs.path(digest))
+            continue
+        with suppress(FileNotFoundError):  # another collector was quicker
+            size = path.stat().st_size
+            fs.unlink(path)
+            sizes.append(size)
+    return sizes
+
+
+def shelves(blobs: Blobs) -> Iterable[os.DirEntry[str]]:
+    """Every file of the area that is not in the trash: blobs, and drafts of blobs."""
+    for folder in layout.blob_folders(blobs.root, blobs.area):
+        with os.scandir(folder) as entries:
+            yield from entries
+
+
+def _put_back(path: Path, place: Path) -> None:
+    """A copy that a writer has made meanwhile stays, since that one was just checked."""
+    fs.make_folder(place.parent)
+    with suppress(FileNotFoundError):
+        try:
+            fs.link(path, place)
+        except FileExistsError:
+            pass
+        except OSError:  # no hard links here
+            fs.rename(path, place)
+        fs.sync_folder(place.parent)
+        fs.unlink(path)

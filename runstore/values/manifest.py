@@ -1,0 +1,155 @@
+"""Reading stored trees back."""
+
+import enum
+from collections import deque, namedtuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from runstore.errors import DamageError, MismatchError, type_name
+from runstore.storage.blobs import Blobs
+from runstore.values import atoms, nodes, packing, shards, tensors
+from runstore.values.nodes import (
+    Array,
+    Atom,
+    Document,
+    Index,
+    Items,
+    Key,
+    Member,
+    Named,
+    Node,
+    Owned,
+    Pairs,
+    Shard,
+    Sparse,
+)
+from runstore.values.tree import COLLECTIONS, FACTORIES, MAPPINGS, StateOf
+
+_Read = TypeVar("_Read", bound=Index)
+
+
+def blobs_of(blobs: Blobs, digest: str) -> list[str]:
+    """All that a manifest needs, with itself last."""
+    return [*_read(blobs, digest, Index).blobs, digest]
+
+
+class Manifest:
+    """The stored trees of one save, each read on demand."""
+
+    def __init__(self, blobs: Blobs, digest: str) -> None:
+        self._blobs = blobs
+        self._trees = _read(blobs, digest, Document).trees
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._trees)
+
+    def load(
+        self,
+        name: str,
+        like: object = None,
+        meshes: Sequence[Any] = (),
+        peers: Callable[[], Iterable["Manifest"]] = tuple,
+    ) -> Any:
+        """Build a tree. `like` is the state that it is to replace, if any.
+
+        The classes of named tuples and enums are taken from there, and an object's state needs
+        an object there to take it. A shard becomes a DTensor on one of `meshes`, or else is
+        joined with those of its `peers` into a whole tensor.
+        """
+        tree = self._trees[name]
+        wanted = [node for node in nodes.walk(tree) if isinstance(node, Array)]
+        arrays = dict(zip(map(id, wanted), packing.unpack(self._blobs, wanted), strict=True))
+
+        def of_peers() -> Iterable[Shard]:
+            every = (n for peer in peers() for n in nodes.walk(peer._trees.get(name)))
+            return (node for node in every if isinstance(node, Shard))
+
+        builder = _Builder(
+            None if like is None else name, arrays, shards.Joiner(self._blobs, meshes, of_peers)
+        )
+        return builder.decode(tree, like)
+
+
+def _read(blobs: Blobs, digest: str, kind: type[_Read]) -> _Read:
+    try:
+        return msgspec.msgpack.decode(blobs.get(digest), type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise DamageError(f"{blobs.path(digest)} is not a manifest: {error}") from None
+
+
+class _Builder:
+    def __init__(self, loading: str | None, arrays: dict[int, Any], joiner: shards.Joiner) -> None:
+        self._loading = loading  # the tree's name, if it is read for a live object
+        self._arrays = arrays  # by the id of their nodes
+        self._shard = joiner.tensor_of
+
+    def decode(self, node: Node, like: Any) -> Any:
+        match node:
+            case Atom():
+                if node.kind not in atoms.DECODERS:
+                    raise MismatchError(f"upgrade runstore to load a value of kind {node.kind!r}")
+                return atoms.DECODERS[node.kind](node.data)
+            case Array():
+                return tensors.complete(self._arrays.pop(id(node)), node.form)
+            case Shard():
+                return self._shard(node, like)
+            case Sparse():
+                return _sparse_tensor(node, [self.decode(part, None) for part in node.parts])
+            case Key():
+                return tensors.jax_key(node.algorithm, self.decode(node.data, None))
+            case Items():
+                items = self._items(node.items, like)
+                return (
+                    deque(items, node.maxlen)
+                    if node.kind == "deque"
+                    else COLLECTIONS[node.kind](items)
+                )
+            case Named():
+                items = self._items(node.items, like)
+                if getattr(like, "_fields", None) == node.fields:
+                    return like._make(items)
+                stand_in: Any = namedtuple(node.name, node.fields, rename=True)  # type: ignore[misc]
+                return stand_in._make(items)
+            case Member():
+                value = self.decode(node.value, None)
+                return type(like)(value) if isinstance(like, enum.Enum) else value
+            case Owned():
+                if self._loading and not isinstance(like, StateOf):
+                    raise MismatchError(
+                        f"{self._loading} held an object with state where it now has "
+                        f"{type_name(like)}: make that object before loading"
+                    )
+                return self.decode(node.state, like and like.state)
+            case Pairs():
+                return self._mapping(node, like if isinstance(like, Mapping) else {})
+        return node
+
+    def _items(self, nodes: list[Node], like: Any) -> list[Any]:
+        likes = like if isinstance(like, list | tuple) and like else [None]
+        return [self.decode(n, likes[min(i, len(likes) - 1)]) for i, n in enumerate(nodes)]
+
+    def _mapping(self, node: Pairs, like: Mapping[Any, Any]) -> Any:
+        result = MAPPINGS[node.kind]()
+        like_key = next(iter(like), None)
+        for key_node, value in zip(node.keys, node.values, strict=True):
+            key = self.decode(key_node, like_key)
+            result[key] = self.decode(value, like.get(key))
+        if node.kind == "defaultdict":
+            result.default_factory = getattr(like, "default_factory", FACTORIES.get(node.extra))
+        elif node.extra is not None:
+            result._metadata = self.decode(node.extra, None)
+        return result
+
+
+def _sparse_tensor(node: Sparse, parts: list[Any]) -> Any:
+    torch = tensors.import_torch()
+    if node.layout in ("csr", "csc"):
+        make = torch.sparse_csr_tensor if node.layout == "csr" else torch.sparse_csc_tensor
+        return make(*parts, node.shape, check_invariants=True)
+    coalesced = node.layout == "coalesced-coo"
+    return torch.sparse_coo_tensor(
+        *parts, node.shape, check_invariants=True, is_coalesced=coalesced
+    )

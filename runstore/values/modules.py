@@ -1,0 +1,117 @@
+"""The state of objects that need more than their own `state_dict` and `load_state_dict`.
+
+A torch module is stored under the names that it has without DDP or torch.compile around it or
+its parts. So a checkpoint loads whichever way the model is wrapped.
+"""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+_SHOWN = 10  # differences of each kind
+
+
+def state_of(owner: Any) -> Any:
+    if not _is_module(owner):
+        return owner.state_dict()
+    module = _unwrapped(owner)
+    state = module.state_dict()
+    return _renamed(state, partial(_bare, module)) if _has_wrapped_parts(module) else state
+
+
+def load(owner: Any, state: Any) -> None:
+    if not _is_module(owner):
+        owner.load_state_dict(state)
+        if is_stateful_loader(owner):
+            # This makes its iterator now. Made later, that would draw from restored generators.
+            owner.state_dict()
+        return
+    module = _unwrapped(owner)
+    if _has_wrapped_parts(module) and isinstance(state, Mapping):
+        paths = [*module.state_dict(), *(name for name, _ in module.named_modules())]
+        actual = {_bare(module, path): path for path in paths}
+        state = _renamed(state, lambda name: actual.get(name, name))
+    module.load_state_dict(state)
+
+
+def differences(owner: Any, stored: Any) -> str:
+    """What keeps a module from taking `stored`, a line each. Empty if nothing is known to."""
+    if not (_is_module(owner) and isinstance(stored, Mapping)) or _adapts(_unwrapped(owner)):
+        return ""
+    own = state_of(owner)
+    shapes = {
+        name: (tuple(own[name].shape), tuple(value.shape))
+        for name, value in stored.items()
+        if hasattr(value, "shape") and hasattr(own.get(name), "shape")
+    }
+    kinds = (
+        [f"{name} is not in the checkpoint" for name in own if name not in stored],
+        [f"{name} is only in the checkpoint" for name in stored if name not in own],
+        [
+            f"{name} has shape {now}, and was saved with {then}"
+            for name, (now, then) in shapes.items()
+            if now != then and not name.endswith("_extra_state")
+        ],
+    )
+    lines = []
+    for found in kinds:
+        lines += found[:_SHOWN] + [f"and {len(found) - _SHOWN} more like it"] * (
+            len(found) > _SHOWN
+        )
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def is_stateful_loader(value: object) -> bool:
+    torchdata = sys.modules.get("torchdata.stateful_dataloader")
+    return torchdata is not None and isinstance(value, torchdata.StatefulDataLoader)
+
+
+def _is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def _inner_name(module: Any) -> str | None:
+    """The attribute under which a wrapper keeps the real module."""
+    nn = sys.modules["torch"].nn
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in getattr(module, "_modules", ()) else None
+
+
+def _unwrapped(module: Any) -> Any:
+    while name := _inner_name(module):
+        module = module._modules[name]
+    return module
+
+
+def _has_wrapped_parts(module: Any) -> bool:
+    return any(map(_inner_name, module.modules()))
+
+
+def _bare(module: Any, path: str) -> str:
+    kept = []
+    for name in path.split("."):
+        if name not in ("_orig_mod", _inner_name(module)):
+            kept.append(name)
+        module = getattr(module, "_modules", {}).get(name)
+    return ".".join(kept)
+
+
+def _renamed(state: Mapping[str, Any], rename: Callable[[str], str]) -> Any:
+    result: Any = OrderedDict((rename(name), value) for name, value in state.items())
+    if metadata := getattr(state, "_metadata", None):
+        result._metadata = OrderedDict((rename(name), value) for name, value in metadata.items())
+    return result
+
+
+def _adapts(module: Any) -> bool:
+    """Whether it has code of its own for loading, which may rename or resize."""
+    nn = sys.modules["torch"].nn
+    plain = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
+    return type(module).load_state_dict is not nn.Module.load_state_dict or any(
+        part._load_state_dict_pre_hooks or type(part)._load_from_state_dict not in plain
+        for part in module.modules()
+    )

@@ -1,0 +1,158 @@
+"""The bytes of arrays to blobs and back.
+
+A large array has blobs of its own, in chunks. The small arrays of one tree share *packs*, so
+loading one tree reads no other. Those that have not changed since the last save are packed apart
+from those that have, which makes their pack the same blob each time.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from runstore.errors import DamageError
+from runstore.storage import workers
+from runstore.storage.blobs import CHUNK_BYTES, Blobs, digest_of
+from runstore.storage.holds import Hold
+from runstore.values import tensors
+from runstore.values.nodes import Array, Document, Extent
+from runstore.values.tensors import RawBytes
+from runstore.values.tree import Encoded
+
+SMALL_BYTES = 1 << 20
+
+
+class Stored(NamedTuple):
+    digest: str  # of the manifest
+    size: int  # bytes of state
+    arrays: dict[str, list[str]]  # by tree: digests that change if its arrays do
+
+
+class _Chunk(NamedTuple):
+    raw: Any
+    width: int
+    extents: list[Extent]  # whose blob it is
+
+
+class _Copied(NamedTuple):
+    """Stands for an array in a snapshot."""
+
+    raw: RawBytes
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+class Packer:
+    """Saves one set of trees again and again."""
+
+    def __init__(self) -> None:
+        self._small: set[str] = set()  # the digests of the last save's small arrays
+        self._buffer = np.empty(0, np.uint8)  # kept, because fresh memory is slow to touch
+
+    def snapshot(self, trees: Mapping[str, Encoded]) -> dict[str, Encoded]:
+        """The same trees over a copy of their arrays, which holds until the next snapshot."""
+        arrays = [pair for tree in trees.values() for pair in tree.arrays]
+        tensors.wait_for(value for _, value in arrays)
+        ends = np.cumsum([0, *(tensors.size_of(value) for _, value in arrays)]).tolist()
+        if len(self._buffer) < ends[-1]:
+            self._buffer = np.empty(ends[-1], np.uint8)
+        copies = {
+            id(node): _Copied(self._buffer[start:end], value.shape, value.dtype)
+            for (node, value), start, end in zip(arrays, ends, ends[1:], strict=False)
+        }
+
+        def pairs() -> Iterator[tuple[RawBytes, Any]]:
+            for node, value in arrays:
+                source = tensors.bytes_of(value, node.form)
+                yield from zip(_chunks(copies[id(node)].raw), _chunks(source), strict=True)
+
+        workers.each(lambda pair: tensors.copy_to(*pair), pairs(), alone=ends[-1] < SMALL_BYTES)
+        return {
+            name: Encoded(tree.root, [(node, copies[id(node)]) for node, _ in tree.arrays])
+            for name, tree in trees.items()
+        }
+
+    def save(self, hold: Hold, trees: Mapping[str, Encoded]) -> Stored:
+        """Store the trees durably. After a failure it may be called again."""
+        arrays = [pair for tree in trees.values() for pair in tree.arrays]
+        tensors.wait_for(value for _, value in arrays)
+        size = sum(tensors.size_of(value) for _, value in arrays)
+        small: dict[str, list[str]] = {name: [] for name in trees}
+
+        def store(chunk: _Chunk) -> None:
+            digest = hold.stage(tensors.in_main_memory(chunk.raw).data, width=chunk.width)
+            for extent in chunk.extents:
+                extent.blob = digest
+
+        chunks = (chunk for name, tree in trees.items() for chunk in self._cut(tree, small[name]))
+        workers.each(store, chunks, alone=size < SMALL_BYTES)
+        used = sorted({extent.blob for node, _ in arrays for extent in node.extents})
+        manifest = msgspec.msgpack.encode(Document(used, {n: t.root for n, t in trees.items()}))
+        digest = hold.put(manifest, compress=True)
+        self._small = {found for digests in small.values() for found in digests}
+        contents = {name: small[name] + _large_blobs(tree) for name, tree in trees.items()}
+        return Stored(digest, size + len(manifest), contents)
+
+    def _cut(self, tree: Encoded, small: list[str]) -> Iterator[_Chunk]:
+        packs: dict[tuple[int, bool], _Chunk] = {}  # by width, and whether they are unchanged
+        packed: dict[str, Extent] = {}
+        for node, value in tree.arrays:
+            raw = value.raw if isinstance(value, _Copied) else tensors.bytes_of(value, node.form)
+            width, node.extents = tensors.width_of(value), []
+            if len(raw) >= SMALL_BYTES:
+                for chunk in _chunks(raw):
+                    node.extents.append(Extent("", 0, len(chunk)))
+                    yield _Chunk(chunk, width, node.extents[-1:])
+            elif len(raw):
+                data = tensors.in_main_memory(raw).data
+                small.append(digest := digest_of(data))
+                if digest not in packed:
+                    kind = width, digest in self._small
+                    pack = packs.setdefault(kind, _Chunk(bytearray(), width, []))
+                    packed[digest] = Extent("", len(pack.raw), len(data))
+                    pack.extents.append(packed[digest])
+                    pack.raw.extend(data)
+                    if len(pack.raw) >= CHUNK_BYTES:
+                        yield _closed(packs.pop(kind))
+                node.extents.append(packed[digest])
+        yield from map(_closed, packs.values())
+
+
+def unpack(blobs: Blobs, nodes: Sequence[Array]) -> list[Any]:
+    """New arrays with the stored bytes, every blob checked, for `tensors.complete`."""
+    arrays, wanted = [], dict[str, list[tuple[int, memoryview]]]()
+    for node in nodes:
+        array, raw = tensors.allocate(node.form, sum(extent.length for extent in node.extents))
+        arrays.append(array)
+        start = 0
+        for extent in node.extents:
+            out = raw.data[start : start + extent.length]
+            wanted.setdefault(extent.blob, []).append((extent.offset, out))
+            start += extent.length
+
+    def fill(digest: str) -> None:
+        offset, first = wanted[digest][0]
+        content = blobs.get(digest, into=None if offset else first)
+        for offset, out in wanted[digest]:
+            piece = np.frombuffer(content, np.uint8)[offset : offset + len(out)]
+            if len(piece) != len(out):
+                raise DamageError(f"{blobs.path(digest)} is shorter than its manifest says")
+            if out is not content:
+                np.copyto(np.frombuffer(out, np.uint8), piece)
+
+    workers.each(fill, wanted, alone=len(wanted) < 2)
+    return arrays
+
+
+def _large_blobs(tree: Encoded) -> list[str]:
+    large = (node for node, value in tree.arrays if tensors.size_of(value) >= SMALL_BYTES)
+    return [extent.blob for node in large for extent in node.extents]
+
+
+def _chunks(raw: Any) -> Iterator[Any]:
+    return (raw[start : start + CHUNK_BYTES] for start in range(0, len(raw), CHUNK_BYTES))
+
+
+def _closed(pack: _Chunk) -> _Chunk:
+    return pack._replace(raw=np.frombuffer(pack.raw, np.uint8))

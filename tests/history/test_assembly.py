@@ -1,0 +1,141 @@
+"""Checkpoints that need every rank's part."""
+
+import pytest
+
+import runstore
+from runstore.record import resume
+from tests.support import blob_of, flip, weights
+
+
+class Job:
+    def __init__(self, init, **arguments):
+        self.runs = [init(rank=rank, world_size=2, **arguments) for rank in (0, 1)]
+        self.states = [{}, {}]
+        for run, state in zip(self.runs, self.states, strict=True):
+            run.register(state=state)
+
+    def save(self, step, ranks=(0, 1), version=0, **options):
+        for rank in ranks:
+            self.states[rank].update(at=(step, version), w=weights([step, rank, version]))
+            self.runs[rank].checkpoint(step, all_ranks=True, **options)
+
+    def restore(self, order=(0, 1)):
+        return {self.runs[rank].restore() for rank in order}, {s.get("at") for s in self.states}
+
+    def finish(self):
+        for run in self.runs:
+            run.finish()
+
+
+@pytest.fixture
+def job(init):
+    return lambda **arguments: Job(init, **arguments)
+
+
+def steps(store):
+    return store.sql("select step from checkpoints")["step"].to_list()
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("landed", [0, 1])
+def test_it_is_whole_only_with_every_part_and_all_restore_the_same(job, settle, landed, order):
+    first = job()
+    first.save(1)
+    first.save(2, [landed])
+    first.finish()
+    assert steps(settle()) == [1]
+    second = job()
+    assert second.restore(order) == ({1}, {(1, 0)})
+    second.save(2, [1 - landed], version=1)
+    assert steps(settle()) == [1]
+    second.save(2, [landed], version=1)
+    assert second.restore(order) == ({2}, {(2, 1)})
+
+
+@pytest.mark.parametrize("landed", [0, 1])
+def test_parts_of_two_jobs_never_make_one_checkpoint(job, store, landed):
+    first = job()
+    first.save(1, [landed])
+    first.finish()
+    job().save(1, [1 - landed], version=1)
+    assert steps(store) == []
+
+
+@pytest.mark.parametrize("landed", [0, 1])
+def test_saving_a_step_again_replaces_it_only_when_whole(job, store, landed):
+    first = job()
+    first.save(1)
+    first.finish()
+    second = job()
+    second.restore()
+    second.save(1, [landed], version=1)
+    second.finish()
+    store.gc()
+    assert job().restore() == ({1}, {(1, 0)})
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_neither_keep_nor_gc_takes_the_parts_of_a_rank_that_is_ahead(job, store, root, ahead):
+    ranks = job(keep=runstore.Keep(last=2))
+    ranks.save(1)
+    for rank in (ahead, 1 - ahead):
+        for step in (2, 3):
+            ranks.save(step, [rank])
+            store.gc()
+    ranks.finish()
+    assert steps(store) == [2, 3]
+    on_disk = [blob_of(root, weights([n, rank, 0])).exists() for n in (1, 2, 3) for rank in (0, 1)]
+    assert on_disk == [False, False, True, True, True, True]
+
+
+def test_a_part_that_lands_after_rank_0_has_restored_does_not_count(job, init, store):
+    first = job()
+    first.save(1)
+    first.save(2, [0])
+    first.runs[0].finish()
+    lead = init(world_size=2, rank=0)
+    lead.register(state={})
+    real = lead._resumer._newest_sound
+    lead._resumer._newest_sound = lambda *found: (first.save(2, [1]), late(), real(*found))[-1]
+
+    def late():
+        assert steps(store) == [1]
+
+    assert lead.restore() == 1
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_damage_to_one_part_makes_all_fall_back(job, root, order):
+    first = job()
+    first.save(1)
+    first.save(2)
+    flip(blob_of(root, weights([2, 1, 0])), 100)
+    with pytest.warns(runstore.RunstoreWarning, match="falling back"):
+        assert first.restore(order) == ({1}, {(1, 0)})
+
+
+def test_damage_that_only_one_rank_can_see_stops_the_job_once(job, root, monkeypatch):
+    monkeypatch.setattr(resume, "CHECK_ALL_BYTES", 0)
+    first = job()
+    first.save(1)
+    first.save(2)
+    flip(blob_of(root, weights([2, 1, 0])), 100)
+    with pytest.raises(OSError, match="start the job again"):
+        first.restore()
+    first.finish()
+    assert job().restore() == ({1}, {(1, 0)})
+
+
+def test_another_world_size_is_refused(job, init):
+    first = job()
+    first.save(1)
+    first.finish()
+    run = init()
+    run.register(state={})
+    with pytest.raises(RuntimeError, match=r"in 2 parts.*world size is now 1"):
+        run.restore()
+
+
+def test_a_rank_whose_run_has_no_rank_0_is_told(init):
+    with pytest.warns(runstore.RunstoreWarning, match="pass world_size=1"):
+        init(rank=1, world_size=2).checkpoint(1)

@@ -1,0 +1,148 @@
+import math
+
+import pytest
+
+import runstore
+from runstore import Keep
+from tests.support import blob_files, blob_of, weights
+
+
+@pytest.fixture
+def train(init):
+    """A checkpoint for each score, at steps 10, 20 and so on."""
+
+    def with_scores(scores, **arguments):
+        run, state = init(**arguments), {}
+        run.register(state=state)
+        for step, score in enumerate(scores, start=run.restore() // 10 + 1):
+            state["w"] = weights(step)
+            run.log({"acc": score}, step * 10)
+            run.checkpoint(step * 10)
+        return run
+
+    return with_scores
+
+
+def kept(store):
+    return store.sql("select step from checkpoints where run_id = 'r'")["step"].to_list()
+
+
+@pytest.mark.parametrize(
+    ("keep", "expected"),
+    [
+        (None, [10, 20, 30, 40, 50, 60]),
+        (Keep(), [20, 60]),
+        (Keep(last=2, best=2), [20, 40, 50, 60]),
+        (Keep(last=0, best=0), [60]),
+        (Keep(best=0, every=30), [30, 60]),
+        (Keep(best=0, every=25), [30, 50, 60]),
+    ],
+)
+def test_disk_is_freed_while_training_runs(train, store, root, keep, expected):
+    train([0.1, 0.9, math.nan, 0.9, None, 0.2], keep=keep, maximize="acc")
+    assert kept(store) == expected
+    on_disk = [n * 10 for n in range(1, 7) if blob_of(root, weights(n)).exists()]
+    assert on_disk == expected
+    for step in expected:
+        loaded = store.run("r").checkpoint(step).load()
+        assert (loaded["state"]["w"] == weights(step // 10)).all()
+    assert store.gc(dry_run=True).files == 0
+
+
+def test_the_named_the_newest_and_the_highest_stay(init, store):
+    run = init(keep=Keep(last=0, best=0))
+    for step, name in ((1, "start"), (2, None), (9, None), (3, None), (4, None)):
+        run.checkpoint(step, name=name)
+    assert kept(store) == [1, 4, 9]
+
+
+def test_the_best_survives_a_restart(train, store):
+    train([0.3, 0.4], keep=Keep(), minimize="acc").finish()
+    train([0.5, 0.6], keep=Keep()).finish()
+    assert kept(store) == [10, 40]
+
+
+def test_a_score_that_comes_after_the_call_counts(init, store):
+    with init(keep=Keep(), maximize="acc") as run:
+        for step, acc in enumerate([0.5, 0.9, 0.1, 0.2]):
+            run.checkpoint(step)
+            run.log({"acc": acc}, step)
+    assert kept(store) == [1, 3]
+
+
+def test_a_borrowed_score_does_not_cost_the_best(init, store):
+    with init(keep=Keep(), maximize="acc") as run:
+        run.checkpoint(1, score=0.5)
+        run.log({"acc": 0.9}, 2)
+        run.checkpoint(3)
+        run.log({"acc": 0.1}, 3)
+    assert store.run("r").checkpoint("best").step == 1
+
+
+def test_an_objective_that_scores_nothing_warns_and_nothing_is_removed(train, store):
+    with pytest.warns(runstore.RunstoreWarning, match="removes nothing.*did you mean 'acc'"):
+        train([1, 2, 3], keep=Keep(), maximize="ac")
+    assert kept(store) == [10, 20, 30]
+
+
+def test_the_best_results_outlive_the_best_weights(train, settle):
+    train([0.9, 0.1], keep=Keep(best=0), maximize="acc")
+    stored = settle().run("r")
+    assert stored.results("best") == {"acc": 0.9}
+    with pytest.raises(KeyError, match=r"freed the best checkpoint.*step 10"):
+        stored.checkpoint("best")
+
+
+def test_a_checkpoint_that_was_freed_in_the_hand_says_so(train, store):
+    train([1]).finish()
+    held = store.run("r").checkpoint()
+    train([2], keep=Keep(best=0))
+    with pytest.raises(KeyError, match="Keep has freed it"):
+        held.load()
+
+
+def test_blobs_that_another_run_uses_stay_even_if_it_is_deleted(train, store):
+    train([1], id="other").finish()
+    store.delete("other")
+    train([1, 2], keep=Keep(best=0))
+    store.undelete("other")
+    assert (store.run("other").checkpoint().load()["state"]["w"] == weights(1)).all()
+
+
+def test_an_abandoned_tail_and_a_killed_save_are_freed_by_the_next_attempt(spawn, init, root):
+    process = spawn(id="r")
+    process("""
+        from tests.support import weights
+        run.register(state=(state := {}))
+        for step in (1, 2):
+            state["w"] = weights(step)
+            run.checkpoint(step, name=str(step))
+        run._recorder.hold("state").put(weights(3).tobytes())
+    """)
+    process.kill()
+    with init(keep=Keep()) as run:
+        run.register(state={})
+        run.restore(rewind_to=1)
+        run.checkpoint(1, name="1")
+    assert [blob_of(root, weights(n)) in blob_files(root) for n in (1, 2, 3)] == [
+        True,
+        False,
+        False,
+    ]
+
+
+def test_nothing_is_freed_while_some_run_cannot_be_read(train, store, root):
+    train([1], id="other").finish()
+    next(root.glob("runs/other/*.commit")).write_bytes(b"damaged")
+    with pytest.warns(runstore.RunstoreWarning, match=r"not freed.*other.*damaged"):
+        train([1, 2], keep=Keep(best=0)).finish()
+    assert blob_of(root, weights(1)).exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind"),
+    [({"last": -1}, ValueError), ({"every": 0}, ValueError), ({"best": "all"}, TypeError)],
+)
+def test_a_bad_count_is_named(arguments, kind):
+    with pytest.raises(kind, match=f"Keep's {next(iter(arguments))}"):
+        Keep(**arguments)

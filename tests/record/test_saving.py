@@ -1,0 +1,164 @@
+import errno
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import runstore
+from runstore.record import saving
+from runstore.storage import fs
+from tests.support import blob_files, blob_of, curve, python, weights
+
+
+def stored_bytes(root):
+    return sum(path.stat().st_size for path in blob_files(root))
+
+
+def steps(store):
+    return store.sql("select step from checkpoints")["step"].to_list()
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """Makes the writing of blobs wait for `go`, and then fail `failures` times."""
+    disk = SimpleNamespace(go=threading.Event(), failures=0, spare=0)
+    disk.go.set()
+
+    def place(path, *arguments, real=fs.place, **options):
+        if "blobs" in path.parts:
+            assert disk.go.wait(60)
+            disk.spare -= 1
+            if disk.failures and disk.spare < 0:
+                disk.failures -= 1
+                raise OSError(errno.ENOSPC, "No space left on device")
+        real(path, *arguments, **options)
+
+    monkeypatch.setattr(fs, "place", place)
+    monkeypatch.setattr(saving, "RETRY_DELAYS", (0.01,) * 3)
+    yield disk
+    disk.go.set()
+
+
+def test_what_has_not_changed_is_stored_once_within_and_across_runs(init, root):
+    base = weights(0)
+    state = {"base": base, "tied": base, "copy": base.copy(), "head": np.zeros(9)}
+    for run_id in "ab":
+        with init(id=run_id) as run:
+            run.register(state=state)
+            for step in range(3):
+                state["head"] += 1
+                run.checkpoint(step)
+    assert stored_bytes(root) < base.nbytes
+
+
+def test_small_frozen_tensors_are_not_stored_again_for_one_that_trains(run, root):
+    state = {f"frozen{n}": weights(n)[:50_000] for n in range(10)} | {"head": weights(10)[:9]}
+    run.register(state=state)
+    for step in range(10):
+        state["head"] += 1
+        run.checkpoint(step)
+    assert stored_bytes(root) < 2 * 2_000_000
+
+
+def test_loading_one_object_reads_no_other(run, store, root):
+    model, optimizer = {"w": weights(0), "b": np.ones(3)}, {"m": weights(1), "v": np.ones(4)}
+    run.register(model=model, optimizer=optimizer)
+    run.checkpoint(1)
+    blob_of(root, optimizer["m"]).unlink()
+    blob_of(root, optimizer["v"]).unlink()
+    store.run("r").checkpoint().load_into(model=(loaded := {}))
+    assert (loaded["w"] == model["w"]).all()
+    with pytest.raises(OSError, match="is missing"):
+        store.run("r").checkpoint().load()
+
+
+def test_a_background_save_holds_the_state_and_the_history_of_its_call(init, store, disk):
+    run = init()
+    state = {"a": weights(0), "t": torch.ones(2, 3).T, "list": [1], "empty": np.ones(0)}
+    run.register(state=state)
+    disk.go.clear()
+    run.log({"epoch": 1}, 1)
+    run.checkpoint(10, background=True)
+    state["a"] += 1
+    state["t"] += 1
+    state["list"].append(2)
+    run.log({"epoch": 2}, 2)
+    run.log({"loss": 0}, 11)
+    assert steps(store) == []
+    disk.go.set()
+    assert run.restore() == 10
+    assert (state["a"] == weights(0)).all()
+    assert (state["t"].sum(), state["list"]) == (6, [1])
+    run.log({"epoch": 3}, 2)
+    assert (curve("epoch"), curve("loss")) == ([(1, 1), (2, 3)], [])
+
+
+def test_one_save_is_in_flight_at_most(run, store, disk):
+    run.register(state=(state := {"a": weights(0)}))
+    disk.go.clear()
+    run.checkpoint(1, background=True)
+    state["a"] = weights(1)
+    second = threading.Thread(target=run.checkpoint, args=[2], kwargs={"background": True})
+    second.start()
+    second.join(0.3)
+    assert second.is_alive()
+    disk.go.set()
+    second.join()
+    run.flush()
+    for step in (1, 2):
+        assert (store.run("r").checkpoint(step).load()["state"]["a"] == weights(step - 1)).all()
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_passing_failure_is_retried(run, store, disk, background):
+    disk.failures = 3
+    run.checkpoint(1, background=background)
+    run.flush()
+    assert (steps(store), disk.failures) == ([1], 0)
+
+
+@pytest.mark.parametrize("call", ["checkpoint", "flush", "finish"])
+def test_a_background_failure_is_raised_once_by_the_next_call(run, store, disk, call):
+    disk.failures = 4
+    run.checkpoint(1, background=True)
+    with pytest.raises(OSError, match=r"checkpoint at step 1 has failed.*No space") as raised:
+        getattr(run, call)()
+    assert isinstance(raised.value, runstore.Error)
+    run.finish()
+    assert steps(store) == []
+    assert store.run("r").status == ("failed" if call == "finish" else "finished")
+
+
+def test_a_failed_save_gives_its_disk_back_and_harms_no_other(run, store, root, disk):
+    run.register(state=(state := {"a": weights(0)}))
+    run.checkpoint(1)
+    before = blob_files(root)
+    state.update({name: weights(name) for name in range(1, 9)})
+    disk.spare, disk.failures = 3, 1000
+    with pytest.raises(OSError, match="No space"):
+        run.checkpoint(2)
+    run.finish()
+    assert (blob_files(root), steps(store)) == (before, [1])
+
+
+def test_what_cannot_be_stored_is_refused_by_the_call_itself(run):
+    run.register(state=(state := {}))
+    state["f"] = len
+    with pytest.raises(TypeError, match=r"state\['f'\]"):
+        run.checkpoint(1, background=True)
+
+
+def test_a_script_that_ends_in_mid_save_completes_it(store):
+    result = python("""
+        import numpy as np, runstore
+        run = runstore.init(id="r", keep=runstore.Keep(), maximize="x", quiet=True)
+        run.register(state=(state := {}))
+        for step in (1, 2):
+            state["a"] = np.random.rand(5_000_000)
+            run.log({"x": step}, step)
+            run.checkpoint(step, background=True)
+    """)
+    assert (result.stderr, steps(store), store.run("r").status) == ("", [2], "finished")
+    assert store.gc().files == 0

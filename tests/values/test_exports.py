@@ -1,0 +1,92 @@
+import json
+import os
+from collections import deque, namedtuple
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+from torch import nn
+
+Moments = namedtuple("Moments", "mean variance")
+
+
+def tied():
+    net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), nn.Conv2d(2, 2, 2).bfloat16())
+    net[1].weight = net[0].weight
+    return net.to(memory_format=torch.channels_last)
+
+
+@pytest.fixture
+def saved(run, store):
+    net = tied()
+    optimizer = torch.optim.Adam(net.parameters())
+    net[0].weight.sum().backward()
+    optimizer.step()
+    extra = {"moments": Moments(np.arange(3.0), jnp.ones(2, jnp.bfloat16)), "path": Path("a")}
+    extra |= {"recent": deque([np.float32(1)]), "big": 2**100}
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])
+    run.register(model=net, optimizer=optimizer, scheduler=scheduler, extra=extra)
+    run.checkpoint(1)
+    return net, optimizer, store.run("r").checkpoint()
+
+
+@pytest.mark.parametrize(
+    ("name", "load"), [("m.pt", torch.load), ("new/m.safetensors", safetensors.torch.load_file)]
+)
+def test_one_object_loads_straight_into_a_model(saved, name, load):
+    net, _, checkpoint = saved
+    checkpoint.export(name, only="model")
+    (fresh := tied()).load_state_dict(load(name))
+    torch.testing.assert_close(fresh.state_dict(), net.state_dict(), rtol=0, atol=0)
+
+
+def test_a_whole_checkpoint_loads_with_torchs_defaults(saved):
+    _, optimizer, checkpoint = saved
+    checkpoint.export("all.pt")
+    loaded = torch.load("all.pt")
+    torch.testing.assert_close(loaded["optimizer"]["state"], optimizer.state_dict()["state"])
+    assert list(loaded["scheduler"]["milestones"].elements()) == [3]
+    mean, variance = loaded["extra"].pop("moments")
+    assert (mean.tolist(), variance.dtype) == ([0, 1, 2], torch.bfloat16)
+    assert loaded["extra"] == {"path": "a", "recent": [1.0], "big": 2**100}
+
+
+def test_safetensors_has_arrays_by_path_and_the_rest_as_metadata(saved):
+    saved[2].export("all.safetensors")
+    with safetensors.safe_open("all.safetensors", "pt") as file:
+        assert file.get_tensor("extra.moments.mean").tolist() == [0, 1, 2]
+        assert file.get_tensor("optimizer.state.0.step").shape == ()
+        assert json.loads(file.metadata()["runstore"])["optimizer.param_groups.0.lr"] == 1e-3
+    assert os.stat("all.safetensors").st_mode == os.stat("store/runstore.json").st_mode
+
+
+def test_numpy_state_exports_without_torch_tensors(run, store):
+    run.register(params={"w": np.arange(6.0).reshape(2, 3).T})
+    run.checkpoint()
+    store.run("r").checkpoint().export("p.safetensors")
+    assert safetensors.numpy.load_file("p.safetensors")["params.w"].tolist() == [
+        [0, 3],
+        [1, 4],
+        [2, 5],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("state", "arguments", "kind", "cause"),
+    [
+        ({}, ["out.npz"], ValueError, "end it in .pt or .safetensors"),
+        ({}, ["out.pt", "stat"], KeyError, "did you mean 'state'"),
+        ({"a.b": 1, "a": {"b": 2}}, ["out.safetensors"], ValueError, "both be named 'state.a.b'"),
+        ({"a": np.array(["x", "y"])}, ["out.safetensors"], TypeError, "cannot hold"),
+    ],
+)
+def test_a_refused_export_leaves_no_file(run, store, state, arguments, kind, cause):
+    run.register(state=state)
+    run.checkpoint()
+    with pytest.raises(kind, match=cause):
+        store.run("r").checkpoint().export(*arguments)
+    assert os.listdir() == ["store"]
