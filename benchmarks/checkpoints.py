@@ -101,21 +101,21 @@ def memory(objects: dict) -> None:
 
 
 def times(objects: dict) -> None:
-    names = ("torch.save + fsync", "blocking save", "pause", "torch.load", "restore")
+    names = ("torch.save + fsync", "blocking save", "first pause", "pause", "torch.load", "restore")
     timings: dict[str, list[float]] = {name: [] for name in names}
-    with opened(objects) as (run, _, file):
-        for step in range(0, 2 * REPEATS, 2):  # every array changes before each save
-            train(objects["optimizer"])
-            file.unlink(missing_ok=True)
+    for _ in range(REPEATS):  # each time into an empty folder, so that nothing is deduplicated
+        with opened(objects) as (run, _, file):
             timings["torch.save + fsync"].append(seconds(torch_save, objects, file))
-            timings["blocking save"].append(seconds(run.checkpoint, step))
             timings["torch.load"].append(seconds(torch_load, objects, file))
+            state_bytes = file.stat().st_size
+        with opened(objects) as (run, _, _):
+            timings["blocking save"].append(seconds(run.checkpoint, 1))
             timings["restore"].append(seconds(run.restore))
-            train(objects["optimizer"])
-            timings["pause"].append(seconds(run.checkpoint, step + 1, background=True))
-            run.flush()
-        print(f"state: {file.stat().st_size / 1e6:.0f} MB")
-    timings["first pause"] = timings["pause"][:1]
+        with opened(objects) as (run, _, _):
+            for name in ("first pause", "pause"):
+                timings[name].append(seconds(run.checkpoint, background=True))
+                run.flush()
+    print(f"state: {state_bytes / 1e6:.0f} MB")
     medians = {name: statistics.median(found) for name, found in timings.items()}
     for name, median in medians.items():
         base = "torch.load" if name in ("torch.load", "restore") else "torch.save + fsync"

@@ -14,7 +14,7 @@ import zstandard
 WIDTHS = (1, 2, 4, 8)
 
 _LENGTH = Struct("<I")
-_BLOCK = 1 << 17  # elements that are moved at a time, so that the work stays in the cache
+_BLOCK = 1 << 18  # elements that are moved at a time, so that the work stays in the cache
 _SAMPLE = 1 << 12  # bytes at each of eight places, which show whether a plane is worth a try
 _WORTHWHILE = 0.95
 # As little search for matches as zstd allows. It still finds runs, such as zeros.
@@ -25,16 +25,14 @@ _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
 
 def encode(data: Any, width: int) -> Iterator[bytes | memoryview]:
     """The pieces of the stored form. Each is valid only until the next is asked for."""
-    items = np.frombuffer(data, f"<u{width}")
-    plane, shifted = np.empty(len(items), np.uint8), np.empty_like(items[:_BLOCK])
+    raw = np.frombuffer(data, np.uint8)
+    plane = np.empty(len(raw) // width, np.uint8)
     compress = zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY).compress
     yield bytes([width])
     for byte in range(width):
-        for start in range(0, len(items), _BLOCK):
-            block = items[start : start + _BLOCK]
-            if byte:
-                block = np.right_shift(block, 8 * byte, out=shifted[: len(block)])
-            plane[start : start + _BLOCK] = block  # keeps the lowest byte
+        # Narrowing keeps the lowest byte, and is several times faster than a strided copy.
+        plane[:-1] = raw[byte : byte - width].view(f"<u{width}")
+        plane[-1:] = raw[byte - width :][:1]
         stored: bytes | memoryview = plane.data
         places = range(0, len(plane), max(len(plane) // 8, _SAMPLE))
         sample = b"".join(stored[start : start + _SAMPLE] for start in places)
@@ -59,15 +57,25 @@ def decode(payload: memoryview, out: memoryview) -> bool:
         if plane is None or position > len(payload):
             return False
         planes.append(np.frombuffer(plane, np.uint8))
-    wide = np.empty_like(items[:_BLOCK])
     for start in range(0, len(items), _BLOCK):
-        block = items[start : start + _BLOCK]
-        block[:] = planes[-1][start : start + _BLOCK]
-        for lower in planes[-2::-1] if width > 1 else ():
-            block <<= 8
-            wide[: len(block)] = lower[start : start + _BLOCK]
-            block |= wide[: len(block)]
+        pieces = [plane[start : start + _BLOCK] for plane in planes]
+        _join(pieces, items[start : start + _BLOCK])
     return position == len(payload)
+
+
+def _join(planes: list[Any], out: Any) -> None:
+    """Halves first, because narrow numbers are quicker to move."""
+    if len(planes) == 1:
+        out[:] = planes[0]
+        return
+    half = len(planes) // 2
+    low, high = planes[0], planes[-1]
+    if half > 1:
+        low, high = np.empty((2, len(out)), f"<u{half}")
+        _join(planes[:half], low)
+        _join(planes[half:], high)
+    np.multiply(high, out.dtype.type(1 << 8 * half), out=out, dtype=out.dtype.type)
+    out |= low
 
 
 def unzstd(frame: memoryview, length: int) -> bytes | None:

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-# Each has at most three chunks in memory. More threads than cores hide the waits for fsync.
-THREADS = 4
+# Each has up to 40 MB in memory. More threads than cores hide the waits for fsync.
+THREADS = 6
 
 _Item = TypeVar("_Item")
 

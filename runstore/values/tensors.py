@@ -11,6 +11,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from runstore.errors import DamageError, MismatchError, UnsupportedError, type_name
+from runstore.storage import host
 from runstore.storage.planes import WIDTHS
 
 Library = Literal["numpy", "numpy-scalar", "torch", "jax", "jax-weak"]
@@ -125,6 +126,7 @@ def allocate(form: Form, size: int) -> tuple[Any, RawBytes]:
         return array, array.reshape(-1).view(np.uint8) if size else np.empty(0, np.uint8)
     order = form.order or range(len(form.shape))
     tensor = import_torch().empty([form.shape[axis] for axis in order], dtype=dtype, device="cpu")
+    host.will_fill(tensor.data_ptr(), size)
     if form.order:
         tensor = tensor.permute([form.order.index(axis) for axis in range(len(form.shape))])
     return tensor, bytes_of(tensor, form)
