@@ -10,26 +10,56 @@ from runstore.errors import Error, RunstoreWarning
 from runstore.history.checkpoints import Checkpoint
 from runstore.history.retention import Keep
 from runstore.record.cycling import cycle
-from runstore.record.opening import init
+from runstore.record.opening import init, prepare
 from runstore.record.run import Run
-from runstore.values.histogram import Histogram
 
 if TYPE_CHECKING:
     from runstore.query.store import Store
+    from runstore.values.animation import Animation
+    from runstore.values.array import Arrays
+    from runstore.values.audio import Audio
+    from runstore.values.geometry import Mesh, PointCloud
+    from runstore.values.histogram import Histogram
+    from runstore.values.image import Image
+    from runstore.values.table import Table
+    from runstore.values.tensor_stats import Stats
 
 __version__ = "0.1.0"
 __all__ = [
+    "Animation",
+    "Arrays",
+    "Audio",
     "Checkpoint",
     "Error",
     "Histogram",
+    "Image",
     "Keep",
+    "Mesh",
+    "PointCloud",
     "Run",
     "RunstoreWarning",
+    "Stats",
     "Store",
+    "Table",
     "cycle",
     "init",
     "open",
+    "prepare",
 ]
+
+# Loaded on demand, because they need NumPy, PIL, DuckDB or Polars.
+_HOMES = {
+    "Animation": "values.animation",
+    "Arrays": "values.array",
+    "Audio": "values.audio",
+    "Histogram": "values.histogram",
+    "Image": "values.image",
+    "Mesh": "values.geometry",
+    "PointCloud": "values.geometry",
+    "Stats": "values.tensor_stats",
+    "Store": "query.store",
+    "Table": "values.table",
+}
 
 
 def open(path: str | _os.PathLike[str] | None = None) -> "Store":
@@ -43,8 +73,12 @@ def open(path: str | _os.PathLike[str] | None = None) -> "Store":
 
 
 def __getattr__(name: str) -> object:
-    if name == "Store":  # on demand, because it loads DuckDB and Polars
-        from runstore.query.store import Store
+    from importlib import import_module
 
-        return Store
-    raise AttributeError(f"module 'runstore' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'runstore' has no attribute {name!r}")
+    return getattr(import_module(f"runstore.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

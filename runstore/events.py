@@ -1,8 +1,8 @@
 """The events that make up a run's history, and their MessagePack and JSON forms.
 
 An event with a `key` and a `step` is a *record*, and so is each number of a `Metrics` event.
-An event without a `key` *steers* history. Both rules hold for types that this version does
-not know, which is what lets it compact them.
+An event without a `key` *steers* history, and one with a key and no step is a *note*. These rules
+hold for types that this version does not know, which is what lets it compact them.
 """
 
 import json
@@ -75,7 +75,7 @@ class Started(Event, frozen=True, tag="started"):
 
     `seen` says how far each attached log had got. `fences` names an attempt that was presumed
     dead, and the point from which anything that it still writes is superseded. `world_size` is
-    null for a rank that was not told it.
+    null for a rank that was not told it. A `queued` attempt only prepares the run for its job.
     """
 
     run_id: str
@@ -86,6 +86,7 @@ class Started(Event, frozen=True, tag="started"):
     attached: bool = False
     seen: tuple[Position, ...] = ()
     fences: Position | None = None
+    queued: bool = False
 
 
 class Described(Event, frozen=True, tag="described"):
@@ -99,9 +100,53 @@ class Described(Event, frozen=True, tag="described"):
 
 
 class Configured(Event, frozen=True, tag="configured"):
-    """Values to merge into the config, nested dicts key by key."""
+    """Values to merge into the config, nested dicts key by key.
+
+    Of those that are `initial`, given to init(), only the ones count that differ from what this
+    rank gave before. So starting a script again does not undo its later updates.
+    """
 
     values: dict[str, Any]
+    initial: bool = False
+
+
+class Launched(Event, frozen=True, tag="launched"):
+    """How the attempt's process was started."""
+
+    command: tuple[str, ...]
+    directory: str
+    python: str
+    platform: str
+    slurm_job: str | None = None
+
+
+class Inspected(Event, frozen=True, tag="inspected"):
+    """The attempt's code and hardware. `details` and each of `source` is a MessagePack blob."""
+
+    details: Digest
+    source: tuple[Digest, ...] = ()
+    gpus: tuple[str, ...] = ()
+    git_commit: str | None = None
+    git_branch: str | None = None
+    git_remote: str | None = None
+    git_dirty: bool | None = None
+
+
+class Console(Event, frozen=True, tag="console"):
+    """A line of output, with the key "stdout" or "stderr", or a record of logging, with "log"."""
+
+    key: str
+    text: str
+    level: str | None = None
+    logger: str | None = None
+
+
+class System(Event, frozen=True, tag="system"):
+    """Readings of the process and its machine. Those that were asked for have a `label`."""
+
+    key: str
+    values: dict[str, float]
+    label: str | None = None
 
 
 class Checkpointed(Event, frozen=True, tag="checkpointed"):
@@ -109,7 +154,7 @@ class Checkpointed(Event, frozen=True, tag="checkpointed"):
 
     `mark` is the first sequence number after the checkpoint() call. `nearby_score` is the
     objective's value in the log() call just before, if that was at another step. `ranks` is how
-    many parts make it whole. `beside` has, by rank, the newest attempt that was seen to be open.
+    many parts make it whole. `beside` has, by rank, the newest attempt that the writer knew of.
     """
 
     step: int
@@ -175,6 +220,7 @@ class Ended(Event, frozen=True, tag="ended"):
     status: Ending
     exit_code: int | None = None
     error: str | None = None
+    traceback: str | None = None
 
 
 EVENTS: dict[str, type[Event]] = {

@@ -27,6 +27,7 @@ def root(tmp_path, monkeypatch):
         monkeypatch.delenv(variable, raising=False)
     yield path
     for run in list(exits._open):
+        run._watcher.stop()
         if writer := getattr(run._recorder, "_writer", None):
             writer.close("the test is over")
         exits.release(run)
@@ -34,7 +35,9 @@ def root(tmp_path, monkeypatch):
 
 @pytest.fixture
 def init():
-    return lambda **arguments: runstore.init(**{"id": "r", "quiet": True, **arguments})
+    return lambda **arguments: runstore.init(
+        **{"id": "r", "quiet": True, "capture": False, **arguments}
+    )
 
 
 @pytest.fixture

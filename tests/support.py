@@ -60,7 +60,10 @@ class Remote:
         return self.result()
 
     def init(self, **arguments):
-        self("run = runstore.init(quiet=True, **arguments)", arguments=arguments)
+        self(
+            "run = runstore.init(quiet=True, **arguments)",
+            arguments={"capture": False, **arguments},
+        )
         return self
 
     def kill(self):

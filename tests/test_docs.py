@@ -29,7 +29,8 @@ def test_the_schemas_are_current():
 
 def test_what_is_stored_follows_the_schemas(init, store, root):
     Path("notes.txt").write_text("n")
-    with init(name="n", config={"a": 1}, maximize="x") as run:
+    with init(name="n", config={"a": 1}, maximize="x", capture=True) as run:
+        print("a line")
         run.log({"x": 1, "t": "text", "i": Image.new("L", (1, 1))})
         run.checkpoint()
         run.restore()
@@ -79,7 +80,7 @@ def test_every_view_and_command_is_documented(store):
 
 
 def test_the_public_names():
-    names = ["Checkpoint", "Error", "Histogram", "Keep", "Run", "RunstoreWarning", "Store"]
-    names += ["cycle", "init", "open"]
+    names = "Animation Arrays Audio Checkpoint Error Histogram Image Keep Mesh PointCloud Run"
+    names = f"{names} RunstoreWarning Stats Store Table cycle init open prepare".split()
     assert runstore.__all__ == names
     assert all(getattr(runstore, name).__doc__ for name in names)

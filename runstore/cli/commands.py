@@ -7,7 +7,7 @@ import typer
 
 import runstore
 from runstore.cli import checkpoints
-from runstore.cli.options import FormatOption, RunArgument, StoreOption
+from runstore.cli.options import FolderArgument, FormatOption, RunArgument, StoreOption
 from runstore.cli.tables import Format, print_table
 
 app = typer.Typer(
@@ -76,6 +76,46 @@ def compact(store: StoreOption = None) -> None:
     """Move every run's log into Parquet. Safe while runs are being written."""
     moved = runstore.open(store).compact()
     print(f"Compacted {moved:,} event{'' if moved == 1 else 's'}.")
+
+
+@app.command()
+def edit(
+    run: RunArgument,
+    name: Annotated[str | None, typer.Option(help="The new name.")] = None,
+    tag: Annotated[list[str] | None, typer.Option(help="Adds a tag. Repeatable.")] = None,
+    untag: Annotated[list[str] | None, typer.Option(help="Removes a tag. Repeatable.")] = None,
+    group: Annotated[str | None, typer.Option(help="The new group.")] = None,
+    notes: Annotated[str | None, typer.Option(help="The new notes.")] = None,
+    store: StoreOption = None,
+) -> None:
+    """Change a run's name, tags, group or notes."""
+    if all(given is None for given in (name, tag, untag, group, notes)):
+        raise typer.BadParameter("give --name, --tag, --untag, --group or --notes")
+    stored, tags = runstore.open(store).run(run), None
+    if tag or untag:
+        tags = [each for each in (*stored.tags, *(tag or ())) if each not in (untag or ())]
+    stored.edit(name=name, tags=tags, group=group, notes=notes)
+
+
+@app.command()
+def export(run: RunArgument, folder: FolderArgument, store: StoreOption = None) -> None:
+    """Write a run's config, logs, results, media and source as ordinary files."""
+    runstore.open(store).run(run).export(folder)
+    print(f"Exported run {run} to {folder}.")
+
+
+@app.command()
+def source(
+    run: RunArgument,
+    folder: FolderArgument,
+    attempt: Annotated[
+        int | None, typer.Option(help="[default: as it was submitted, else the latest]")
+    ] = None,
+    store: StoreOption = None,
+) -> None:
+    """Write out a run's source snapshot, over any files of the same names."""
+    runstore.open(store).run(run).export_source(folder, attempt)
+    print(f"Wrote the source of run {run} to {folder}.")
 
 
 @app.command()

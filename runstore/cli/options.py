@@ -7,6 +7,7 @@ import typer
 from runstore.cli.tables import Format
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
+FolderArgument = Annotated[str, typer.Argument(metavar="DIR", help="Where to write.")]
 StoreOption = Annotated[
     str | None,
     typer.Option(

@@ -4,12 +4,14 @@ Rank 0's part leads. Ranks never wait for each other, so which other parts belon
 out here, from the logs alone: every reader, and so every rank, comes to the same result.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from runstore.events import Checkpointed, Dropped, Position
-from runstore.history.journal import Journal
+from runstore.history.journal import Attempt, Journal
 from runstore.history.rules import checkpoint_cut
+from runstore.storage.layout import Log
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +39,62 @@ class Assembled:
         return self.parts[0]
 
 
+class Jobs:
+    """Which attempts of different ranks ran together. Job n is rank 0's n-th attempt."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._attempts: dict[int, list[Attempt]] = {}
+        for attempt in journal.trainings:
+            self._attempts.setdefault(attempt.log.rank, []).append(attempt)
+        self._numbers = {r: [a.log.attempt for a in own] for r, own in self._attempts.items()}
+        # A rank that starts again is in a later job than before, and in any that it has seen.
+        self._least: dict[Log, int] = {}
+        for own in self._attempts.values():
+            job = 0
+            for attempt in own:
+                job = self._least[attempt.log] = job + 1
+                saves = (e for _, e in attempt.steering if isinstance(e, Checkpointed))
+                job = max([job, *(self._seen(0, event) for event in saves)])
+
+    def is_one(self, lead: SavedPart, part: SavedPart) -> bool:
+        led, job = self._count(0, lead.at.attempt), self._job_of(part)
+        own, seen = self._count(part.rank, part.at.attempt), self._seen(part.rank, lead.event)
+        if seen > own or self._seen(0, part.event) > led:
+            return False  # one of them had been started again when the other saved
+        return job == led or (job > led and seen == own)
+
+    def may_be_led(self, part: SavedPart) -> bool:
+        """Whether rank 0 may yet save a lead for it."""
+        leads = self._attempts.get(0, [])
+        goes_on = bool(leads) and not leads[-1].ended
+        return self._job_of(part) >= len(leads) + (not goes_on)
+
+    def may_join(self, rank: int, lead: SavedPart) -> bool:
+        """Whether the rank may yet save a part for it."""
+        if not (own := self._attempts.get(rank)) or not own[-1].ended:
+            return True
+        return self._least[own[-1].log] < self._count(0, lead.at.attempt)
+
+    def _job_of(self, part: SavedPart) -> int:
+        return max(self._least.get(Log(part.rank, part.at.attempt), 0), self._seen(0, part.event))
+
+    def _seen(self, rank: int, event: Checkpointed) -> int:
+        return self._count(rank, event.beside[rank]) if rank < len(event.beside) else 0
+
+    def _count(self, rank: int, attempt: int) -> int:
+        """How many attempts of its own the rank had by that number."""
+        return bisect_right(self._numbers.get(rank, []), attempt)
+
+
 class Assembly:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._saves: dict[int, list[SavedPart | int]] = {}  # by rank: parts, and cuts at steps
         self._cut: set[SavedPart] = set()
         self._dropped: dict[Position, bool] = {}  # and whether it is void
+        self._jobs = Jobs(journal)
         self._open: list[SavedPart] = []  # may yet join a checkpoint that rank 0 is to save
-        self.pending: list[SavedPart] = []  # leads that wait for other ranks
+        self.pending: dict[SavedPart, dict[int, SavedPart]] = {}  # not whole: the parts by lead
         self.parts: list[SavedPart] = []  # all that were ever saved
         for rank in journal.ranks:
             self._read(rank)
@@ -54,7 +104,13 @@ class Assembly:
     def needed(self) -> list[SavedPart]:
         """The parts whose state can still be asked for."""
         kept = (p for found in self.whole if not found.dropped for p in found.parts.values())
-        return [*kept, *self.pending, *self._open]
+        waiting = (
+            part
+            for lead, parts in self.pending.items()
+            if all(r in parts or self._jobs.may_join(r, lead) for r in range(lead.event.ranks))
+            for part in parts.values()
+        )
+        return [*kept, *waiting, *self._open]
 
     def _read(self, rank: int) -> None:
         saves = self._saves[rank] = []
@@ -95,7 +151,7 @@ class Assembly:
                 if event.ranks > 1 and save not in self._cut:
                     self.pending.clear()  # every rank has gone past them
             elif save not in self._cut:
-                self.pending.append(save)
+                self.pending[save] = members[save]
         return [found for step in sorted(by_step) for found in by_step[step]]
 
     def _of(self, rank: int, cut: bool) -> list[SavedPart]:
@@ -104,34 +160,32 @@ class Assembly:
 
     def _pairs(self, rank: int, cut: bool) -> Iterator[tuple[SavedPart, SavedPart]]:
         """Each lead with the rank's part for it. Both ranks save in the same order."""
-        parts, floor = self._of(rank, cut), 0
+        parts = self._of(rank, cut)
         places: dict[int, list[int]] = {}
         for index, part in enumerate(parts):
             places.setdefault(part.event.step, []).append(index)
+        floors: dict[int, int] = {}  # by rank 0's attempt: the first part that is still free
         for lead in self._of(0, cut):
+            needs_all = lead.event.ranks > 1
             found = [
                 index
                 for index in places.get(lead.event.step, ())
-                if index >= floor and self._are_of_one_job(lead, parts[index])
+                if index >= floors.get(lead.at.attempt, 0)
+                and (parts[index].event.ranks == lead.event.ranks or not needs_all)
+                and self._jobs.is_one(lead, parts[index])
             ]
-            if found:
-                floor = found[0]
-                in_a_row = [parts[i] for n, i in enumerate(found) if i == floor + n]
+            if found and needs_all:  # one to one, or saving a step twice could mix two states
+                floors[lead.at.attempt] = found[0] + 1
+                yield lead, parts[found[0]]
+            elif found:
+                floors[lead.at.attempt] = found[0]
+                in_a_row = [parts[i] for n, i in enumerate(found) if i == found[0] + n]
                 namesakes = [part for part in in_a_row if part.event.name == lead.event.name]
                 yield lead, (namesakes or in_a_row)[-1]
         if not cut:
-            self._open += parts[floor:]
-
-    def _are_of_one_job(self, lead: SavedPart, part: SavedPart) -> bool:
-        return not (self._outlived(lead, part) or self._outlived(part, lead))
-
-    def _outlived(self, old: SavedPart, new: SavedPart) -> bool:
-        """Whether the rank that saved `old` had been started again when `new` was saved."""
-        seen = new.event.beside[old.rank] if old.rank < len(new.event.beside) else 0
-        return seen > old.at.attempt and any(
-            old.at.attempt < attempt.log.attempt <= seen and not attempt.attached
-            for attempt in self._journal.of_rank(old.rank)
-        )
+            newest = self._journal.newest(0)
+            free = parts[floors.get(newest.log.attempt, 0) :] if newest else parts
+            self._open += filter(self._jobs.may_be_led, free)
 
 
 def _add(by_step: dict[int, list[Assembled]], named: dict[str, Assembled], new: Assembled) -> None:

@@ -166,7 +166,11 @@ class Catalog:
         if which == "best":
             if (best := self.best()) in self.all:
                 return best
-            raise NotFoundError(f"Keep has freed the best checkpoint of {run}, at step {best.step}")
+            left = next((checkpoint for checkpoint in self.ranked if checkpoint in self.all), None)
+            raise NotFoundError(
+                f"Keep has freed the best checkpoint of {run}, at step {best.step}"
+                + (f"; the best that is left is at step {left.step}" if left else "")
+            )
         for checkpoint in reversed(self.all):
             if which in (checkpoint.name, checkpoint.step):
                 return checkpoint

@@ -156,8 +156,9 @@ def _remove_what_is_archived(snapshot: Snapshot) -> None:
     damaged = {damage.file for damage in commit.damage}
     for cursor in commit.cursors:
         over = cursor == snapshot.cursors.get(cursor.log) and snapshot.is_over(cursor.log)
-        for name, (log, _) in listing.pins.items():
-            if over and log == cursor.log:
+        for name, pin in listing.pins.items():
+            # A checkpoint's stays, and tells the next attempt what to free.
+            if over and pin == (cursor.log, "values"):
                 fs.remove(folder / name)
         for first in listing.segments.get(cursor.log, ()):
             if first < cursor.segment or (first == cursor.segment and over):

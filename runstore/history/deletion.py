@@ -58,11 +58,15 @@ def purge(root: Path, run_id: str) -> list[int]:
         if not (doomed := purgeable(root, found)):
             return []
         if found.decide(found.current, deleted=not found.current, purge=tuple(doomed)):
-            paths = [path for g in doomed for path in found.contents.paths_of(g)]
-            sizes = list(map(fs.size_of, paths))
-            for path in paths:
-                fs.remove(path)
+            sizes = sizes_of(found, doomed)
+            for path in (path for g in doomed for path in found.contents.paths_of(g)):
+                fs.remove_tree(path)
             return sizes
+
+
+def sizes_of(found: Generations, generations: list[int]) -> list[int]:
+    paths = (path for generation in generations for path in found.contents.paths_of(generation))
+    return [fs.size_of(f) for path in paths for f in (path, *path.rglob("*")) if not f.is_dir()]
 
 
 def run_ids(root: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """`gc`: removing deleted runs, and the blobs that nothing needs."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,7 +8,8 @@ from runstore.errors import StorageError, storage_errors, warn
 from runstore.history import deletion
 from runstore.history.compaction import GRACE
 from runstore.history.fate import Generations
-from runstore.history.references import References
+from runstore.history.reader import RunReader
+from runstore.history.references import References, dead_pins
 from runstore.storage import fs, layout, trash
 from runstore.storage.blobs import Blobs
 
@@ -29,9 +31,10 @@ def collect(root: Path, dry_run: bool) -> Collected:
                 found = Generations.of(layout.run_folder(root, run_id))
                 generations = deletion.purgeable(root, found)
                 doomed.update((run_id, generation) for generation in generations)
-                own = [fs.size_of(p) for g in generations for p in found.contents.paths_of(g)]
+                own = deletion.sizes_of(found, generations)
             else:
                 own = deletion.purge(root, run_id)
+                _remove_dead_pins(root, run_id)
             runs += [run_id] * bool(own)
             sizes += own
         for area in layout.AREAS:
@@ -42,6 +45,15 @@ def collect(root: Path, dry_run: bool) -> Collected:
                 what = "checkpoints" if area == "state" else "logged values"
                 warn(f"no blob of {what} is removed, since not all runs can be read: {error}")
     return Collected(tuple(runs), len(sizes), sum(sizes))
+
+
+def _remove_dead_pins(root: Path, run_id: str) -> None:
+    found = Generations.of(layout.run_folder(root, run_id))
+    if found.contents.listing(found.current).pins:
+        with suppress(StorageError):  # which the sweep reports
+            if run := RunReader(root, run_id, steering_only=True).read():
+                for pin in dead_pins(run):
+                    fs.remove(pin)
 
 
 def _sweep(blobs: Blobs, references: References, dry_run: bool) -> list[int]:

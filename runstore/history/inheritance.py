@@ -38,7 +38,7 @@ def inherit(
     steering = sorted(_steering(child, parent, checkpoint, numbering))
     made: list[Part] = []
     try:
-        for table, rows, late in results.left_by(parent, checkpoint):
+        for table, rows, late in results.left_by(parent, results.Moment.of(checkpoint)):
             if len(own := numbering.renumbered(rows.take(~late))):
                 if table == "values":
                     _adopt_values(own, parent, holds["values"])

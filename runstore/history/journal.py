@@ -5,10 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runstore import events
-from runstore.events import Configured, Described, Ended, Event, Forked, Objective, Saved, Started
+from runstore.events import (
+    Configured,
+    Described,
+    Ended,
+    Event,
+    Forked,
+    Inspected,
+    Launched,
+    Objective,
+    Saved,
+    Started,
+)
 from runstore.history.commit import Entry
 from runstore.storage.layout import Log
-from runstore.values.config import merged
+from runstore.values.config import merged, news
 
 INHERITED = 0  # the attempt under which a fork holds what it took from its parent
 
@@ -18,6 +29,8 @@ class Attempt:
     log: Log
     started: Started | None = None  # None only if both copies of the event are damaged
     ended: Ended | None = None
+    launched: Launched | None = None
+    inspected: Inspected | None = None
     config: dict[str, Any] = field(default_factory=dict)  # what this attempt set
     fence: int | None = None  # the first seq that came too late to count
     steering: list[tuple[int, Event]] = field(default_factory=list)  # with their seqs
@@ -26,9 +39,17 @@ class Attempt:
     def attached(self) -> bool:
         return self.started is not None and self.started.attached
 
+    @property
+    def queued(self) -> bool:
+        return self.started is not None and self.started.queued
+
 
 class Journal:
-    def __init__(self, logs: Iterable[Log], entries: Iterable[Entry]) -> None:
+    def __init__(
+        self, logs: Iterable[Log], entries: Iterable[Entry], earlier: "Journal | None" = None
+    ) -> None:
+        """What an `earlier` journal has decoded is not decoded again."""
+        known = earlier._decoded if earlier else {}
         self.attempts = {log: Attempt(log) for log in sorted(logs)}
         self.run_id = self.project = ""
         self.name: str | None = None
@@ -37,10 +58,16 @@ class Journal:
         self.tags: tuple[str, ...] = ()
         self.objective: Objective | None = None
         self.config: dict[str, Any] = {}
+        self.given: dict[int, dict[str, Any]] = {}  # by rank: all that was passed to init()
+        self._labelled: dict[str, tuple[int, bool]] = {}  # when, and whether from beside
         self.files: dict[str, tuple[Log, Saved]] = {}
         self.forked: Forked | None = None
 
-        every = [(entry, events.decode(entry.body)) for entry in sorted(entries)]
+        every = [
+            (entry, known[entry.body] if entry.body in known else events.decode(entry.body))
+            for entry in sorted(entries)
+        ]
+        self._decoded: dict[bytes, Event | None] = {entry.body: event for entry, event in every}
         self.unknown = [entry for entry, event in every if event is None]  # of later versions
         decoded = [(entry, event) for entry, event in every if event]
         for entry, event in decoded:
@@ -59,8 +86,12 @@ class Journal:
 
     def newest(self, rank: int) -> Attempt | None:
         """The rank's latest attempt that is not merely attached."""
-        opened = (a for a in reversed(self.opened) if a.log.rank == rank)
-        return next((attempt for attempt in opened if not attempt.attached), None)
+        return next((a for a in reversed(self.trainings) if a.log.rank == rank), None)
+
+    @property
+    def trainings(self) -> list[Attempt]:
+        """The attempts that are the run's own: not inherited, and not merely attached."""
+        return [attempt for attempt in self.opened if not attempt.attached]
 
     @property
     def opened(self) -> list[Attempt]:
@@ -82,10 +113,24 @@ class Journal:
                 attempt.ended = event
             case Configured():
                 attempt.config = merged(attempt.config, event.values)
-                self.config = merged(self.config, event.values)
+                values, given = event.values, self.given.get(attempt.log.rank, {})
+                if event.initial:
+                    values, self.given[attempt.log.rank] = (
+                        news(given, values),
+                        merged(given, values),
+                    )
+                self.config = merged(self.config, values)
+            case Launched():
+                attempt.launched = event
+            case Inspected():
+                attempt.inspected = event
             case Saved():
                 self.files[event.path] = attempt.log, event
             case Described():
                 for label in ("name", "group", "notes", "tags", "objective"):
-                    if getattr(event, label) is not None:
+                    # Logs that run side by side have only the clock to order them.
+                    then, from_beside = self._labelled.get(label, (0, False))
+                    is_stale = (attempt.attached or from_beside) and event.time < then
+                    if getattr(event, label) is not None and not is_stale:
                         setattr(self, label, getattr(event, label))
+                        self._labelled[label] = event.time, attempt.attached

@@ -42,7 +42,7 @@ class Source:
         """Rank 0's objects by name, with their shards joined."""
         names = self._names(self._lead)
         if only is not None and only not in names:
-            raise not_found(f"{self._label} holds {', '.join(names) or 'nothing'}", only, names)
+            raise not_found(f"{self._label} has no {only!r}, only {names}", only, names)
         wanted = names if only is None else [only]
         return {name: self._lead.load(name, peers=self._every) for name in wanted}
 
@@ -57,7 +57,10 @@ class Source:
             source = mine if mine and name in mine.names else self._lead
             if name not in source.names:
                 saved = ", ".join(self._names(source)) or "nothing"
-                raise MismatchError(f"{self._label} has no state for {name!r}: it holds {saved}")
+                raise MismatchError(
+                    f"{self._label} has no state for {name!r}: it holds {saved}. To add an "
+                    "object to a run, register it this once after restore()."
+                )
             stored = source.load(name, state.capture(target), meshes, self._every)
             read.states[name] = stored, source is mine
         if mine:

@@ -78,7 +78,7 @@ class RunReader:
         pulses: dict[Log, Pulse] = {}
         while True:
             heartbeats, whole = self._read_logs(progress, listing, pulses, limit)
-            progress.journal = progress.journal or _journal_of(progress)
+            progress.journal = progress.journal or _journal_of(progress, self._snapshot)
             found = _pulses(progress.journal, heartbeats, pulses)
             # A writer may log, and even finish, between that read and the test of its pulse.
             # So what it left is known only from a read that starts after it was seen gone.
@@ -194,9 +194,11 @@ def _read_from(path: Path, offset: int, progress: _Progress) -> tuple[bytes, flo
         return file.readall(), os.fstat(file.fileno()).st_mtime
 
 
-def _journal_of(progress: _Progress) -> Journal:
+def _journal_of(progress: _Progress, earlier: Snapshot | None) -> Journal:
     fresh = [entry for batch in progress.batches for entry in batch.steering]
-    return Journal(progress.cursors, [*progress.commit.steering, *fresh])
+    return Journal(
+        progress.cursors, [*progress.commit.steering, *fresh], earlier.journal if earlier else None
+    )
 
 
 def _pulses(

@@ -134,6 +134,20 @@ class Records:
         for batch in self._batches:
             yield from (events.body_to_json(entry.body) for entry, _ in batch.keyed)
 
+    def notes(self) -> Iterator[events.Event | None]:
+        """The events with a key and no step, in the order of each log."""
+        from runstore.history import parquet
+
+        for part in self.parts("events"):
+            if fault := self.fault_of(part):
+                warn(str(fault))
+                continue
+            with storage_errors(f"read {self.path_of(part)}"):
+                payloads = parquet.read_events(self.path_of(part))["payload"].to_pylist()
+            yield from (e for e in map(events.from_json, payloads) if hasattr(e, "key"))
+        for batch in self._batches:
+            yield from (events.decode(e.body) for e, head in batch.keyed if head.step is None)
+
     def settled(self, part: Part, table: RecordTable, key: str | None = None) -> Rows:
         rows = self._read(part, table, key)
         return self._judged(rows) if part.name in self.revisions else rows

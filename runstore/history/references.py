@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +14,9 @@ from runstore.history.fate import Generations
 from runstore.history.liveness import Pulse
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
-from runstore.storage import layout
+from runstore.storage import fs, layout
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import pinned_in
-from runstore.values import kinds
 from runstore.values.manifest import blobs_of
 
 # The first 64 bits of digests. Two that collide only keep a blob for longer.
@@ -48,6 +48,8 @@ class References:
         names = hash(found.contents.names)
         if (known := self._idle.get(run_id)) and known[0] == names:
             return known[1]
+        if found.fate.purged:
+            fs.sync_folder(found.contents.folder)  # the purge may be another's, and not durable yet
         pieces, idle = [], True
         for generation in found.contents.generations:
             name = run_id, generation
@@ -85,13 +87,18 @@ class References:
         if self._blobs.area == "state":
             manifests += (part.event.state for part in run.assembly.needed)
         else:
-            steering = (e for attempt in run.journal.attempts.values() for _, e in attempt.steering)
-            yield _marks(d for e in steering if isinstance(e, events.Saved) for d in e.blobs)
+            for attempt in run.journal.attempts.values():
+                saved = (event for _, event in attempt.steering if isinstance(event, events.Saved))
+                yield _marks(digest for event in saved for digest in event.blobs)
+                if inspected := attempt.inspected:
+                    yield _marks([inspected.details, *inspected.source])
+            from runstore.values import kinds
+
             for payload in run.records.payloads():
                 event = events.from_json(payload)
                 if isinstance(event, events.Media) and event.kind in kinds.WITHOUT_MANIFEST:
                     yield _marks([event.blob] if event.blob else [])
-                elif not isinstance(event, events.Text):
+                elif not isinstance(event, events.Text | events.Console | events.System):
                     manifests += _DIGEST.findall(payload)
         for digest in set(manifests):
             marks = self._earlier.get(digest)
@@ -119,12 +126,11 @@ def state_blobs(blobs: Blobs, manifests: Iterable[str]) -> Iterator[str]:
                 yield from blobs_of(blobs, digest)
 
 
-def orphans_of(run: Snapshot) -> list[str]:
-    """What the run's dead attempts were saving when they died."""
-    pins = run.files.list().pins
+def dead_pins(run: Snapshot, rank: int | None = None) -> list[Path]:
+    """They name what the run's attempts were saving when they died."""
     return [
-        digest
-        for name, (log, area) in pins.items()
-        if area == "state" and run.is_over(log)
-        for digest in pinned_in(run.files.folder / name)
+        run.files.folder / name
+        for name, (log, _) in run.files.list().pins.items()
+        if rank in (None, log.rank) and log in run.cursors
+        if log not in run.pulses or run.is_over(log)
     ]

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from runstore import events
+from runstore.events import Position
 from runstore.history import stats
-from runstore.history.checkpoints import Checkpoint, assembled
+from runstore.history.checkpoints import Catalog, Checkpoint, assembled
 from runstore.history.commit import KeyStats
 from runstore.history.rows import RECORD_TABLES, Mask, Payload, RecordTable, Rows
 from runstore.history.snapshot import Snapshot
 from runstore.storage.blobs import Blobs
-from runstore.values.kinds import value_of
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,31 @@ class Found:
     payload: Payload | None = None  # of its last record, unless that is a number
 
     def value(self, blobs: Blobs) -> Any:
-        if self.payload is None:
-            return self.stats.last
-        return value_of(events.from_json(self.payload.json), blobs)
+        return _value_of(self.payload, blobs) if self.payload else self.stats.last
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """A record for each key, and the step and score of the checkpoint that they go with."""
+
+    values: dict[str, Found]
+    step: int | None
+    score: float | None
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A point in a run: a step, and where each rank's log stood."""
+
+    step: int
+    marks: dict[int, Position]
+    scored_nearby: bool = False
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Moment":
+        saved = assembled(checkpoint)
+        marks = {rank: part.mark for rank, part in saved.parts.items()}
+        return cls(checkpoint.step, marks, saved.lead.event.nearby_score is not None)
 
 
 def latest(
@@ -43,42 +65,98 @@ def latest(
     return _choose([f for f in found if rank in (None, f.stats.rank)]).get(key)
 
 
-def at_the_end(snapshot: Snapshot) -> dict[str, Any]:
-    records = snapshot.records
-    found = [Found(numbers) for numbers in records.stats["metrics"].values()]
-    found += [last for rows in records.live("values") for last in _lasts(snapshot, rows)]
-    return {key: last.value(snapshot.blobs) for key, last in _choose(found).items()}
+def history(snapshot: Snapshot, key: str, rank: int) -> list[tuple[int, Any]]:
+    """One rank's live values of a key with their steps, in the order logged."""
+    found: list[Any] = []
+    for table in RECORD_TABLES:
+        for rows in snapshot.records.live(table, key):
+            own = rows.take(rows.rank == rank)
+            found += zip(
+                *(c.tolist() for c in (own.attempt, own.seq, own.step, own.value)), strict=True
+            )
+    found.sort(key=lambda record: record[:2])
+    blobs = snapshot.blobs
+    return [(s, _value_of(v, blobs) if isinstance(v, Payload) else v) for _, _, s, v in found]
 
 
-def at_checkpoint(snapshot: Snapshot, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Each key's latest value at a checkpoint. Late ones count only for keys with no other."""
+def at_step(snapshot: Snapshot, step: int) -> dict[str, Found]:
+    every = (rows for table in RECORD_TABLES for rows in snapshot.records.live(table))
+    return _choose([f for rows in every for f in _lasts(snapshot, rows.take(rows.step == step))])
+
+
+def results(snapshot: Snapshot, which: str) -> Chosen:
+    """Each key's latest value: at the end if `which` is "last", else at the best checkpoint."""
+    catalog, records = Catalog(snapshot), snapshot.records
+    if which == "last":
+        found = [Found(numbers) for numbers in records.stats["metrics"].values()]
+        found += [last for rows in records.live("values") for last in _lasts(snapshot, rows)]
+        if catalog.ever:
+            return Chosen(_choose(found), catalog.ever[-1].step, catalog.ever[-1].score)
+        objective, values = snapshot.journal.objective, _choose(found)
+        scoring = values.get(objective.key) if objective else None
+        return Chosen(values, records.top_step(), scoring.stats.last if scoring else None)
+    score: float | None
+    if not catalog.ever and (peak := _peak(snapshot)):
+        moment, score = peak
+    else:
+        moment, score = Moment.of(catalog.best()), catalog.best().score
     timely, late = [], []
-    for _, rows, is_late in left_by(snapshot, checkpoint):
+    for _, rows, is_late in left_by(snapshot, moment):
         timely += _lasts(snapshot, rows.take(~is_late))
         late += _lasts(snapshot, rows.take(is_late))
-    chosen = _choose(late) | _choose(timely)
-    return {key: chosen[key].value(snapshot.blobs) for key in sorted(chosen)}
+    chosen = _choose(late) | _choose(timely)  # late ones count only for keys with no other
+    return Chosen(dict(sorted(chosen.items())), moment.step, score)
 
 
-def left_by(snapshot: Snapshot, checkpoint: Checkpoint) -> Iterator[tuple[RecordTable, Rows, Mask]]:
-    """The records that a restore of `checkpoint` would leave, and which of them are *late*.
+def _peak(snapshot: Snapshot) -> tuple[Moment, float] | None:
+    """For a run with no checkpoint: just after the objective's best value."""
+    if not (objective := snapshot.journal.objective):
+        return None
+    ranks = {
+        rank: s
+        for (key, rank), s in snapshot.records.stats["metrics"].items()
+        if key == objective.key
+    }
+    if not ranks:
+        return None
+    found = ranks[min(ranks)]
+    best, step = (
+        (found.max, found.max_step) if objective.mode == "max" else (found.min, found.min_step)
+    )
+    for rows in snapshot.records.live("metrics", objective.key):
+        hits = rows.take((rows.rank == found.rank) & (rows.step == step) & (rows.value == best))
+        if len(hits) and best is not None and step is not None:
+            after = Position(int(hits.attempt[0]), int(hits.seq[0]) + 1)
+            return Moment(step, {found.rank: after}), best
+    return None
+
+
+def left_by(snapshot: Snapshot, moment: Moment) -> Iterator[tuple[RecordTable, Rows, Mask]]:
+    """The records that a restore to `moment` would leave, and which of them are *late*.
 
     A restore also leaves, to be replaced, what later training logged on a coarser axis: epoch 9
     is below step 1000. Those late values describe other weights.
     """
-    step, saved = checkpoint.step, assembled(checkpoint)
-    marks = {rank: _place(p.mark.attempt, p.mark.seq) for rank, p in saved.parts.items()}
+    step, marks = moment.step, {r: _place(at.attempt, at.seq) for r, at in moment.marks.items()}
+    attached = [log for log, attempt in snapshot.journal.attempts.items() if attempt.attached]
+
+    def of_training(rows: Rows) -> Mask:
+        """An evaluator logs at the steps of checkpoints, whenever it gets to them."""
+        own = np.ones(len(rows), bool)
+        for log in attached:
+            own &= (rows.rank != log.rank) | (rows.attempt != log.attempt)
+        return own
 
     def after_the_call(rows: Rows) -> Mask:
         after = np.ones(len(rows), bool)
         for rank, mark in marks.items():
             after &= (rows.rank != rank) | (_place(rows.attempt, rows.seq) >= mark)
-        return after
+        return after | ~of_training(rows)
 
     moved_on: dict[int, int] = {}  # by rank: where training first went past the checkpoint
     for table in RECORD_TABLES:
         for rows in snapshot.records.live(table):
-            past = rows.take(after_the_call(rows) & (rows.step > step))
+            past = rows.take(after_the_call(rows) & of_training(rows) & (rows.step > step))
             for rank in marks:
                 if len(own := past.take(past.rank == rank)):
                     first = int(_place(own.attempt, own.seq).min())
@@ -90,9 +168,15 @@ def left_by(snapshot: Snapshot, checkpoint: Checkpoint) -> Iterator[tuple[Record
             is_late = np.zeros(len(rows), bool)
             for rank, place in moved_on.items():
                 is_late |= (rows.rank == rank) & (_place(rows.attempt, rows.seq) > place)
-            if saved.lead.event.nearby_score is None:  # else that step is another axis's
+            if not moment.scored_nearby:  # else that step is another axis's
                 is_late &= rows.step != step
-            yield table, rows, is_late
+            yield table, rows, is_late & of_training(rows)
+
+
+def _value_of(payload: Payload, blobs: Blobs) -> Any:
+    from runstore.values.kinds import value_of  # loads PIL
+
+    return value_of(events.from_json(payload.json), blobs)
 
 
 def _place(attempt: Any, seq: Any) -> Any:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from runstore.errors import InvalidError
 from runstore.history.checkpoints import Catalog, Checkpoint, assembled
-from runstore.values.scalars import as_step
+from runstore.values.scalars import as_count
 
 
 @dataclass(frozen=True)
@@ -23,10 +22,9 @@ class Keep:
     def __post_init__(self) -> None:
         for name, least in (("last", 0), ("best", 0), ("every", 1)):
             if name != "every" or self.every is not None:
-                count = as_step(getattr(self, name), f"Keep's {name}")
-                if count < least:
-                    raise InvalidError(f"Keep's {name} must be at least {least}, not {count}")
-                object.__setattr__(self, name, count)
+                object.__setattr__(
+                    self, name, as_count(getattr(self, name), f"Keep's {name}", least)
+                )
 
 
 def surplus(keep: Keep, catalog: Catalog, *, final: bool) -> list[Checkpoint]:

@@ -91,7 +91,7 @@ class Snapshot:
 
     def status_of(self, attempt: Attempt) -> str:
         if attempt.ended:
-            return attempt.ended.status
+            return "queued" if attempt.queued else attempt.ended.status
         running = attempt.fence is None and self.pulses.get(attempt.log, Pulse.DEAD).running
         return "running" if running else "crashed"
 
@@ -100,6 +100,9 @@ class Snapshot:
         """The attempt whose status is the run's."""
         journal = self.journal
         newest = [attempt for rank in journal.ranks if (attempt := journal.newest(rank))]
+        last = [a for a in journal.of_rank(0) if a.queued or not a.attached][-1:]
+        if last and last[0].queued and "running" not in map(self.status_of, newest):
+            return last[0]
         if not newest:
             return journal.opened[0]
         if lead := newest[0].started:  # leave out ranks that were over before this job began

@@ -1,7 +1,6 @@
 """The ready-made tables: runs, metrics and the best value of each run."""
 
 import json
-import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -11,9 +10,7 @@ from runstore.errors import InvalidError, suggestion, warn
 from runstore.query.database import Connection, execute
 from runstore.query.overview import text_of
 from runstore.values.config import leaves
-
-# What YAML 1.1 leaves as text, such as 1e-3. Not "1234e56", which may be a commit's hash.
-_EXPONENT = re.compile(r"[+-]?(\d(\.\d*)?[eE]\d\d?|(\d+\.?\d*|\.\d+)[eE][+-]\d+)", re.ASCII)
+from runstore.values.config_files import EXPONENT
 
 
 def runs(connection: Connection) -> pl.DataFrame:
@@ -126,5 +123,5 @@ def _typed(values: list[Any]) -> pl.Series:
 
 def _is_float(value: object) -> bool:
     if isinstance(value, str):
-        return bool(_EXPONENT.fullmatch(value))
+        return bool(EXPONENT.fullmatch(value))
     return type(value) is float or (type(value) is int and abs(value) <= 2**53)

@@ -1,11 +1,13 @@
 """The small views, which are worked out from a run's steering events and summaries."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
+from msgspec.structs import asdict
 
 from runstore import events
 from runstore.history.checkpoints import Catalog, assembled
@@ -34,15 +36,15 @@ def text_of(value: object) -> str | None:
 def _times(run: Snapshot, attempt: Attempt) -> tuple[int | None, int | None]:
     """A crashed attempt ended with its last event."""
     started = attempt.started.time if attempt.started else None
-    if attempt.ended:
+    if attempt.ended and not attempt.queued:
         return started, attempt.ended.time
-    running = run.status_of(attempt) == "running"
+    running = run.status_of(attempt) in ("running", "queued")
     return started, None if running else run.cursors[attempt.log].time or None
 
 
 def _runs(run: Snapshot) -> Iterator[Row]:
     journal, deciding = run.journal, run.deciding_attempt
-    starts = [a.started.time for a in journal.attempts.values() if a.started]
+    starts = [a.started.time for a in journal.trainings or journal.opened if a.started]
     yield (
         run.run_id,
         journal.project,
@@ -51,7 +53,7 @@ def _runs(run: Snapshot) -> Iterator[Row]:
         journal.tags,
         run.status,
         deciding.ended.exit_code if deciding.ended else None,
-        max(log.attempt for log in journal.attempts),
+        max(Counter(a.log.rank for a in journal.trainings).values(), default=0),
         run.records.top_step(),
         min(starts, default=None),
         _times(run, deciding)[1],
@@ -75,7 +77,18 @@ def _attempts(run: Snapshot) -> Iterator[Row]:
             *_times(run, attempt),
             *((process.host, process.pid) if process else (None, None)),
             events.to_json(attempt.config),
+            ended.traceback if ended else None,
         )
+
+
+def _provenance(run: Snapshot) -> Iterator[Row]:
+    for log, attempt in run.journal.attempts.items():
+        if attempt.launched:
+            facts = asdict(attempt.launched) | (
+                asdict(attempt.inspected) if attempt.inspected else {}
+            )
+            names = VIEWS["provenance"][1].names[3:]
+            yield run.run_id, log.attempt, log.rank, *map(facts.get, names)
 
 
 def _params(run: Snapshot) -> Iterator[Row]:
@@ -123,7 +136,12 @@ VIEWS: dict[str, tuple[Callable[[Snapshot], Iterator[Row]], pa.Schema]] = {
     )),
     "attempts": (_attempts, _schema(
         attempt=_INT, rank=_INT, attached=pa.bool_(), status=_TEXT, exit_code=_LONG, error=_TEXT,
-        started_at=_TIME, ended_at=_TIME, host=_TEXT, pid=_LONG, config=_TEXT,
+        started_at=_TIME, ended_at=_TIME, host=_TEXT, pid=_LONG, config=_TEXT, traceback=_TEXT,
+    )),
+    "provenance": (_provenance, _schema(
+        attempt=_INT, rank=_INT, command=pa.list_(_TEXT), directory=_TEXT, python=_TEXT,
+        platform=_TEXT, slurm_job=_TEXT, gpus=pa.list_(_TEXT), git_commit=_TEXT, git_branch=_TEXT,
+        git_remote=_TEXT, git_dirty=pa.bool_(),
     )),
     "params": (_params, _schema(key=_TEXT, number=_FLOAT, text=_TEXT)),
     "summary": (_summary, _schema(

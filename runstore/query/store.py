@@ -34,8 +34,8 @@ class Store:
     ) -> pl.DataFrame:
         """Run DuckDB SQL, with `params` for `?` or `$name`.
 
-        The views are runs, attempts, params, metrics, summary, checkpoints, texts, media,
-        histograms, files and events.
+        The views are runs, attempts, provenance, params, metrics, summary, checkpoints, texts,
+        media, histograms, table_rows, files, console, system and events.
         """
         shared = self._connection()
         if database.only_reads(shared, query):

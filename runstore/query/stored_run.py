@@ -1,16 +1,28 @@
 """One run of a store, for reading."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
+from runstore import events
 from runstore.errors import InvalidError, NotFoundError, not_found
-from runstore.history import results
+from runstore.history import editing, results
 from runstore.history.checkpoints import Catalog, Checkpoint
+from runstore.history.results import Found
 from runstore.history.snapshot import Snapshot
+from runstore.query import folder_export, provenance
 from runstore.query.survey import Survey
-from runstore.values import files
+from runstore.storage import fs
+from runstore.values import config_files, files, kinds
 from runstore.values.config_dict import Config
 from runstore.values.scalars import as_path, as_step, checked_text
+
+
+class Results(dict[str, Any]):
+    """Values by key, with the `step` and `score` of the checkpoint that they go with."""
+
+    step: int | None
+    score: float | None
 
 
 class StoredRun:
@@ -30,33 +42,53 @@ class StoredRun:
         return Config(self._now().journal.config)
 
     @property
+    def tags(self) -> tuple[str, ...]:
+        return self._now().journal.tags
+
+    @property
     def status(self) -> str:
-        """One of "running", "finished", "failed", "interrupted" and "crashed"."""
+        """One of "queued", "running", "finished", "failed", "interrupted" and "crashed"."""
         return self._now().status
 
-    def results(self, which: str = "last") -> dict[str, Any]:
-        """Each key's latest value: at the end ("last"), or at the best checkpoint ("best")."""
+    def edit(
+        self,
+        *,
+        name: str | None = None,
+        tags: Iterable[str] | None = None,
+        group: str | None = None,
+        notes: str | None = None,
+    ) -> None:
+        """Replace the labels that are given. The run may be running."""
+        editing.edit(self._now().root, self._id, editing.labels_of(name, group, notes, tags))
+
+    def results(self, which: str = "last") -> Results:
+        """Each key's latest value: at the end ("last"), or at the best checkpoint ("best").
+
+        In a run with no checkpoint, the best is where its objective peaked.
+        """
         if which not in ("last", "best"):
             raise InvalidError(f"results are 'last' or 'best', not {which!r}")
-        run = self._now()
-        if which == "last":
-            return results.at_the_end(run)
-        return results.at_checkpoint(run, Catalog(run).best())
+        chosen = results.results(run := self._now(), which)
+        found = Results({key: last.value(run.blobs) for key, last in chosen.values.items()})
+        found.step, found.score = chosen.step, chosen.score
+        return found
+
+    def outputs(self, which: str | int = "last") -> dict[str, Any]:
+        """All that was logged at a checkpoint's very step, such as the predictions that it made."""
+        found = results.at_step(run := self._now(), Catalog(run).find(which).step)
+        return {key: last.value(run.blobs) for key, last in found.items()}
 
     def checkpoint(self, which: str | int = "last") -> Checkpoint:
         """The checkpoint that is "last" or "best", or the one with that name or step."""
         return Catalog(self._now()).find(which)
 
     def load(self, key: str, step: int | None = None) -> Any:
-        """The number, text, image, array or histogram logged at `step`, or else the latest."""
-        run, key = self._now(), checked_text(key, "key")
-        step = None if step is None else as_step(step)
-        if found := results.latest(run, key, step=step):
-            return found.value(run.blobs)
-        known = {name for table in run.records.stats.values() for name, _ in table}
-        if key in known:
-            raise NotFoundError(f"run {self._id!r} has no value of {key!r} at step {step}")
-        raise not_found(f"run {self._id!r} has no key {key!r}", key, known)
+        """The value logged at `step`, or else the latest. An image comes back as PIL's."""
+        return self._find(run := self._now(), key, step).value(run.blobs)
+
+    def provenance(self, attempt: int | None = None) -> dict[str, Any]:
+        """The command, versions, git state and source files of an attempt, or of the latest."""
+        return provenance.describe(self._now(), _optional(attempt, "attempt"))
 
     def files(self) -> list[str]:
         """The names of the files that `Run.save` stored."""
@@ -69,8 +101,41 @@ class StoredRun:
             raise not_found(f"run {self._id!r} has no file {name!r}", name, run.journal.files)
         files.write_out(run.journal.files[name][1], as_path(path), run.blobs)
 
+    def export_value(self, key: str, path: str | os.PathLike[str], step: int | None = None) -> None:
+        """Write a logged value as the kind of file that `path` ends in, such as .npz or .glb."""
+        payload, target = self._find(run := self._now(), key, step).payload, as_path(path)
+        if payload is None:
+            raise InvalidError(f"{key!r} is a number, which has no file: load() gives it")
+        _, content = kinds.file_of(events.from_json(payload.json), run.blobs, target.suffix)
+        fs.export(target, [content])
+
+    def export_config(self, path: str | os.PathLike[str]) -> None:
+        """Write the config as a .yaml or .json file."""
+        config_files.write(self._now().journal.config, as_path(path))
+
+    def export_source(self, folder: str | os.PathLike[str], attempt: int | None = None) -> None:
+        """Write out an attempt's source: by default as it was submitted, or else last run."""
+        provenance.write_source(self._now(), as_path(folder), _optional(attempt, "attempt"))
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write the config, logs, results, media, files and source into a new folder."""
+        folder_export.export(self._now(), as_path(folder))
+
     def __repr__(self) -> str:
         return f"<StoredRun {self._id}>"
 
     def _now(self) -> Snapshot:
         return self._survey.snapshot(self._id)
+
+    def _find(self, run: Snapshot, key: str, step: int | None) -> Found:
+        key, step = checked_text(key, "key"), _optional(step, "step")
+        if found := results.latest(run, key, step=step):
+            return found
+        known = {name for table in run.records.stats.values() for name, _ in table}
+        if key in known:
+            raise NotFoundError(f"run {self._id!r} has no value of {key!r} at step {step}")
+        raise not_found(f"run {self._id!r} has no key {key!r}", key, known)
+
+
+def _optional(number: object, what: str) -> int | None:
+    return None if number is None else as_step(number, what)

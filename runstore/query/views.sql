@@ -2,6 +2,7 @@
 
 create view runs as from raw.runs;
 create view attempts as from raw.attempts;
+create view provenance as from raw.provenance;
 create view params as from raw.params;
 create view summary as from raw.summary;
 create view checkpoints as from raw.checkpoints;
@@ -36,6 +37,38 @@ select
     time, rank, attempt, seq
 from media
 where kind = 'histogram';
+
+create view table_rows as
+select
+    run_id, key, step, number - 1 as number,
+    to_json(map((meta -> 'columns')::varchar[], cells::json[])) as data,
+    time, rank, attempt, seq
+from (
+    select *, unnest(rows) as cells, generate_subscripts(rows, 1) as number
+    from (select *, (meta -> 'rows')::json[] as rows from media where kind = 'table')
+);
+
+create view console as
+select
+    run_id, time,
+    payload::json ->> 'key' as stream,
+    payload::json ->> 'level' as level,
+    payload::json ->> 'logger' as logger,
+    payload::json ->> 'text' as text,
+    rank, attempt, seq
+from raw.events
+where type = 'console';
+
+create view system as
+select run_id, time, reading.key, reading.value, tag, rank, attempt
+from (
+    select
+        *,
+        payload::json ->> 'label' as tag,
+        unnest(map_entries((payload::json -> 'values')::map(varchar, double))) as reading
+    from raw.events
+    where type = 'system'
+);
 
 create view events as
 select

@@ -5,6 +5,7 @@ behind, and none for a forked worker to inherit.
 """
 
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -95,7 +96,7 @@ def _clear_the_way(request: Request, reader: RunReader) -> tuple[int, Snapshot |
         return Generations.of(folder).fate.top + 1, None, None
     if afresh:
         in_the_way = list(found.journal.attempts.values())
-    elif request.resume != "attach" and (newest := found.journal.newest(request.rank)):
+    elif not request.attached and (newest := found.journal.newest(request.rank)):
         in_the_way = [newest]
     else:
         in_the_way = []
@@ -132,10 +133,12 @@ def _starts_afresh(request: Request, found: Snapshot | None) -> bool:
         )
     peers_are_starting = (
         request.world_size != 1
-        and all(a.log.rank != request.rank for a in journal.opened)
-        and all(a.started and a.started.world_size == request.world_size for a in journal.opened)
+        and bool(journal.trainings)
+        and all(a.log.rank != request.rank for a in journal.trainings)
+        and all(a.started and a.started.world_size == request.world_size for a in journal.trainings)
     )
-    if request.resume == "never" and not peers_are_starting:
+    is_prepared = found.status == "queued" and not journal.trainings
+    if request.resume == "never" and not (peers_are_starting or is_prepared):
         raise ExistsError(f"{run} exists in {request.root}, and resume='never'")
     return request.resume == "overwrite" and not peers_are_starting
 
@@ -153,13 +156,19 @@ def _opening(request: Request, before: Snapshot | None, fenced: Log | None) -> l
             token=os.urandom(8).hex(),
             process=this_process(),
             world_size=request.world_size,
-            attached=request.resume == "attach",
+            attached=request.attached,
             seen=seen_of(before, request.rank) if before else (),
             fences=fences,
+            queued=request.queued,
         )
     ]
-    if request.labels != Described(request.labels.time):
-        opening.append(msgspec.structs.replace(request.labels, time=now))
+    labels = msgspec.structs.replace(request.labels, time=now)
+    if request.timestamp:  # once, and then it stays
+        is_new = not (request.rank or request.attached or (before and before.journal.newest(0)))
+        stamped = f"{labels.name or request.project}-{time.strftime('%Y%m%d-%H%M%S')}"
+        labels = msgspec.structs.replace(labels, name=stamped if is_new else None)
+    if labels != Described(now):
+        opening.append(labels)
     if request.config:
-        opening.append(Configured(now, request.config))
+        opening.append(Configured(now, request.config, initial=True))
     return opening

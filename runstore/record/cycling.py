@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from runstore.errors import InvalidError, MismatchError, UnsupportedError, type_name
+from runstore.record.preemption import shielding_children
 from runstore.values import generators, modules
 
 _Batch = TypeVar("_Batch")
@@ -104,7 +105,8 @@ class Cycle(Generic[_Batch]):
         for part in self._parts():
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(self._epoch)
-        batches: Iterator[_Batch] = iter(self._loader)
+        with shielding_children():
+            batches: Iterator[_Batch] = iter(self._loader)
         return batches
 
     def _places_of(self, batches: Iterator[_Batch]) -> Iterator[object]:

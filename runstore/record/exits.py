@@ -11,6 +11,7 @@ from runstore.events import Ended
 from runstore.values.scalars import as_text
 
 _MAX_ERROR = 2000  # characters
+_MAX_TRACEBACK = 20_000
 
 
 class Open(Protocol):
@@ -40,7 +41,10 @@ def by_exception(error: BaseException | None) -> Ended:
         message = as_text(f"{type_name(error)}: {error}"[:_MAX_ERROR])
     except Exception:
         message = type_name(error)
-    return Ended(events.now(), "failed", 1, message)
+    import traceback
+
+    trace = as_text("".join(traceback.format_exception(error))[-_MAX_TRACEBACK:])
+    return Ended(events.now(), "failed", 1, message, trace)
 
 
 def watch(run: Open) -> None:

@@ -18,7 +18,7 @@ class Flattened:
             )
         self.numbers: dict[str, float] = {}
         self.others: list[tuple[str, Any]] = []  # and numbers whose key is already taken
-        self._problems: list[tuple[str, Error]] = []
+        self._problems: list[tuple[str, str, Error]] = []
         self._suffix = suffix
         self._add(values, prefix, (id(values),))
 
@@ -30,20 +30,27 @@ class Flattened:
         except (InvalidError, UnsupportedError, StorageError) as error:
             self._refuse(key, value, error)
 
-    def report(self) -> None:
+    def report(self, skipped: set[str] | None) -> None:
+        """With `skipped`, the keys warned of so far, a value that cannot be stored only warns."""
         keys = set(self.numbers) if self.others else set()
         for key, _ in self.others:
             if key in keys:
                 warn(f"one log() call gives the key {key!r} twice; both values are kept")
             keys.add(key)
-        if self._problems:
-            messages = [message for message, _ in self._problems]
-            more = [f"and {len(messages) - 5} more"] if len(messages) > 5 else []
-            raise type(self._problems[0][1])("\n".join(messages[:5] + more))
+        problems = []
+        for key, message, error in self._problems:
+            if skipped is None or isinstance(error, StorageError):
+                problems.append((message, error))
+            elif key not in skipped:
+                skipped.add(key)
+                warn(f"{message}. It is skipped.")
+        if problems:
+            more = [f"and {len(problems) - 5} more"] if len(problems) > 5 else []
+            raise type(problems[0][1])("\n".join([message for message, _ in problems[:5]] + more))
 
     def _refuse(self, key: str, value: object, error: Error) -> None:
         shown = key if len(key) <= 100 else key[:100] + "..."
-        self._problems.append((f"cannot log {shown!r} ({type_name(value)}): {error}", error))
+        self._problems.append((key, f"cannot log {shown!r} ({type_name(value)}): {error}", error))
 
     def _add(self, values: Mapping[Any, Any], prefix: str, parents: tuple[int, ...]) -> None:
         numbers = self.numbers

@@ -1,7 +1,7 @@
 """Opening a run as a fork. A script that is started again finds its inheritance in place."""
 
 from runstore.errors import ExistsError, InvalidError, StateError, storage_errors, warn
-from runstore.events import Configured, Described, Ended, Started
+from runstore.events import Checkpointed, Restored, Rewound
 from runstore.history.checkpoints import Checkpoint, refreshed, store_of
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
@@ -47,8 +47,8 @@ def inherit(recorder: DiskRecorder, fork: Checkpoint) -> Snapshot:
 
 def _check_is_blank(run: Snapshot) -> None:
     steering = (event for attempt in run.journal.opened for _, event in attempt.steering)
-    opening = Started | Described | Configured | Ended
-    if run.records.top_step() is not None or not all(isinstance(e, opening) for e in steering):
+    turns = Checkpointed | Restored | Rewound
+    if run.records.top_step() is not None or any(isinstance(event, turns) for event in steering):
         raise ExistsError(
             f"run {run.run_id!r} has a history of its own, so it cannot become a fork: "
             "choose another id, or pass resume='overwrite'"

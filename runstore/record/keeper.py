@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import threading
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from runstore import events
 from runstore.errors import Error, warn
-from runstore.events import Checkpointed, Dropped
+from runstore.events import Dropped
 from runstore.history import retention
 from runstore.history.checkpoints import Catalog, assembled
 from runstore.history.snapshot import Snapshot
+from runstore.record.background import Task
 from runstore.record.recorder import Recorder
-from runstore.storage import trash
+from runstore.storage import fs, trash
 from runstore.storage.blobs import Blobs
+from runstore.storage.holds import pinned_in
 
 if TYPE_CHECKING:
     from runstore.history.references import References
 
 # Freeing has to look at every run. In a large store it goes on behind the training.
 PATIENCE = 1.0  # seconds
+CHEAP = 0.1  # seconds of CPU that deciding what to keep may take at every checkpoint
 
 
 class Keeper:
@@ -32,51 +35,61 @@ class Keeper:
         self._references: References | None = None
         self._has_saved = False
         self._said: set[str] = set()
-        self._offered: set[str] | None = None  # manifests whose blobs were handed to `free`
-        self._lock = threading.RLock()
+        self._offered: set[str] = set()  # manifests whose blobs were handed to `free`
+        self._lock = recorder.lock
         self._waiting: list[str] = []
         self._sweeping = False
-        self._idle = threading.Event()
-        self._idle.set()
+        self._sweeper = Task(recorder.lock, "runstore-free")
+        self._has_room = not recorder.resumed
+        self._rest_until = 0.0
 
-    def saved(self, event: Checkpointed) -> None:
+    def make_room(self) -> None:
+        """Before the first save, free what this rank's killed saves have left."""
+        if self._has_room:
+            return
+        from runstore.history import references
+
+        self._has_room = True
+        with suppress(OSError):
+            if run := self._recorder.read():
+                pins = references.dead_pins(run, self._recorder.request.rank)
+                self.free(digest for pin in pins for digest in pinned_in(pin))
+                self._sweeper.wait()
+                for pin in pins:
+                    fs.remove(pin)
+
+    def saved(self) -> None:
         """A part of this rank has just become durable."""
-        rank = self._recorder.request.rank
-        if rank and not self._has_saved and event.beside == (0,):
-            run = self._recorder.read()
-            if run and not run.journal.newest(0):
-                self._say(
-                    f"rank {rank} has saved its part, but a checkpoint needs rank 0's, and rank 0 "
-                    "has not opened this run. For a run of its own, pass world_size=1 to init()."
-                )
         self._has_saved = True
-        self._apply(final=False)
+        if time.monotonic() >= self._rest_until:
+            start = time.thread_time()
+            self._apply(final=False)
+            # The cost grows with the number of checkpoints. So beyond a point, skip some.
+            if (cost := time.thread_time() - start) > CHEAP:
+                self._rest_until = time.monotonic() + 10 * (cost - CHEAP)
 
     def finish(self) -> None:
         if self._has_saved:
             self._has_saved = False
             self._apply(final=True)  # the newest may have got its score since
-        self._idle.wait()
+        self._sweeper.wait()
 
     def wait_briefly(self) -> None:
-        self._idle.wait(PATIENCE)
+        self._sweeper.wait(PATIENCE)
 
     def disown(self) -> None:
-        self._has_saved, self._idle = False, threading.Event()
-        self._idle.set()
+        self._has_saved = False
+        self._sweeper.disown()
 
     def free(self, digests: Iterable[str]) -> None:
         """Remove those of these blobs that nothing needs."""
+        digests = list(digests)
         with self._lock:
             self._waiting += digests
             if self._sweeping or not self._waiting:
                 return
-            self._sweeping = True
-            self._idle.clear()
-        try:
-            threading.Thread(target=self._sweep, name="runstore-free", daemon=True).start()
-        except RuntimeError:  # a limit on threads, or Python is exiting
-            self._sweep()
+        self._sweeper.wait()  # the last one may not quite have ended
+        self._sweeper.start(self._sweep)
 
     def _apply(self, final: bool) -> None:
         try:
@@ -100,11 +113,10 @@ class Keeper:
     def _unneeded(self, run: Snapshot) -> list[str]:
         from runstore.history import references
 
-        orphans = references.orphans_of(run) if self._offered is None else []
         gone = {part.event.state for part in run.assembly.parts}
         gone -= {part.event.state for part in run.assembly.needed}
-        fresh, self._offered = gone - (self._offered or set()), gone
-        return [*orphans, *references.state_blobs(self._blobs, fresh)]
+        fresh, self._offered = gone - self._offered, gone
+        return list(references.state_blobs(self._blobs, fresh))
 
     def _sweep(self) -> None:
         from runstore.history.references import References
@@ -113,14 +125,13 @@ class Keeper:
         while True:
             with self._lock:
                 candidates, self._waiting = self._waiting, []
+                self._sweeping = bool(candidates)
                 if not candidates:
-                    self._sweeping = False
-                    self._idle.set()
                     return
             try:
                 trash.sweep(self._blobs, candidates, self._references.among)
             except Exception as error:
-                self._offered = None  # so that the next checkpoint tries them again
+                self._offered = set()  # so that the next checkpoint tries them again
                 with suppress(Warning):  # raised under -W error, and must not leave anyone waiting
                     self._say(f"the disk of old checkpoints is not freed: {error}")
 

@@ -1,22 +1,25 @@
-"""`init`, which opens a run."""
+"""`init`, which opens a run, and `prepare`, which readies one for a job."""
 
 import os
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from runstore.errors import warn
 from runstore.history.checkpoints import Checkpoint
+from runstore.history.editing import labels_of
 from runstore.history.journal import INHERITED
 from runstore.history.retention import Keep
-from runstore.record import exits, forks, ranks
+from runstore.record import display, exits, forks, ranks
 from runstore.record import request as requests
 from runstore.record.recorder import DiskRecorder, Recorder
 from runstore.record.request import Request, Resume
 from runstore.record.run import Run
 from runstore.storage import layout, root
 from runstore.storage.layout import Log
-from runstore.values.config import changed_keys, merged, plain_config
+from runstore.values.config import changed_keys, merged, news, plain_config
+from runstore.values.scalars import checked_texts
 
 _is_first = True  # only a process's first run takes its id from the environment
 
@@ -38,6 +41,12 @@ def init(
     fork: Checkpoint | None = None,
     rank: int | None = None,
     world_size: int | None = None,
+    capture: bool | Iterable[str] = True,
+    source_ignore: Iterable[str] = (),
+    timestamp: bool = False,
+    confirm: bool = False,
+    echo: bool = False,
+    temporary: bool = False,
     disabled: bool = False,
     quiet: bool = False,
 ) -> Run:
@@ -46,7 +55,8 @@ def init(
     Args:
         project: What the run belongs to. An id of another project raises.
         name: Free text. The default is the id.
-        config: A dict, Namespace, dataclass or similar. It merges into earlier attempts' config.
+        config: A dict, Namespace, dataclass or similar, or a YAML, JSON or TOML file. It merges
+            into earlier attempts' config.
         id: Letters, digits, ".", "_" and "-". The default is $RUNSTORE_RUN_ID for the first run
             of a process, and otherwise random.
         store: A folder. The default is $RUNSTORE_DIR, or else ./runstore-data.
@@ -59,6 +69,13 @@ def init(
         fork: A checkpoint of another run, whose history, config and state this run inherits.
         rank, world_size: For several processes that write one run. The defaults come from
             torch.distributed or torchrun, whose ranks share a run even without an id.
+        capture: What is recorded unasked: all, nothing, or some of "provenance", "source",
+            "console" and "system".
+        source_ignore: Patterns as in .gitignore, for files to keep out of the source snapshot.
+        timestamp: End a new run's name in the date and time.
+        confirm: Print the config, and on a terminal ask whether to start.
+        echo: Print each log() call.
+        temporary: Record into a store of its own, which is removed when the run ends.
         disabled: Give a run with the same interface that writes nothing.
         quiet: Print nothing but warnings.
     """
@@ -73,17 +90,64 @@ def init(
         requests.check_resume(resume, id),
         place.rank,
         place.world_size,
-        requests.labels_of(name, group, notes, tags, maximize, minimize),
+        requests.with_objective(labels_of(name, group, notes, tags), maximize, minimize),
         {} if config is None else plain_config(config),
         quiet,
         requests.check_keep(keep),
         requests.check_fork(fork, resume),
+        requests.check_capture(capture),
+        tuple(checked_texts(source_ignore, "source_ignore") or ()),
+        echo,
+        timestamp,
     )
-    if id is None and not disabled and (shared := ranks.shared_id(request, place)):
+    if confirm and not request.rank:
+        display.confirm(request.config, may_ask=request.world_size == 1)
+    if temporary and not disabled:
+        import tempfile
+
+        folder = Path(tempfile.mkdtemp(prefix="runstore-"))
+        request = replace(
+            request, root=folder, resume="allow", rank=0, world_size=1, temporary=True
+        )
+    elif id is None and not disabled and (shared := ranks.shared_id(request, place)):
         request = replace(request, run_id=shared)
-    run = _disabled(request) if disabled else _opened(request)
+    run = _disabled(request) if disabled else _opened(request, config)
     _is_first = False
     return run
+
+
+def prepare(
+    project: str = "default",
+    name: str | None = None,
+    config: object = None,
+    *,
+    id: str | None = None,
+    store: str | os.PathLike[str] | None = None,
+    tags: Iterable[str] | None = None,
+    group: str | None = None,
+    notes: str | None = None,
+    source_ignore: Iterable[str] = (),
+) -> str:
+    """Store a run's labels, config and source, with the status "queued". Returns its id.
+
+    The job opens it with `init(project, id=...)`. The arguments are as for `init`.
+    """
+    request = Request(
+        root.locate(store),
+        requests.random_id() if id is None else layout.check_id(id),
+        requests.check_project(project),
+        "allow",
+        0,
+        1,
+        labels_of(name, group, notes, tags),
+        {} if config is None else plain_config(config),
+        quiet=True,
+        capture=frozenset({"provenance", "source"}),
+        source_ignore=tuple(checked_texts(source_ignore, "source_ignore") or ()),
+        queued=True,
+    )
+    _opened(request, config).finish()
+    return request.run_id
 
 
 def _disabled(request: Request) -> Run:
@@ -91,7 +155,7 @@ def _disabled(request: Request) -> Run:
     return Run(Recorder(request), name, request.config, request.labels.objective)
 
 
-def _opened(request: Request) -> Run:
+def _opened(request: Request, config: object) -> Run:
     recorder = DiskRecorder(request)
     if request.fork:
         forks.check(request, request.fork)
@@ -105,16 +169,19 @@ def _opened(request: Request) -> Run:
             raise
     if request.fork and not recorder.resumed:
         earlier = now.journal.attempts[Log(0, INHERITED)].config
-    journal = now.journal
-    own_config = merged(journal.config, request.config)  # ranks may differ, and keep their own
-    run = Run(recorder, journal.name or request.run_id, own_config, journal.objective)
     if not (request.quiet or request.rank):
         verb = "attached to" if request.resume == "attach" else "recording"
         attempt = f", attempt {recorder.attempt}" if recorder.resumed else ""
-        print(f"runstore: {verb} run {run.id}{attempt} in {request.root}", file=sys.stderr)
+        print(f"runstore: {verb} run {request.run_id}{attempt} in {request.root}", file=sys.stderr)
+    journal = now.journal
+    given = news(before.journal.given.get(request.rank, {}) if before else {}, request.config)
+    own_config = merged(journal.config, given)  # ranks may differ, and keep their own
+    run = Run(recorder, journal.name or request.run_id, own_config, journal.objective)
+    if isinstance(config, str | os.PathLike) and not request.rank:
+        run.save(config)
     for message in now.damage_reports():
         warn(message)
-    if not request.rank and (changed := changed_keys(earlier, request.config)):
+    if not request.rank and (changed := changed_keys(earlier, given)):
         warn(
             f"the config of run {run.id!r} has changed: {', '.join(changed)}. Restored state, "
             "such as an optimizer's learning rate, still has the old values."

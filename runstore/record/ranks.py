@@ -74,7 +74,7 @@ def _is_ours(request: Request, run_id: str, unique: bool) -> bool:
     if run is None:  # being made, or deleted
         return not Contents.of(layout.run_folder(request.root, run_id)).fates
     if _number("TORCHELASTIC_RESTART_COUNT"):
-        return True
+        return unique or run.status != "finished"
     if run.journal.newest(request.rank):
         return False
     last = max(cursor.time for cursor in run.cursors.values()) / 1e6

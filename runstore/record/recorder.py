@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 from runstore import events
 from runstore.errors import Error, StateError, storage_errors
@@ -20,6 +21,7 @@ class Recorder:
     """The interface, and the whole of a disabled run: it writes nothing and has no past."""
 
     disabled = True
+    workspace: Path | None = None
     resumed = False
     has_past = False  # records from before this attempt: its own run's, or a parent's
 
@@ -49,7 +51,7 @@ class Recorder:
         """Call it after writing the events that name the blobs."""
 
     def beside(self) -> tuple[int, ...]:
-        """By rank, the newest attempt that has a log: of all ranks for rank 0, else of rank 0."""
+        """By rank, the newest attempt so far: of all ranks for rank 0, else of rank 0."""
         return ()
 
     def check_open(self) -> None:
@@ -79,7 +81,7 @@ class DiskRecorder(Recorder):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._reader = RunReader(request.root, request.run_id)
-        self._reading = threading.RLock()
+        self._reading = threading.Lock()
         self._compactor = Compactor(request.root, request.run_id)
         self._ended = self._closed = False
 
@@ -88,9 +90,12 @@ class DiskRecorder(Recorder):
         request = self.request
         self._writer, log, before, after = claim(request, self._reader, self._compactor.start)
         self._files, self.lock = after.files, self._writer.lock
-        self.attempt = log.attempt
-        self.resumed = log.attempt > 1 or request.resume == "attach"
-        self.has_past = self.resumed or request.fork is not None or bool(after.journal.forked)
+        self.attempt, self._known = log.attempt, list(after.cursors)
+        self.resumed = request.resume == "attach" or bool(
+            before and before.journal.newest(log.rank)
+        )
+        self.has_past = before is not None or request.fork is not None
+        self.workspace = after.files.workspace()
         self.write = self._writer.append  # type: ignore[method-assign]  # a call less in log()
         return before, after
 
@@ -101,8 +106,14 @@ class DiskRecorder(Recorder):
         return self._writer.next_seq
 
     def read(self) -> Snapshot:
-        with self._reading:
-            snapshot = self._reader.read()
+        # Never wait for the lock: its holder may be what a signal handler has interrupted.
+        if self._reading.acquire(blocking=False):
+            try:
+                snapshot = self._reader.read()
+            finally:
+                self._reading.release()
+        else:
+            snapshot = RunReader(self.request.root, self.request.run_id).read()
         if snapshot is None or snapshot.files != self._files:
             raise StateError(f"run {self.request.run_id!r} was removed or overwritten")
         return snapshot
@@ -121,7 +132,7 @@ class DiskRecorder(Recorder):
         if self.request.world_size == 1:
             return ()
         with storage_errors(f"read {self._files.folder}"):
-            newest = dict(list(self._files.list().segments))
+            newest = dict(sorted([*self._known, *self._files.list().segments]))
         count = 1 if self.request.rank else max(newest, default=0) + 1
         return tuple(newest.get(rank, 0) for rank in range(count))
 
@@ -145,10 +156,11 @@ class DiskRecorder(Recorder):
         self.sync()
         self._closed = True
         self._writer.close("it is finished")
-        self._compactor.finish()
+        if not self.request.temporary:
+            self._compactor.finish()
 
     def disown(self) -> None:
-        self._closed, self._reading = True, threading.RLock()
+        self._closed, self._reading = True, threading.Lock()
         self._writer.disown(
             f"run {self.request.run_id!r} belongs to the parent process: in a forked child, "
             "open a run of its own, or this one with resume='attach'"

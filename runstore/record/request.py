@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from runstore import events
+from msgspec.structs import replace
+
 from runstore.errors import InvalidError, UnsupportedError, type_name
 from runstore.events import Described, Objective
 from runstore.history.checkpoints import Checkpoint
@@ -13,6 +14,8 @@ from runstore.history.retention import Keep
 from runstore.values.scalars import check_key, checked_text, checked_texts
 
 Resume = Literal["allow", "never", "overwrite", "must", "attach"]
+
+CAPTURES = ("provenance", "source", "console", "system")
 
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz023456789"  # 32, without the ones that read alike
 
@@ -30,6 +33,17 @@ class Request:
     quiet: bool
     keep: Keep | None = None
     fork: Checkpoint | None = None
+    capture: frozenset[str] = frozenset()
+    source_ignore: tuple[str, ...] = ()
+    echo: bool = False
+    timestamp: bool = False
+    queued: bool = False
+    temporary: bool = False
+
+    @property
+    def attached(self) -> bool:
+        """Whether the attempt only adds to the run, beside its training."""
+        return self.resume == "attach" or self.queued
 
 
 def random_id() -> str:
@@ -72,12 +86,16 @@ def check_fork(fork: object, resume: Resume) -> Checkpoint | None:
     return fork
 
 
-def labels_of(
-    name: object, group: object, notes: object, tags: object, maximize: object, minimize: object
-) -> Described:
-    def optional(value: object, what: str) -> str | None:
-        return None if value is None else checked_text(value, what)
+def check_capture(capture: object) -> frozenset[str]:
+    if isinstance(capture, bool):
+        return frozenset(CAPTURES if capture else ())
+    for name in (names := checked_texts(capture, "capture") or ()):
+        if name not in CAPTURES:
+            raise InvalidError(f"capture takes True, False or some of {CAPTURES}, not {name!r}")
+    return frozenset(names)
 
+
+def with_objective(labels: Described, maximize: object, minimize: object) -> Described:
     if maximize is not None and minimize is not None:
         raise InvalidError("give maximize or minimize, not both")
     objective = None
@@ -85,11 +103,4 @@ def labels_of(
         objective = Objective(check_key(checked_text(maximize, "maximize")), "max")
     elif minimize is not None:
         objective = Objective(check_key(checked_text(minimize, "minimize")), "min")
-    return Described(
-        events.now(),
-        optional(name, "name"),
-        optional(group, "group"),
-        optional(notes, "notes"),
-        None if tags is None else tuple(checked_texts(tags, "tags") or ()),
-        objective,
-    )
+    return replace(labels, objective=objective)

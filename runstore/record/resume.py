@@ -14,13 +14,15 @@ from runstore.record.claim import seen_of
 from runstore.record.recorder import Recorder
 from runstore.record.saving import Saver
 from runstore.record.series import Series
+from runstore.storage import fs
 from runstore.values.scalars import as_step, checked_text, checked_texts
 
 if TYPE_CHECKING:
     from runstore.history.loading import ReadState
 
-# Up to this size, each rank checks all parts of a checkpoint that needs them all.
-CHECK_ALL_BYTES = 2 << 30
+# Up to these limits, each rank checks the parts of all others.
+CHECK_ALL_BYTES = 2 << 30  # beyond rank 0's
+CHECK_ALL_RANKS = 64
 
 
 class Resumer:
@@ -35,6 +37,13 @@ class Resumer:
     def step(self) -> int:
         known = (self._series.top, self._restored_step)
         return max((step for step in known if step is not None), default=0)
+
+    def step_to_save(self, step: object) -> int:
+        if step is not None:
+            return as_step(step)
+        if self._rank and not self._series.has_logged:
+            warn(f"rank {self._rank} has logged nothing, so it cannot know the step: pass step=")
+        return self.step
 
     def register(self, objects: dict[str, Any]) -> None:
         from runstore.values import state, tree
@@ -57,10 +66,7 @@ class Resumer:
         self._prepare_to("restore")
         if not (snapshot := self._read()):
             return 0
-        if self._rank == 0 and (pending := snapshot.assembly.pending):
-            # A rank of the old job may yet make one whole, and then ranks would differ.
-            self._turn(Dropped(events.now(), tuple(lead.at for lead in pending), void=True))
-            snapshot = self._recorder.read() or snapshot
+        snapshot = self._void_what_is_pending(snapshot)
         catalog, top = Catalog(snapshot), self._series.top
         if rewind_to in (None, "last") and not catalog.all:
             self._turn(Restored(events.now(), 0, seen=self._seen()))
@@ -93,7 +99,7 @@ class Resumer:
         return checkpoint.step
 
     def load_state(self, which: Which) -> int:
-        self._saver.settle()
+        self._saver.settle(turning=False)
         while snapshot := self._recorder.read():
             if not self.objects:
                 raise MismatchError("there is nothing to load into: register() before load_state()")
@@ -139,7 +145,10 @@ class Resumer:
             try:
                 state = self._read_to_restore(snapshot, checkpoint)
             except DamageError as error:
-                if _is_checked_apart(checkpoint):
+                if (
+                    checkpoint is not catalog.all[0]
+                    and self._of_others(snapshot, checkpoint) is None
+                ):
                     self._turn(Dropped(events.now(), (assembled(checkpoint).lead.at,), void=True))
                     raise DamageError(
                         f"{checkpoint!r} is damaged: {error}. The other ranks cannot know, so "
@@ -158,8 +167,6 @@ class Resumer:
         )
 
     def _read_to_restore(self, snapshot: Snapshot, checkpoint: Checkpoint) -> ReadState:
-        from runstore.values.manifest import blobs_of
-
         saved, world_size = assembled(checkpoint), self._recorder.request.world_size
         ranks = saved.lead.event.ranks
         if ranks > 1 and world_size != ranks:
@@ -168,19 +175,40 @@ class Resumer:
                 f"{world_size}: load_into() loads it as a whole"
             )
         with reading(checkpoint) as source:
-            if ranks > 1 and not _is_checked_apart(checkpoint):  # so that all fall back alike
-                for part in saved.parts.values():
-                    for digest in blobs_of(snapshot.state, part.event.state):
-                        snapshot.state.get(digest)
+            for digest in self._of_others(snapshot, checkpoint) or ():
+                snapshot.state.get(digest)  # so that all ranks fall back alike
             return source.read(self.objects, self._rank, with_globals=True)
+
+    def _of_others(self, snapshot: Snapshot, checkpoint: Checkpoint) -> set[str] | None:
+        """The blobs that only other ranks load. None if they are too many for each to check."""
+        from runstore.values.manifest import blobs_of
+
+        parts, blobs = assembled(checkpoint).parts, snapshot.state
+        if len(parts) == 1 or self._recorder.request.world_size == 1:
+            return set()
+        if len(parts) > CHECK_ALL_RANKS:
+            return None
+        try:
+            used = {rank: set(blobs_of(blobs, part.event.state)) for rank, part in parts.items()}
+        except DamageError:  # which every rank will find
+            return {part.event.state for part in parts.values()}
+        every = set().union(*used.values())
+        if sum(fs.size_of(blobs.path(digest)) for digest in every - used[0]) > CHECK_ALL_BYTES:
+            return None
+        return every - used.get(self._rank, set())
+
+    def _void_what_is_pending(self, snapshot: Snapshot) -> Snapshot:
+        """A rank of the old job may yet make such a checkpoint whole, and ranks would differ."""
+        attempt, pending = self._recorder.attempt, snapshot.assembly.pending
+        own = {lead: parts[self._rank] for lead, parts in pending.items() if self._rank in parts}
+        old = [lead for lead, part in own.items() if part.at.attempt < attempt]
+        if len(old) > 1 and not snapshot.assembly.whole:
+            warn(f"none of the run's {len(old)} checkpoints is whole: some rank did not save")
+        if not (void := old if self._rank else list(own)):
+            return snapshot
+        self._turn(Dropped(events.now(), tuple(lead.at for lead in void), void=True))
+        return self._recorder.read() or snapshot
 
     def _prepare_to(self, call: str) -> None:
         self._recorder.check_may_steer(call)
-        self._saver.settle()
-
-
-def _is_checked_apart(checkpoint: Checkpoint) -> bool:
-    """Whether it needs all ranks, and is too large for each to check the others' parts."""
-    saved = assembled(checkpoint)
-    size = sum(part.event.bytes for part in saved.parts.values())
-    return saved.lead.event.ranks > 1 and size > CHECK_ALL_BYTES
+        self._saver.settle(turning=True)

@@ -2,22 +2,32 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
 
 from runstore import events
-from runstore.errors import InvalidError
+from runstore.errors import Error, InvalidError, StateError
 from runstore.events import Configured, Ended, Objective
+from runstore.history.editing import labels_of
 from runstore.record import exits
+from runstore.record.capture.watcher import Watcher
 from runstore.record.preemption import Preemption
 from runstore.record.recorder import Recorder
 from runstore.record.resume import Resumer
 from runstore.record.saving import Saver
 from runstore.record.series import Series
+from runstore.record.workspace import Workspace
+from runstore.storage import fs
+from runstore.values.config import plain_config
 from runstore.values.config_dict import Config
-from runstore.values.scalars import as_step
+from runstore.values.scalars import as_count, as_path, as_step, checked_text
+
+if TYPE_CHECKING:
+    from runstore.record.meters import Meters
 
 
 class Run:
@@ -32,7 +42,11 @@ class Run:
         self._saver = Saver(recorder, self._series, objective)
         self._resumer = Resumer(recorder, self._series, self._saver)
         self._preemption = Preemption()
+        self._owns_store = recorder.request.temporary
+        self._workspace = Workspace(recorder)
+        self._watcher = Watcher(recorder)
         exits.watch(self)
+        self._watcher.start()
 
     @property
     def id(self) -> str:
@@ -58,6 +72,25 @@ class Run:
         """The config of all attempts, merged. Assignment and `update` are recorded."""
         return self._config
 
+    def edit(
+        self,
+        *,
+        name: str | None = None,
+        tags: Iterable[str] | None = None,
+        group: str | None = None,
+        notes: str | None = None,
+    ) -> None:
+        """Replace the labels that are given."""
+        self._recorder.steer(labels := labels_of(name, group, notes, tags))
+        if labels.name is not None:
+            self._name = labels.name or self.id
+
+    def export_config(self, path: str | os.PathLike[str]) -> None:
+        """Write the config as a .yaml or .json file."""
+        from runstore.values import config_files
+
+        config_files.write(plain_config(self._config), as_path(path))
+
     def log(
         self,
         values: Mapping[Any, Any],
@@ -65,19 +98,72 @@ class Run:
         *,
         prefix: str = "",
         suffix: str = "",
+        skip_invalid: bool = False,
+        progress: bool = False,
     ) -> None:
         """Record values at a step. Once this returns, they survive the death of the process.
 
-        Numbers and one-element tensors are metrics. Text, PIL images, `Histogram`s, arrays and
-        lists of numbers are stored too, and None is skipped. Nested dicts flatten with "/", and
+        Numbers and one-element tensors are metrics. Text, images, figures, arrays and runstore's
+        value types are stored too, and None is skipped. Nested dicts flatten with "/", and
         `prefix` and `suffix` go around each key as they are. The default step is one past the
-        highest live one. A value that cannot be stored raises after the others were logged.
+        highest live one.
+
+        A value that cannot be stored raises after the others were logged, or with `skip_invalid`
+        warns, once for its key. `progress` shows a bar while images and the like are stored.
         """
-        self._series.log(values, step, prefix, suffix)
+        series = self._series
+        if skip_invalid or progress or series.echoes:
+            series.log_anything(values, step, prefix, suffix, skip_invalid, progress)
+        else:
+            series.log(values, step, prefix, suffix)
+
+    def log_memory(self, tag: str) -> dict[str, float]:
+        """Record the memory in use under `tag`, in the view `system`, and return the readings."""
+        return self._watcher.memory(checked_text(tag, "tag"))
+
+    def meters(
+        self,
+        total: int | None = None,
+        *,
+        log_every: int = 100,
+        checkpoint_every: int | None = None,
+        background: bool = False,
+        all_ranks: bool = False,
+    ) -> "Meters":
+        """Running means for a loop of `total` steps, as in `for step in meters: meters.add(...)`.
+
+        Every `log_every` steps they are logged, printed and reset. With `checkpoint_every` there
+        are checkpoints that often, and at the start and the end. The loop restores the run, so
+        register everything before it. `background` and `all_ranks` are as for `checkpoint`.
+        """
+        from runstore.record.meters import Meters, Plan
+
+        def save(step: int, name: str | None) -> None:
+            self.checkpoint(step, name=name, background=background, all_ranks=all_ranks)
+
+        def end_of_step(step: int) -> None:
+            if self._preemption.active:
+                self.exit_if_preempted(step, all_ranks=all_ranks)
+
+        def say(line: str) -> None:
+            if not (self._recorder.request.quiet or self._recorder.request.rank):
+                print(line, flush=True)
+
+        if "meters" in self._resumer.objects:
+            raise StateError("the run has its meters already: one set can hold many groups")
+        total = None if total is None else as_count(total, "total", least=0)
+        every = None if checkpoint_every is None else as_count(checkpoint_every, "checkpoint_every")
+        plan = Plan(total, as_count(log_every, "log_every"), every, save, end_of_step, say)
+        self.register(meters=(meters := Meters(self, plan)))
+        return meters
 
     def last(self, key: str, default: Any = None) -> Any:
         """The latest live value that this rank logged under `key`, in any attempt."""
         return self._series.last(key, default)
+
+    def history(self, key: str) -> list[tuple[int, Any]]:
+        """Each step and live value that this rank logged under `key`, in the order logged."""
+        return self._series.history(key)
 
     def register(self, **objects: Any) -> None:
         """Name what checkpoints hold, as in `register(model=model, optimizer=optimizer)`.
@@ -96,7 +182,8 @@ class Run:
         name: str | None = None,
         background: bool = False,
         all_ranks: bool = False,
-    ) -> None:
+        if_best: bool = False,
+    ) -> bool:
         """Save the registered objects, durably. Make it the last thing in its step.
 
         `step` counts the updates completed, and defaults to `Run.step`. Without `score`, the
@@ -105,11 +192,13 @@ class Run:
 
         With `background`, it returns once the state is copied, and a failure is raised by the
         next checkpoint, flush or finish. With `all_ranks`, for sharded state, the checkpoint
-        exists only once every rank has made this call.
+        exists only once every rank has made this call. With `if_best`, it is saved only if its
+        score is a new best. Returns whether it is saved.
         """
         self._recorder.check_may_steer("checkpoint")
-        step = self.step if step is None else as_step(step)
-        self._saver.save(self._resumer.objects, step, score, name, background, all_ranks)
+        step = self._resumer.step_to_save(step)
+        objects = self._resumer.objects
+        return self._saver.save(objects, step, score, name, background, all_ranks, if_best)
 
     def catch_preemption(self, *signals: int) -> None:
         """Have SIGTERM and SIGUSR1, or the signals given, take effect in `exit_if_preempted`.
@@ -157,15 +246,16 @@ class Run:
         """Store a file, a folder or a glob's matches, as they are now."""
         from runstore.values import files
 
-        recorder = self._recorder
-        recorder.check_open()
-        if not recorder.disabled:
-            hold = recorder.hold("values")
-            try:
-                for name, file in files.find(path, recorder.request.root).items():
-                    recorder.steer(files.store(name, file, hold))
-            finally:
-                recorder.release(hold)
+        self._recorder.check_open()
+        if not self._recorder.disabled:
+            self._workspace.save(files.find(path, self._recorder.request.root))
+
+    def path(self, name: str | os.PathLike[str] = "") -> Path:
+        """A path in the run's own folder, for a library to write to. `finish` stores what is there.
+
+        The folders above it are made, and it too if it ends in "/". They outlast a resume.
+        """
+        return self._workspace.path(name)
 
     def flush(self) -> None:
         """Make all so far survive a power cut, a checkpoint in the background included."""
@@ -197,11 +287,19 @@ class Run:
 
     def _end(self, ended: Ended) -> None:
         failure = self._saver.finish()
+        try:
+            self._workspace.finish()
+        except Error as error:
+            failure = failure or error
+        self._watcher.stop()
         if failure and ended.status == "finished":
             ended = exits.by_exception(failure)
         self._preemption.release()
         self._recorder.end(replace(ended, time=events.now()))
         exits.release(self)
+        if self._owns_store:
+            with suppress(OSError):
+                fs.remove_tree(self._recorder.request.root)
         if failure:
             raise failure
 
@@ -210,3 +308,6 @@ class Run:
         self._series.disown()
         self._saver.disown()
         self._preemption.disown()
+        self._workspace.disown()
+        self._watcher.disown()
+        self._owns_store = False

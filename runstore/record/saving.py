@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -11,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from runstore import events
 from runstore.errors import Error, InvalidError, StorageError, UnsupportedError, type_name, warn
 from runstore.events import Checkpointed, Objective
-from runstore.history.checkpoints import RESERVED_NAMES
+from runstore.history.checkpoints import RESERVED_NAMES, Catalog
+from runstore.record.advice import Advisor
+from runstore.record.background import Task
 from runstore.record.keeper import Keeper
 from runstore.record.recorder import Recorder
 from runstore.record.series import Series
@@ -30,10 +33,10 @@ class Saver:
         self._keeper = Keeper(recorder)
         self._turn = threading.RLock()  # one save at a time
         self._busy = False
-        self._in_flight: threading.Event | None = None  # set when the background save is over
+        self._in_flight = Task(recorder.lock, "runstore-save", daemon=False)
         self._failure: Error | None = None
         self._plain = False  # the registered objects are data alone
-        self._previous: tuple[int, list[str]] | None = None  # the last step, and its arrays
+        self._advisor = Advisor(recorder)
 
     def save(
         self,
@@ -43,14 +46,15 @@ class Saver:
         name: object,
         background: bool,
         all_ranks: bool,
-    ) -> None:
+        if_best: bool,
+    ) -> bool:
         recorder = self._recorder
         name, score = _checked_name(name), _checked_score(score)
         ranks = recorder.request.world_size if all_ranks else 1
         if ranks is None:
             raise InvalidError("all_ranks=True needs the world size: pass it to init()")
         if recorder.disabled:
-            return
+            return False
         with self._turn:
             if self._busy:
                 raise InvalidError(
@@ -61,13 +65,16 @@ class Saver:
                 self._busy = True
                 self.wait()
                 key = self._objective and self._objective.key
+                nearby = self._series.nearby_score(key, step) if key else None
+                if if_best and not self._is_best(step, score, nearby):
+                    return False
                 describe = partial(
                     Checkpointed,
                     step=step,
                     mark=recorder.mark(),
                     name=name,
                     score=score,
-                    nearby_score=self._series.nearby_score(key, step) if key else None,
+                    nearby_score=nearby,
                     ranks=ranks,
                     beside=recorder.beside(),
                 )
@@ -79,18 +86,19 @@ class Saver:
                     self._keeper.wait_briefly()
             finally:
                 self._busy = False
+        return True
 
     def wait(self) -> None:
         """Wait for the background save, and raise its failure, once."""
-        self._join()
+        self._in_flight.wait()
         failure, self._failure = self._failure, None
         if failure:
             raise failure
 
-    def settle(self) -> None:
-        """Wait before history is read or changed. A failure is left for `wait` to raise."""
-        self._join()
-        self._previous = None
+    def settle(self, *, turning: bool) -> None:
+        """Wait before history is read, or changed if `turning`. A failure is left for `wait`."""
+        self._in_flight.wait()
+        self._advisor.loaded(turning)
 
     def forgive(self) -> None:
         """Turn a failure into a warning, so that it does not stand in the way of a last save."""
@@ -101,14 +109,15 @@ class Saver:
 
     def finish(self) -> Error | None:
         """Complete all that is under way, and return the failure that was not yet raised."""
-        self._join()
+        self._in_flight.wait()
         self._keeper.finish()
         vars(self).pop("_packer", None)  # and with it the snapshot's memory
         failure, self._failure = self._failure, None
         return failure
 
     def disown(self) -> None:
-        self._in_flight = self._failure = None
+        self._in_flight.disown()
+        self._failure = None
         self._turn = threading.RLock()
         self._keeper.disown()
 
@@ -118,13 +127,22 @@ class Saver:
 
         return Packer()
 
-    def _join(self) -> None:
-        if over := self._in_flight:  # not Thread.join, which a Ctrl-C can leave saying "done"
-            over.wait()
+    def _is_best(self, step: int, score: float | None, nearby: float | None) -> bool:
+        from runstore.history.results import latest
+
+        run, objective, rank = self._recorder.read(), self._objective, self._recorder.request.rank
+        if run and score is None and objective:
+            found = latest(run, objective.key, rank=rank, step=step)
+            score = found.stats.last if found and nearby is None else nearby
+        if not run or score is None:
+            raise InvalidError("if_best needs a score: pass score=, or log the objective first")
+        # Rank 0 may have saved this very step already.
+        rivals = [c.score for c in Catalog(run).ranked if not rank or c.step < step]
+        if math.isnan(score) or not rivals or rivals[0] is None:
+            return not math.isnan(score)
+        return score < rivals[0] if objective and objective.mode == "min" else score > rivals[0]
 
     def _start(self, step: int, save: Callable[[], None]) -> None:
-        over = threading.Event()
-
         def work() -> None:
             try:
                 save()
@@ -133,17 +151,12 @@ class Saver:
                     f"the background checkpoint at step {step} has failed: {error}"
                 )
                 self._failure.__cause__ = error
-            finally:
-                over.set()
 
-        try:
-            threading.Thread(target=work, name="runstore-save", daemon=False).start()
-        except RuntimeError:  # a limit on threads, or Python is exiting
-            work()
-        self._in_flight = over
+        self._in_flight.start(work)
 
     def _save(self, trees: Mapping[str, Encoded], describe: Callable[..., Checkpointed]) -> None:
         recorder, hold = self._recorder, self._recorder.hold("state")
+        self._keeper.make_room()
         try:
             stored: Stored = _retried(lambda: self._packer.save(hold, trees))
             # Or else a power cut could keep the checkpoint and lose what led to it.
@@ -158,17 +171,10 @@ class Saver:
             _retried(recorder.sync)
         finally:
             recorder.release(hold)
-        self._keeper.saved(event)
-        self._warn_if_stuck(event.step, [d for name in trees if name for d in stored.arrays[name]])
-
-    def _warn_if_stuck(self, step: int, arrays: list[str]) -> None:
-        """`params = update(params)` leaves the registered dict behind, as JAX code tends to."""
-        earlier, self._previous = self._previous, (step, arrays)
-        if self._plain and arrays and earlier and earlier[0] != step and earlier[1] == arrays:
-            warn(
-                "no registered array has changed since the last checkpoint. If training "
-                "makes new ones, put them in the registered dict: state['params'] = params"
-            )
+        self._keeper.saved()
+        self._advisor.saved(
+            event, self._plain, [d for name in trees if name for d in stored.arrays[name]]
+        )
 
 
 def _encoded(objects: Mapping[str, Any], sharded: bool) -> tuple[dict[str, Encoded], bool]:

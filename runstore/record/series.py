@@ -10,6 +10,7 @@ from typing import Any
 from runstore import events
 from runstore.errors import InvalidError
 from runstore.events import Media, Metrics, Text
+from runstore.record import display
 from runstore.record.flatten import Flattened
 from runstore.record.recorder import Recorder
 from runstore.storage.blobs import Blobs
@@ -35,6 +36,10 @@ class Series:
         self._previous: tuple[_Keys, int] = (), 0  # the last call's keys of numbers, and its step
         self._scored: tuple[object, int] | None = None  # such a call, and the step that it scores
         self._top: int | None = None
+        self._skipped: set[str] = set()
+        self.echoes = recorder.request.echo and not (
+            recorder.request.quiet or recorder.request.rank
+        )
         # The keys with live records from before; None until somebody needs to know.
         self._past: set[str] | None = None if recorder.has_past else set()
 
@@ -50,15 +55,47 @@ class Series:
                 else:
                     self._log_numbers(values, shape[0], packed, step)
                     return
-        prefix, suffix = checked_text(prefix, "prefix"), checked_text(suffix, "suffix")
-        call = Flattened(values, prefix, suffix)
-        self._log_anything(call, step if plain_step else as_step(step))
+        self.log_anything(values, step, prefix, suffix)
+
+    def log_anything(
+        self,
+        values: Any,
+        step: Any,
+        prefix: str,
+        suffix: str,
+        skip_invalid: bool = False,
+        progress: bool = False,
+    ) -> None:
+        call = Flattened(values, checked_text(prefix, "prefix"), checked_text(suffix, "suffix"))
+        if step is not None and not (type(step) is int and -MAX_STEP <= step <= MAX_STEP):
+            step = as_step(step)
+        recorder = self._recorder
+        hold = recorder.hold("values") if call.others and not recorder.disabled else None
+        try:
+            self._log_held(call, step, hold, progress and not recorder.request.quiet)
+        finally:
+            if hold:
+                recorder.release(hold)
+        if self.echoes and (call.numbers or call.others):
+            print(display.echo(self._previous[1], call.numbers, call.others), flush=True)
+        call.report(self._skipped if skip_invalid else None)
+
+    def history(self, key: str) -> list[tuple[int, Any]]:
+        from runstore.history.results import history
+
+        key, snapshot = checked_text(key, "key"), self._recorder.read()
+        return history(snapshot, key, self._recorder.request.rank) if snapshot else []
 
     @property
     def top(self) -> int | None:
         """The highest live step."""
         self._recall()
         return self._top
+
+    @property
+    def has_logged(self) -> bool:
+        """Since the attempt began, or history last changed."""
+        return bool(self._previous[0] or self._latest)
 
     def last(self, key: str, default: Any) -> Any:
         key = checked_text(key, "key")
@@ -107,19 +144,12 @@ class Series:
             self._latest.update(numbers)
             self._previous = keys, step
 
-    def _log_anything(self, call: Flattened, step: int | None) -> None:
-        hold = None if self._recorder.disabled or not call.others else self._recorder.hold("values")
-        try:
-            self._log_held(call, step, hold)
-        finally:
-            if hold:
-                self._recorder.release(hold)
-        call.report()
-
-    def _log_held(self, call: Flattened, step: int | None, hold: Hold | None) -> None:
+    def _log_held(
+        self, call: Flattened, step: int | None, hold: Hold | None, progress: bool
+    ) -> None:
         # Blobs first, and outside the lock, which the background sync needs too.
         others = []
-        for key, value in call.others:
+        for key, value in display.tracked(call.others) if progress else call.others:
             with call.refusing(key, value):
                 others.append((key, value, self._store(value, hold)))
         with self._lock:
@@ -143,18 +173,18 @@ class Series:
 
     def _store(self, value: Any, hold: Hold | None) -> _Stored | None:
         """None for what needs no blob."""
-        from runstore.values import kinds
-
         if isinstance(value, float | str):
             return None
+        from runstore.values import kinds
+
         kind = kinds.kind_of(value)
         self._recorder.check_open()
         return (kind, *kinds.KINDS[kind].encode(value, hold)) if hold else None
 
     def _log_other(self, key: str, value: Any, stored: _Stored | None, step: int) -> None:
-        from runstore.values.kinds import value_of
-
         if stored:
+            from runstore.values.kinds import value_of
+
             event = Media(events.now(), step, key, *stored)
             self._write(_encode(event))
             self._latest[key] = partial(

@@ -95,14 +95,25 @@ def decode(stored: bytes, into: memoryview | None = None) -> memoryview | None:
         return None
     if codec == _RAW:
         return payload if len(payload) == length else None
-
-    import numpy as np
-
-    from runstore.storage import planes
-
-    if codec == _ZSTD and (content := planes.unzstd(payload, length)) is not None:
+    if codec == _ZSTD and (content := unzstd(payload, length)) is not None:
         return memoryview(content)
     if codec == _PLANES:
+        import numpy as np
+
+        from runstore.storage import planes
+
         out = into if into is not None and len(into) == length else np.empty(length, np.uint8).data
         return out if planes.decode(payload, out) else None
+    return None
+
+
+def unzstd(frame: memoryview, length: int) -> bytes | None:
+    """The content of a zstd frame. It is unpacked only if it claims the right length."""
+    import zstandard
+
+    try:
+        if zstandard.frame_content_size(frame) == length:
+            return zstandard.ZstdDecompressor().decompress(frame)
+    except zstandard.ZstdError:
+        pass
     return None

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from runstore.errors import storage_errors
 from runstore.storage import host, layout
 
 Bytes = bytes | bytearray | memoryview
@@ -21,6 +22,7 @@ rename = os.replace
 link = os.link
 unlink = os.unlink
 mkdir = os.mkdir
+rmdir = os.rmdir
 touch = os.utime
 sync = host.sync_file
 sync_folder = host.sync_folder
@@ -55,6 +57,16 @@ def append(path: Path, data: Bytes) -> None:
 def remove(path: Path) -> None:
     with suppress(FileNotFoundError):
         unlink(path)
+
+
+def remove_tree(path: Path) -> None:
+    if path.is_symlink() or not path.is_dir():
+        remove(path)
+        return
+    with suppress(FileNotFoundError):
+        for inner in path.iterdir():
+            remove_tree(inner)
+        rmdir(path)
 
 
 def sync_path(path: Path) -> None:
@@ -119,6 +131,13 @@ def publish(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> 
     """
     place(path, pieces, exclusive=exclusive)
     sync_folder(path.parent)
+
+
+def export(path: Path, pieces: Iterable[Bytes]) -> None:
+    """Write a file for the user, with its folders. It appears whole or not at all."""
+    with storage_errors(f"write {path}"):
+        make_folders_unsynced(path.parent)
+        place(path, pieces)
 
 
 def place(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> None:

@@ -43,17 +43,6 @@ def refresh(folder: Path) -> None:
         os.close(os.open(folder, os.O_RDONLY))
 
 
-def will_fill(address: int, size: int) -> None:
-    """Ask for huge pages under new memory, as NumPy does. They take far fewer page faults."""
-    if sys.platform == "linux" and size >= 2 << 20:
-        import ctypes
-        import mmap
-
-        skipped = -address % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
-
-
 def detached() -> dict[str, Any]:
     """Arguments for `subprocess.Popen` that keep the terminal's Ctrl-C from the child."""
     if sys.platform == "win32":

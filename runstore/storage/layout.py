@@ -4,7 +4,7 @@ import os
 import re
 from bisect import insort
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Literal, NamedTuple, get_args
 from zlib import crc32
 
@@ -105,6 +105,17 @@ def trashed_digest(name: str) -> str | None:
     return match[1] if (match := _TRASHED.fullmatch(name)) else None
 
 
+def inside(folder: Path, name: str) -> Path:
+    """Where a stored name goes in a folder. Raises if it would lead out of it."""
+    path = folder / name
+    as_on_windows = PureWindowsPath(name)
+    if "\0" in name or as_on_windows.root or ".." in as_on_windows.parts or path == folder:
+        raise InvalidError(f"the name {name!r} is no path inside {folder}")
+    if not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(folder)):
+        raise InvalidError(f"the name {name!r} leads out of {folder}, through a link")
+    return path
+
+
 def draft_in(folder: Path) -> Path:
     return folder / f".draft-{os.urandom(8).hex()}"
 
@@ -129,6 +140,10 @@ class RunFiles:
 
     def fence(self, log: Log) -> Path:
         return self.folder / f"{self._stem(log)}.fenced"
+
+    def workspace(self) -> Path:
+        """Where the script's libraries may write."""
+        return self.folder / f"g{self.generation}-files"
 
     def new_pin(self, log: Log, area: Area) -> Path:
         return self.folder / f"{self._stem(log)}-{os.urandom(8).hex()}.{area}.pin"

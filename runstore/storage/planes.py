@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import zstandard
 
+from runstore.storage.blobs import unzstd
+
 WIDTHS = (1, 2, 4, 8)
 
 _LENGTH = Struct("<I")
@@ -76,13 +78,3 @@ def _join(planes: list[Any], out: Any) -> None:
         _join(planes[half:], high)
     np.multiply(high, out.dtype.type(1 << 8 * half), out=out, dtype=out.dtype.type)
     out |= low
-
-
-def unzstd(frame: memoryview, length: int) -> bytes | None:
-    """The content of a zstd frame. It is unpacked only if it claims the right length."""
-    try:
-        if zstandard.frame_content_size(frame) == length:
-            return zstandard.ZstdDecompressor().decompress(frame)
-    except zstandard.ZstdError:
-        pass
-    return None

@@ -1,38 +1,118 @@
-"""Arrays, tensors and lists of numbers, stored exactly, as a state tree of one array."""
+"""Arrays, lists of numbers and trees of arrays, stored exactly, as a checkpoint's state is."""
 
+import io
+import zipfile
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from runstore.errors import InvalidError, UnsupportedError, type_name
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
+from runstore.values import packing, tensors, tree
+from runstore.values.manifest import Manifest
 from runstore.values.scalars import item_of
 
 
-def accepts(value: Any) -> bool:
-    from runstore.values.tensors import library_of
+class Arrays:
+    """An array, or nested dicts and lists of arrays, that `Run.log` keeps as one exact value.
 
-    return isinstance(value, list | tuple) or library_of(value) not in (None, "numpy-scalar")
+    Without it, a dict is flattened into keys, and an array of one element is a metric.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def accepts(value: Any) -> bool:
+    if isinstance(value, Arrays | list | tuple):
+        return True
+    return tensors.library_of(value) not in (None, "numpy-scalar")
 
 
 def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
-    from runstore.values import packing, tree
-
-    if isinstance(value, list | tuple):
+    if isinstance(value, Arrays):
+        value = value.value
+    elif isinstance(value, list | tuple):
         value = from_list(value)
-    digest = packing.Packer().save(hold, {"array": tree.encode("array", value)}).digest
-    return {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}, digest
+    meta = {}
+    if tensors.library_of(value):
+        meta = {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}
+    return meta, store(value, hold)
 
 
 def decode(event: Media, blobs: Blobs) -> Any:
-    from runstore.values.manifest import Manifest
-
     return Manifest(blobs, str(event.blob)).load("array")
 
 
-def from_list(items: list[Any] | tuple[Any, ...]) -> Any:
-    import numpy as np
+def suffixes(event: Media) -> tuple[str, ...]:
+    return (".npy", ".npz") if "shape" in event.meta else (".npz",)
 
+
+def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
+    value, buffer = decode(event, blobs), io.BytesIO()
+    if suffix == ".npy":
+        np.save(buffer, as_numpy(value), allow_pickle=False)
+        return buffer.getbuffer()
+    with zipfile.ZipFile(buffer, "w") as archive:  # np.savez takes some names for its options
+        for name, leaf in named_leaves(value, "/").items():
+            if leaf is not None:
+                array = as_numpy(leaf) if tensors.library_of(leaf) else np.asarray(leaf)
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array.astype(str) if array.dtype.hasobject else array)
+    return buffer.getbuffer()
+
+
+def store(value: Any, hold: Hold) -> str:
+    """What `decode` reads back."""
+    return packing.Packer().save(hold, {"array": tree.encode("the value", value)}).digest
+
+
+def named_leaves(value: Any, separator: str) -> dict[str, Any]:
+    """Each value in a tree under its path."""
+    found: dict[str, Any] = {}
+    for path, leaf in _leaves(value, ()):
+        if (name := separator.join(path) or "value") in found:
+            raise InvalidError(f"two values would both be named {name!r}")
+        found[name] = leaf
+    return found
+
+
+def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(value, Mapping):
+        items = list(value.items())
+    elif isinstance(value, tree.SEQUENCES):
+        items = list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    else:
+        yield path, value
+        return
+    if len(path) > tree.MAX_DEPTH:
+        raise InvalidError("it holds itself, or nests too deep")
+    for key, item in items:
+        yield from _leaves(item, (*path, str(key)))
+
+
+def as_numpy(value: Any) -> Any:
+    """Maybe not a copy. Floats that NumPy lacks, such as bfloat16, widen to float32."""
+    if isinstance(value, list | tuple):
+        return from_list(value)
+    if tensors.library_of(value) == "torch":
+        tensor = value.detach().cpu().to_dense()
+        common = str(tensor.dtype) in ("torch.float16", "torch.float32", "torch.float64")
+        return (tensor.float() if tensor.is_floating_point() and not common else tensor).numpy(
+            force=True
+        )
+    if key := tensors.jax_key_parts(value):
+        value = key[1]
+    array = np.asarray(value)
+    if array.dtype.hasobject:
+        raise UnsupportedError(f"a {type_name(value)} is not an array of numbers")
+    return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
+
+
+def from_list(items: list[Any] | tuple[Any, ...]) -> Any:
     try:
         array = np.array(_numbers(items))
     except (ValueError, RecursionError):

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from runstore.errors import InvalidError, UnsupportedError, type_name
-from runstore.values.scalars import as_text, item_of
+from runstore.values.scalars import as_path, as_text, item_of
 
 MAX_DEPTH = 32
 _MAX_ELEMENTS = 1000  # of an array that is spelled out
@@ -22,12 +22,16 @@ def plain_config(config: object) -> dict[str, Any]:
     """A dict of None, bool, int, float, str, lists and dicts."""
     if isinstance(config, argparse.ArgumentParser):
         raise UnsupportedError("config must be the result of parse_args(), not the parser")
+    if isinstance(config, str | os.PathLike):
+        from runstore.values import config_files
+
+        config = config_files.read(as_path(config))
     fields = _fields(config)
-    if fields is None and hasattr(config, "__dict__") and not isinstance(config, os.PathLike):
+    if fields is None and hasattr(config, "__dict__"):
         fields = _attributes(config)
     if fields is None:
         raise UnsupportedError(
-            f"config must be a dict, a Namespace or an object with fields, not {type_name(config)}"
+            f"config must be a dict, a file or an object with fields, not {type_name(config)}"
         )
     return _plain_dict(fields, (id(config),))
 
@@ -38,6 +42,18 @@ def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, dict) and isinstance(old.get(key), dict):
             value = merged(old[key], value)
         result[key] = value
+    return result
+
+
+def news(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """The part of `new` that `old` does not have already."""
+    result = {}
+    for key, value in new.items():
+        if isinstance(value, dict) and isinstance(old.get(key), dict):
+            if inner := news(old[key], value):
+                result[key] = inner
+        elif key not in old or repr(old[key]) != repr(value):
+            result[key] = value
     return result
 
 
@@ -70,11 +86,28 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
         return vars(value)
     if dataclasses.is_dataclass(value):
         return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    if attributes := getattr(type(value), "__attrs_attrs__", None):
+        return {each.name: getattr(value, each.name, None) for each in attributes}
+    if callable(getattr(type(value), "flags_by_module_dict", None)):
+        return _flags(value)
     for method in ("_asdict", "model_dump", "to_dict"):
         if callable(getattr(type(value), method, None)):
             fields = getattr(value, method)()
             return fields if isinstance(fields, Mapping) else None
     return None
+
+
+def _flags(values: Any) -> dict[str, Any]:
+    """absl's flags, without those that absl itself defines."""
+    if not values.is_parsed():
+        raise InvalidError("the flags are not parsed yet: call init() inside absl.app.run's main")
+    by_module = values.flags_by_module_dict()
+    theirs = {id(f) for name in by_module if name.split(".")[0] == "absl" for f in by_module[name]}
+    flags = (values[name] for name in sorted(values))
+    own = (flag for flag in flags if id(flag) not in theirs)
+    # absl's help flags and ml_collections' overrides are registered under the script's name.
+    plumbing = ("absl.app", "ml_collections.config_flags.config_flags._ConfigField")
+    return {flag.name: flag.value for flag in own if not type_name(flag).startswith(plumbing)}
 
 
 def _attributes(config: object) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class Config(dict[str, Any]):
         self._merge(values)
 
     def update(self, values: object = None, /, **more: Any) -> None:
-        """Merge in a dict, a Namespace, a dataclass or keywords."""
+        """Merge in a dict, a Namespace, a dataclass, the values of a file, or keywords."""
         changes = ({} if values is None else plain_config(values)) | plain_config(more)
         if changes and self._listener:
             self._listener(changes)

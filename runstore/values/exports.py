@@ -3,7 +3,7 @@
 import json
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from runstore.errors import InvalidError, UnsupportedError, storage_errors
 from runstore.storage import fs, layout
 from runstore.values import tensors
+from runstore.values.array import named_leaves
 
 _TORCH_SUFFIXES = (".pt", ".pth")
 
@@ -84,9 +85,7 @@ def _write_safetensors(state: Any, path: Path) -> None:
     import safetensors
 
     arrays, others = {}, {}
-    for name, value in _leaves(state, ""):
-        if name in arrays or name in others:
-            raise InvalidError(f"two values would both be named {name!r}: export to .pt instead")
+    for name, value in named_leaves(state, ".").items():
         if tensors.library_of(value) in (None, "numpy-scalar"):
             others[name] = value.item() if isinstance(value, np.generic) else value
         else:
@@ -106,19 +105,6 @@ def _write_safetensors(state: Any, path: Path) -> None:
         if "I/O" in str(error):
             raise OSError(str(error)) from error
         raise UnsupportedError(f"safetensors cannot hold this state ({error}): use .pt") from error
-
-
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Each value under its path, joined by dots."""
-    if isinstance(value, Mapping):
-        items = list(value.items())
-    elif isinstance(value, list | tuple | deque):
-        items = list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    else:
-        yield name or "value", value
-        return
-    for key, item in items:
-        yield from _leaves(item, f"{name}.{key}" if name else str(key))
 
 
 def _as_numpy(value: Any) -> Any:

@@ -38,6 +38,10 @@ def find(pattern: str | os.PathLike[str], root: Path) -> dict[str, Path]:
     return found
 
 
+def under(folder: Path) -> dict[str, Path]:
+    return {as_text(file.relative_to(folder).as_posix()): file for file in _files_in(folder)}
+
+
 def store(name: str, file: Path, hold: Hold) -> events.Saved:
     digests, size = [], 0
     with storage_errors(f"save {file}"), file.open("rb") as source:
@@ -48,9 +52,7 @@ def store(name: str, file: Path, hold: Hold) -> events.Saved:
 
 
 def write_out(saved: events.Saved, target: Path, blobs: Blobs) -> None:
-    with storage_errors(f"write {target}"):
-        fs.make_folder(target.parent)
-        fs.publish(target, (blobs.get(digest) for digest in saved.blobs))
+    fs.export(target, (blobs.get(digest) for digest in saved.blobs))
 
 
 def _files_in(path: Path) -> Iterator[Path]:

@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
+from runstore import events
 from runstore.errors import InvalidError, UnsupportedError, type_name
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
-from runstore.values.array import from_list
+from runstore.values import modules
+from runstore.values.array import as_numpy
 from runstore.values.scalars import as_step
 
 MAX_BINS = 4096
@@ -24,8 +28,6 @@ class Histogram:
     non_finite: int
 
     def __init__(self, values: Any, bins: int = 64) -> None:
-        import numpy as np
-
         bins = as_step(bins, "bins")
         if not 1 <= bins <= MAX_BINS:
             raise InvalidError(f"bins must be between 1 and {MAX_BINS}, not {bins}")
@@ -42,6 +44,18 @@ class Histogram:
         self.edges = edges.tolist()
         self.counts = np.histogram(finite, edges)[0].tolist()
         self.non_finite = int(data.size - finite.size)
+
+    @classmethod
+    def of_module(cls, module: Any, bins: int = 64) -> dict[str, "Histogram"]:
+        """For a torch module, `parameters/NAME` and `gradients/NAME`, where there are gradients."""
+        if not hasattr(module, "named_parameters"):
+            raise UnsupportedError(f"of_module() takes a torch module, not {type_name(module)}")
+        found = {}
+        for name, parameter in modules.unwrapped(module).named_parameters():
+            found[f"parameters/{name}"] = cls(parameter, bins)
+            if parameter.grad is not None:
+                found[f"gradients/{name}"] = cls(parameter.grad, bins)
+        return found
 
     def __repr__(self) -> str:
         span = f"{self.edges[0]:.4g} to {self.edges[-1]:.4g}"
@@ -63,14 +77,16 @@ def decode(event: Media, blobs: Blobs) -> Any:
     return histogram
 
 
-def _float64(values: Any) -> Any:
-    import numpy as np
+def suffixes(event: Media) -> tuple[str, ...]:
+    return (".json",)
 
-    if hasattr(values, "detach"):
-        tensor = values.detach().cpu()
-        array = (tensor if tensor.is_complex() else tensor.double()).numpy()
-    else:
-        array = from_list(values) if isinstance(values, list | tuple) else np.asarray(values)
+
+def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
+    return events.to_json(event.meta).encode()
+
+
+def _float64(values: Any) -> Any:
+    array = as_numpy(values)
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise UnsupportedError(f"a histogram needs real numbers, not {type_name(values)}")
     return array.astype(np.float64, copy=False).ravel()

@@ -1,38 +1,101 @@
-"""PIL images, stored without loss."""
+"""Images, stored without loss."""
 
 import io
-import sys
+from collections.abc import Sequence
 from typing import Any
+
+import PIL.Image
 
 from runstore.errors import InvalidError
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
+from runstore.values import pixels
+from runstore.values.scalars import as_count, checked_text
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _TIFF_MODES = ("CMYK", "F", "I", "I;16B", "LAB", "PA", "YCbCr")
 
 
+class Image:
+    """A picture for `Run.log`, from PIL, Matplotlib, NumPy, torch or JAX.
+
+    Args:
+        data: One picture (HW, HWC or CHW), or a batch or list of them, which becomes a grid.
+        caption: Text, or one for each picture.
+        range: The values of black and white, or "auto" for the least and the most. The default
+            is 0 to 1 for floats and 0 to 255 for integers.
+        layout: The axes, such as "CHW" or "NHW", where the shape leaves them in doubt.
+        mask: The values are labels from 0 to 255. Each gets a colour, and is kept exactly.
+        columns: Of the grid. The default makes it about square.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        caption: str | Sequence[str] | None = None,
+        *,
+        range: pixels.Range = None,
+        layout: str | None = None,
+        mask: bool = False,
+        columns: int | None = None,
+    ) -> None:
+        self.caption = caption_of(caption)
+        columns = None if columns is None else as_count(columns, "columns")
+        self.picture = pixels.grid(pixels.pictures_of(data, layout, range, mask), columns)
+
+    def __repr__(self) -> str:
+        return f"<Image of {self.picture.width} x {self.picture.height}>"
+
+
+def caption_of(caption: object) -> str | None:
+    if isinstance(caption, list | tuple):
+        return "\n".join(checked_text(line, "each caption") for line in caption)
+    return None if caption is None else checked_text(caption, "caption")
+
+
 def accepts(value: Any) -> bool:
-    pil = sys.modules.get("PIL.Image")
-    return pil is not None and isinstance(value, pil.Image)
+    return isinstance(value, Image) or pixels.is_picture(value)
 
 
 def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
-    if value.mode not in _PNG_MODES + _TIFF_MODES:
-        raise InvalidError(f"images of mode {value.mode} have no file format: convert it to RGB")
-    if not (value.width and value.height):
-        raise InvalidError("the image has no pixels")
-    buffer = io.BytesIO()
-    form = "png" if value.mode in _PNG_MODES else "tiff"
-    value.save(buffer, form, **({"compress_level": 1} if form == "png" else {"compression": "raw"}))
-    meta = {"format": form, "width": value.width, "height": value.height, "mode": value.mode}
-    return meta, hold.put(buffer.getvalue(), compress=form == "tiff")
+    image = value if isinstance(value, Image) else Image(value)
+    picture, (form, content) = image.picture, file_of(image.picture)
+    meta = {"format": form, "width": picture.width, "height": picture.height, "mode": picture.mode}
+    if image.caption is not None:
+        meta["caption"] = image.caption
+    return meta, hold.put(content, compress=form == "tiff")
 
 
 def decode(event: Media, blobs: Blobs) -> Any:
-    from PIL import Image
+    picture = picture_in(blobs.get(str(event.blob)))
+    if "caption" in event.meta:
+        picture.info["caption"] = event.meta["caption"]
+    return picture
 
-    picture = Image.open(io.BytesIO(blobs.get(str(event.blob))), formats=("PNG", "TIFF"))
+
+def suffixes(event: Media) -> tuple[str, ...]:
+    return (".png",) if event.meta["format"] == "png" else (".tiff",)
+
+
+def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
+    return blobs.get(str(event.blob))
+
+
+def file_of(picture: PIL.Image.Image) -> tuple[str, bytes]:
+    """A format that keeps the picture's mode, and the file."""
+    if picture.mode not in _PNG_MODES + _TIFF_MODES:
+        raise InvalidError(f"images of mode {picture.mode} have no file format: convert it to RGB")
+    if not (picture.width and picture.height):
+        raise InvalidError("the image has no pixels")
+    buffer, form = io.BytesIO(), "png" if picture.mode in _PNG_MODES else "tiff"
+    picture.save(
+        buffer, form, **({"compress_level": 1} if form == "png" else {"compression": "raw"})
+    )
+    return form, buffer.getvalue()
+
+
+def picture_in(file: bytes | memoryview) -> PIL.Image.Image:
+    picture = PIL.Image.open(io.BytesIO(file), formats=("PNG", "TIFF"))
     picture.load()
     return picture

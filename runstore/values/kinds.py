@@ -1,15 +1,15 @@
 """The kinds of logged value that are neither numbers nor text.
 
-A kind is a module with `accepts`, `encode` and `decode`, and a line in `KINDS`.
+A kind is a module with the functions of `Kind`, and a line in `KINDS`.
 """
 
 from typing import Any, Protocol
 
-from runstore.errors import StorageError, UnsupportedError
+from runstore.errors import InvalidError, StorageError, UnsupportedError
 from runstore.events import Event, Media, Text
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
-from runstore.values import array, histogram, image
+from runstore.values import animation, array, audio, geometry, histogram, image, table
 
 
 class Kind(Protocol):
@@ -20,22 +20,55 @@ class Kind(Protocol):
 
     def decode(self, event: Media, blobs: Blobs) -> Any: ...
 
+    def suffixes(self, event: Media) -> tuple[str, ...]:
+        """Of the files that it can be exported as, the usual one first."""
 
-KINDS: dict[str, Kind] = {"image": image, "histogram": histogram, "array": array}
-WITHOUT_MANIFEST = ("image", "histogram")  # their blob is the value itself, and names no other
+    def export(self, event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview: ...
+
+
+KINDS: dict[str, Kind] = {
+    "image": image,
+    "animation": animation,
+    "histogram": histogram,
+    "audio": audio,
+    "table": table,
+    "mesh": geometry.Kind(geometry.Mesh),
+    "points": geometry.Kind(geometry.PointCloud),
+    "array": array,  # last, since it takes any list
+}
+WITHOUT_MANIFEST = ("image", "animation", "histogram", "table")  # their blob names no other
 
 
 def kind_of(value: object) -> str:
     for name, kind in KINDS.items():
         if kind.accepts(value):
             return name
-    raise UnsupportedError("log numbers, text, PIL images, histograms, arrays or dicts of them")
+    raise UnsupportedError("log numbers, text, arrays, images, runstore's value types, or dicts")
 
 
 def value_of(event: Event | None, blobs: Blobs) -> Any:
     """What was logged."""
     if isinstance(event, Text):
         return event.text
+    media = _known(event)
+    return KINDS[media.kind].decode(media, blobs)
+
+
+def file_of(
+    event: Event | None, blobs: Blobs, suffix: str | None
+) -> tuple[str, bytes | memoryview]:
+    """What was logged as an ordinary file, and its suffix: the one given, or the usual."""
+    if isinstance(event, Text):
+        return suffix or ".txt", event.text.encode()
+    media = _known(event)
+    choices = KINDS[media.kind].suffixes(media)
+    if suffix is not None and suffix.lower() not in choices:
+        raise InvalidError(f"{media.key!r} is exported as {' or '.join(choices)}, not {suffix!r}")
+    suffix = suffix.lower() if suffix else choices[0]
+    return suffix, KINDS[media.kind].export(media, blobs, suffix)
+
+
+def _known(event: Event | None) -> Media:
     if isinstance(event, Media) and event.kind in KINDS:
-        return KINDS[event.kind].decode(event, blobs)
+        return event
     raise StorageError("this kind of value was logged by a later version: upgrade runstore")

@@ -11,12 +11,13 @@ from functools import partial
 from typing import Any
 
 _SHOWN = 10  # differences of each kind
+_TELLING = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "rho"}  # of an optimizer
 
 
 def state_of(owner: Any) -> Any:
     if not _is_module(owner):
         return owner.state_dict()
-    module = _unwrapped(owner)
+    module = unwrapped(owner)
     state = module.state_dict()
     return _renamed(state, partial(_bare, module)) if _has_wrapped_parts(module) else state
 
@@ -28,7 +29,7 @@ def load(owner: Any, state: Any) -> None:
             # This makes its iterator now. Made later, that would draw from restored generators.
             owner.state_dict()
         return
-    module = _unwrapped(owner)
+    module = unwrapped(owner)
     if _has_wrapped_parts(module) and isinstance(state, Mapping):
         paths = [*module.state_dict(), *(name for name, _ in module.named_modules())]
         actual = {_bare(module, path): path for path in paths}
@@ -37,8 +38,11 @@ def load(owner: Any, state: Any) -> None:
 
 
 def differences(owner: Any, stored: Any) -> str:
-    """What keeps a module from taking `stored`, a line each. Empty if nothing is known to."""
-    if not (_is_module(owner) and isinstance(stored, Mapping)) or _adapts(_unwrapped(owner)):
+    """What is known to keep a module or an optimizer from taking `stored`, a line each."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(owner, torch.optim.Optimizer) and isinstance(stored, Mapping):
+        return _of_optimizer(owner, stored.get("param_groups", ()))
+    if not (_is_module(owner) and isinstance(stored, Mapping)) or _adapts(unwrapped(owner)):
         return ""
     own = state_of(owner)
     shapes = {
@@ -63,6 +67,22 @@ def differences(owner: Any, stored: Any) -> str:
     return "\n".join(f"  {line}" for line in lines)
 
 
+def _of_optimizer(optimizer: Any, groups: Any) -> str:
+    if not type(optimizer).__module__.startswith("torch.optim"):
+        return ""
+    now, then = (
+        [len(g.get("params", ())) for g in each] for each in (optimizer.param_groups, groups)
+    )
+    if now != then:
+        return f"  its groups have {now} parameters, and were saved with {then}"
+    now_own, then_own = (
+        sorted(_TELLING & set(each[0])) for each in (optimizer.param_groups, groups)
+    )
+    if now_own != then_own:
+        return f"  it is another kind of optimizer: it has {now_own}, and was saved with {then_own}"
+    return ""
+
+
 def is_stateful_loader(value: object) -> bool:
     torchdata = sys.modules.get("torchdata.stateful_dataloader")
     return torchdata is not None and isinstance(value, torchdata.StatefulDataLoader)
@@ -81,7 +101,7 @@ def _inner_name(module: Any) -> str | None:
     return "_orig_mod" if "_orig_mod" in getattr(module, "_modules", ()) else None
 
 
-def _unwrapped(module: Any) -> Any:
+def unwrapped(module: Any) -> Any:
     while name := _inner_name(module):
         module = module._modules[name]
     return module

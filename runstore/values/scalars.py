@@ -67,6 +67,18 @@ def as_step(step: Any, what: str = "step") -> int:
     return whole
 
 
+def as_count(value: Any, what: str, least: int = 1) -> int:
+    if (count := as_step(value, what)) < least:
+        raise InvalidError(f"{what} must be at least {least}, not {count}")
+    return count
+
+
+def as_positive(value: Any, what: str) -> float:
+    if (number := as_number(value)) is None or not 0 < number < math.inf:
+        raise InvalidError(f"{what} must be a positive number, not {value!r}")
+    return number
+
+
 def as_text(text: str) -> str:
     """A plain `str` that UTF-8 can hold: lone surrogates are spelled out."""
     return str.encode(text, errors="backslashreplace").decode()

@@ -14,8 +14,10 @@ from runstore.values.tree import MAX_DEPTH, StateOf
 
 def check_restorable(name: str, value: object) -> None:
     if not (_is_stateful(value) or generators.access_to(value) or _is_container(value)):
+        if hasattr(value, "batch_sampler"):
+            raise UnsupportedError(f"{name!r} has no state: register runstore.cycle({name})")
         raise UnsupportedError(
-            f"{name!r} is a {type_name(value)}, which cannot be restored in place: pass an object "
+            f"{name!r} ({type_name(value)}) cannot be restored in place: pass an object "
             "with state_dict() and load_state_dict(), a random generator, or a dict that holds it"
         )
     if isinstance(value, dict) and value.keys() == {"state", "param_groups"}:

@@ -11,7 +11,6 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from runstore.errors import DamageError, MismatchError, UnsupportedError, type_name
-from runstore.storage import host
 from runstore.storage.planes import WIDTHS
 
 Library = Literal["numpy", "numpy-scalar", "torch", "jax", "jax-weak"]
@@ -97,6 +96,11 @@ def wait_for(values: Iterable[Any]) -> None:
             torch.cuda.synchronize(device)
 
 
+def widest_float(tensor: Any) -> Any:
+    torch = import_torch()
+    return torch.float32 if tensor.device.type == "mps" else torch.float64
+
+
 def size_of(value: Any) -> int:
     return math.prod(value.shape) * int(value.dtype.itemsize)
 
@@ -126,7 +130,6 @@ def allocate(form: Form, size: int) -> tuple[Any, RawBytes]:
         return array, array.reshape(-1).view(np.uint8) if size else np.empty(0, np.uint8)
     order = form.order or range(len(form.shape))
     tensor = import_torch().empty([form.shape[axis] for axis in order], dtype=dtype, device="cpu")
-    host.will_fill(tensor.data_ptr(), size)
     if form.order:
         tensor = tensor.permute([form.order.index(axis) for axis in range(len(form.shape))])
     return tensor, bytes_of(tensor, form)

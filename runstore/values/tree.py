@@ -12,6 +12,7 @@ from runstore.values.nodes import Array, Atom, Items, Key, Member, Named, Node, 
 MAX_DEPTH = 100
 
 COLLECTIONS: dict[Any, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
+SEQUENCES = (list, tuple, deque)
 MAPPINGS: dict[Any, Any] = {k.__name__: k for k in (Counter, defaultdict, OrderedDict, dict)}
 FACTORIES: dict[Any, Any] = {k.__name__: k for k in (int, float, list, dict, set, str, Counter)}
 

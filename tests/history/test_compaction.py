@@ -43,7 +43,7 @@ def test_compaction_changes_no_event_and_leaves_a_few_plain_parquet_files(spawn,
 def test_events_and_fields_from_a_later_version_are_passed_over_and_carried_along(run, store):
     future = [
         {"type": "hologram", "time": 1, "key": "h", "step": 9, "depth": [1.5]},
-        {"type": "console", "time": 2, "key": "stdout"},
+        {"type": "whisper", "time": 2, "key": "stdout"},
         {"type": "mood", "time": 3},
         {"type": "configured", "time": 4, "values": {"a": 1}, "source": "later"},
     ]

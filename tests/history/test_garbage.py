@@ -183,7 +183,6 @@ def test_a_pin_holds_until_its_writer_is_dead_and_old_drafts_go(spawn, store, ro
     assert (store.gc().files, blob.exists(), new.exists()) == (1, True, True)
     process.kill()
     assert (store.gc().files, blob.exists()) == (1, False)
-    store.compact()
     assert not list(root.glob("runs/r/*.pin"))
 
 

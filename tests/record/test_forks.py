@@ -149,3 +149,13 @@ def test_what_cannot_be_a_fork_is_refused_and_writes_nothing(init, store, root):
         with pytest.raises(kind, match=cause):
             init(**{"fork": fork, **arguments})
     assert sorted(root.rglob("*")) == before
+
+
+def test_a_fork_inherits_an_evaluators_curve(init, store):
+    trainer, evaluator = init(id="p"), init(id="p", resume="attach")
+    for step in range(1, 5):
+        trainer.log({"loss": 0}, step)
+        trainer.checkpoint(step)
+        evaluator.log({"val": step}, step)
+    init(fork=store.run("p").checkpoint(3))
+    assert curve("val") == [(1, 1), (2, 2), (3, 3)]

@@ -141,7 +141,7 @@ def cyclic():
         (b"bytes", TypeError, r"'bad' \(bytes\)"),
         (np.datetime64(1, "ns"), TypeError, r"'bad' \(numpy.datetime64\)"),
         (["a"], TypeError, r"'bad' \(list\): a list must hold numbers"),
-        ([Image.new("L", (2, 2))], TypeError, "a list must hold numbers, not PIL"),
+        ([Image.new("L", (2, 2)), 1], TypeError, "a list must hold numbers, not PIL"),
         ([[1], [1, 2]], ValueError, "rows differ"),
         (torch.ones(1, device="meta"), TypeError, r"'bad' \(torch.Tensor\)"),
         (10**400, ValueError, r"'bad' \(int\): it is too large"),

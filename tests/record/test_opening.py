@@ -174,7 +174,7 @@ class TestFromAnotherHost:
             from runstore.storage import host, wal
             host.name = host.scope = lambda: "elsewhere"
             wal.HEARTBEAT = wal.SYNC_INTERVAL = 0.05
-            run = runstore.init(id="r", store=root, quiet=True)
+            run = runstore.init(id="r", store=root, quiet=True, capture=False)
             run.log({"x": 0})
         """)
         return process

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+import runstore
 from tests.support import python
 
 
@@ -73,3 +74,14 @@ def test_a_forked_worker_can_still_be_terminated(run):
 def test_what_is_no_catchable_signal_is_refused(run, number):
     with pytest.raises(ValueError, match="cannot catch the signal"):
         run.catch_preemption(number)
+
+
+def test_processes_that_a_cycle_starts_outlive_the_warning(run):
+    class Loader:
+        def __iter__(self):
+            return iter([python("import signal; signal.raise_signal(signal.SIGUSR1)").returncode])
+
+    run.catch_preemption([signal.SIGUSR1])
+    assert next(runstore.cycle(Loader())) == 0
+    run.finish()
+    assert next(runstore.cycle(Loader())) == -signal.SIGUSR1

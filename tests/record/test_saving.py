@@ -162,3 +162,73 @@ def test_a_script_that_ends_in_mid_save_completes_it(store):
     """)
     assert (result.stderr, steps(store), store.run("r").status) == ("", [2], "finished")
     assert store.gc().files == 0
+
+
+@pytest.mark.parametrize("call", ["finish", "flush", "checkpoint"])
+def test_a_signal_handler_can_wait_for_a_background_save(store, call):
+    script = """
+        import os, signal, sys, numpy as np, runstore
+        run = runstore.init(id="r")
+        run.register(state={"w": np.random.rand(3_000_000)})
+        signal.signal(signal.SIGUSR1, lambda *_: (getattr(run, sys.argv[1])(), os._exit(0)))
+        run.checkpoint(0, background=True)
+        with run._recorder.lock:  # as in the middle of log()
+            signal.raise_signal(signal.SIGUSR1)
+    """
+    assert (python(script, call).returncode, steps(store)) == (0, [0])
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_ctrl_c_as_the_save_starts_stores_nothing_wrong(run, store, disk, monkeypatch, started):
+    def start(thread, real=threading.Thread.start):
+        monkeypatch.setattr(threading.Thread, "start", real)
+        if started:
+            real(thread)
+        raise KeyboardInterrupt
+
+    run.register(state=(state := {"a": np.zeros(9)}))
+    disk.go.clear()
+    threading.Timer(0.2, disk.go.set).start()
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        run.checkpoint(0, background=True)
+    state["a"] += 1
+    run.checkpoint(1, background=True)
+    run.flush()
+    assert steps(store) == [0, 1][not started :]
+    for step in steps(store):
+        assert store.run("r").checkpoint(step).load()["state"]["a"][0] == step
+
+
+def test_what_a_killed_save_left_is_freed_before_the_next_needs_the_room(
+    spawn, init, store, root, disk
+):
+    process = spawn(id="r")
+    process("run._recorder.hold('state').put(b'half a checkpoint')")
+    process.kill()
+    store.compact()
+    disk.failures = 1000
+    with pytest.raises(OSError, match="No space"):
+        init().checkpoint(1)
+    assert not blob_files(root)
+    assert not list(root.glob("runs/r/*.pin"))
+
+
+def test_saving_below_an_old_checkpoint_without_a_restore_warns(init):
+    with init() as run:
+        run.checkpoint(10)
+    with pytest.warns(runstore.RunstoreWarning, match="step 10 from before, which stays its last"):
+        init().checkpoint(1)
+
+
+def test_only_a_new_best_is_saved_if_that_is_asked(init, store):
+    scores = [float("nan"), 0.5, 0.7, 0.5, 0.4]
+    with init(minimize="loss") as run:
+        for step, loss in enumerate(scores):
+            run.log({"loss": loss}, step)
+            assert run.checkpoint(if_best=True) == (step in (1, 4))
+        run.log({"other": 1})
+        with pytest.raises(ValueError, match="needs a score"):
+            run.checkpoint(if_best=True)
+    assert not init().checkpoint(9, score=0.45, if_best=True)
+    assert steps(store) == [1, 4]

@@ -36,9 +36,7 @@ def test_configs_of_any_kind_are_read(init, store, config):
     assert init(config=config).config == store.run("r").config == {"lr": 0.1}
 
 
-@pytest.mark.parametrize(
-    "config", [3, argparse.ArgumentParser(), "config.yaml", Path("config.yaml"), [1]]
-)
+@pytest.mark.parametrize("config", [3, argparse.ArgumentParser(), [1]])
 def test_what_is_no_config_is_refused(init, root, config):
     with pytest.raises(TypeError, match="config must be"):
         init(config=config)

@@ -97,3 +97,20 @@ def test_cuda_state_and_generators_resume_exactly(run, background):
         expected = step()
         run.restore()
         assert step().equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda net: torch.optim.SGD(net.parameters()), r"it has \['momentum'\].*with \['betas'\]"),
+        (lambda net: torch.optim.Adam([net.weight]), r"have \[1\] parameters.*with \[2\]"),
+    ],
+)
+def test_another_optimizer_is_refused_before_the_model_is_touched(run, make, cause):
+    run.register(model=(net := nn.Linear(1, 1)), optimizer=torch.optim.Adam(net.parameters()))
+    run.checkpoint(1)
+    nn.init.constant_(net.weight, 9)
+    run.register(optimizer=make(net))
+    with pytest.raises(RuntimeError, match=cause):
+        run.restore()
+    assert net.weight.item() == 9

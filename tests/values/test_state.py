@@ -153,7 +153,7 @@ def test_a_copy_of_the_best_weights_does_not_overwrite_the_model(carry_over):
 
 @pytest.mark.parametrize("value", [3, torch.ones(2), "text", (1, 2), torch.nn.Linear])
 def test_what_cannot_be_restored_in_place_is_refused_at_register(run, value):
-    with pytest.raises(TypeError, match=r"'thing' is a .* a dict that holds it"):
+    with pytest.raises(TypeError, match=r"'thing' .* a dict that holds it"):
         run.register(thing=value)
 
 

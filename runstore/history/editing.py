@@ -1,0 +1,54 @@
+"""Changing the labels of a run from outside it: an attached attempt that is written whole."""
+
+import os
+from pathlib import Path
+
+from runstore import events
+from runstore.errors import NotFoundError, storage_errors
+from runstore.events import Described, Ended, Event, Started
+from runstore.history.liveness import this_process
+from runstore.history.reader import RunReader
+from runstore.storage import frames, fs
+from runstore.storage.layout import Log
+from runstore.values.scalars import checked_text, checked_texts
+
+
+def labels_of(name: object, group: object, notes: object, tags: object) -> Described:
+    """Those that are None stay as they were."""
+
+    def optional(value: object, what: str) -> str | None:
+        return None if value is None else checked_text(value, what)
+
+    return Described(
+        events.now(),
+        optional(name, "name"),
+        optional(group, "group"),
+        optional(notes, "notes"),
+        None if tags is None else tuple(checked_texts(tags, "tags") or ()),
+    )
+
+
+def edit(root: Path, run_id: str, labels: Described) -> None:
+    reader, now = RunReader(root, run_id, steering_only=True), labels.time
+    while run := reader.read():
+        log = Log(0, max((a.log.attempt for a in run.journal.of_rank(0)), default=0) + 1)
+        token, project = os.urandom(8).hex(), run.journal.project
+        started = Started(now, run_id, project, token, this_process(), attached=True)
+        whole: list[Event] = [started, labels, Ended(now, "finished", 0)]
+        salt, path = run.files.salt(log), run.files.segment(log, 0)
+        data = [frames.frame_twice(salt, seq, events.encode(e)) for seq, e in enumerate(whole)]
+        with storage_errors(f"write {path}"):
+            try:
+                fs.publish(path, data, exclusive=True)
+            except FileExistsError:
+                continue
+            # The name is also free once compaction has archived an attempt of that number.
+            after = reader.read()
+            if (
+                after
+                and after.files == run.files
+                and after.journal.attempts[log].started == started
+            ):
+                return
+            fs.remove(path)
+    raise NotFoundError(f"there is no run {run_id!r} in {root}")

@@ -1,0 +1,57 @@
+"""Work on another thread, which can be waited for from anywhere, a signal handler included."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+
+class Task:
+    """One piece of work at a time.
+
+    `lock` is the run's. A handler may wait while the code that it interrupted holds that lock,
+    which the work needs too. So waiting lets go of it.
+    """
+
+    def __init__(self, lock: Any, name: str, *, daemon: bool = True) -> None:
+        self._changed = threading.Condition(lock)
+        self._name, self._daemon = name, daemon
+        self._running = False
+
+    def start(self, work: Callable[[], None]) -> None:
+        """If no thread can be had, the work is done here and now."""
+        claims = [work]  # whoever takes it out answers for it
+
+        def run() -> None:
+            try:
+                own = claims.pop()
+            except IndexError:
+                return
+            try:
+                own()
+            finally:
+                self._done()
+
+        try:
+            self._running = True
+            threading.Thread(target=run, name=self._name, daemon=self._daemon).start()
+        except RuntimeError:  # a limit on threads, or Python is exiting
+            run()
+        except BaseException:  # Ctrl-C, and the thread may or may not have started
+            with suppress(IndexError):
+                claims.pop()
+                self._done()
+            raise
+
+    def wait(self, timeout: float | None = None) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._running, timeout)
+
+    def disown(self) -> None:
+        """In a forked child, which has not the thread."""
+        self._changed, self._running = threading.Condition(), False
+
+    def _done(self) -> None:
+        with self._changed:
+            self._running = False
+            self._changed.notify_all()

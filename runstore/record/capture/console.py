@@ -1,0 +1,168 @@
+"""Listening to what Python code prints and logs, without changing where it goes.
+
+The streams stay the same objects and only their `write` is wrapped, so isatty, pdb and Jupyter
+see no change, and handlers that already hold a stream are heard too. Records are heard at
+`Logger.callHandlers`: a handler of ours on the root logger would disable `basicConfig`.
+"""
+
+import logging
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any
+
+from runstore import events
+from runstore.events import Console
+from runstore.record.capture.screen import MAX_LINE, Screen
+from runstore.values.scalars import as_text
+
+Listener = Callable[[bytes], None]  # of encoded events
+
+
+class _Tap:
+    """One for the process, however many runs are open."""
+
+    def __init__(self) -> None:
+        self._listeners: list[Listener] = []
+        self._lock = threading.RLock()
+        self._thread = threading.local()  # `muted`, while a thread's output is not to be heard
+        self._screens = {"stdout": Screen(), "stderr": Screen()}
+        self._wrapped: list[tuple[Any, str, Any, Any]] = []  # owner, name, before, ours
+        self._sink: int | None = None
+        self._last_record: object = None
+
+    def add(self, listener: Listener) -> None:
+        with self._lock:
+            self._listeners = [*self._listeners, listener]
+            for name in self._screens:
+                self._wrap(getattr(sys, name), "write", self._writer_for(name))
+            self._wrap(logging.Logger, "callHandlers", self._handling)
+        if self._sink is None and hasattr(loguru := sys.modules.get("loguru"), "logger"):
+            self._sink = loguru.logger.add(  # type: ignore[union-attr]
+                lambda message: self._hear_loguru(message.record), level="INFO", format="{message}"
+            )
+
+    def remove(self, listener: Listener) -> None:
+        if listener not in self._listeners:
+            return
+        if len(self._listeners) == 1:
+            self._drain(Screen.close)
+            if (sink := self._sink) is not None:
+                self._sink = None
+                with suppress(ValueError):  # the script has removed all sinks
+                    sys.modules["loguru"].logger.remove(sink)
+        with self._lock:
+            self._listeners = [other for other in self._listeners if other != listener]
+            if not self._listeners:
+                self._unwrap()
+
+    def tick(self) -> None:
+        self._drain(Screen.tick)
+
+    def disown(self) -> None:
+        self._listeners, self._lock = [], threading.RLock()
+
+    def _wrap(self, owner: Any, name: str, around: Callable[[Any], Any]) -> None:
+        if not any(owner is known for known, *_ in self._wrapped):
+            with suppress(AttributeError, TypeError):  # no stream, or one that takes no attributes
+                before, ours = vars(owner).get(name), around(getattr(owner, name))
+                setattr(owner, name, ours)
+                self._wrapped.append((owner, name, before, ours))
+
+    def _unwrap(self) -> None:
+        """One that somebody has wrapped in turn stays, and serves the next run."""
+        for entry in list(self._wrapped):
+            owner, name, before, ours = entry
+            if vars(owner).get(name) is ours:
+                self._wrapped.remove(entry)
+                setattr(owner, name, before) if before else delattr(owner, name)
+
+    def _writer_for(self, stream: str) -> Callable[[Any], Any]:
+        def around(write: Any) -> Any:
+            def tapped(text: Any) -> Any:
+                if not self._listeners or getattr(self._thread, "muted", False):
+                    return write(text)
+                written = self._muted(write, text)  # it may pass on to another stream of ours
+                if isinstance(record := getattr(text, "record", None), dict):
+                    self._hear_loguru(record)
+                elif isinstance(text, str):
+                    with self._lock:
+                        lines = self._screens[stream].feed(text)
+                    self._tell(stream, lines)
+                return written
+
+            return tapped
+
+        return around
+
+    def _handling(self, call_handlers: Any) -> Any:
+        @wraps(call_handlers)
+        def tapped(logger: logging.Logger, record: logging.LogRecord) -> None:
+            if not self._listeners or getattr(self._thread, "muted", False):
+                call_handlers(logger, record)
+                return
+            self._muted(call_handlers, logger, record)
+            if _is_filtered_out(logger, record):
+                return
+            with suppress(Exception):  # bad arguments, which logging has reported
+                text = record.getMessage() + _trace(record.exc_info)
+                self._tell("log", [text], record.levelname, record.name)
+
+        return tapped
+
+    def _hear_loguru(self, record: Any) -> None:
+        """A record comes through our sink, through a stream, or both."""
+        seen = record.get("time"), record.get("message")
+        if seen != self._last_record and not getattr(self._thread, "muted", False):
+            self._last_record = seen
+            with suppress(Exception):
+                text = record["message"] + _trace(record["exception"])
+                self._tell("log", [text], record["level"].name, record["name"])
+
+    def _drain(self, take: Callable[[Screen], list[str]]) -> None:
+        for stream, screen in self._screens.items():
+            # Its holder may be what a signal handler has interrupted, to wait for this thread.
+            if self._lock.acquire(timeout=1):
+                try:
+                    lines = take(screen)
+                finally:
+                    self._lock.release()
+                self._tell(stream, lines)
+
+    def _tell(self, stream: str, lines: list[str], *origin: str | None) -> None:
+        """Outside our lock: a run may print a warning while it holds its own."""
+        for line in lines:
+            body = events.encode(
+                Console(events.now(), stream, as_text(line[: 4 * MAX_LINE]), *origin)
+            )
+            for listener in self._listeners:
+                with suppress(Exception):  # a run that cannot write must not break print()
+                    self._muted(listener, body)
+
+    def _muted(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            self._thread.muted = True
+            return call(*arguments)
+        finally:
+            self._thread.muted = False
+
+
+def _is_filtered_out(logger: logging.Logger, record: logging.LogRecord) -> bool:
+    """Some loggers, such as a notebook kernel's, take everything and leave it to their handlers."""
+    handlers: list[logging.Handler] = []
+    current: logging.Logger | None = logger
+    while current:
+        handlers += (h for h in current.handlers if not isinstance(h, logging.NullHandler))
+        current = current.parent if current.propagate else None
+    return bool(handlers) and all(record.levelno < handler.level for handler in handlers)
+
+
+def _trace(exception: Any) -> str:
+    lines = traceback.format_exception(*exception) if exception and exception[0] else []
+    return ("\n" + "".join(lines)).rstrip()
+
+
+tap = _Tap()

@@ -1,0 +1,110 @@
+"""Where an attempt came from. No environment variable is stored, but for SLURM's job id."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from runstore import events
+from runstore.errors import warn
+from runstore.events import Inspected, Launched
+from runstore.record.capture import git, gpu
+from runstore.record.recorder import Recorder
+from runstore.values import source
+from runstore.values.scalars import as_text
+
+_SECRET_NAME = re.compile(r"(.*[-_.])?(api[-_]?key|access[-_]?key|secret|token|password)", re.I)
+_HIDDEN = "<hidden>"
+_METADATA = re.compile(r"([^-]+)-([^-]+?)(-py.*)?\.(dist|egg)-info")
+_MAX_LEFT_OUT = 1000
+
+
+def launched(directory: str, arguments: list[str]) -> Launched:
+    import platform
+
+    job = os.environ.get("SLURM_JOB_ID")
+    return Launched(
+        events.now(),
+        command=tuple(map(as_text, _without_secrets(arguments))),
+        directory=as_text(directory),
+        python=platform.python_version(),
+        platform=f"{platform.system()} {platform.release()} {platform.machine()}",
+        slurm_job=job and as_text(job),
+    )
+
+
+def inspect(recorder: Recorder, directory: Path, script: Path | None) -> None:
+    """Record what takes time to find out. The code is the same for all ranks, so rank 0 tells."""
+    request, hold = recorder.request, recorder.hold("values")
+    found: dict[str, Any] = {}
+    details = source.Details({})
+    try:
+        if "provenance" in request.capture:
+            found["gpus"], details.packages = tuple(gpu.names()), _packages()
+        if not request.rank:
+            from runstore.record.capture.selection import Selection
+
+            repository = git.top_of(script.parent if script else directory)
+            if top := repository or (script and script.parent):
+                selection = Selection(
+                    top, request.source_ignore, git.ignored(top) if repository else None
+                )
+                if repository and "provenance" in request.capture:
+                    found |= git.facts(top)
+                    found["git_dirty"], details.git_diff = git.diff(top, selection.may_show)
+                if "source" in request.capture:
+                    files = selection.read()
+                    found["source"] = source.store(files, hold)
+                    details.source_files = tuple(sorted(files))
+                    details.source_left_out = _reported(selection.left_out)
+        digest = hold.put(msgspec.msgpack.encode(details), compress=True)
+        recorder.steer(Inspected(events.now(), digest, **found))
+    finally:
+        recorder.release(hold)
+
+
+def own_script(file: str | None) -> Path | None:
+    """None for a tool's, such as pytest or a notebook's kernel."""
+    if not (file and os.path.isfile(file)):
+        return None
+    path = Path(os.path.realpath(file))
+    in_bin = path.parent == Path(os.path.realpath(Path(sys.executable).parent))
+    return None if in_bin or {"site-packages", "dist-packages"} & set(path.parts) else path
+
+
+def _without_secrets(arguments: list[str]) -> list[str]:
+    shown = []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        name, is_pair, _ = argument.partition("=")
+        if before.startswith("-") and _SECRET_NAME.fullmatch(before) and argument[:1] != "-":
+            argument = _HIDDEN
+        elif is_pair and _SECRET_NAME.fullmatch(name):
+            argument = f"{name}={_HIDDEN}"
+        shown.append(git.without_credentials(argument))
+    return shown
+
+
+def _packages() -> dict[str, str]:
+    """From the names of their metadata folders: opening each would take a hundred times longer."""
+    found: dict[str, str] = {}
+    for folder in reversed(sys.path):
+        with suppress(OSError, TypeError):
+            matches = filter(None, map(_METADATA.fullmatch, os.listdir(folder or ".")))
+            found |= {as_text(m[1].lower().replace("_", "-")): as_text(m[2]) for m in matches}
+    return dict(sorted(found.items()))
+
+
+def _reported(left_out: dict[str, str]) -> dict[str, str]:
+    if cut := [name for name, reason in left_out.items() if reason.startswith("past the limit")]:
+        with suppress(Warning):
+            warn(
+                f"the source snapshot leaves out {cut[0]} and {len(cut) - 1} more, "
+                f"{left_out[cut[0]]}: name what it need not hold in source_ignore"
+            )
+    shallow_first = sorted(left_out.items(), key=lambda item: (item[0].count("/"), item[0]))
+    more = len(left_out) - _MAX_LEFT_OUT
+    return dict(shallow_first[:_MAX_LEFT_OUT]) | ({"...": f"{more} more"} if more > 0 else {})

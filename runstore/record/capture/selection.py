@@ -1,0 +1,152 @@
+"""Which files of a project go into its source snapshot, and why the others do not."""
+
+import os
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+from pathspec import GitIgnoreSpec
+
+from runstore.storage import layout
+from runstore.values.scalars import as_text
+from runstore.values.source import File
+
+MAX_FILE = 1 << 20
+MAX_TOTAL = 20 << 20
+MAX_FOLDER = 1000  # entries; of a folder with more, only code is looked at
+MAX_ENTRIES = 50_000
+
+_CODE = re.compile(r".*\.(py|pyi|pyx|sh|bash|sbatch|slurm|c|cc|cpp|cu|cuh|h|hpp|rs|jl|lua|r)", re.I)
+_SETTINGS = re.compile(r".*\.(ya?ml|toml|cfg|ini|gin|jsonnet)", re.I)
+_DATA = re.compile(r".*\.(csv|tsv|jsonl|ndjson|log|out|err|obj|ply|fasta|arff)", re.I)
+_DATA_FOLDERS = {"data", "dataset", "datasets", "outputs", "logs", "checkpoints"}
+_TOOL_FOLDERS = {"node_modules", "site-packages", "wandb", "mlruns", "lightning_logs"}
+_NOISE = re.compile(r"\.(git|hg|svn|DS_Store|ipynb_checkpoints|.*_cache)|__pycache__")
+_SHARED_DOT_FOLDERS = {".github", ".ci", ".devcontainer"}
+_SECRET = re.compile(
+    r"\.env.*|.*\.env|.*\.(pem|key|p12|pfx|tfvars)|id_(rsa|dsa|ecdsa|ed25519).*|[._]netrc"
+    r"|\.(pypirc|npmrc|pgpass|s3cfg|boto|comet\.config|git-credentials|.*history|.*shrc|.*profile)"
+    r"|(.*[._-])?(credentials?|secrets?|token|api[_-]?keys?|service[_-]account)"
+    r"(\.(json|ya?ml|toml|ini|txt|cfg|sh))?",
+    re.I,
+)
+
+_Rules = tuple[tuple[str, GitIgnoreSpec], ...]  # .gitignore files, each with its folder
+
+
+class Selection:
+    def __init__(self, top: Path, patterns: Iterable[str], by_git: set[str] | None) -> None:
+        """`by_git` is what git ignores. Without it, the .gitignore files are read."""
+        self._top, self._by_git = top, by_git
+        self._unwanted = GitIgnoreSpec.from_lines(patterns)
+        self.left_out: dict[str, str] = {}
+
+    def read(self) -> dict[str, File]:
+        """Code comes first, and then the smallest, until the snapshot is full."""
+        files, total = {}, 0
+        for _, size, name in sorted((_priority(n), size, n) for n, size in self._candidates()):
+            if total + size > MAX_TOTAL:
+                self.left_out[name] = f"past the limit of {MAX_TOTAL >> 20} MiB in all"
+                continue
+            try:
+                content, mode = (self._top / name).read_bytes(), (self._top / name).stat().st_mode
+            except OSError as error:
+                self.left_out[name] = f"unreadable: {error.strerror}"
+                continue
+            if b"\0" in content:
+                self.left_out[name] = "binary"
+            else:
+                files[name], total = File(content, bool(mode & 0o100)), total + size
+        return files
+
+    def may_show(self, name: str) -> bool:
+        """Whether nothing in a file's path speaks against storing it."""
+        folders = PurePosixPath(name).parents[:-1]
+        return not (any(self._against_folder(str(f)) for f in folders) or self._against_file(name))
+
+    def _candidates(self) -> Iterator[tuple[str, int]]:
+        pending, seen = deque[tuple[str, _Rules]]([("", ())]), 0
+        while pending:
+            folder, rules = pending.popleft()
+            if seen > MAX_ENTRIES:
+                self.left_out[folder] = f"past the limit of {MAX_ENTRIES} files to look at"
+                continue
+            try:
+                entries, rules = self._entries(folder), self._with_own_rules(folder, rules)
+            except OSError as error:
+                self.left_out[folder or "."] = f"unreadable: {error.strerror}"
+                continue
+            seen += len(entries)
+            for entry in entries:
+                name = folder + entry.name + "/" * entry.is_dir(follow_symlinks=False)
+                if reason := self._against(entry, name, rules):
+                    self.left_out[as_text(name)] = reason
+                elif name.endswith("/"):
+                    pending.append((name, rules))
+                else:
+                    yield name, entry.stat().st_size
+
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        with os.scandir(self._top / folder) as found:
+            entries = [e for e, _ in zip(found, range(MAX_ENTRIES), strict=False)]
+        if len(entries) > MAX_FOLDER:
+            self.left_out[f"{folder}*"] = "data: of so many files, only code is kept"
+            entries = [entry for entry in entries if _priority(entry.name) < 2]
+        return sorted((e for e in entries if not _NOISE.fullmatch(e.name)), key=lambda e: e.name)
+
+    def _with_own_rules(self, folder: str, rules: _Rules) -> _Rules:
+        file = self._top / folder / ".gitignore"
+        # git says nothing of the inside of a repository within its own.
+        nested = rules or (folder and (self._top / folder / ".git").exists())
+        if (self._by_git is None or nested) and file.is_file():
+            lines = file.read_text("utf-8-sig", errors="replace").splitlines()
+            return (*rules, (folder, GitIgnoreSpec.from_lines(lines)))
+        return rules
+
+    def _against(self, entry: os.DirEntry[str], name: str, rules: _Rules) -> str | None:
+        path = Path(entry.path)
+        if as_text(name) != name:
+            return "its name is not UTF-8"
+        if name.endswith("/"):
+            if os.path.exists(path / layout.MARKER):
+                return "a runstore store"
+            if os.path.exists(path / "pyvenv.cfg") or os.path.exists(path / "conda-meta"):
+                return "an environment"
+        verdicts = (spec.check_file(name.removeprefix(base)).include for base, spec in rules[::-1])
+        if name.rstrip("/") in (self._by_git or ()) or next(
+            (v for v in verdicts if v is not None), 0
+        ):
+            return "in .gitignore"
+        if name.endswith("/"):
+            is_ours = entry.name in layout.TOP_LEVEL and (path.parent / layout.MARKER).exists()
+            return "a runstore store" if is_ours else self._against_folder(name[:-1])
+        if entry.is_symlink():
+            target = Path(os.path.realpath(path))
+            is_inside = target.is_relative_to(self._top) and target.is_file()
+            if not (is_inside and self.may_show(target.relative_to(self._top).as_posix())):
+                return "a link"
+        if not entry.is_file():
+            return "not a file"
+        too_large = entry.stat().st_size > MAX_FILE
+        return self._against_file(name) or (f"over {MAX_FILE >> 20} MiB" if too_large else None)
+
+    def _against_folder(self, name: str) -> str | None:
+        last = name.rpartition("/")[2]
+        if self._unwanted.match_file(name + "/"):
+            return "in source_ignore"
+        hidden = last.startswith(".") and last not in _SHARED_DOT_FOLDERS
+        return "a tool's folder" if hidden or last in _TOOL_FOLDERS else None
+
+    def _against_file(self, name: str) -> str | None:
+        *folders, last = name.split("/")
+        if self._unwanted.match_file(name):
+            return "in source_ignore"
+        if _SECRET.fullmatch(last):
+            return "may hold secrets"
+        among_data = _DATA_FOLDERS.intersection(folders) and _priority(last) == 2
+        return "data" if among_data or _DATA.fullmatch(last) else None
+
+
+def _priority(name: str) -> int:
+    return 0 if _CODE.fullmatch(name) else 1 if _SETTINGS.fullmatch(name) else 2

@@ -1,0 +1,48 @@
+"""Readings of this process and its machine."""
+
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from runstore.record.capture import gpu
+
+
+class Sampler:
+    def __init__(self, store: Path) -> None:
+        self._store = store
+        self._earlier: tuple[float, float] | None = None  # the clock, and the CPU time used
+
+    def sample(self) -> dict[str, float]:
+        found = memory() | gpu.readings()
+        clock, used = now = time.monotonic(), time.process_time()
+        if self._earlier:  # 100 for each core that is busy
+            found["process/cpu_percent"] = (
+                100 * (used - self._earlier[1]) / (clock - self._earlier[0])
+            )
+        self._earlier = now
+        with suppress(OSError):
+            found["host/load"] = psutil.getloadavg()[0]
+            found["disk/free_bytes"] = psutil.disk_usage(str(self._store)).free
+        with suppress(AttributeError, OSError, psutil.Error):  # macOS has none
+            counters = psutil.Process().io_counters()
+            found["process/read_bytes"] = counters.read_bytes
+            found["process/written_bytes"] = counters.write_bytes
+        return found
+
+
+def memory() -> dict[str, float]:
+    found: dict[str, float] = {}
+    with suppress(OSError, psutil.Error):
+        found["process/memory_bytes"] = psutil.Process().memory_info().rss
+        found["host/available_bytes"] = psutil.virtual_memory().available
+    # By getattr, because the main thread may be in the middle of importing it.
+    cuda = sys.modules.get("torch.cuda")
+    if cuda and getattr(cuda, "is_initialized", bool)():
+        for index in range(cuda.device_count()):
+            if peak := cuda.max_memory_allocated(index):
+                found[f"gpu{index}/torch_bytes"] = cuda.memory_allocated(index)
+                found[f"gpu{index}/torch_peak_bytes"] = peak
+    return found

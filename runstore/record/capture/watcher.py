@@ -1,0 +1,115 @@
+"""The thread that does a run's capturing, so that init() need not wait for it."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from runstore import events
+from runstore.errors import StateError, warn
+from runstore.events import System
+from runstore.record.background import Task
+from runstore.record.recorder import Recorder
+
+TICK = 1.0  # seconds
+SAMPLE_INTERVAL = 15.0  # seconds
+
+
+class Launch(NamedTuple):
+    """What has to be noted at once: the script may change it, and Python clears it at exit."""
+
+    directory: str
+    arguments: list[str]
+    script: str | None
+
+    @classmethod
+    def now(cls) -> "Launch":
+        try:
+            directory = os.getcwd()
+        except FileNotFoundError:
+            directory = os.sep
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        return cls(directory, list(sys.orig_argv), script if isinstance(script, str) else None)
+
+
+class Watcher:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._wanted = frozenset() if recorder.disabled else recorder.request.capture
+        self._stop, self._task = threading.Event(), Task(recorder.lock, "runstore-watch")
+
+    def start(self) -> None:
+        if not self._wanted:
+            return
+        if "console" in self._wanted:
+            from runstore.record.capture.console import tap
+
+            tap.add(self._recorder.write)
+        self._task.start(partial(self._watch, Launch.now(), threading.current_thread()))
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._task.wait()
+        if "console" in self._wanted:
+            from runstore.record.capture.console import tap
+
+            tap.remove(self._recorder.write)
+
+    def disown(self) -> None:
+        if console := sys.modules.get("runstore.record.capture.console"):
+            console.tap.disown()
+        self._wanted, self._stop = frozenset(), threading.Event()
+        self._task.disown()
+
+    def memory(self, tag: str) -> dict[str, float]:
+        from runstore.record.capture import system
+
+        self._record(found := system.memory(), tag)
+        return found
+
+    def _record(self, readings: dict[str, float], tag: str | None = None) -> None:
+        values = {name: float(value) for name, value in readings.items()}
+        self._recorder.write(events.encode(System(events.now(), "system", values, tag)))
+
+    def _watch(self, launch: Launch, caller: threading.Thread) -> None:
+        if self._wanted & {"provenance", "source"}:
+            _guarded("its provenance", lambda: self._inspect(launch))
+        if self._wanted & {"system", "console"} and threading.current_thread() is not caller:
+            _guarded("its system metrics", self._go_on)
+
+    def _inspect(self, launch: Launch) -> None:
+        from runstore.record.capture import provenance
+
+        if "provenance" in self._wanted:
+            self._recorder.steer(provenance.launched(launch.directory, launch.arguments))
+        script = provenance.own_script(launch.script)
+        provenance.inspect(self._recorder, Path(launch.directory), script)
+
+    def _go_on(self) -> None:
+        from runstore.record.capture import console, system
+
+        sampler, due = system.Sampler(self._recorder.request.root), 0.0
+        while True:
+            if "system" in self._wanted and time.monotonic() >= due:
+                due = time.monotonic() + SAMPLE_INTERVAL
+                with suppress(OSError):  # the disk is full, which the run says itself
+                    self._record(sampler.sample())
+            if self._stop.wait(TICK):
+                return
+            self._recorder.check_open()
+            console.tap.tick()
+
+
+def _guarded(what: str, work: Callable[[], None]) -> None:
+    try:
+        work()
+    except StateError:
+        pass  # the run is over
+    except Exception as error:
+        with suppress(Warning):
+            warn(f"the run goes on without {what}: {error}")

@@ -1,0 +1,66 @@
+"""Animations. Each frame is stored as an image is, so none is merged or loses colours."""
+
+import io
+from typing import Any
+
+import msgspec
+import PIL.Image
+
+from runstore.events import Media
+from runstore.storage.blobs import Blobs
+from runstore.storage.holds import Hold
+from runstore.values import image, pixels
+from runstore.values.scalars import as_positive
+
+
+class Animation:
+    """Frames for `Run.log`: a list of what `Image` takes, or a TCHW, THWC or THW array.
+
+    `range` and `layout` are as for `Image`. `frames` is a list of PIL images.
+    """
+
+    def __init__(
+        self,
+        frames: Any,
+        fps: float = 10,
+        caption: str | None = None,
+        *,
+        range: pixels.Range = None,
+        layout: str | None = None,
+    ) -> None:
+        self.fps, self.caption = as_positive(fps, "fps"), image.caption_of(caption)
+        self.frames = pixels.pictures_of(frames, layout, range, batch=True)
+
+    def __repr__(self) -> str:
+        return f"<Animation of {len(self.frames)} frames>"
+
+
+def accepts(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(isinstance(item, PIL.Image.Image) for item in value)
+    return isinstance(value, Animation)
+
+
+def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
+    clip = value if isinstance(value, Animation) else Animation(value)
+    files = [image.file_of(frame)[1] for frame in clip.frames]
+    meta = {"frames": len(files), "fps": clip.fps, "caption": clip.caption}
+    meta |= {"width": clip.frames[0].width, "height": clip.frames[0].height}
+    return meta, hold.put(msgspec.msgpack.encode(files))
+
+
+def decode(event: Media, blobs: Blobs) -> Any:
+    files = msgspec.msgpack.decode(blobs.get(str(event.blob)), type=list[bytes])
+    return Animation(list(map(image.picture_in, files)), event.meta["fps"], event.meta["caption"])
+
+
+def suffixes(event: Media) -> tuple[str, ...]:
+    return ".gif", ".png"  # GIF plays anywhere, and PNG keeps all colours
+
+
+def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
+    clip, buffer = decode(event, blobs), io.BytesIO()
+    first, *rest = (frame.convert("RGBA") for frame in pixels.alike(clip.frames))
+    duration = max(round(1000 / clip.fps), 10)
+    first.save(buffer, suffix[1:], save_all=True, append_images=rest, duration=duration, loop=0)
+    return buffer.getvalue()

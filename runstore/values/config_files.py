@@ -1,0 +1,82 @@
+"""Configs from YAML, JSON and TOML files, and back to YAML and JSON. Nothing in them is run."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from runstore.errors import InvalidError, NoFileError, storage_errors
+from runstore.storage import fs
+
+_YAML = (".yaml", ".yml")
+# YAML 1.1 leaves 1e-3 as text. Not "1234e56", which may be a commit's hash.
+EXPONENT = re.compile(r"[+-]?(\d(\.\d*)?[eE]\d\d?|(\d+\.?\d*|\.\d+)[eE][+-]\d+)$", re.ASCII)
+
+
+def read(path: Path) -> dict[Any, Any]:
+    suffix = path.suffix.lower()
+    if suffix not in (*_YAML, ".json", ".toml"):
+        raise InvalidError(f"config {str(path)!r} is not a .yaml, .json or .toml file")
+    with storage_errors(f"read {path}"):
+        try:
+            content = path.read_bytes()
+        except FileNotFoundError:
+            raise NoFileError(f"there is no config file {path}") from None
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+        if suffix == ".toml":
+            import tomllib
+
+            values = tomllib.loads(text)
+        else:
+            values = _from_yaml(text) if suffix in _YAML else json.loads(text)
+    except UnicodeError as error:
+        raise InvalidError(f"cannot read {path}: save it as UTF-8 ({error})") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidError(f"cannot read {path}: {error}") from None
+    if not isinstance(values, dict | None):
+        raise InvalidError(
+            f"{path} must hold names with their values, not a {type(values).__name__}"
+        )
+    return values or {}
+
+
+def write(config: dict[str, Any], path: Path) -> None:
+    if path.suffix.lower() in _YAML:
+        import yaml
+
+        text = yaml.dump(
+            config, Dumper=_with_floats(yaml.SafeDumper), sort_keys=False, allow_unicode=True
+        )
+    elif path.suffix.lower() == ".json":
+        text = json.dumps(config, ensure_ascii=False, indent=2) + "\n"
+    else:
+        raise InvalidError(f"cannot export a config to {path.name!r}: end it in .yaml or .json")
+    fs.export(path, [text.encode()])
+
+
+def _with_floats(base: Any) -> Any:
+    kind: Any = type(base.__name__, (base,), {})
+    kind.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT, list("+-.0123456789"))
+    return kind
+
+
+def _from_yaml(text: str) -> Any:
+    import yaml
+
+    def as_data(loader: Any, tag: str, node: Any) -> Any:
+        """A tagged value, such as a Python object, is read as the plain data under its tag."""
+        if isinstance(node, yaml.MappingNode):
+            return loader.construct_mapping(node, deep=True)
+        if isinstance(node, yaml.SequenceNode):
+            return loader.construct_sequence(node, deep=True)
+        return node.value or tag.rpartition(":")[2]
+
+    loader = _with_floats(yaml.SafeLoader)
+    loader.add_multi_constructor("", as_data)
+    try:
+        return yaml.load(text, loader)
+    except (yaml.YAMLError, TypeError) as error:
+        raise ValueError(str(error).replace('in "<unicode string>", ', "")) from None

@@ -1,0 +1,165 @@
+"""Arrays to PIL pictures. What is ambiguous or out of range is refused or warned of."""
+
+import io
+import math
+import sys
+from typing import Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from runstore.errors import InvalidError, UnsupportedError, type_name, warn
+from runstore.values.array import as_numpy
+
+Range = tuple[float, float] | Literal["auto"] | None
+
+_CHANNELS = (1, 3, 4)
+_OVERSHOOT = 0.25  # floats this far outside [0, 1] were meant for it, and further ones were not
+_GAP = 2  # pixels between the pictures of a grid
+
+
+def is_picture(value: object) -> bool:
+    figures = sys.modules.get("matplotlib.figure")
+    return isinstance(value, Image.Image) or bool(figures and isinstance(value, figures.Figure))
+
+
+def pictures_of(
+    data: Any, layout: str | None, span: Range, mask: bool = False, batch: bool = False
+) -> list[Image.Image]:
+    """Copies of the pictures in `data`. `batch` says that an array holds several."""
+    if isinstance(data, Image.Image):
+        return [data.copy()]
+    if is_picture(data):
+        data.savefig(buffer := io.BytesIO(), format="png")
+        return [Image.open(buffer).copy()]
+    if isinstance(data, list | tuple) and all(is_picture(x) or hasattr(x, "shape") for x in data):
+        pictures = [picture for item in data for picture in pictures_of(item, layout, span, mask)]
+    else:
+        array = _as_nhwc(as_numpy(data), layout, mask, batch)
+        pictures = _of_labels(array) if mask else _of_levels(_levels(array, span))
+    if not pictures:
+        raise InvalidError("there is no picture in it")
+    return pictures
+
+
+def grid(pictures: list[Image.Image], columns: int | None) -> Image.Image:
+    if len(pictures) == 1:
+        return pictures[0]
+    columns = min(columns or math.ceil(math.sqrt(len(pictures))), len(pictures))
+    pictures = alike(pictures)
+    width, height = (size + _GAP for size in pictures[0].size)
+    rows = -(-len(pictures) // columns)
+    sheet = _blank(pictures[0], (columns * width - _GAP, rows * height - _GAP))
+    for index, picture in enumerate(pictures):
+        sheet.paste(picture, (index % columns * width, index // columns * height))
+    return sheet
+
+
+def alike(pictures: list[Image.Image]) -> list[Image.Image]:
+    """In one mode, and padded to one size."""
+    if len({(p.mode, bytes(p.getpalette() or ())) for p in pictures}) > 1:
+        mode = "RGBA" if any(p.has_transparency_data for p in pictures) else "RGB"
+        pictures = [picture.convert(mode) for picture in pictures]
+    size = max(p.width for p in pictures), max(p.height for p in pictures)
+    padded = [_blank(pictures[0], size) for _ in pictures]
+    for canvas, picture in zip(padded, pictures, strict=True):
+        canvas.paste(picture)
+    return padded
+
+
+def _blank(like: Image.Image, size: tuple[int, int]) -> Image.Image:
+    canvas = Image.new(like.mode, size)
+    if palette := like.getpalette():
+        canvas.putpalette(palette)
+    return canvas
+
+
+def _as_nhwc(array: Any, layout: str | None, mask: bool, batch: bool) -> Any:
+    if not array.size:
+        raise InvalidError(f"an array of shape {array.shape} has no pixels")
+    if layout is None:
+        layout = _guess_layout(array.shape, mask, batch)
+    if not isinstance(layout, str):
+        raise UnsupportedError(f"layout is text such as 'CHW', not {type_name(layout)}")
+    axes = layout.upper().replace("T", "N")
+    if not (len(set(axes)) == len(axes) == array.ndim and {"H", "W"} <= set(axes) <= set("NHWC")):
+        raise InvalidError(f"layout {layout!r} does not name the axes of shape {array.shape}")
+    for absent in set("NC") - set(axes):
+        array, axes = array[None], absent + axes
+    array = array.transpose([axes.index(axis) for axis in "NHWC"])
+    if array.shape[3] not in ((1,) if mask else _CHANNELS):
+        raise InvalidError(f"a {'mask' if mask else 'picture'} has no {array.shape[3]} channels")
+    return array
+
+
+def _guess_layout(shape: tuple[int, ...], mask: bool, batch: bool) -> str:
+    if len(shape) == 2:
+        return "HW"
+    if len(shape) == 3 and (batch or (mask and shape[-1] != 1)):
+        return "NHW"
+    if len(shape) not in (3, 4):
+        raise InvalidError(f"an array of shape {shape} is neither a picture nor a batch of them")
+    front = "N" * (len(shape) - 3)
+    first, last = shape[-3] in _CHANNELS, shape[-1] in _CHANNELS
+    if first != last:
+        return front + ("CHW" if first else "HWC")
+    choices = (
+        f"'{front}CHW' or '{front}HWC'" if first or front else "'NHW' for a batch of grey ones"
+    )
+    raise InvalidError(f"shape {shape} does not show where the channels are: pass layout={choices}")
+
+
+def _levels(array: Any, span: Range) -> Any:
+    """From 0 to 255."""
+    if array.dtype.kind == "b":
+        return array.astype(np.uint8) * 255
+    if array.dtype.kind not in "fiu":
+        raise UnsupportedError(f"pixels are real numbers, not {array.dtype}")
+    finite = np.isfinite(array)
+    known = array[finite]
+    least, most = (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
+    if span is None:
+        low, high, slack = (0, 1, _OVERSHOOT) if array.dtype.kind == "f" else (0, 255, 0)
+        if least < low - slack or most > high + slack:
+            raise InvalidError(
+                f"its {array.dtype} values go from {least:.4g} to {most:.4g}, not from {low} to "
+                f"{high}: pass range=(low, high) or range='auto'"
+            )
+        if array.dtype.kind != "f":
+            return array.astype(np.uint8)
+        span = low, high
+    start, stop = (least, most) if isinstance(span, str) and span == "auto" else _checked(span)
+    scaled = (array.astype(np.float64) - start) * (255 / ((stop - start) or 1))
+    levels = np.rint(np.nan_to_num(scaled, nan=0, posinf=255, neginf=0))
+    if not finite.all():
+        warn("an image has NaN or infinite values, which are drawn black or white")
+    if levels.min() < 0 or levels.max() > 255:
+        warn(f"an image has values outside {start:.4g} to {stop:.4g}, which are clipped")
+    return levels.clip(0, 255).astype(np.uint8)
+
+
+def _checked(span: Any) -> tuple[float, float]:
+    try:
+        low, high = map(float, span)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not -math.inf < low < high < math.inf:
+        raise InvalidError(f"range must be 'auto' or (low, high), not {span!r}")
+    return low, high
+
+
+def _of_levels(batch: Any) -> list[Image.Image]:
+    return [Image.fromarray(x[..., 0] if x.shape[2] == 1 else x).copy() for x in batch]
+
+
+def _of_labels(batch: Any) -> list[Image.Image]:
+    """Each pixel keeps its label, and a palette gives it a colour."""
+    if batch.dtype.kind not in "bfiu" or not np.isin(batch, np.arange(256)).all():
+        raise InvalidError("a mask holds whole numbers from 0 to 255")
+    labels = np.arange(256)[:, None]
+    # Label bits 0, 1 and 2 set the top bit of red, green and blue, and so on down.
+    palette = sum((labels >> (3 * n + np.arange(3)) & 1) << (7 - n) for n in range(3))
+    pictures = _of_levels(batch.astype(np.uint8))
+    for picture in pictures:
+        picture.putpalette(np.asarray(palette, np.uint8).tobytes())
+    return pictures

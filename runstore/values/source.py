@@ -1,0 +1,59 @@
+"""A snapshot of source files in a few blobs, and out again.
+
+A blob for each file would use up inodes, and one for all would change with any edit. So files
+are dealt into packs by the hash of their names.
+"""
+
+import stat
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from zlib import crc32
+
+import msgspec
+
+from runstore.errors import DamageError, storage_errors
+from runstore.storage import fs, layout
+from runstore.storage.blobs import Blobs
+from runstore.storage.holds import Hold
+
+_PACK_BYTES = 1 << 20
+_MAX_PACKS = 16
+
+
+class File(msgspec.Struct, array_like=True):
+    content: bytes
+    executable: bool = False
+
+
+class Details(msgspec.Struct):
+    """The part of an attempt's provenance that is too large for its event."""
+
+    packages: dict[str, str]
+    git_diff: str | None = None
+    source_files: tuple[str, ...] = ()
+    source_left_out: dict[str, str] = {}  # and why
+
+
+def store(files: Mapping[str, File], hold: Hold) -> tuple[str, ...]:
+    size = sum(len(file.content) for file in files.values())
+    count = min(1 << (size // _PACK_BYTES).bit_length(), _MAX_PACKS)
+    packs: list[dict[str, File]] = [{} for _ in range(count)]
+    for name in sorted(files):
+        packs[crc32(name.encode()) % count][name] = files[name]
+    return tuple(hold.stage(msgspec.msgpack.encode(pack), compress=True) for pack in packs if pack)
+
+
+def write_out(packs: Iterable[str], folder: Path, blobs: Blobs) -> None:
+    files: dict[Path, File] = {}
+    for digest in packs:
+        try:
+            pack = msgspec.msgpack.decode(blobs.get(digest), type=dict[str, File])
+        except msgspec.DecodeError as error:
+            raise DamageError(f"{blobs.path(digest)} is not a pack of files: {error}") from None
+        files |= {layout.inside(folder, name): file for name, file in pack.items()}
+    for path, file in files.items():
+        fs.export(path, [file.content])
+        if file.executable:
+            with storage_errors(f"write {path}"):
+                mode = stat.S_IMODE(path.stat().st_mode)
+                path.chmod(mode | (mode & 0o444) >> 2)

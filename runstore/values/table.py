@@ -1,0 +1,116 @@
+"""Tables. Their rows live in the event, which is what lets SQL read them."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, time
+from typing import Any
+
+from runstore import events
+from runstore.errors import InvalidError, UnsupportedError, type_name
+from runstore.events import Media
+from runstore.storage.blobs import Blobs
+from runstore.storage.holds import Hold
+from runstore.values.scalars import as_number, as_text, key_part
+
+_MAX_DEPTH = 32
+
+
+class Table:
+    """Rows for `Run.log`, which the view `table_rows` shows.
+
+    `data` is a pandas, Polars or Arrow table, a dict of columns, a list of dicts, or a list of
+    rows with their `columns`. A cell is a number, text, a date, None, or a list or dict of them.
+    """
+
+    columns: list[str]
+    rows: list[list[Any]]
+
+    def __init__(self, data: Any, columns: Sequence[str] | None = None) -> None:
+        names, rows = _split(data, columns)
+        self.columns = [key_part(name) for name in names]
+        if len(set(self.columns)) != len(self.columns):
+            raise InvalidError(f"the columns {self.columns} repeat a name")
+        self.rows = []
+        for row in rows:
+            if len(row) != len(names):
+                raise InvalidError(f"row {len(self.rows)} has {len(row)} cells, not {len(names)}")
+            self.rows.append([_cell(cell, name) for cell, name in zip(row, names, strict=True)])
+
+    def __repr__(self) -> str:
+        return f"<Table of {len(self.rows)} rows: {', '.join(self.columns)}>"
+
+
+def _split(data: Any, columns: Sequence[str] | None) -> tuple[list[Any], list[Any]]:
+    if hasattr(data, "itertuples"):  # pandas, which has several ways to say "missing"
+        named = data.reset_index() if any(data.index.names) else data
+        rows = named.astype(object).where(named.notna(), None).itertuples(index=False, name=None)
+        return list(columns or named.columns), list(rows)
+    if hasattr(data, "to_pydict"):
+        data = data.to_pydict()
+    elif hasattr(data, "iter_rows"):
+        return list(columns or data.columns), data.rows()
+    try:
+        if isinstance(data, Mapping):
+            if len({len(column) for column in data.values()}) > 1:
+                raise InvalidError("its columns differ in length")
+            return list(columns or data), list(zip(*data.values(), strict=True))
+        listed = [row if isinstance(row, Mapping) else _as_row(row) for row in data]
+    except TypeError:
+        raise UnsupportedError(f"a {type_name(data)} like this has no rows and columns") from None
+    if all(isinstance(row, Mapping) for row in listed):
+        names = list(columns or dict.fromkeys(name for row in listed for name in row))
+        return names, [[dict(row).get(name) for name in names] for row in listed]
+    if columns is None or any(isinstance(row, Mapping) for row in listed):
+        raise InvalidError("rows that are not all dicts need columns=[...]")
+    return list(columns), listed
+
+
+def _as_row(row: Any) -> list[Any]:
+    return [row] if isinstance(row, str) else list(row)
+
+
+def _cell(value: Any, column: object, depth: int = 0) -> Any:
+    if isinstance(value, str):
+        return as_text(value)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, int) and not isinstance(value, bool):
+        return int(value) if -(2**63) <= value < 2**63 else str(value)
+    if value is None or isinstance(value, bool):
+        return value
+    if (number := as_number(value)) is not None:
+        return number
+    if depth < _MAX_DEPTH and isinstance(value, Mapping):
+        return {key_part(key): _cell(item, column, depth + 1) for key, item in value.items()}
+    if depth < _MAX_DEPTH and isinstance(value, list | tuple):
+        return [_cell(item, column, depth + 1) for item in value]
+    raise UnsupportedError(f"column {column!r} holds a {type_name(value)}, which no cell can")
+
+
+def accepts(value: Any) -> bool:
+    return isinstance(value, Table)
+
+
+def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
+    table = Table(value.rows, value.columns)  # its rows may have been added to
+    return {"columns": table.columns, "rows": table.rows}, None
+
+
+def decode(event: Media, blobs: Blobs) -> Any:
+    return Table(event.meta["rows"], event.meta["columns"])
+
+
+def suffixes(event: Media) -> tuple[str, ...]:
+    return (".csv",)
+
+
+def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
+    def written(row: Iterable[Any]) -> list[Any]:
+        return [events.to_json(cell) if isinstance(cell, list | dict) else cell for cell in row]
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(written, [event.meta["columns"], *event.meta["rows"]]))
+    return text.getvalue().encode()

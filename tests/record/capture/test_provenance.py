@@ -1,0 +1,197 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from runstore.record.capture import gpu, selection, watcher
+from runstore.record.capture.selection import Selection
+from runstore.storage.blobs import Blobs
+from runstore.values import source
+from tests.support import blob_files, wait_until
+
+SCRIPT = "import runstore; runstore.init(id=__import__('sys').argv[1], source_ignore=['notes/'])\n"
+
+
+def git(*arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    command = ["git", *identity, "-c", "commit.gpgsign=false", *arguments]
+    return subprocess.run(command, cwd="project", check=True, capture_output=True, text=True).stdout
+
+
+def write(files):
+    for name, content in files.items():
+        (path := Path("project", name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content)
+
+
+def launch(*arguments, **variables):
+    command = [sys.executable, "project/train.py", *arguments]
+    subprocess.run(command, env=os.environ | variables, check=True)
+
+
+KEPT = {
+    "train.py": SCRIPT,
+    ".gitignore": "*.tmp\nbuild/\n",
+    "data/loader.py": "",
+    "run.sh": "",
+    "a/.gitignore": "!k.tmp",
+    "a/k.tmp": "",
+}
+LEFT_OUT = {
+    ".env": "may hold secrets",
+    "conf/prod.env": "may hold secrets",
+    "conf/credentials.json": "may hold secrets",
+    "x.tmp": "in .gitignore",
+    "build/": "in .gitignore",
+    "notes/": "in source_ignore",
+    "env/": "an environment",
+    "old-store/": "a runstore store",
+    "data/labels.json": "data",
+    "results.csv": "data",
+    "weights.pt": "binary",
+    "big.txt": "over 1 MiB",
+    "outside.py": "a link",
+}
+
+
+@pytest.fixture
+def project():
+    write(KEPT | {name + "f.py" * name.endswith("/"): "hunter2" for name in LEFT_OUT})
+    write(
+        {
+            "env/pyvenv.cfg": "",
+            "old-store/runstore.json": "",
+            "weights.pt": "\0",
+            "big.txt": "x" * 2**21,
+        }
+    )
+    Path("project/run.sh").chmod(0o755)
+    Path("project/outside.py").rename("private.py")
+    Path("project/outside.py").symlink_to("../private.py")
+
+
+@pytest.mark.parametrize("in_git", [False, True])
+def test_the_snapshot_has_the_code_and_says_what_it_left_out(project, store, in_git):
+    if in_git:
+        git("init")
+    launch("r")
+    store.gc()
+    found = store.run("r").provenance()
+    assert (found["source_files"], found["source_left_out"]) == (sorted(KEPT), LEFT_OUT)
+    store.run("r").export_source("out")
+    assert {name: Path("out", name).read_text() for name in KEPT} == KEPT
+    assert [os.access(f"out/{name}", os.X_OK) for name in ("run.sh", "train.py")] == [True, False]
+
+
+def test_provenance_is_recorded_without_any_secret(project, store, root):
+    git("init", "-b", "main")
+    git("add", ".env", "train.py")
+    git("commit", "-m", "first")
+    git("remote", "add", "origin", "https://me:hunter2@example.invalid/x.git?token=hunter2")
+    write({".env": "hunter2 too", "train.py": SCRIPT + "# edited\n"})
+    launch(
+        "r",
+        "--api-key",
+        "hunter2",
+        "db.password=hunter2",
+        "--max-tokens",
+        "5",
+        SLURM_JOB_ID="7",
+        KEY="hunter2",
+    )
+    found = store.run("r").provenance()
+    assert found["command"][2:] == [
+        "r",
+        "--api-key",
+        "<hidden>",
+        "db.password=<hidden>",
+        "--max-tokens",
+        "5",
+    ]
+    assert (found["packages"]["msgspec"], "+# edited" in found["git_diff"]) == (
+        msgspec.__version__,
+        True,
+    )
+    query = (
+        "select slurm_job, git_commit, git_branch, git_remote, git_dirty, python from provenance"
+    )
+    expected = "7", git("rev-parse", "HEAD").strip(), "main", "https://example.invalid/x.git", True
+    assert store.sql(query).row(0) == (*expected, sys.version.split()[0])
+    stored = [bytes(Blobs(root, "values").get(path.name)) for path in blob_files(root, "values")]
+    assert (
+        b"hunter2" not in b"".join(stored) + "".join(store.sql("from events")["payload"]).encode()
+    )
+
+
+def test_a_second_run_shares_the_snapshot_and_an_edit_costs_one_pack(store, root):
+    write({"train.py": SCRIPT} | {f"m{n}.py": f"# {n}\n" * 20_000 for n in range(40)})
+    counts = []
+    for run_id in "abc":
+        write({"m0.py": "# edited"} if run_id == "c" else {})
+        launch(run_id)
+        counts.append(len(blob_files(root, "values")))
+    assert counts == [5, 5, 6]
+
+
+def test_code_has_the_first_claim_on_a_full_snapshot(monkeypatch):
+    monkeypatch.setattr(selection, "MAX_TOTAL", 10)
+    write({"a.md": "small", "z.py": "12345678"})
+    chosen = Selection(Path("project").resolve(), [], None)
+    assert (list(chosen.read()), list(chosen.left_out)) == (["z.py"], ["a.md"])
+
+
+@pytest.mark.parametrize("name", ["../x", "/x", "a/../../x", "link/x", "..\\x"])
+def test_a_stored_name_cannot_lead_out_of_the_target(blobs, hold, tmp_path, name):
+    Path("out").mkdir()
+    Path("out/link").symlink_to(tmp_path)
+    packs = source.store({name: source.File(b"x"), "fine": source.File(b"")}, hold())
+    with pytest.raises(ValueError, match="the name"):
+        source.write_out(packs, tmp_path / "out", blobs)
+    assert (os.listdir("out"), Path("x").exists()) == (["link"], False)
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    import pynvml
+
+    def unsupported(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    calls = {
+        "Init": lambda: None,
+        "DeviceGetCount": lambda: 2,
+        "DeviceGetHandleByIndex": lambda index: index,
+        "DeviceGetUUID": lambda index: f"GPU-{index}",
+        "DeviceGetName": lambda index: f"Card {index}",
+        "DeviceGetUtilizationRates": lambda index: SimpleNamespace(gpu=50 + index),
+        "DeviceGetMemoryInfo": lambda _: SimpleNamespace(used=7),
+        "DeviceGetPowerUsage": unsupported,
+        "DeviceGetTemperature": unsupported,
+    }
+    for name, call in calls.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", call)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    gpu._devices.cache_clear()
+    yield
+    gpu._devices.cache_clear()
+
+
+def test_system_metrics_have_their_own_view_and_no_step(init, settle, two_gpus, monkeypatch):
+    monkeypatch.setattr(watcher, "TICK", 0.05)
+    monkeypatch.setattr(watcher, "SAMPLE_INTERVAL", 0)
+    run = init(capture=["system", "provenance"])
+    wait_until(lambda: len(settle().sql("from system where key = 'process/cpu_percent'")))
+    asked = run.log_memory("now")
+    run.log({"x": 1})
+    run.finish()
+    store = settle()
+    assert dict(store.sql("select key, value from system where tag = 'now'").rows()) == asked
+    sampled = dict(store.sql("select key, max(value) from system group by all").rows())
+    assert (sampled["gpu0/percent"], "gpu0/watts" in sampled) == (51, False)
+    assert min(sampled["process/memory_bytes"], sampled["disk/free_bytes"]) > 1e6
+    assert store.metrics().select("key", "step").rows() == [("x", 0)]
+    assert store.run("r").provenance()["gpus"] == ["Card 1"]
