@@ -8,10 +8,11 @@ demo: .venv/.demo
 	$(BIN)/runstore demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow"
+	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow" --ignore tests/system
 
-test-all: test
-	$(BIN)/pytest -n auto --maxprocesses 4 -m slow
+test-all: test .venv/.system
+	$(BIN)/pytest -n auto --maxprocesses 4 -m slow --ignore tests/system
+	$(BIN)/pytest -n 2 --dist loadfile tests/system
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -34,6 +35,6 @@ $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "runstore needs Python 3.11 or later: try PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/.demo .venv/.dev .venv/.bench: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.demo .venv/.dev .venv/.system .venv/.bench: .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@

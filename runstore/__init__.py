@@ -14,7 +14,7 @@ from runstore.record.opening import init, prepare
 from runstore.record.run import Run
 
 if TYPE_CHECKING:
-    from runstore.query.store import Store
+    from runstore.store import Store
     from runstore.values.animation import Animation
     from runstore.values.array import Arrays
     from runstore.values.audio import Audio
@@ -57,7 +57,7 @@ _HOMES = {
     "Mesh": "values.geometry",
     "PointCloud": "values.geometry",
     "Stats": "values.tensor_stats",
-    "Store": "query.store",
+    "Store": "store",
     "Table": "values.table",
 }
 
@@ -67,7 +67,7 @@ def open(path: str | _os.PathLike[str] | None = None) -> "Store":
 
     It shows runs that are still being written too, and needs no write access.
     """
-    from runstore.query.store import Store
+    from runstore.store import Store
 
     return Store(path)
 

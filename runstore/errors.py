@@ -56,6 +56,10 @@ class QueryError(Error, ValueError):
     """DuckDB refused a query."""
 
 
+class MissingError(Error, ImportError):
+    """An optional dependency is not installed."""
+
+
 class RunstoreWarning(UserWarning):
     """Something that the user should know, but that need not stop the program."""
 
@@ -94,3 +98,15 @@ def storage_errors(doing: str) -> Iterator[None]:
         refusal = StorageError(f"cannot {doing}: {error}")
         refusal.errno = error.errno
         raise refusal from error
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Put it around the imports of an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingError(
+            f"{purpose} needs {error.name}: install runstore with its extra '{extra}', as in "
+            f"pip install '.[{extra}]'"
+        ) from error

@@ -5,7 +5,7 @@ import json
 import polars as pl
 
 from runstore.cli.tables import Format, cell, json_rows, print_json, print_table
-from runstore.query.store import Store
+from runstore.store import Store
 
 _SECTIONS = {
     "config": "select key, text as value from params where run_id = ? order by key",

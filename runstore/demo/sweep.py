@@ -10,7 +10,7 @@ import torch
 
 import runstore
 from runstore.demo.train import Settings, evaluate, load_splits, make_model, train
-from runstore.query.store import Store
+from runstore.store import Store
 
 SWEEP = {
     f"lr{lr}-seed{seed}": Settings(lr=lr, seed=seed) for lr in (3e-4, 3e-3, 3e-2) for seed in (0, 1)

@@ -1,0 +1,30 @@
+"""Progress bars for long work. They show only on a terminal or in a notebook."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+
+
+@contextmanager
+def bar(doing: str, total: float | None, shown: bool) -> Iterator[Callable[[float], None]]:
+    """Gives a function that adds to the work done. Any thread may call it."""
+    if not (shown and ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty()))):
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+        task = progress.add_task(doing, total=total)
+        yield lambda done: progress.advance(task, done)
+
+
+def each(doing: str, items: Iterable[_Item], shown: bool) -> Iterator[_Item]:
+    listed = list(items)
+    with bar(doing, len(listed), shown) as advance:
+        for item in listed:
+            yield item
+            advance(1)

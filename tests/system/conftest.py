@@ -1,0 +1,17 @@
+"""These tests need other tools or services. One that is missing is a failure, not a skip."""
+
+import os
+
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    COMET_AUTO_LOG_DISABLE="1",
+    COMET_ERROR_TRACKING_ENABLE="false",
+    COMET_START_ONLINE="false",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    PLOOMBER_STATS_ENABLED="false",
+    PLOOMBER_VERSION_CHECK_DISABLED="true",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
