@@ -1,0 +1,22 @@
+"""Times that a user gives."""
+
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+from runstore.errors import InvalidError
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def microseconds(time: object, what: str) -> int:
+    """Since 1970. A time without a zone is in UTC, as all that runstore shows is."""
+    if isinstance(time, str):
+        with suppress(ValueError):
+            time = datetime.fromisoformat(time.removesuffix(" UTC"))
+    if not isinstance(time, datetime):
+        raise InvalidError(f"{what} must be a datetime or like '2026-03-01 14:30', not {time!r}")
+    return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
+
+
+def as_datetime(microseconds: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=microseconds)
