@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from runstore.errors import StorageError
 from runstore.history import compaction, deletion, garbage
 from runstore.query import database, frames
 from runstore.query.stored_run import StoredRun
-from runstore.query.survey import Survey, Surveyed
+from runstore.query.survey import Survey
 from runstore.storage import root
 from runstore.values.scalars import checked_text, checked_texts
 
@@ -23,7 +24,7 @@ class Store:
         self._root = root.locate(path)
         root.check(self._root)
         self._survey = Survey(self._root)
-        self._cached: tuple[list[Surveyed], database.Connection] | None = None
+        self._database = database.Database(self._survey)
 
     @property
     def path(self) -> Path:
@@ -34,14 +35,10 @@ class Store:
     ) -> pl.DataFrame:
         """Run DuckDB SQL, with `params` for `?` or `$name`.
 
-        The views are runs, attempts, provenance, params, metrics, summary, checkpoints, texts,
-        media, histograms, table_rows, files, console, system and events.
+        The views are runs, attempts, provenance, params, metrics, all_metrics, summary,
+        checkpoints, texts, media, histograms, table_rows, files, console, system and events.
         """
-        shared = self._connection()
-        if database.only_reads(shared, query):
-            return database.execute(shared, query, params)
-        with self.duckdb() as own:  # so that what it changes does not reach the next query
-            return database.execute(own, query, params)
+        return self._database.sql(query, params)
 
     def duckdb(self) -> database.Connection:
         """A DuckDB connection of your own, with the views as they are now.
@@ -49,11 +46,11 @@ class Store:
         It keeps working for an hour after a compaction replaces a file that it reads. After
         that a query may fail and name the file: ask for a new connection.
         """
-        return database.connect(self._survey.everything())
+        return self._database.connect()
 
     def runs(self) -> pl.DataFrame:
         """A row for each run, oldest first, with a typed column for each config entry."""
-        return frames.runs(self._connection())
+        return frames.runs(self._database)
 
     def metrics(
         self,
@@ -68,13 +65,21 @@ class Store:
         repeats, from the lowest rank that logged the key.
         """
         run_ids = checked_texts(runs, "runs")
-        for run_id in run_ids or ():
-            self._survey.snapshot(run_id)  # a misspelt id is an error, not an empty table
-        return frames.metrics(self._connection(), checked_texts(keys, "keys"), run_ids, wide)
+        self._survey.check_exist(run_ids or ())  # a misspelt id is an error, not an empty table
+        return frames.metrics(self._database, checked_texts(keys, "keys"), run_ids, wide)
+
+    def scan_metrics(self, runs: str | Iterable[str] | None = None) -> pl.LazyFrame:
+        """The view `metrics` as it is now, as a lazy frame, for more than fits in memory.
+
+        It keeps working for as long as a connection from `duckdb` does.
+        """
+        run_ids = checked_texts(runs, "runs")
+        self._survey.check_exist(run_ids or ())
+        return frames.scan_metrics(self._database, run_ids)
 
     def best(self, key: str, mode: Literal["max", "min"] = "max") -> pl.DataFrame:
         """Each run's best value of `key`, its step and the config, best first. NaN is ignored."""
-        return frames.best(self._connection(), checked_text(key, "key"), mode)
+        return frames.best(self._database, checked_text(key, "key"), mode)
 
     def run(self, id: str) -> StoredRun:
         """One run: its config, status, results, checkpoints, values and files."""
@@ -91,6 +96,7 @@ class Store:
                 moved += compaction.compact(self._root, run_id)
             except StorageError as error:
                 failures.append(f"run {run_id!r} was not compacted: {error}")
+        self._survey.reindex()
         if failures:
             raise StorageError("\n".join(failures))
         return moved
@@ -112,13 +118,11 @@ class Store:
         It is safe beside writers. The result has the ids in `runs`, and counts of `files` and
         `bytes`. With `dry_run` it only says what would go.
         """
-        return garbage.collect(self._root, dry_run)
+        collected = garbage.collect(self._root, dry_run)
+        if collected.runs and not dry_run:
+            with suppress(StorageError):  # it is derived, and the disk may still be full
+                self._survey.reindex(strict=True)
+        return collected
 
     def __repr__(self) -> str:
         return f"<Store at {self._root}>"
-
-    def _connection(self) -> database.Connection:
-        runs, cached = self._survey.everything(), self._cached
-        if cached is None or cached[0] != runs:
-            cached = self._cached = runs, database.connect(runs)
-        return cached[1]

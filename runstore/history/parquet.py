@@ -13,7 +13,8 @@ from runstore.history.rows import Payload, RecordTable, Rows
 from runstore.history.tail import Batch
 from runstore.storage.root import FORMAT
 
-ROW_GROUP = 122_880  # DuckDB's unit of parallel work
+# Small groups let a filter on the key skip more, and each costs a reader some time.
+MIN_ROW_GROUP, MAX_ROW_GROUP = 30_720, 122_880
 
 _TIME = pa.timestamp("us", "UTC")
 _LABEL = pa.dictionary(pa.int32(), pa.string())  # in the file, a plain string
@@ -84,7 +85,7 @@ def events_table(run_id: str, batches: Sequence[Batch]) -> pa.Table:
     return pa.table(columns, SCHEMAS["events"])
 
 
-def encode(table: pa.Table) -> memoryview:
+def encode(table: pa.Table, metadata: dict[str, str] | None = None) -> memoryview:
     sink = pa.BufferOutputStream()
     names = table.column_names
     with pq.ParquetWriter(
@@ -97,14 +98,19 @@ def encode(table: pa.Table) -> memoryview:
         write_page_checksum=True,
         store_schema=False,
     ) as writer:
-        writer.write_table(table, row_group_size=ROW_GROUP)
-        writer.add_key_value_metadata({"runstore.format": str(FORMAT)})
+        writer.write_table(table, min(max(len(table) // 16, MIN_ROW_GROUP), MAX_ROW_GROUP))
+        writer.add_key_value_metadata({"runstore.format": str(FORMAT), **(metadata or {})})
     return memoryview(sink.getvalue()).cast("B")
 
 
 def read_events(path: Path) -> pa.Table:
-    with path.open("rb") as source:
-        return pq.ParquetFile(source).read().cast(SCHEMAS["events"])
+    return read_table(path, "events")
+
+
+def read_table(path: Path, table: Table) -> pa.Table:
+    labels = [field.name for field in SCHEMAS[table] if field.type == _LABEL]
+    file = pq.ParquetFile(pa.BufferReader(path.read_bytes()), read_dictionary=labels)
+    return file.read(use_threads=False).cast(SCHEMAS[table])
 
 
 def read_rows(path: Path, table: RecordTable, key: str | None = None) -> Rows:

@@ -17,6 +17,7 @@ from runstore.history.commit import Commit, Cursor, Damage
 from runstore.history.fate import Generations
 from runstore.history.journal import Journal
 from runstore.history.liveness import Pulse, pulse_of
+from runstore.history.parts import Checker
 from runstore.history.snapshot import Snapshot
 from runstore.storage import frames, layout
 from runstore.storage.layout import Listing, Log
@@ -44,7 +45,13 @@ class RunReader:
     """Reads one run, and on each later call only the bytes that are new."""
 
     def __init__(
-        self, root: Path, run_id: str, generation: int | None = None, *, steering_only: bool = False
+        self,
+        root: Path,
+        run_id: str,
+        generation: int | None = None,
+        *,
+        steering_only: bool = False,
+        checker: Checker | None = None,
     ) -> None:
         """`steering_only` saves memory, and makes the snapshots' records incomplete."""
         self._root, self._run_id = root, run_id
@@ -52,7 +59,7 @@ class RunReader:
         self._folder = layout.run_folder(root, run_id)
         self._progress: _Progress | None = None
         self._snapshot: Snapshot | None = None
-        self._verified: set[object] = set()
+        self._checker = checker or Checker()
 
     def read(self, limit: int | None = None) -> Snapshot | None:
         """The run as it is now, or None if there is none.
@@ -111,7 +118,8 @@ class RunReader:
                 journal=progress.journal,
                 pulses=pulses,
                 whole=whole,
-                verified=self._verified,
+                checker=self._checker,
+                earlier=old.latest_records if old and old.commit is progress.commit else None,
             )
         return self._snapshot
 

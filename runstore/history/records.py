@@ -1,11 +1,11 @@
 """A run's records with supersession settled, across its Parquet parts and its logs.
 
 A commit's parts are settled already. Only what the logs hold beyond it can supersede more, and
-a part is opened only if its bounds leave that possible.
+a part is opened only if its bounds leave that possible. In the same way, what an earlier snapshot
+has settled is taken over unless the events since could supersede some of it.
 """
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,13 +16,15 @@ from runstore import events
 from runstore.errors import DamageError, storage_errors, warn
 from runstore.history import rows as rows_
 from runstore.history import stats
-from runstore.history.commit import Commit, KeyStats, Part, Score
+from runstore.history.commit import Commit, KeyStats, Part, Score, Span
 from runstore.history.journal import Journal
+from runstore.history.parts import Checker
 from runstore.history.rows import RECORD_TABLES, Ints, RecordTable, Rows
 from runstore.history.rules import Timeline
 from runstore.history.tail import Batch
-from runstore.storage.blobs import digest_of
 from runstore.storage.layout import RunFiles
+
+_MAX_KEPT = 50_000  # rows
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,19 @@ class Revision:
 
     superseded: Ints  # row numbers
     stats: tuple[KeyStats, ...]  # of what is left
+    spans: tuple[Span, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Some of the records that are only in the logs, judged and sorted."""
+
+    rows: Rows
+    stats: tuple[KeyStats, ...]
+
+    @cached_property
+    def spans(self) -> tuple[Span, ...]:
+        return stats.spans(self.rows)
 
 
 class Records:
@@ -38,18 +53,46 @@ class Records:
         self,
         files: RunFiles,
         commit: Commit,
-        batches: Sequence[Batch],
+        batches: tuple[Batch, ...],
         journal: Journal,
         checkpoint_steps: list[int],
-        verified: set[object],
+        checker: Checker,
     ) -> None:
-        self._files, self._commit, self._batches = files, commit, batches
-        self._journal, self._steps, self._verified = journal, checkpoint_steps, verified
+        self._files, self._commit, self.batches = files, commit, batches
+        self._journal, self._steps, self._checker = journal, checkpoint_steps, checker
+        self._scoring: dict[tuple[str, str], Rows] = {}  # the objective's rows, by part and key
+
+    def go_on_from(self, earlier: "Records") -> None:
+        """Settle only the batches that `earlier` lacks, if they leave the rest as it was."""
+        timelines = self._timelines
+        if not {"pieces", "revisions"} <= vars(earlier).keys() or not all(
+            timelines[rank].is_like(timeline) for rank, timeline in earlier._timelines.items()
+        ):
+            return
+        added = self.batches[len(earlier.batches) :]
+        new = {table: rows_.from_batches(added, table) for table in RECORD_TABLES}
+        newer = {rank: [self._of_rank(rows, rank) for rows in new.values()] for rank in timelines}
+        if not all(timelines[rank].all_stand(rows) for rank in newer for rows in newer[rank]):
+            return
+        settled: list[Part | Revision | Piece] = [
+            *(earlier.revisions.get(part.name, part) for part in self._commit.parts),
+            *(piece for pieces in earlier.pieces.values() for piece in pieces),
+        ]
+        if not any(self._may_change(some, newer) for some in settled):
+            self.revisions, self._scoring = earlier.revisions, earlier._scoring
+            self.pieces = {t: self._with(earlier.pieces[t], new[t], t) for t in RECORD_TABLES}
+
+    @cached_property
+    def pieces(self) -> dict[RecordTable, list[Piece]]:
+        """The records that are only in the logs."""
+        if not self.batches:
+            return {table: [] for table in RECORD_TABLES}
+        return {t: self._with([], self._judged(rows), t) for t, rows in self._logged.items()}
 
     @cached_property
     def fresh(self) -> dict[RecordTable, Rows]:
-        """The records that are only in the logs, sorted."""
-        return {table: self._judged(rows).sorted() for table, rows in self._logged.items()}
+        """The same as one sorted whole."""
+        return {t: _joined([piece.rows for piece in own], t) for t, own in self.pieces.items()}
 
     @cached_property
     def revisions(self) -> dict[str, Revision]:
@@ -61,9 +104,10 @@ class Records:
                     revisions[part.name] = Revision(np.empty(0, np.int64), ())
                     continue
                 stored = self._read(part, table)
-                settled = self._judged(stored)
-                if len(superseded := np.flatnonzero(stored.live & ~settled.live)):
-                    revisions[part.name] = Revision(superseded, self.summarise(settled))
+                left = self._judged(stored)
+                if len(superseded := np.flatnonzero(stored.live & ~left.live)):
+                    revision = Revision(superseded, self.summarise(left), stats.spans(left))
+                    revisions[part.name] = revision
         return revisions
 
     @cached_property
@@ -71,10 +115,8 @@ class Records:
         """The whole run's summary in each table, by key and rank."""
         whole = {}
         for table in RECORD_TABLES:
-            pieces = [self.revisions.get(part.name, part).stats for part in self.parts(table)]
-            if self._batches:
-                pieces.append(self.summarise(self.fresh[table]))
-            whole[table] = stats.merge(pieces)
+            stored = [self.revisions.get(part.name, part).stats for part in self.parts(table)]
+            whole[table] = stats.merge([*stored, *(piece.stats for piece in self.pieces[table])])
         return whole
 
     def summarise(self, rows: Rows) -> tuple[KeyStats, ...]:
@@ -89,7 +131,7 @@ class Records:
     @cached_property
     def scores(self) -> dict[int, Score]:
         """The objective's latest live value at each step that has a checkpoint."""
-        if not self._batches:
+        if not self.batches:
             return self._commit.scores
         objective, steps = self._journal.objective, self._steps
         if not (objective and steps):
@@ -97,7 +139,7 @@ class Records:
         ranks = [rank for key, rank in self.stats["metrics"] if key == objective.key]
         pieces = [
             rows.take((rows.rank == min(ranks)) & np.isin(rows.step, steps))
-            for rows in (self.live("metrics", objective.key) if ranks else ())
+            for rows in (self.live("metrics", objective.key, self._scoring) if ranks else ())
         ]
         found = rows_.concat(pieces, "metrics").sorted()
         columns = (found.step, found.value, found.rank, found.attempt, found.seq)
@@ -111,18 +153,31 @@ class Records:
             return {s: score for s, score in self._commit.scores.items() if s in steps} | scores
         return scores
 
-    def live(self, table: RecordTable, key: str | None = None) -> Iterator[Rows]:
-        """The live records, or those of one key, a part at a time. Damaged parts are left out."""
+    def live(
+        self,
+        table: RecordTable,
+        key: str | None = None,
+        kept: dict[tuple[str, str], Rows] | None = None,
+    ) -> Iterator[Rows]:
+        """The live records, or those of one key, a part at a time. Damaged parts are left out.
+
+        What is read of a key is noted in `kept`, unless it is much.
+        """
         for part in self.parts(table):
             if not any(key in (None, found.key) for found in part.stats):
                 continue
-            if fault := self.fault_of(part):
+            if kept and key and (part.name, key) in kept:
+                yield kept[part.name, key]
+            elif fault := self.fault_of(part):
                 warn(str(fault))
             else:
                 rows = self.settled(part, table, key)
-                yield rows.take(rows.live)
-        if self._batches:
-            rows = self.fresh[table] if key is None else self.fresh[table].with_key(key)
+                rows = rows.take(rows.live)
+                if kept is not None and key and len(rows) <= _MAX_KEPT:
+                    kept[part.name, key] = rows
+                yield rows
+        for piece in self.pieces[table]:
+            rows = piece.rows if key is None else piece.rows.with_key(key)
             yield rows.take(rows.live)
 
     def payloads(self) -> Iterator[str]:
@@ -131,7 +186,7 @@ class Records:
             if fault := self.fault_of(part):
                 raise fault
             yield from (payload.json for payload in self._read(part, "values").value)
-        for batch in self._batches:
+        for batch in self.batches:
             yield from (events.body_to_json(entry.body) for entry, _ in batch.keyed)
 
     def notes(self) -> Iterator[events.Event | None]:
@@ -145,7 +200,7 @@ class Records:
             with storage_errors(f"read {self.path_of(part)}"):
                 payloads = parquet.read_events(self.path_of(part))["payload"].to_pylist()
             yield from (e for e in map(events.from_json, payloads) if hasattr(e, "key"))
-        for batch in self._batches:
+        for batch in self.batches:
             yield from (events.decode(e.body) for e, head in batch.keyed if head.step is None)
 
     def settled(self, part: Part, table: RecordTable, key: str | None = None) -> Rows:
@@ -159,26 +214,27 @@ class Records:
         return self._files.folder / part.name
 
     def fault_of(self, part: Part) -> DamageError | None:
-        """Check a part against its hash, once for as long as the file looks the same."""
-        path = self.path_of(part)
-        cost = f"its {part.rows} rows cannot be read"
-        with storage_errors(f"read {path}"):
-            try:
-                stat = os.stat(path)
-                identity = (part.digest, stat.st_ino, stat.st_size, stat.st_mtime_ns)
-                if identity not in self._verified and digest_of(path.read_bytes()) != part.digest:
-                    return DamageError(f"{path} is damaged; {cost}")
-            except FileNotFoundError:
-                return DamageError(f"{path} is missing; {cost}")
-        self._verified.add(identity)
-        return None
+        return self._checker.fault_of(str(self.path_of(part)), part)
 
     def may_revise(self, part: Part) -> bool:
-        keys = sorted({found.key for found in part.stats}) if self._batches else []
-        return bool(keys) and any(
-            self._timelines[span.rank].may_supersede(span, keys, self._newer[span.rank])
-            for span in part.spans
+        return bool(self.batches and part.stats) and self._may_change(part, self._newer)
+
+    def _may_change(self, some: Part | Revision | Piece, newer: dict[int, list[Rows]]) -> bool:
+        keys = sorted({found.key for found in some.stats})
+        return any(
+            self._timelines[span.rank].may_supersede(span, keys, newer[span.rank])
+            for span in some.spans
         )
+
+    def _with(self, pieces: list[Piece], new: Rows, table: RecordTable) -> list[Piece]:
+        """Each piece is over twice the next, so there are few, and each row is seldom moved."""
+        if not len(new):
+            return pieces
+        kept, merged = list(pieces), [new]
+        while kept and len(kept[-1].rows) <= 2 * sum(map(len, merged)):
+            merged.insert(0, kept.pop().rows)
+        rows = rows_.concat(merged, table).sorted()
+        return [*kept, Piece(rows, self.summarise(rows))]
 
     def _read(self, part: Part, table: RecordTable, key: str | None = None) -> Rows:
         from runstore.history import parquet  # loads PyArrow, which most resumes do not need
@@ -188,7 +244,7 @@ class Records:
 
     @cached_property
     def _logged(self) -> dict[RecordTable, Rows]:
-        return {table: rows_.from_batches(self._batches, table) for table in RECORD_TABLES}
+        return {table: rows_.from_batches(self.batches, table) for table in RECORD_TABLES}
 
     @cached_property
     def _timelines(self) -> dict[int, Timeline]:
@@ -210,3 +266,7 @@ class Records:
             gone = timeline.superseded(self._of_rank(rows, rank), self._newer[rank])
             live[rows.rank == rank] &= ~gone
         return replace(rows, live=live)
+
+
+def _joined(pieces: list[Rows], table: RecordTable) -> Rows:
+    return pieces[0] if len(pieces) == 1 else rows_.concat(pieces, table).sorted()

@@ -70,6 +70,19 @@ class Timeline:
                     gone[suspects] = _logged_again(rows.take(suspects), later)
         return gone
 
+    def is_like(self, other: "Timeline") -> bool:
+        """Whether it judges the records of the other's attempts as the other does."""
+        return self._turns == other._turns and all(
+            (own := self._attempts.get(number)) is not None
+            and (own.fence, own.attached) == (attempt.fence, attempt.attached)
+            for number, attempt in other._attempts.items()
+        )
+
+    def all_stand(self, rows: Rows) -> bool:
+        """Whether they come after the last turn, so that nothing has superseded them."""
+        epochs = self._epochs(rows.attempt, rows.seq)
+        return bool((epochs == len(self._turns)).all() and not self._fenced(rows).any())
+
     def may_supersede(self, span: Span, keys: list[str], newer: Sequence[Rows]) -> bool:
         """False only if `superseded` would find nothing among the records within `span`."""
         fence = self._attempts[span.attempt].fence

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from runstore.history.commit import Commit, Cursor, Damage
 from runstore.history.journal import Attempt, Journal
 from runstore.history.liveness import Pulse
+from runstore.history.parts import Checker
 from runstore.history.tail import Batch
 from runstore.storage import fs
 from runstore.storage.blobs import Blobs
@@ -37,14 +38,28 @@ class Snapshot:
     journal: Journal
     pulses: dict[Log, Pulse]  # of the logs that still have a segment
     whole: bool  # False if reading stopped at a limit
-    verified: set[object]  # the parts found sound, shared with later snapshots
+    checker: Checker
+    earlier: Records | None = None  # of the same commit, which may save settling all again
 
     @cached_property
     def records(self) -> Records:
         from runstore.history.records import Records  # loads NumPy, which a new run does not need
 
         steps = [found.lead.event.step for found in self.assembly.whole]
-        return Records(self.files, self.commit, self.batches, self.journal, steps, self.verified)
+        records = Records(self.files, self.commit, self.batches, self.journal, steps, self.checker)
+        earlier, self.earlier = self.earlier, None
+        if earlier and self.goes_on_from(earlier.batches):
+            records.go_on_from(earlier)
+        return records
+
+    @property
+    def latest_records(self) -> Records | None:
+        """This snapshot's if they were asked for, or else an earlier one's."""
+        return vars(self).get("records", self.earlier)
+
+    def goes_on_from(self, batches: tuple[Batch, ...]) -> bool:
+        count = len(batches)
+        return count <= len(self.batches) and (not count or self.batches[count - 1] is batches[-1])
 
     @cached_property
     def assembly(self) -> Assembly:

@@ -1,10 +1,11 @@
-"""A DuckDB database in memory with the views over some runs, and running queries on it."""
+"""Running SQL. Each query gets the views that it names, over the runs that it can reach."""
 
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property, lru_cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -16,58 +17,155 @@ import pyarrow as pa
 
 from runstore.errors import QueryError, UnsupportedError, type_name
 from runstore.history import parquet
-from runstore.history.commit import Table
-from runstore.query import overview
-from runstore.query.survey import Surveyed
+from runstore.query import answers, overview
+from runstore.query.needs import Needs, Runs, either, needs_of
+from runstore.query.sources import Sources
+from runstore.query.survey import Survey
 from runstore.values.scalars import as_text, item_of
 
 Connection = duckdb.DuckDBPyConnection
 
 _JSON_HINT = "\nText in a JSON column is read with ->>, as in (config ->> '$.name') = 'adam'."
-_MICROSECONDS_A_DAY = 86_400_000_000
+_RAW = re.compile(r"\braw\.(\w+)")
+
+# The SELECT of each view. It reads `raw.NAME`, which is a small view's rows or a Parquet table.
+VIEWS: dict[str, str] = dict(
+    re.findall(
+        r"^create view (\w+) as\s(.*?);$",
+        files(__package__).joinpath("views.sql").read_text(),
+        re.M | re.S,
+    )
+)
 
 
-def connect(runs: Sequence[Surveyed]) -> Connection:
+class Database:
+    """Threads may share it."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self._tree = lru_cache(256)(self._parse)
+
+    def sql(self, query: str, params: Any = None) -> pl.DataFrame:
+        if not isinstance(query, str):
+            raise UnsupportedError(f"a query is text, not {type_name(query)}")
+        if as_text(query) != query:
+            raise QueryError("the query is not valid UTF-8")
+        params = _plain(params)
+        with _query_errors():
+            needs = needs_of(self._tree(query), params, VIEWS)
+            # What is more than a SELECT gets a database of its own, and cannot harm the next.
+            with self._own(needs) if needs.catalog else self._cursor(needs) as connection:
+                # Or else a misspelt table would be looked for among this function's variables.
+                connection.execute("set python_enable_replacements = false")
+                relation = connection.sql(query, params=params)
+                table = None if relation is None else relation.to_arrow_table()
+        return pl.DataFrame() if table is None else answers.frame_of(table)
+
+    def connect(self) -> Connection:
+        with _query_errors():
+            return self._own(Needs(dict.fromkeys(VIEWS)))
+
+    @cached_property
+    def _shared(self) -> Connection:
+        return _new_database()
+
+    def _parse(self, query: str) -> str:
+        with self._shared.cursor() as cursor:
+            if not cursor.extract_statements(query):
+                raise QueryError("the query is empty")
+            as_tree = "select json_serialize_sql(?, skip_null := true, skip_empty := true)"
+            tree: str = cursor.execute(as_tree, [query]).fetchall()[0][0]
+        return tree
+
+    def _cursor(self, needs: Needs) -> Connection:
+        """Its views are temporary, and read what is in memory where it lies."""
+        cursor = self._shared.cursor()
+
+        def lend(name: str, table: pa.Table) -> str:
+            cursor.register(f"_{name}", _Stream(table))
+            return f"_{name}"
+
+        selects = self._selects(needs, lend)
+        for view in needs.views:
+            select = _RAW.sub(lambda match: f"({selects[match[1]]})", VIEWS[view])
+            cursor.execute(f"create temp view {view} as {select}")
+        return cursor
+
+    def _own(self, needs: Needs) -> Connection:
+        connection = _new_database()
+        connection.execute("create schema raw")
+
+        def copy(name: str, table: pa.Table) -> str:
+            # A registered table would not be seen by the connection's cursors.
+            connection.register("incoming", _Stream(table))
+            connection.execute(f"create table raw._{name} as from incoming")
+            connection.unregister("incoming")
+            return f"raw._{name}"
+
+        for name, select in self._selects(needs, copy).items():
+            connection.execute(f'create view raw."{name}" as {select}')
+        for view in needs.views:
+            connection.execute(f"create view {view} as {VIEWS[view]}")
+        return connection
+
+    def _selects(self, needs: Needs, hand_over: Any) -> dict[str, str]:
+        """A SELECT for each name in `raw`. `hand_over` makes a table known, and gives its name."""
+        wanted: dict[str, Runs] = {}
+        for view, runs in needs.views.items():
+            for name in _RAW.findall(VIEWS[view]):
+                wanted[name] = either(wanted.get(name, frozenset()), runs)
+        selects = {}
+        for name, found in self.survey.gather(wanted).items():
+            if isinstance(found, Sources):
+                selects[name] = union_of(name, found, hand_over)
+            else:
+                is_typed = "config" in overview.VIEWS[name][1].names
+                columns = "* replace (config::json as config)" if is_typed else "*"
+                selects[name] = f"select {columns} from {hand_over(name, found)}"
+        return selects
+
+
+class _Stream:
+    """Hides that it is a PyArrow table, for which DuckDB would load pandas and more."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.__arrow_c_stream__ = table.__arrow_c_stream__
+        self.__arrow_c_schema__ = table.schema.__arrow_c_schema__
+
+
+def union_of(name: str, sources: Sources, hand_over: Any) -> str:
+    selects = []
+    if sources.fresh or not (sources.files or sources.packs or sources.revised):
+        schema = parquet.SCHEMAS[sources.table]
+        labels = (f"{c}::varchar as {c}" for c in ("run_id", "key") if c in schema.names)
+        fresh = pa.Table.from_batches([b for t in sources.fresh for b in t.to_batches()], schema)
+        selects.append(f"select * replace ({', '.join(labels)}) from {hand_over(name, fresh)}")
+    if whole := [*sources.files, *(path for path, out in sources.packs.items() if not out)]:
+        selects.append(f"select * from {_scan(whole)}")
+    for path, left_out in sources.packs.items():
+        if left_out:
+            selects.append(f"select * from {_scan([path])} where run_id not in ({_list(left_out)})")
+    if revised := sources.revised:
+        counts = [len(rows) for rows in revised.values()]
+        superseded = {
+            "part": np.repeat(np.arange(len(revised)), counts),
+            "number": np.concatenate(list(revised.values())),
+        }
+        selects.append(
+            f"select p.* replace (p.live and s.number is null as live) from {_scan(revised)} p "
+            f"left join {hand_over(f'superseded_{name}', pa.table(superseded))} s "
+            "on s.part = p.file_index and s.number = p.file_row_number"
+        )
+    return " union all ".join(selects)
+
+
+def _new_database() -> Connection:
     spill = Path(tempfile.gettempdir(), f"runstore-{os.urandom(8).hex()}")
     connection = duckdb.connect(
         config={"autoinstall_known_extensions": False, "temp_directory": str(spill)}
     )
-    connection.execute("set global TimeZone = 'UTC'; create schema raw")
-    for name in overview.VIEWS:
-        table = overview.table_of(name, [row for run in runs for row in run.overview[name]])
-        typed = "* replace (config::json as config)" if "config" in table.column_names else "*"
-        _copy_in(connection, name, table, typed)
-    for stored in parquet.SCHEMAS:
-        _create_union(connection, stored, runs)
-    connection.execute(files(__package__).joinpath("views.sql").read_text())
+    connection.execute("set global TimeZone = 'UTC'; set global parquet_metadata_cache = true")
     return connection
-
-
-def only_reads(connection: Connection, query: str) -> bool:
-    if not isinstance(query, str):
-        raise UnsupportedError(f"a query is text, not {type_name(query)}")
-    if as_text(query) != query:
-        raise QueryError("the query is not valid UTF-8")
-    with _query_errors(), connection.cursor() as cursor:
-        statements = cursor.extract_statements(query)
-    if not statements:
-        raise QueryError("the query is empty")
-    return all(statement.type == duckdb.StatementType.SELECT for statement in statements)
-
-
-def execute(connection: Connection, query: str, params: Any = None) -> pl.DataFrame:
-    with _query_errors(), connection.cursor() as cursor:
-        # Or else a misspelt table would be looked for among this function's variables.
-        cursor.execute("set python_enable_replacements = false")
-        relation = cursor.sql(query, params=_plain(params))
-        if relation is None:
-            return pl.DataFrame()
-        table = relation.to_arrow_table()
-    columns = [_without_intervals(column) for column in table.columns]
-    for name, column in zip(table.column_names, columns, strict=True):
-        if not _fits_polars(column.type):
-            raise QueryError(f"Polars has no type for the column {name!r}: cast it to text")
-    return pl.DataFrame(pa.table(columns, names=_distinct(table.column_names)))
 
 
 @contextmanager
@@ -88,72 +186,10 @@ def _plain(params: Any) -> Any:
     return params.to_list() if isinstance(params, pl.Series) else item_of(params)
 
 
-def _copy_in(connection: Connection, name: str, table: pa.Table, select: str = "*") -> None:
-    # A copy, because a registered Arrow table is not seen by the connection's cursors.
-    connection.register("incoming", table)
-    connection.execute(f"create table raw.{name} as select {select} from incoming")
-    connection.unregister("incoming")
+def _scan(paths: Iterable[str]) -> str:
+    literal = re.sub(r"[*?[]", r"[\g<0>]", "\0".join(paths)).split("\0")
+    return f"read_parquet([{_list(literal)}], hive_partitioning = false)"
 
 
-def _create_union(connection: Connection, table: Table, runs: Sequence[Surveyed]) -> None:
-    """Make `raw.<table>` from the rows in the logs and those in Parquet."""
-    schema = parquet.SCHEMAS[table]
-    pieces = [run.fresh[table] for run in runs if table in run.fresh]
-    labels = [name for name in ("run_id", "key") if name in schema.names]
-    as_text = f"* replace ({', '.join(f'{name}::varchar as {name}' for name in labels)})"
-    _copy_in(
-        connection, f"fresh_{table}", pa.concat_tables(pieces or [schema.empty_table()]), as_text
-    )
-    selects = [f"select * from raw.fresh_{table}"]
-
-    parts = {path: rows for run in runs for path, rows in run.parts[table].items()}
-    if settled := [path for path, rows in parts.items() if rows is None]:
-        selects.append(f"select * from {_scan(settled)}")
-    if revised := {path: rows for path, rows in parts.items() if rows is not None}:
-        counts = [len(rows) for rows in revised.values()]
-        superseded = {
-            "part": np.repeat(np.arange(len(revised)), counts),
-            "number": np.concatenate(list(revised.values())),
-        }
-        _copy_in(connection, f"superseded_{table}", pa.table(superseded))
-        selects.append(
-            f"select p.* replace (p.live and s.number is null as live) from {_scan(revised)} p "
-            f"left join raw.superseded_{table} s "
-            "on s.part = p.file_index and s.number = p.file_row_number"
-        )
-    connection.execute(f'create view raw."{table}" as {" union all ".join(selects)}')
-
-
-def _scan(paths: Iterable[Path]) -> str:
-    literal = (re.sub(r"[*?[]", r"[\g<0>]", str(path)).replace("'", "''") for path in paths)
-    quoted = ", ".join(f"'{path}'" for path in literal)
-    return f"read_parquet([{quoted}], hive_partitioning = false)"
-
-
-def _without_intervals(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
-    """Polars has no intervals, and `ended_at - started_at` is one. A month counts as 30 days."""
-    if column.type != pa.month_day_nano_interval():
-        return column
-    spans = [
-        span and (span.months * 30 + span.days) * _MICROSECONDS_A_DAY + span.nanoseconds // 1000
-        for span in column.to_pylist()
-    ]
-    return pa.array(spans, pa.duration("us"))
-
-
-def _fits_polars(kind: pa.DataType) -> bool:
-    if pa.types.is_union(kind) or pa.types.is_interval(kind):
-        return False
-    return all(_fits_polars(kind.field(i).type) for i in range(kind.num_fields))
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """Polars refuses two columns of one name, which `select *` over a join gives."""
-    result: dict[str, None] = {}
-    for name in names:
-        candidate, copies = name, 0
-        while candidate in result:
-            copies += 1
-            candidate = f"{name}_{copies}"
-        result[candidate] = None
-    return list(result)
+def _list(texts: Iterable[str]) -> str:
+    return ", ".join("'" + text.replace("'", "''") + "'" for text in texts)

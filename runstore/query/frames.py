@@ -2,22 +2,23 @@
 
 import json
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from typing import Any
 
 import polars as pl
 
 from runstore.errors import InvalidError, suggestion, warn
-from runstore.query.database import Connection, execute
+from runstore.query.database import Database
 from runstore.query.overview import text_of
 from runstore.values.config import leaves
 from runstore.values.config_files import EXPONENT
 
 
-def runs(connection: Connection) -> pl.DataFrame:
-    return _with_config(execute(connection, "from runs order by started_at, run_id"))
+def runs(database: Database) -> pl.DataFrame:
+    return _with_config(database.sql("from runs order by started_at, run_id"))
 
 
-def best(connection: Connection, key: str, mode: str) -> pl.DataFrame:
+def best(database: Database, key: str, mode: str) -> pl.DataFrame:
     if mode not in ("max", "min"):
         raise InvalidError(f"mode must be 'max' or 'min', not {mode!r}")
     query = f"""
@@ -26,14 +27,14 @@ def best(connection: Connection, key: str, mode: str) -> pl.DataFrame:
         where s.key = ?
         order by value {"desc" if mode == "max" else "asc"} nulls last, run_id
     """
-    frame = execute(connection, query, [key])
+    frame = database.sql(query, [key])
     if frame.is_empty():
-        _warn_if_misspelt(connection, [key])
+        _warn_if_misspelt(database, [key])
     return _with_config(frame)
 
 
 def metrics(
-    connection: Connection, keys: list[str] | None, run_ids: list[str] | None, wide: bool
+    database: Database, keys: list[str] | None, run_ids: list[str] | None, wide: bool
 ) -> pl.DataFrame:
     tests, params = ["true"], list[str]()
     for column, wanted in (("key", keys), ("run_id", run_ids)):
@@ -49,15 +50,23 @@ def metrics(
             where {where}
             group by all
         """
-    long = execute(connection, query, params)
+    long = database.sql(query, params)
     if keys and long["key"].n_unique() < len(keys):
-        _warn_if_misspelt(connection, keys)
+        _warn_if_misspelt(database, keys)
     return _pivot(long, keys) if wide else long
 
 
-def _warn_if_misspelt(connection: Connection, keys: list[str]) -> None:
+def scan_metrics(database: Database, run_ids: list[str] | None) -> pl.LazyFrame:
+    sources = database.survey.gather({"metrics": None if run_ids is None else frozenset(run_ids)})
+    every: pl.LazyFrame = sources["metrics"].scan()
+    return every.filter("live").select(
+        "run_id", "key", "step", "value", "time", "rank", "attempt", "seq"
+    )
+
+
+def _warn_if_misspelt(database: Database, keys: list[str]) -> None:
     """Not an error, because a live run may have yet to log them."""
-    known = set(execute(connection, "select distinct key from summary")["key"])
+    known = set(database.sql("select distinct key from summary")["key"])
     for key in keys:
         if key not in known and (hint := suggestion(key, known)):
             warn(f"no run has a metric {key!r}{hint}")
@@ -80,17 +89,28 @@ def _pivot(long: pl.DataFrame, keys: list[str] | None) -> pl.DataFrame:
 
 def _with_config(frame: pl.DataFrame) -> pl.DataFrame:
     """Replace the JSON column with one typed column for each entry."""
-    values: dict[tuple[str, int], list[Any]] = {}
-    for row, config in enumerate(frame["config"]):
-        for key, value in _numbered(leaves(json.loads(config))):
-            if key not in values:
-                values[key] = [None] * len(frame)
-            values[key][row] = value
+    configs = frame["config"]
+    distinct = configs.unique(maintain_order=True)
     columns = frame.drop("config").to_dict()
-    names = {name for name, _ in values}
-    for (name, _), column in values.items():
-        columns[_free_name(name, "config.", columns, names)] = _typed(column)
+    if entries := _entries("\n".join(distinct)):
+        rows = configs.replace_strict(distinct, range(len(distinct)), return_dtype=pl.UInt32)
+        names = {name for name, _ in entries}
+        for name, column in entries:
+            columns[_free_name(name, "config.", columns, names)] = column.gather(rows)
     return pl.DataFrame(columns)
+
+
+@lru_cache(8)
+def _entries(lines: str) -> list[tuple[str, pl.Series]]:
+    """Each entry's name and its values, of configs that are a line of JSON each."""
+    configs = json.loads("[" + lines.replace("\n", ",") + "]")
+    values: dict[tuple[str, int], list[Any]] = {}
+    for row, config in enumerate(configs):
+        for key, value in _numbered(leaves(config)):
+            if key not in values:
+                values[key] = [None] * len(configs)
+            values[key][row] = value
+    return [(name, _typed(column)) for (name, _), column in values.items()]
 
 
 def _numbered(entries: Iterable[tuple[str, Any]]) -> Iterable[tuple[tuple[str, int], Any]]:

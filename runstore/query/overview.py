@@ -161,6 +161,11 @@ def rows_of(run: Snapshot) -> dict[str, list[Row]]:
     return {name: list(rows(run)) for name, (rows, _) in VIEWS.items()}
 
 
+def tables_of(run: Snapshot) -> dict[str, pa.Table]:
+    """Those in which the run has rows."""
+    return {name: table_of(name, rows) for name, rows in rows_of(run).items() if rows}
+
+
 def table_of(name: str, rows: list[Row]) -> pa.Table:
     schema = VIEWS[name][1]
     if not rows:

@@ -1,97 +1,274 @@
 """Keeping a reader's picture of the store's runs current, at the cost of what has changed."""
 
+import os
 import threading
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 import pyarrow as pa
 
 from runstore.errors import StorageError, not_found, storage_errors, warn
 from runstore.history import deletion, parquet
-from runstore.history.commit import Table
+from runstore.history.commit import Part, Table
+from runstore.history.parts import Checker
 from runstore.history.reader import RunReader
-from runstore.history.rows import RECORD_TABLES, Ints
 from runstore.history.snapshot import Snapshot
-from runstore.query import overview
-from runstore.storage import layout
+from runstore.query import index, overview, packs
+from runstore.query.active import Active
+from runstore.query.index import Idle
+from runstore.query.needs import Runs, either
+from runstore.query.shelf import Shelf
+from runstore.query.sources import Sources
+from runstore.storage import host, layout, workers
 
+MIN_INDEXED = 32  # runs; fewer are read as quickly as an index
+SETTLED = 2.0  # seconds; a younger folder may change again and keep its timestamp
 
-@dataclass(eq=False)
-class Surveyed:
-    """All that the views need of one run."""
-
-    snapshot: Snapshot
-    overview: dict[str, list[overview.Row]]
-    parts: dict[Table, dict[Path, Ints | None]]  # sound files, and the rows superseded since
-    fresh: dict[Table, pa.Table]  # what is only in the logs
-    problems: list[str]
+_Stamp = tuple[int, int, int]
 
 
 class Survey:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._readers: dict[str, RunReader] = {}
-        self._surveyed: dict[str, Surveyed] = {}
+    """Threads may share it. `sync` is called before each look, with the runs needed or None."""
+
+    def __init__(self, root: Path, sync: Callable[[Runs], None] | None = None) -> None:
+        self._root, self._sync = root, sync or (lambda _: None)
+        self._runs = f"{root / layout.RUNS}{os.sep}"
+        self._checker = Checker()
+        self._shelf, self._packs = Shelf(root), packs.Packs(root, self._checker)
+        self._active: dict[str, Active] = {}
+        self._reader = lru_cache(64)(lambda run_id: RunReader(root, run_id, checker=self._checker))
+        self._has_index = False
+        self._trusts_stamps = host.is_local(root)
+        self._stamps: dict[str, _Stamp | None] = {}  # of the idle runs that were checked
+        self._listed: tuple[_Stamp | None, list[str]] = None, []
+        self._problems: list[str] = []
         self._reported: set[str] = set()
         self._lock = threading.RLock()
 
     def run_ids(self) -> list[str]:
-        with storage_errors(f"read the store at {self._root}"):
-            return layout.run_ids(self._root)
+        self._sync(None)
+        with self._lock:
+            return list(self._list())
 
     def snapshot(self, run_id: str) -> Snapshot:
         """One run as it is now."""
+        if layout.is_id(run_id):
+            self._sync(frozenset([run_id]))
+            with self._reporting():
+                if snapshot := self._reader_of(run_id).read():
+                    self._problems += snapshot.damage_reports()
+                    return snapshot
+        message = f"there is no run {run_id!r} in {self._root}"
+        raise not_found(message, run_id, deletion.run_ids(self._root))
+
+    def check_exist(self, run_ids: Collection[str]) -> None:
+        self._sync(frozenset(filter(layout.is_id, run_ids)))
+        with self._reporting():
+            self._look(frozenset(run_ids))
+            idle = self._shelf.runs
+            for run_id in run_ids:
+                if not (run_id in self._active or (run_id in idle and idle[run_id].commit)):
+                    self._problems.clear()
+                    self.snapshot(run_id)  # which says why
+
+    def gather(self, wanted: Mapping[str, Runs]) -> dict[str, pa.Table | Sources]:
+        """Small views and Parquet tables, all as of one look at each run.
+
+        A small view may have rows of other runs than those wanted, and these may be out of date.
+        A run that cannot be read is left out, with a warning.
+        """
+        every: Runs = frozenset()
+        for runs in wanted.values():
+            every = either(every, runs)
+        self._sync(every and frozenset(filter(layout.is_id, every)))
+        with self._reporting():
+            self._look(every)
+            if self._shelf.unsaved >= MIN_INDEXED and every is None:
+                with suppress(OSError):  # a reader needs no write access
+                    self._shelf.save()
+            found: dict[str, pa.Table | Sources] = {}
+            for table in parquet.SCHEMAS:
+                if table in wanted:
+                    found[table] = self._sources(table, wanted[table])
+            for name in wanted.keys() - found.keys():
+                found[name] = self._small_view(name, wanted[name])
+            return found
+
+    def reindex(self, *, strict: bool = False) -> None:
+        """Bring the index and the packs up to date. With `strict`, they keep no removed run."""
+        with self._lock, storage_errors(f"index {self._root}"):
+            self._look(None)
+            self._problems.clear()
+            runs = self._shelf.runs
+            if len(runs) >= MIN_INDEXED or layout.index(self._root).exists():
+                self._shelf.save()
+            small = {
+                run_id: (self._path(run_id, part), part)
+                for run_id, idle in runs.items()
+                for part in idle.parts
+                if part.table == "metrics" and 0 < part.rows <= packs.SMALL_ROWS
+            }
+            self._packs.renew(small, strict=strict)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
         with self._lock:
-            snapshot = self._read(run_id) if layout.is_id(run_id) else None
-            if snapshot is None:
-                message = f"there is no run {run_id!r} in {self._root}"
-                raise not_found(message, run_id, deletion.run_ids(self._root))
-            self._report(snapshot.damage_reports())
-            return snapshot
+            yield
+            problems, self._problems = self._problems, []
+            for problem in problems:
+                if problem not in self._reported:
+                    self._reported.add(problem)
+                    warn(problem)
 
-    def everything(self) -> list[Surveyed]:
-        """Every run as it is now. One that cannot be read is left out, with a warning."""
-        with self._lock:
-            surveyed, problems = {}, []
-            for run_id in (run_ids := self.run_ids()):
-                try:
-                    if snapshot := self._read(run_id):
-                        known = self._surveyed.get(run_id)
-                        same = known and known.snapshot is snapshot
-                        surveyed[run_id] = known if known and same else _survey(snapshot)
-                        problems += surveyed[run_id].problems
-                except StorageError as error:
-                    problems.append(f"run {run_id!r} is left out: {error}")
-            self._surveyed = surveyed
-            self._readers = {run_id: self._readers[run_id] for run_id in run_ids}
-            self._report(problems)
-            return list(surveyed.values())
+    @contextmanager
+    def _leaving_out(self, run_id: str) -> Iterator[None]:
+        try:
+            with storage_errors(f"read {self._runs}{run_id}"):
+                yield
+        except StorageError as error:
+            self._forget(run_id)
+            self._problems.append(f"run {run_id!r} is left out: {error}")
 
-    def _read(self, run_id: str) -> Snapshot | None:
-        if run_id not in self._readers:
-            self._readers[run_id] = RunReader(self._root, run_id)
-        return self._readers[run_id].read()
+    def _look(self, runs: Runs) -> None:
+        shelf = self._shelf
+        run_ids = self._list() if runs is None else sorted(filter(layout.is_id, runs))
+        if len(run_ids) >= MIN_INDEXED and not self._has_index:
+            self._has_index = True
+            if shelf.load():
+                self._stamps.clear()
+                for run_id in self._active:
+                    shelf.drop(run_id)
+        stamps, stat, folder = self._stamps, os.stat, self._runs
+        for run_id in run_ids:
+            if known := stamps.get(run_id):
+                try:  # not through _stamp_of, since this is the cost of every run to every query
+                    now = stat(folder + run_id)
+                    if known == (now.st_ino, now.st_mtime_ns, now.st_ctime_ns):
+                        continue
+                except OSError:
+                    pass
+            with self._leaving_out(run_id):
+                self._refresh(run_id)
+        if runs is None:
+            for run_id in (shelf.runs.keys() | self._active.keys()).difference(run_ids):
+                self._forget(run_id)
 
-    def _report(self, problems: list[str]) -> None:
-        for problem in problems:
-            if problem not in self._reported:
-                self._reported.add(problem)
-                warn(problem)
+    def _list(self) -> list[str]:
+        with storage_errors(f"read the store at {self._root}"):
+            stamp = self._stamp_of(self._runs)
+            if not stamp or stamp != self._listed[0]:
+                self._listed = stamp, layout.run_ids(self._root)
+        return self._listed[1]
+
+    def _stamp_of(self, folder: str) -> _Stamp | None:
+        """What will differ once the names in it do. None if nothing can be relied on to."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if self._trusts_stamps and time.time() - (now := os.stat(folder)).st_ctime > SETTLED:
+                return now.st_ino, now.st_mtime_ns, now.st_ctime_ns
+        return None
+
+    def _refresh(self, run_id: str) -> None:
+        # Both before the run is read, so that a change meanwhile shows at the next look.
+        stamp = self._stamp_of(folder := self._runs + run_id)
+        try:
+            names = index.names_hash(os.listdir(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            self._forget(run_id)
+            return
+        idle = self._shelf.runs.get(run_id)
+        if not (idle and idle.names == names and idle.stamp == _file_stamp(folder, idle.commit)):
+            reader = self._reader_of(run_id)
+            snapshot = reader.read()
+            if snapshot and snapshot.pulses:
+                self._shelf.drop(run_id)
+                self._stamps.pop(run_id, None)
+                self._active.setdefault(run_id, Active(reader, snapshot)).snapshot = snapshot
+                self._problems += snapshot.damage_reports()
+                return
+            idle = _idle(snapshot, names, folder)
+            self._shelf.put(run_id, idle, overview.tables_of(snapshot) if snapshot else {})
+            self._active.pop(run_id, None)
+        self._stamps[run_id] = stamp
+        self._problems += (f"{folder}{os.sep}{found.file}: {found.what}" for found in idle.damage)
+
+    def _forget(self, run_id: str) -> None:
+        self._shelf.drop(run_id)
+        self._stamps.pop(run_id, None)
+        self._active.pop(run_id, None)
+
+    def _reader_of(self, run_id: str) -> RunReader:
+        active = self._active.get(run_id)
+        return active.reader if active else self._reader(run_id)
+
+    def _actives(self, runs: Runs) -> list[tuple[str, Active]]:
+        return sorted(item for item in self._active.items() if runs is None or item[0] in runs)
+
+    def _small_view(self, name: str, runs: Runs) -> pa.Table:
+        pieces = []
+        for run_id, active in self._actives(runs):
+            with self._leaving_out(run_id):
+                pieces += [own[name]] if name in (own := active.overview()) else []
+        return pa.concat_tables([self._shelf.tables()[name], *pieces])
+
+    def _sources(self, table: Table, runs: Runs) -> Sources:
+        sources, idle = Sources(table), self._shelf.runs
+        parts = {
+            part.digest: (run_id, part)
+            for run_id in sorted(idle if runs is None else runs & idle.keys())
+            for part in idle[run_id].parts
+            if part.table == table
+        }
+        if table == "metrics" and len(parts) >= packs.MIN_PARTS:
+            for pack, members in self._packs.current().items():
+                if taken := {d for d in members if parts.pop(d, None)}:
+                    sources.packs[str(pack)] = [members[d] for d in members.keys() - taken]
+        sources.files = self._sound(parts.values())
+        for run_id, active in self._actives(runs):
+            with self._leaving_out(run_id):
+                records = active.snapshot.records
+                revisions, fresh = records.revisions, active.fresh(table)
+                for path in self._sound((run_id, part) for part in records.parts(table)):
+                    if revision := revisions.get(os.path.basename(path)):
+                        sources.revised[path] = revision.superseded
+                    else:
+                        sources.files.append(path)
+                sources.fresh += fresh
+        return sources
+
+    def _sound(self, parts: Iterable[tuple[str, Part]]) -> list[str]:
+        """The paths of those that match their hashes."""
+        by_path = {self._path(run_id, part): part for run_id, part in parts}
+
+        def check(path: str) -> None:
+            try:
+                if damage := self._checker.fault_of(path, by_path[path]):
+                    raise damage
+            except StorageError as fault:
+                self._problems.append(str(fault))
+                del by_path[path]
+
+        unknown = [p for p, part in by_path.items() if not self._checker.knows(p, part.digest)]
+        workers.each(check, unknown, alone=len(unknown) < 4)
+        return list(by_path)
+
+    def _path(self, run_id: str, part: Part) -> str:
+        return f"{self._runs}{run_id}{os.sep}{part.name}"
 
 
-def _survey(snapshot: Snapshot) -> Surveyed:
-    records, run_id = snapshot.records, snapshot.run_id
-    problems = snapshot.damage_reports()
-    parts: dict[Table, dict[Path, Ints | None]] = {table: {} for table in parquet.SCHEMAS}
-    for part in snapshot.commit.parts:
-        if fault := records.fault_of(part):
-            problems.append(str(fault))
-        else:
-            revision = records.revisions.get(part.name)
-            parts[part.table][records.path_of(part)] = revision.superseded if revision else None
-    fresh: dict[Table, pa.Table] = {}
-    if snapshot.batches:
-        fresh["events"] = parquet.events_table(run_id, snapshot.batches)
-        for table in RECORD_TABLES:
-            fresh[table] = parquet.records_table(run_id, table, records.fresh[table])
-    return Surveyed(snapshot, overview.rows_of(snapshot), parts, fresh, problems)
+def _idle(snapshot: Snapshot | None, names: str, folder: str) -> Idle:
+    if snapshot is None:
+        return Idle(names)
+    commit = snapshot.files.commit(snapshot.commit.number).name
+    parts = tuple(Part(p.name, p.table, p.rows, p.digest) for p in snapshot.commit.parts)
+    return Idle(names, commit, _file_stamp(folder, commit), parts, tuple(snapshot.damage))
+
+
+def _file_stamp(folder: str, name: str) -> tuple[int, int]:
+    with suppress(FileNotFoundError, ValueError):
+        if name:
+            stat = os.stat(f"{folder}{os.sep}{name}")
+            return stat.st_size, stat.st_mtime_ns
+    return 0, 0

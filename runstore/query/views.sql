@@ -1,4 +1,5 @@
--- The public views. Those over `raw` hide where a row lies: in Parquet, or still in a log.
+-- The public views. `raw` hides where a row lies: in Parquet, or still in a log.
+-- Each reads only `raw`, and no other view, because a query gets only the views that it names.
 
 create view runs as from raw.runs;
 create view attempts as from raw.attempts;
@@ -12,6 +13,10 @@ create view metrics as
 select run_id, key, step, value, time, rank, attempt, seq
 from raw.metrics
 where live;
+
+create view all_metrics as
+select run_id, key, step, value, time, rank, attempt, seq, live
+from raw.metrics;
 
 create view texts as
 select run_id, key, step, payload::json ->> 'text' as text, time, rank, attempt, seq
@@ -35,8 +40,8 @@ select
     (meta -> 'counts')::bigint[] as counts,
     (meta -> 'non_finite')::bigint as non_finite,
     time, rank, attempt, seq
-from media
-where kind = 'histogram';
+from (select *, payload::json -> 'meta' as meta from raw.values where live and type = 'media')
+where (payload::json ->> 'kind') = 'histogram';
 
 create view table_rows as
 select
@@ -45,7 +50,11 @@ select
     time, rank, attempt, seq
 from (
     select *, unnest(rows) as cells, generate_subscripts(rows, 1) as number
-    from (select *, (meta -> 'rows')::json[] as rows from media where kind = 'table')
+    from (
+        select *, payload::json -> 'meta' as meta, (meta -> 'rows')::json[] as rows
+        from raw.values
+        where live and type = 'media' and (payload::json ->> 'kind') = 'table'
+    )
 );
 
 create view console as

@@ -10,6 +10,8 @@ from typing import Any
 OPEN_FLAGS: int = getattr(os, "O_BINARY", 0)
 SYNC_FLAGS = os.O_WRONLY if sys.platform == "win32" else os.O_RDONLY
 
+_LOCAL = ("apfs", "btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs")
+
 
 def sync_file(fd: int) -> None:
     if sys.platform == "darwin":
@@ -41,6 +43,19 @@ def refresh(folder: Path) -> None:
     """Opening a folder makes NFS check the names that it has cached for it."""
     if sys.platform != "win32":
         os.close(os.open(folder, os.O_RDONLY))
+
+
+def is_local(path: Path) -> bool:
+    """Whether its file system is known to have no cache that another host can leave stale."""
+    import psutil
+
+    real = Path(os.path.realpath(path))
+    try:
+        mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    except OSError:
+        return False
+    innermost = sorted(mounts, key=lambda mount: len(mount.mountpoint))[-1:]
+    return any(mount.fstype.lower() in _LOCAL for mount in innermost)
 
 
 def detached() -> dict[str, Any]:

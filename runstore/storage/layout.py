@@ -16,7 +16,8 @@ MARKER = "runstore.json"
 GITIGNORE = ".gitignore"
 RUNS = "runs"
 BLOBS = "blobs"
-TOP_LEVEL = (MARKER, GITIGNORE, RUNS, BLOBS)
+INDEX = "index"
+TOP_LEVEL = (MARKER, GITIGNORE, RUNS, BLOBS, INDEX)
 
 # Checkpoints lie apart from the rest, so that freeing them takes no look at logged values.
 Area = Literal["state", "values"]
@@ -24,6 +25,7 @@ AREAS: tuple[Area, ...] = get_args(Area)
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _TRASHED = re.compile(r"([0-9a-f]{64})-[0-9a-f]{16}")
+_PACK = re.compile(r"([0-9a-f]{64})\.pack")
 _FATE = re.compile(r"f(\d+)\.fate")
 _PIN = re.compile(r"g(\d+)-r(\d+)-a(\d+)-[0-9a-f]{16}\.(state|values)\.pin")
 _OF_GENERATION = re.compile(r"g(\d+)-.*")
@@ -103,6 +105,25 @@ def new_trashed(root: Path, area: Area, digest: str) -> Path:
 
 def trashed_digest(name: str) -> str | None:
     return match[1] if (match := _TRASHED.fullmatch(name)) else None
+
+
+def index(root: Path) -> Path:
+    return root / INDEX / "overview"
+
+
+def pack(root: Path, digest: str) -> Path:
+    """Not *.parquet, so that a glob for parts finds no row twice."""
+    return root / INDEX / f"{digest}.pack"
+
+
+def packs(root: Path) -> dict[Path, str]:
+    """With their digests."""
+    matches = map(_PACK.fullmatch, sorted(Contents.of(root / INDEX).names))
+    return {root / INDEX / match[0]: match[1] for match in matches if match}
+
+
+def retired(pack: Path) -> Path:
+    return pack.with_suffix(".retired")
 
 
 def inside(folder: Path, name: str) -> Path:

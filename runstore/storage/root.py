@@ -48,7 +48,8 @@ def create(root: Path) -> None:
         if _is_store(root):
             return
         fs.make_folder(root)
-        clashes = [name for name in (layout.RUNS, layout.BLOBS) if (root / name).exists()]
+        ours = (layout.RUNS, layout.BLOBS, layout.INDEX)
+        clashes = [name for name in ours if (root / name).exists()]
         if clashes and _strangers(root) and not _is_store(root):
             raise InvalidError(
                 f"cannot make {root} a store: it has a {clashes[0]!r} of its own. "

@@ -129,7 +129,7 @@ def test_sql_takes_parameters_and_a_query_cannot_harm_the_next(run, store):
     for query in (
         "drop view metrics",
         "select 1; drop view metrics",
-        "delete from raw.fresh_metrics",
+        "delete from raw._metrics",
     ):
         store.sql(query)
         assert len(store.metrics()) == 1

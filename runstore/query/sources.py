@@ -1,0 +1,37 @@
+"""Where the rows of a Parquet table lie, for any engine to read."""
+
+from dataclasses import dataclass, field
+
+import polars as pl
+import pyarrow as pa
+
+from runstore.history import parquet
+from runstore.history.commit import Table
+from runstore.history.rows import Ints
+
+
+@dataclass
+class Sources:
+    """Each row is in exactly one of them. The files have been checked against their hashes."""
+
+    table: Table
+    files: list[str] = field(default_factory=list)
+    packs: dict[str, list[str]] = field(default_factory=dict)  # with the runs to leave out
+    revised: dict[str, Ints] = field(default_factory=dict)  # with the rows superseded since
+    fresh: list[pa.Table] = field(default_factory=list)  # what is only in the logs
+
+    def scan(self) -> pl.LazyFrame:
+        def of(paths: list[str]) -> pl.LazyFrame:
+            return pl.scan_parquet(paths, glob=False, hive_partitioning=False)
+
+        pieces = [of(self.files)] if self.files else []
+        for path, left_out in self.packs.items():
+            pack = of([path])
+            pieces.append(pack.filter(~pl.col("run_id").is_in(left_out)) if left_out else pack)
+        for path, numbers in self.revised.items():
+            gone = pl.col("index").cast(pl.Int64).is_in(pl.Series(numbers).implode())
+            judged = of([path]).with_row_index().with_columns(pl.col("live") & ~gone)
+            pieces.append(judged.drop("index"))
+        for table in self.fresh or [parquet.SCHEMAS[self.table].empty_table()]:
+            pieces.append(pl.DataFrame(table).lazy().cast({pl.Categorical: pl.String}))
+        return pl.concat(pieces)
