@@ -139,7 +139,9 @@ class Catalog:
         objective = self._snapshot.journal.objective
         sign = 1 if objective and objective.mode == "min" else -1
         scored = {c: sign * c.score for c in self.ever if c.score is not None}
-        return sorted((c for c in scored if not math.isnan(scored[c])), key=scored.__getitem__)
+        numbers = (c for c in scored if not math.isnan(scored[c]))
+        # A step may be saved under two names, of which one is freed.
+        return sorted(numbers, key=lambda c: (scored[c], c.step, c._saved.dropped))
 
     def best(self) -> Checkpoint:
         """Even if its state was freed."""

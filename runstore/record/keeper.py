@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from runstore import events
-from runstore.errors import Error, warn
+from runstore.errors import Error, InvalidError, warn
 from runstore.events import Dropped
 from runstore.history import retention
-from runstore.history.checkpoints import Catalog, assembled
+from runstore.history.checkpoints import Catalog, Checkpoint, Which, assembled
 from runstore.history.snapshot import Snapshot
 from runstore.record.background import Task
 from runstore.record.recorder import Recorder
@@ -68,6 +68,20 @@ class Keeper:
             if (cost := time.thread_time() - start) > CHEAP:
                 self._rest_until = time.monotonic() + 10 * (cost - CHEAP)
 
+    def drop(self, which: Checkpoint | Which) -> None:
+        if not (run := self._recorder.read()):
+            return
+        catalog = Catalog(run)
+        chosen = which if isinstance(which, Checkpoint) else catalog.find(which)
+        if chosen.run_id != run.run_id:
+            raise InvalidError(f"{chosen!r} is not a checkpoint of run {run.run_id!r}")
+        # One that a later save has replaced is no longer listed, but may still take up disk.
+        saved = assembled(chosen).lead.event
+        if listed := [c for c in catalog.all if assembled(c).lead.event == saved]:
+            self._give_up(listed)
+        self.free(self._unneeded(self._recorder.read() or run))
+        self.wait_briefly()
+
     def finish(self) -> None:
         if self._has_saved:
             self._has_saved = False
@@ -107,6 +121,9 @@ class Keeper:
             self._say(str(catalog.no_score("Keep removes nothing until a checkpoint has a score")))
             return
         run.sync_logs()  # the parts of other ranks, and the scores of an evaluator
+        self._give_up(surplus)
+
+    def _give_up(self, surplus: list[Checkpoint]) -> None:
         self._recorder.steer(Dropped(events.now(), tuple(assembled(c).lead.at for c in surplus)))
         self._recorder.sync()
 

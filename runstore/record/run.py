@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from runstore import events
 from runstore.errors import Error, InvalidError, StateError
 from runstore.events import Configured, Ended, Objective
+from runstore.history.checkpoints import Checkpoint
 from runstore.history.editing import labels_of
 from runstore.record import exits
 from runstore.record.capture.watcher import Watcher
@@ -56,6 +57,11 @@ class Run:
     def name(self) -> str:
         """The name that it was given, or else its id."""
         return self._name
+
+    @property
+    def store_path(self) -> Path:
+        """The folder of the store, as for `runstore.open(run.store_path)`."""
+        return self._recorder.request.root
 
     @property
     def step(self) -> int:
@@ -199,6 +205,14 @@ class Run:
         step = self._resumer.step_to_save(step)
         objects = self._resumer.objects
         return self._saver.save(objects, step, score, name, background, all_ranks, if_best)
+
+    def drop_checkpoint(self, which: Checkpoint | str | int) -> None:
+        """Give up a checkpoint of this run, or the one with that name or step, and free its disk.
+
+        It is for a framework that decides what to keep. Otherwise, see `Keep`.
+        """
+        self._recorder.check_may_steer("drop_checkpoint")
+        self._saver.drop(which)
 
     def catch_preemption(self, *signals: int) -> None:
         """Have SIGTERM and SIGUSR1, or the signals given, take effect in `exit_if_preempted`.

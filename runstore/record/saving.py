@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from runstore import events
 from runstore.errors import Error, InvalidError, StorageError, UnsupportedError, type_name, warn
 from runstore.events import Checkpointed, Objective
-from runstore.history.checkpoints import RESERVED_NAMES, Catalog
+from runstore.history.checkpoints import RESERVED_NAMES, Catalog, Checkpoint, Which
 from runstore.record.advice import Advisor
 from runstore.record.background import Task
 from runstore.record.keeper import Keeper
@@ -87,6 +87,11 @@ class Saver:
             finally:
                 self._busy = False
         return True
+
+    def drop(self, which: Checkpoint | Which) -> None:
+        with self._turn:
+            self._in_flight.wait()
+            self._keeper.drop(which)
 
     def wait(self) -> None:
         """Wait for the background save, and raise its failure, once."""
