@@ -1,0 +1,1 @@
+"""Adapters for training frameworks, built on the public interface alone."""

@@ -1,0 +1,237 @@
+"""A logger and a CheckpointIO for Lightning."""
+
+import os
+from collections.abc import Mapping
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import runstore
+from runstore.errors import InvalidError, NotFoundError, UnsupportedError, needs_extra, type_name
+from runstore.integrations import hyperparameters, pointers
+from runstore.integrations.opening import LazyRun
+from runstore.integrations.pointers import Pointer
+
+with needs_extra("lightning", "the Lightning logger"):
+    from lightning.pytorch import Callback
+    from lightning.pytorch.loggers import Logger
+    from lightning.pytorch.plugins.io import TorchCheckpointIO
+    from lightning.pytorch.utilities import rank_zero_only
+    from lightning.pytorch.utilities.exceptions import SIGTERMException
+    from lightning.pytorch.utilities.seed import isolate_rng
+
+_STATE = "lightning"  # the name under which a checkpoint holds Lightning's dict
+
+
+class RunstoreLogger(Logger):
+    """For `Trainer(logger=RunstoreLogger(project="digits", id="lr3e-4"))`.
+
+    It takes the arguments of `runstore.init`, or an open run. Only rank 0 records. History is
+    rewound to the checkpoint that `fit` resumes from. ModelCheckpoint's default folder is
+    `save_dir/project/id/checkpoints`.
+    """
+
+    def __init__(
+        self,
+        run: runstore.Run | None = None,
+        *,
+        save_dir: str | os.PathLike[str] = "lightning_logs",
+        **arguments: Any,
+    ) -> None:
+        super().__init__()
+        self._run, self._save_dir = LazyRun(run, arguments), os.path.abspath(save_dir)
+        self._state: _State | None = None  # if checkpoints go into the store
+        self._loaded: tuple[str, str] | None = None  # the path and name of one of the run's own
+        self._is_restored = False
+        self._score: tuple[int | None, Any] = None, None  # the objective's last step and value
+        self._error: BaseException | None = None
+
+    @property
+    def experiment(self) -> runstore.Run:
+        """The run. On other ranks than 0, it writes nothing."""
+        return self._run.get(rank_zero_only.rank == 0)
+
+    @property
+    def name(self) -> str:
+        return str(self._run.arguments.get("project", "default"))
+
+    @property
+    def version(self) -> str:
+        # Every rank has to come to the same folder, or only some would find "last".
+        known = self._run.current.id if self._run.current else self._run.arguments.get("id")
+        return known or self.experiment.id
+
+    @property
+    def save_dir(self) -> str:
+        return self._save_dir
+
+    def log_hyperparams(self, params: object, *_: Any, **__: Any) -> None:
+        self.experiment.config.update(params)
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if rank_zero_only.rank == 0:
+            self._run.log(metrics, step)
+            arguments = self._run.arguments
+            objective = arguments.get("maximize") or arguments.get("minimize")
+            if objective and objective in metrics:
+                self._score = step, metrics[objective]
+
+    def log_graph(self, model: Any, input_array: Any = None) -> None:
+        """No graph is stored. This is the one call that tells a logger of its trainer."""
+        try:
+            trainer = model.trainer
+        except (AttributeError, RuntimeError):
+            return
+        if not hasattr(trainer, "fit_loop"):  # Fabric
+            return
+        if not any(isinstance(c, _Watch) and c.logger is self for c in trainer.callbacks):
+            trainer.callbacks.append(_Watch(self))
+        loaded, self._loaded = self._loaded, None
+        if loaded and trainer.state.fn == "fit" and loaded[0] == str(trainer.ckpt_path):
+            # Now, before the loaders draw. With several ranks, rank 0's generators alone would
+            # be restored, and ranks that were seeded alike would part.
+            with isolate_rng() if trainer.world_size > 1 else nullcontext():
+                self._registered().restore(rewind_to=loaded[1])
+            self._is_restored = True
+
+    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+        self.experiment.flush()  # or a power cut could keep the file and lose what led to it
+
+    def finalize(self, status: str) -> None:
+        """The run stays open after a success, because a test may follow."""
+        error, self._error = self._error, None
+        if status == "failed":
+            self._run.end(error or SystemExit(1))
+
+    def _registered(self) -> runstore.Run:
+        (run := self.experiment).register(**{_STATE: self._state})
+        return run
+
+    def _train_starts(self, trainer: Any) -> None:
+        is_restored, self._is_restored = self._is_restored, False
+        if is_restored or not trainer.is_global_zero:
+            return
+        run = self._registered()
+        step = _last_step(trainer.fit_loop.state_dict(), trainer.global_step)
+        if step < 0:
+            self._run.start_afresh()
+        elif trainer.ckpt_path:
+            run.rewind(step)
+
+
+class RunstoreCheckpointIO(TorchCheckpointIO):
+    """For `Trainer(logger=logger, plugins=RunstoreCheckpointIO(logger))`.
+
+    Checkpoints go into the logger's run, with no pickle. Each .ckpt file is a line of text that
+    names one. What ModelCheckpoint removes or overwrites is freed. Ordinary .ckpt files still load.
+    """
+
+    def __init__(self, logger: RunstoreLogger) -> None:
+        if not isinstance(logger, RunstoreLogger):
+            raise UnsupportedError(f"logger must be a RunstoreLogger, not {type_name(logger)}")
+        super().__init__()
+        self._logger = logger
+        self._state = logger._state = logger._state or _State()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        if "://" in str(path) or storage_options is not None:
+            raise InvalidError(f"cannot save {path}: use a local path, and no storage_options")
+        run, name = self._logger._registered(), self._name_of(path)
+        loop = checkpoint.get("loops", {}).get("fit_loop")
+        step = _last_step(loop, checkpoint["global_step"]) if loop else run.step
+        scored_at, score = self._logger._score
+        old = _named(run, name) if os.path.exists(path) or run.resumed else None
+        self._state.content = hyperparameters.storable(checkpoint)
+        try:
+            is_saved = run.checkpoint(step, name=name, score=score if scored_at == step else None)
+        finally:
+            self._state.content = {}
+        if not is_saved:  # the run is disabled
+            super().save_checkpoint(checkpoint, path)
+            return
+        pointers.write(Path(path), Pointer(run.store_path, run.id, name, step))
+        if old:
+            run.drop_checkpoint(old)
+
+    def load_checkpoint(self, path: Any, *args: Any, **options: Any) -> dict[str, Any]:
+        if not (pointer := self._pointer_at(path)):
+            return dict(super().load_checkpoint(path, *args, **options))
+        try:
+            found = runstore.open(pointer.store).run(pointer.run).checkpoint(pointer.name)
+        except (KeyError, FileNotFoundError) as error:
+            raise NotFoundError(f"{path} names a checkpoint that is gone: {error}") from None
+        # The file of that name may lag behind, after a kill. A copy of it is simply out of date.
+        if found.step != pointer.step and pointer.name != self._name_of(path):
+            raise NotFoundError(f"{path} is a copy of {pointer.name}, which was saved again since")
+        if rank_zero_only.rank == 0 and _is_in(pointer, self._logger._run.current):
+            self._logger._loaded = str(path), pointer.name
+        return dict(found.load()[_STATE])
+
+    def remove_checkpoint(self, path: Any) -> None:
+        run, pointer = self._logger.experiment, self._pointer_at(path)
+        self._logger._loaded = None
+        is_original = pointer and not os.path.islink(path) and pointer.name == self._name_of(path)
+        if pointer and is_original and _is_in(pointer, run):
+            with suppress(KeyError):  # a rewind has abandoned it
+                run.drop_checkpoint(pointer.name)
+        super().remove_checkpoint(path)
+
+    def _name_of(self, path: Any) -> str:
+        logger, file = self._logger, Path(path).resolve()
+        folder = Path(logger.save_dir, logger.name, logger.version, "checkpoints").resolve()
+        return (file.relative_to(folder) if file.is_relative_to(folder) else file).as_posix()
+
+    def _pointer_at(self, path: Any) -> Pointer | None:
+        pointer = pointers.read(Path(path))
+        if pointer and not pointer.store.is_dir():  # one was moved without the other
+            return pointer._replace(store=self._logger.experiment.store_path.resolve())
+        return pointer
+
+
+class _State:
+    """What is registered. Lightning gives it the state to save, and does its own loading."""
+
+    def __init__(self) -> None:
+        self.content: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.content
+
+    def load_state_dict(self, _: object) -> None:
+        pass
+
+
+class _Watch(Callback):
+    """Tells the logger what Lightning tells only to callbacks."""
+
+    def __init__(self, logger: RunstoreLogger) -> None:
+        self.logger = logger
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.logger._train_starts(trainer)
+
+    def on_exception(self, trainer: Any, module: Any, error: BaseException) -> None:
+        # It is a SystemExit with no code, which would count as a success.
+        is_signal = isinstance(error, SIGTERMException)
+        self.logger._error = KeyboardInterrupt() if is_signal else error
+
+
+def _last_step(loop: Mapping[str, Any], global_step: int) -> int:
+    """The step under which Lightning logs the last batch that is done. The first has step 0."""
+    counter: int = loop["epoch_loop.state_dict"]["_batches_that_stepped"]
+    batches = loop["epoch_loop.batch_progress"]["total"]["processed"]
+    # The counter moves on only after a batch's validation. With several optimizers, global_step
+    # runs ahead of it, and with accumulation the batches do.
+    return counter - 1 if counter in (global_step, batches) else counter
+
+
+def _named(run: runstore.Run, name: str) -> runstore.Checkpoint | None:
+    with suppress(KeyError, FileNotFoundError):
+        return runstore.open(run.store_path).run(run.id).checkpoint(name)
+    return None
+
+
+def _is_in(pointer: Pointer, run: runstore.Run | None) -> bool:
+    return run is not None and (pointer.store, pointer.run) == (run.store_path.resolve(), run.id)

@@ -1,0 +1,80 @@
+"""The run behind an adapter: the script's own, or one that is opened on first use."""
+
+import inspect
+from typing import Any
+
+import runstore
+from runstore.errors import InvalidError, UnsupportedError, suggestion, type_name, warn
+
+# By store and id. A notebook's cell that is run again has no way to end the run that it opened.
+_holders: dict[tuple[str, str], "LazyRun"] = {}
+
+
+class LazyRun:
+    """Only the main process records, and which that is may not be known at construction."""
+
+    def __init__(self, given: runstore.Run | None, arguments: dict[str, Any]) -> None:
+        if given is not None and not isinstance(given, runstore.Run):
+            raise UnsupportedError(
+                f"the first argument is an open Run, not {type_name(given)}: name the arguments "
+                "of init(), as in project='digits'"
+            )
+        if given is not None and arguments:
+            raise InvalidError(f"the run is open already: pass {', '.join(arguments)} to init()")
+        known = inspect.signature(runstore.init).parameters
+        for name in arguments:
+            if name not in known:
+                raise UnsupportedError(f"init() has no argument {name!r}{suggestion(name, known)}")
+        self.arguments = arguments
+        self.current, self.is_given = given, given is not None
+        self._idle: runstore.Run | None = None
+        self._has_logged = False
+
+    def get(self, is_main: bool = True) -> runstore.Run:
+        """On other processes, a run that writes nothing."""
+        if not is_main:
+            self._idle = self._idle or runstore.init(disabled=True)
+            return self._idle
+        if self.current is None:
+            store = str(self.arguments.get("store"))
+            if earlier := _holders.pop((store, str(self.arguments.get("id"))), None):
+                earlier.end()
+            self.current = runstore.init(**{"rank": 0, "world_size": 1, **self.arguments})
+            _holders[store, self.current.id] = self
+            # If it is opened again, it is to go on, even if it began by overwriting.
+            self.arguments = {**self.arguments, "id": self.current.id}
+            if self.arguments.get("resume") != "attach":
+                self.arguments["resume"] = "allow"
+        return self.current
+
+    def log(self, values: Any, step: int | None) -> None:
+        self._has_logged = True
+        self.get().log(values, step, skip_invalid=True)
+
+    def start_afresh(self) -> None:
+        """Training begins with no update made: supersede what earlier attempts have logged."""
+        run = self.get()
+        if self._has_logged or not run.resumed:
+            return
+        try:
+            last = runstore.open(run.store_path).run(run.id).checkpoint()
+        except KeyError:
+            run.restore()
+            return
+        # Most likely the resume was forgotten, and a rewind would abandon the checkpoints.
+        warn(
+            f"training starts from the beginning, but run {run.id!r} has {last!r}. Its points are "
+            "replaced as they are logged again. Resume from it, or pass resume='overwrite'."
+        )
+
+    def end(self, error: BaseException | None = None) -> None:
+        """A run that the script has given is the script's to end."""
+        if self.current is not None and not self.is_given:
+            run, self.current = self.current, None
+            run.__exit__(type(error) if error else None, error, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process opens the run for itself."""
+        if self.is_given:
+            raise InvalidError("an open Run cannot go to another process: pass id= in its place")
+        return {**vars(self), "current": None, "_idle": None}

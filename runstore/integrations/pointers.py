@@ -1,0 +1,49 @@
+"""Files that stand for a checkpoint in a store, for frameworks that look for files."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from runstore.errors import DamageError, storage_errors
+
+_START = b'{"runstore":'
+
+
+class Pointer(NamedTuple):
+    store: Path
+    run: str
+    name: str
+    step: int
+
+
+def write(path: Path, pointer: Pointer) -> None:
+    path = path.resolve()
+    try:  # relative, so that a project can be moved or copied as a whole
+        store = os.path.relpath(pointer.store.resolve(), path.parent)
+    except ValueError:  # another drive
+        store = str(pointer.store)
+    fields = {"runstore": store, "run": pointer.run, "name": pointer.name, "step": pointer.step}
+    draft = path.with_name(f".{path.name}.tmp")
+    with storage_errors(f"write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("w") as file:
+            print(json.dumps(fields), file=file, flush=True)
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def read(path: Path) -> Pointer | None:
+    """None if it is missing, or another kind of file."""
+    if not path.is_file():
+        return None
+    with storage_errors(f"read {path}"), path.open("rb") as file:
+        if file.read(len(_START)) != _START:
+            return None
+        content = _START + file.read()
+    try:
+        fields = json.loads(content)
+        store = (path.resolve().parent / fields["runstore"]).resolve()
+        return Pointer(store, fields["run"], fields["name"], fields["step"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamageError(f"{path} should name a checkpoint, and is damaged: {error!r}") from None
