@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from runstore import events
+from runstore.history import columns
 from runstore.history.commit import Entry, Table
 from runstore.history.rows import Payload, RecordTable, Rows
 from runstore.history.tail import Batch
@@ -57,19 +59,13 @@ _ENCODINGS = {
 
 
 def records_table(run_id: str, table: RecordTable, rows: Rows) -> pa.Table:
-    columns = {
-        name: getattr(rows, name) for name in ("rank", "attempt", "seq", "time", "step", "live")
-    }
-    columns["run_id"] = _repeated(run_id, len(rows))
-    columns["key"] = pa.DictionaryArray.from_arrays(
-        rows.key.astype(np.int32, copy=False), pa.array(rows.keys, pa.string())
-    )
+    plain = {n: getattr(rows, n) for n in ("rank", "attempt", "seq", "time", "step", "live")}
     if table == "metrics":
-        columns["value"] = rows.value
+        plain["value"] = rows.value
     else:
-        columns["type"] = [payload.type for payload in rows.value]
-        columns["payload"] = [payload.json for payload in rows.value]
-    return pa.table(columns, SCHEMAS[table])
+        plain["type"] = [payload.type for payload in rows.value]
+        plain["payload"] = [payload.json for payload in rows.value]
+    return _table(run_id, table, plain, key=columns.of_labels(rows.key, rows.keys))
 
 
 def events_table(run_id: str, batches: Sequence[Batch]) -> pa.Table:
@@ -78,11 +74,11 @@ def events_table(run_id: str, batches: Sequence[Batch]) -> pa.Table:
     entries += [entry for batch in batches for entry, head in batch.keyed if head.step is None]
     entries.sort()
     heads = [events.decode_head(entry.body) for entry in entries]
-    columns = {name: [getattr(e, name) for e in entries] for name in ("rank", "attempt", "seq")}
-    columns |= {name: [getattr(head, name) for head in heads] for name in ("time", "step", "type")}
-    columns["run_id"] = _repeated(run_id, len(entries))
-    columns["payload"] = [events.body_to_json(entry.body) for entry in entries]
-    return pa.table(columns, SCHEMAS["events"])
+    plain = {name: [getattr(e, name) for e in entries] for name in ("rank", "attempt", "seq")}
+    plain |= {name: [getattr(head, name) for head in heads] for name in ("time", "type")}
+    plain["payload"] = [events.body_to_json(entry.body) for entry in entries]
+    steps = columns.of_optional([head.step for head in heads], pa.int64())
+    return _table(run_id, "events", plain, step=steps)
 
 
 def encode(table: pa.Table, metadata: dict[str, str] | None = None) -> memoryview:
@@ -128,14 +124,14 @@ def read_rows(path: Path, table: RecordTable, key: str | None = None) -> Rows:
     stored = labels.dictionary.to_pylist()
     keys = sorted(stored)
     index = {label: i for i, label in enumerate(keys)}
-    codes = np.array([index[label] for label in stored], np.int32)[labels.indices.to_numpy()]
+    codes = np.array([index[label] for label in stored], np.int32)[columns.as_numpy(labels.indices)]
     if table == "metrics":
-        value = found["value"].to_numpy()
+        value = columns.as_numpy(found["value"])
     else:
         bodies = zip(found["type"].to_pylist(), found["payload"].to_pylist(), strict=True)
         value = np.array([Payload(*body) for body in bodies], object)
-    plain = {name: found[name].to_numpy() for name in ("rank", "step", "attempt", "seq", "live")}
-    rows = Rows(keys, codes, time=found["time"].to_numpy().view(np.int64), value=value, **plain)
+    plain = ("rank", "step", "attempt", "seq", "time", "live")
+    rows = Rows(keys, codes, value=value, **{name: columns.as_numpy(found[name]) for name in plain})
     return rows if key is None else rows.with_key(key)
 
 
@@ -147,5 +143,10 @@ def _may_hold(group: pq.RowGroupMetaData, key: str) -> bool:
     return not (bounds and bounds.has_min_max) or bounds.min_raw <= key.encode() <= bounds.max_raw
 
 
-def _repeated(text: str, count: int) -> pa.Array:
-    return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), pa.array([text]))
+def _table(run_id: str, table: Table, plain: dict[str, Any], **arrays: pa.Array) -> pa.Table:
+    schema = SCHEMAS[table]
+    arrays["run_id"] = columns.of_labels(np.zeros(len(plain["seq"]), np.int32), [run_id])
+    for name, values in plain.items():
+        convert = columns.of_texts if name in ("type", "payload") else columns.of_numbers
+        arrays[name] = convert(values, schema.field(name).type)
+    return pa.Table.from_arrays([arrays[name] for name in schema.names], schema=schema)

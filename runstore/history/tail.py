@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import msgspec
 
@@ -10,12 +11,17 @@ from runstore.history.commit import Cursor, Damage, Entry
 from runstore.storage import frames
 from runstore.storage.layout import Log
 
+BULK_BYTES = 256 << 10  # less is decoded as quickly frame by frame
+
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_Int64 = Annotated[int, msgspec.Meta(ge=-(2**63) + 1, le=2**63 - 1)]
+
 
 class _Metrics(msgspec.Struct, tag="metrics", gc=False, forbid_unknown_fields=True):
     """`events.Metrics` with its keys left encoded: most calls repeat an earlier call's keys."""
 
-    time: int
-    step: int
+    time: _Int64
+    step: _Int64
     keys: msgspec.Raw
     values: bytes
 
@@ -50,16 +56,34 @@ def read_batch(
     is `growing`, what follows its last sound frame is left for the next read.
     """
     batch = Batch(cursor.log)
-    shapes: dict[bytes, tuple[int, int]] = {}  # encoded keys -> index, bytes of values
-    calls: list[int] = []
-    values = batch.values
+    shapes: dict[bytes, tuple[int, int]] = {}  # encoded keys -> index, count
     position, expected, time = 0, cursor.seq, cursor.time
 
     def report(start: int, end: int, cost: str) -> None:
         where = f"bytes {cursor.offset + start} to {cursor.offset + end}"
         batch.damage.append(Damage(name, f"{where} are damaged; {cost}"))
 
-    for start, end, seq, body in frames.scan(salt, data):
+    def metrics_in(body: bytes) -> tuple[_Metrics, int, int] | None:
+        """With the number of its shape, and the count of its values."""
+        try:
+            call = _decode_metrics(body)
+            if (keys := bytes(call.keys)) not in shapes:
+                batch.shapes.append(_decode_keys(keys))
+                shapes[keys] = len(batch.shapes) - 1, len(batch.shapes[-1])
+        except _UNDECODABLE:
+            return None
+        shape, count = shapes[keys]
+        return (call, shape, count) if count and len(call.values) == 8 * count else None
+
+    stretches = {}
+    if len(data) >= BULK_BYTES:
+        from runstore.history.stretches import find  # loads NumPy
+
+        stretches = find(data, salt, until, lambda body: (m := metrics_in(body)) and m[1:])
+
+    found = frames.scan(salt, data)
+    while next_frame := next(found, None):
+        start, end, seq, body = next_frame
         if until is not None and seq >= until:
             break
         if seq > expected or (start != position and not frames.is_spacer(data[position:start])):
@@ -68,21 +92,16 @@ def read_batch(
         if seq < expected:  # the second copy, or written anew after a failure
             continue
         expected = seq + 1
-        try:
-            call = _decode_metrics(body)
-            keys = bytes(call.keys)
-            if keys not in shapes:
-                batch.shapes.append(_decode_keys(keys))
-                shapes[keys] = len(batch.shapes) - 1, 8 * len(batch.shapes[-1])
-            shape, size = shapes[keys]
-            if size and len(call.values) == size:
-                calls += (seq, call.time, call.step, shape)
-                values += call.values
-                time = call.time
-                continue
-        except msgspec.DecodeError:
-            pass
-        if head := _head_of(body):
+        if stretch := stretches.get(start):
+            batch.calls.frombytes(stretch.calls.tobytes())
+            batch.values += stretch.values.data
+            position, expected, time = stretch.end, seq + len(stretch.calls), batch.calls[-3]
+            found = frames.scan(salt, data, position)
+        elif metrics := metrics_in(body):
+            call, time = metrics[0], metrics[0].time
+            batch.calls.extend((seq, time, call.step, metrics[1]))
+            batch.values += call.values
+        elif head := _head_of(body):
             entry = Entry(cursor.rank, cursor.attempt, seq, body)
             if head.key is None:
                 batch.steering.append(entry)
@@ -91,7 +110,6 @@ def read_batch(
             time = head.time
         else:
             report(start, end, lost(seq, seq + 1))
-    batch.calls.extend(calls)
 
     if until is not None:
         if expected < until:
@@ -109,7 +127,7 @@ def _head_of(body: bytes) -> events.Head | None:
     try:
         head = events.decode_head(body)
         events.decode(body)
-    except msgspec.DecodeError:
+    except _UNDECODABLE:
         return None
     return None if head.type == "metrics" else head
 

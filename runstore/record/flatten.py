@@ -5,9 +5,45 @@ from contextlib import contextmanager
 from typing import Any
 
 from runstore.errors import Error, InvalidError, StorageError, UnsupportedError, type_name, warn
-from runstore.values.scalars import PLAIN_NUMBERS, as_number, check_key, key_part
+from runstore.values.scalars import PLAIN_NUMBERS, TENSORS, as_number, check_key, key_part
 
 MAX_DEPTH = 32
+MAX_KEYS = 100_000  # in one call
+
+_QUICK_DEPTH = 4
+
+
+def plain_numbers(values: dict[Any, Any], prefix: str, suffix: str) -> dict[str, Any] | None:
+    """A quick way for nested dicts of numbers and 0-d tensors. It checks no key.
+
+    None if there is anything else, or anything wrong, which is then for `Flattened` to name.
+    """
+    found: dict[str, Any] = {}
+    try:
+        return found if _gather(values, prefix, suffix, found, 1) == len(found) else None
+    except Exception:
+        return None
+
+
+def _gather(
+    values: dict[Any, Any], prefix: str, suffix: str, found: dict[str, Any], depth: int
+) -> int:
+    count = len(values)
+    for name, value in values.items():
+        kind = type(value)
+        if kind in PLAIN_NUMBERS:
+            found[prefix + name + suffix] = value
+        elif kind in TENSORS and not value.ndim:
+            found[prefix + name + suffix] = value.item()
+        elif kind is dict and depth < _QUICK_DEPTH:
+            count += _gather(value, prefix + name + "/", suffix, found, depth + 1) - 1
+        else:
+            raise TypeError
+    return count
+
+
+class _TooManyError(Exception):
+    pass
 
 
 class Flattened:
@@ -20,7 +56,11 @@ class Flattened:
         self.others: list[tuple[str, Any]] = []  # and numbers whose key is already taken
         self._problems: list[tuple[str, str, Error]] = []
         self._suffix = suffix
-        self._add(values, prefix, (id(values),))
+        self._room = MAX_KEYS
+        try:
+            self._add(values, prefix, (id(values),))
+        except _TooManyError:
+            raise InvalidError(f"one log() call takes at most {MAX_KEYS:,} keys") from None
 
     @contextmanager
     def refusing(self, key: str, value: object) -> Iterator[None]:
@@ -54,6 +94,9 @@ class Flattened:
 
     def _add(self, values: Mapping[Any, Any], prefix: str, parents: tuple[int, ...]) -> None:
         numbers = self.numbers
+        self._room -= len(values)
+        if self._room < 0:
+            raise _TooManyError
         for name, value in values.items():
             key = None
             try:

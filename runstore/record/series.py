@@ -7,11 +7,13 @@ from functools import partial
 from time import time_ns
 from typing import Any
 
+from msgspec import Raw
+
 from runstore import events
 from runstore.errors import InvalidError
 from runstore.events import Media, Metrics, Text
 from runstore.record import display
-from runstore.record.flatten import Flattened
+from runstore.record.flatten import Flattened, plain_numbers
 from runstore.record.recorder import Recorder
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
@@ -20,6 +22,8 @@ from runstore.values.scalars import MAX_STEP, PLAIN_NUMBERS, as_step, as_text, c
 _MAX_SHAPES = 1024
 
 _Keys = tuple[str, ...]
+# Keys that have passed the checks, the same encoded, and what packs that many numbers.
+_Shape = tuple[_Keys, Any, Callable[..., bytes]]
 _Stored = tuple[str, dict[str, Any], str | None]  # kind, meta, blob
 _encode = events.encode
 _are_plain = PLAIN_NUMBERS.issuperset
@@ -30,8 +34,7 @@ class Series:
         self._recorder = recorder
         self._write = recorder.write
         self._lock = recorder.lock
-        # Keys that have passed the checks, and what packs that many numbers.
-        self._shapes: dict[_Keys, tuple[_Keys, Callable[..., bytes]]] = {}
+        self._shapes: dict[_Keys, _Shape] = {}
         self._latest: dict[str, Any] = {}  # a number, or a function that loads the value
         self._previous: tuple[_Keys, int] = (), 0  # the last call's keys of numbers, and its step
         self._scored: tuple[object, int] | None = None  # such a call, and the step that it scores
@@ -44,18 +47,20 @@ class Series:
         self._past: set[str] | None = None if recorder.has_past else set()
 
     def log(self, values: Any, step: Any, prefix: str, suffix: str) -> None:
+        """Quick for numbers under keys that an earlier call had. Each step here is paid for."""
         plain_step = step is None or (type(step) is int and -MAX_STEP <= step <= MAX_STEP)
-        if type(values) is dict and plain_step and prefix == "" and suffix == "":
-            shape = self._shapes.get(tuple(values))
-            if shape and _are_plain(map(type, values.values())):
+        if type(values) is dict and plain_step:
+            numbers: Any = values
+            if prefix != "" or suffix != "" or not _are_plain(map(type, values.values())):
+                numbers = plain_numbers(values, prefix, suffix) or ()
+            if shape := self._shapes.get(tuple(numbers)):
                 try:
-                    packed = shape[1](*values.values())
-                except struct.error:  # an integer past float64, which is named below
+                    packed = shape[2](*numbers.values())
+                except struct.error:  # complex, or an integer past float64, which is named below
                     pass
                 else:
-                    self._log_numbers(values, shape[0], packed, step)
-                    return
-        self.log_anything(values, step, prefix, suffix)
+                    return self._log_numbers(numbers, shape, packed, step)
+        return self.log_anything(values, step, prefix, suffix)
 
     def log_anything(
         self,
@@ -134,15 +139,15 @@ class Series:
     def disown(self) -> None:
         self._lock = threading.RLock()
 
-    def _log_numbers(self, numbers: Any, keys: _Keys, packed: bytes, step: int | None) -> None:
+    def _log_numbers(self, numbers: Any, shape: _Shape, packed: bytes, step: int | None) -> None:
         with self._lock:
             if step is None:
                 step = self._next_step()
-            self._write(_encode(Metrics(time_ns() // 1000, step, keys, packed)))
+            self._write(_encode(Metrics(time_ns() // 1000, step, shape[1], packed)))
             if self._top is None or step > self._top:
                 self._top = step
             self._latest.update(numbers)
-            self._previous = keys, step
+            self._previous = shape[0], step
 
     def _log_held(
         self, call: Flattened, step: int | None, hold: Hold | None, progress: bool
@@ -168,8 +173,9 @@ class Series:
         if not (shape := self._shapes.get(keys)):
             if len(self._shapes) >= _MAX_SHAPES:
                 self._shapes.clear()
-            shape = self._shapes[keys] = keys, struct.Struct(f"<{len(keys)}d").pack
-        self._log_numbers(numbers, keys, shape[1](*numbers.values()), step)
+            pack = struct.Struct(f"<{len(keys)}d").pack
+            shape = self._shapes[keys] = keys, Raw(_encode(keys)), pack
+        self._log_numbers(numbers, shape, shape[2](*numbers.values()), step)
 
     def _store(self, value: Any, hold: Hold | None) -> _Stored | None:
         """None for what needs no blob."""

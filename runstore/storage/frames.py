@@ -30,9 +30,9 @@ def frame_twice(salt: int, seq: int, body: bytes) -> bytes:
     return once + _SPACER + once
 
 
-def scan(salt: int, data: bytes) -> Iterator[tuple[int, int, int, bytes]]:
+def scan(salt: int, data: bytes, start: int = 0) -> Iterator[tuple[int, int, int, bytes]]:
     """Yield (start, end, seq, body) of each sound frame, passing over anything between them."""
-    start, size, front = 0, len(data), _FRONT.size
+    size, front = len(data), _FRONT.size
     while 0 <= start <= size - HEADER_SIZE:
         magic, checksum, length, seq = _unpack(data, start)
         end = start + HEADER_SIZE + length

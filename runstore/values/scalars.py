@@ -17,6 +17,8 @@ MAX_STEP = 2**63 - 1  # and its negative, which leaves one int64 that is below e
 
 # Immutable types that `struct` packs as a float64. NumPy's are added as they are met.
 PLAIN_NUMBERS: set[type] = {float, int, bool}
+# The types of torch's and JAX's arrays, as they are met. With no axes, `item` is all they need.
+TENSORS: set[type] = set()
 
 
 def item_of(value: Any) -> Any:
@@ -41,6 +43,9 @@ def as_number(value: Any) -> float | None:
         if numpy and isinstance(value, numpy.generic) and value.dtype.kind in "fiub":
             PLAIN_NUMBERS.add(type(value))
         else:
+            if type(value).__name__ in ("Tensor", "Parameter", "ArrayImpl"):
+                if type(value).__module__.startswith(("torch", "jaxlib")):
+                    TENSORS.add(type(value))
             value = item_of(value)
             is_complex = isinstance(value, numbers.Complex) and not isinstance(value, numbers.Real)
             if is_complex or not (

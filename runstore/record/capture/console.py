@@ -33,12 +33,16 @@ class _Tap:
         self._wrapped: list[tuple[Any, str, Any, Any]] = []  # owner, name, before, ours
         self._sink: int | None = None
         self._last_record: object = None
+        self._hears_cells = False
 
     def add(self, listener: Listener) -> None:
         with self._lock:
             self._listeners = [*self._listeners, listener]
-            for name in self._screens:
-                self._wrap(getattr(sys, name), "write", self._writer_for(name))
+            self._wrap_streams()
+            # IPython wraps `write` for one cell, and then puts back what it had found.
+            if not self._hears_cells and (shell := getattr(_ipython(), "events", None)):
+                shell.register("pre_execute", self._wrap_streams)
+                self._hears_cells = True
             self._wrap(logging.Logger, "callHandlers", self._handling)
         if self._sink is None and hasattr(loguru := sys.modules.get("loguru"), "logger"):
             self._sink = loguru.logger.add(  # type: ignore[union-attr]
@@ -64,6 +68,18 @@ class _Tap:
 
     def disown(self) -> None:
         self._listeners, self._lock = [], threading.RLock()
+
+    def _wrap_streams(self) -> None:
+        with self._lock:
+            for name in self._screens if self._listeners else ():
+                stream = getattr(sys, name)
+                if self._hears_cells:  # ours may be gone. If not, the inner one is muted.
+                    self._wrapped = [
+                        entry
+                        for entry in self._wrapped
+                        if entry[0] is not stream or vars(stream).get("write") is entry[3]
+                    ]
+                self._wrap(stream, "write", self._writer_for(name))
 
     def _wrap(self, owner: Any, name: str, around: Callable[[Any], Any]) -> None:
         if not any(owner is known for known, *_ in self._wrapped):
@@ -148,6 +164,10 @@ class _Tap:
             return call(*arguments)
         finally:
             self._thread.muted = False
+
+
+def _ipython() -> Any:
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
 
 def _is_filtered_out(logger: logging.Logger, record: logging.LogRecord) -> bool:

@@ -1,0 +1,51 @@
+"""Arrow arrays from and to NumPy's. `pyarrow.array` would import pandas, which takes a second."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+
+def of_numbers(values: Any, kind: pa.DataType) -> pa.Array:
+    if kind == pa.bool_():
+        data = np.packbits(values, bitorder="little")
+    else:
+        data = np.ascontiguousarray(values, _dtype(kind))
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(data)])
+
+
+def of_optional(values: Sequence[int | None], kind: pa.DataType) -> pa.Array:
+    present = of_numbers(np.array([value is not None for value in values], bool), pa.bool_())
+    data = of_numbers([value or 0 for value in values], kind)
+    return pa.Array.from_buffers(kind, len(values), [present.buffers()[1], data.buffers()[1]])
+
+
+def of_texts(values: Sequence[str], kind: pa.DataType) -> pa.Array:
+    encoded = [value.encode() for value in values]
+    ends = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    buffers = [None, pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))]
+    if kind == pa.string():
+        if ends[-1] >= 2**31:
+            raise pa.ArrowCapacityError("the texts are too long for one array")
+        buffers[1] = pa.py_buffer(ends.astype(np.int32))
+    return pa.Array.from_buffers(kind, len(values), buffers)
+
+
+def of_labels(codes: Any, labels: Sequence[str]) -> pa.Array:
+    indices = of_numbers(codes, pa.int32())
+    return pa.DictionaryArray.from_arrays(indices, of_texts(labels, pa.string()), safe=False)
+
+
+def as_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
+    """Of a column of numbers, times or bools, with no nulls."""
+    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    data, span = array.buffers()[1] or b"", slice(array.offset, array.offset + len(array))
+    if array.type == pa.bool_():
+        return np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")[span].view(bool)
+    return np.frombuffer(data, _dtype(array.type), span.stop)[span]
+
+
+def _dtype(kind: pa.DataType) -> str:
+    return f"{'f' if pa.types.is_floating(kind) else 'i'}{kind.bit_width // 8}"
