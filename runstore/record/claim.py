@@ -46,7 +46,6 @@ def claim(
         for _ in range(_TRIES):
             generation, before, fenced = _clear_the_way(request, reader)
             files = RunFiles(folder, generation)
-            fs.make_folder(folder.parent)
             fs.make_folder(folder)
             earlier = before.journal.of_rank(request.rank) if before else []
             log = Log(request.rank, earlier[-1].log.attempt + 1 if earlier else 1)

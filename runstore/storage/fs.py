@@ -13,6 +13,8 @@ from runstore.storage import host, layout
 Bytes = bytes | bytearray | memoryview
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EMLINK)
+_NOT_OURS = (errno.EPERM, errno.EACCES, errno.EROFS)  # as a folder above the store may be
+_SUSPECT_AGE = 600.0  # seconds
 
 # The primitives.
 
@@ -70,12 +72,13 @@ def remove_tree(path: Path) -> None:
 
 
 def sync_path(path: Path) -> None:
-    """Sync what another process has written, which may be another user's."""
+    """Sync what another process has written, which may be another user's, and its name."""
     fd = os.open(path, host.SYNC_FLAGS)
     try:
         sync(fd)
     finally:
         close(fd)
+    sync_folder(path.parent)
 
 
 def size_of(path: Path) -> int:
@@ -89,9 +92,14 @@ def size_of(path: Path) -> int:
 def age_of(path: Path) -> float:
     """Seconds since it was last written, or 0 if it is gone."""
     try:
-        return time.time() - path.stat().st_mtime
+        written = path.stat().st_mtime
     except FileNotFoundError:
         return 0.0
+    age = time.time() - written
+    if age > _SUSPECT_AGE:  # old files get removed, and this host's clock may be wrong
+        with suppress(OSError):
+            return min(age, clock(path.parent) - written)
+    return age
 
 
 def clock(folder: Path) -> float:
@@ -107,13 +115,16 @@ def clock(folder: Path) -> float:
 
 def make_folder(path: Path) -> None:
     """Create a folder and its parents, durably."""
-    if not path.parent.is_dir():
-        make_folder(path.parent)
-    with suppress(FileExistsError):
-        mkdir(path)
-    # Also when it existed: whoever made it may have died before this line.
-    with suppress(PermissionError):
+    if not path.is_dir():
+        if path.parent != path:
+            make_folder(path.parent)
+        with suppress(FileExistsError):
+            mkdir(path)
+    try:  # also when it existed: whoever made it may have died before this line
         sync_folder(path.parent)
+    except OSError as error:
+        if error.errno not in _NOT_OURS:
+            raise
 
 
 def make_folders_unsynced(path: Path) -> None:
@@ -146,7 +157,7 @@ def place(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> No
     try:
         _write_new(draft, pieces)
         if exclusive:
-            _link_or_copy(draft, path)
+            _link_or_move(draft, path)
         else:
             rename(draft, path)
     finally:
@@ -164,7 +175,7 @@ def _write_new(path: Path, pieces: Iterable[Bytes]) -> None:
         close(fd)
 
 
-def _link_or_copy(draft: Path, path: Path) -> None:
+def _link_or_move(draft: Path, path: Path) -> None:
     try:
         link(draft, path)
     except FileExistsError:
@@ -174,4 +185,10 @@ def _link_or_copy(draft: Path, path: Path) -> None:
     except OSError as error:
         if error.errno not in _NO_HARD_LINKS:
             raise
-        _write_new(path, [draft.read_bytes()])  # still exclusive, but visible before it is whole
+        close(create(path))  # still exclusive, but empty for a moment
+        try:
+            rename(draft, path)
+        except BaseException:
+            if draft.exists():
+                remove(path)
+            raise
