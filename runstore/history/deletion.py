@@ -1,5 +1,6 @@
 """Deleting a run, bringing it back, and purging what is deleted."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from runstore.errors import (
@@ -57,11 +58,24 @@ def purge(root: Path, run_id: str) -> list[int]:
         found = Generations.of(layout.run_folder(root, run_id))
         if not (doomed := purgeable(root, found)):
             return []
-        if found.decide(found.current, deleted=not found.current, purge=tuple(doomed)):
+        current, logs = found.current, logs_of(root, run_id, found.hidden)
+        if found.decide(current, deleted=not current, purge=tuple(doomed), forget=logs):
             sizes = sizes_of(found, doomed)
             for path in (path for g in doomed for path in found.contents.paths_of(g)):
                 fs.remove_tree(path)
             return sizes
+
+
+def logs_of(root: Path, run_id: str, generations: list[int]) -> dict[str, int]:
+    """The next seq of each log that can be read, by its token."""
+    logs = {}
+    for generation in generations:
+        with suppress(DamageError):
+            if run := RunReader(root, run_id, generation, steering_only=True).read():
+                for log, attempt in run.journal.attempts.items():
+                    if attempt.started:
+                        logs[attempt.started.token] = run.cursors[log].seq
+    return logs
 
 
 def sizes_of(found: Generations, generations: list[int]) -> list[int]:

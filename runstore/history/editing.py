@@ -10,6 +10,7 @@ from runstore.history.liveness import this_process
 from runstore.history.reader import RunReader
 from runstore.storage import frames, fs
 from runstore.storage.layout import Log
+from runstore.storage.root import check_writable
 from runstore.values.scalars import checked_text, checked_texts
 
 
@@ -29,6 +30,7 @@ def labels_of(name: object, group: object, notes: object, tags: object) -> Descr
 
 
 def edit(root: Path, run_id: str, labels: Described) -> None:
+    check_writable(root)
     reader, now = RunReader(root, run_id, steering_only=True), labels.time
     while run := reader.read():
         log = Log(0, max((a.log.attempt for a in run.journal.of_rank(0)), default=0) + 1)

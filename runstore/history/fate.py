@@ -17,13 +17,21 @@ from runstore.storage.layout import Contents
 
 
 class Fate(msgspec.Struct, frozen=True):
-    """The latest decision about a run's generations. One above `top` overrides it."""
+    """The latest decision about a run's generations. One above `top` overrides it.
+
+    `forgotten` has the next seq of each purged log, by its token: how a copy in another store is
+    known to hold nothing more than what was given up here.
+    """
 
     time: int = 0
     generation: int = 0  # the one that counts, unless it is deleted
     deleted: bool = False
     top: int = 0  # the highest that there had been
     purged: tuple[int, ...] = ()
+    forgotten: dict[str, int] = {}
+
+    def encoded(self, number: int) -> bytes:
+        return frames.frame_twice(0, number, msgspec.msgpack.encode(self))
 
 
 @dataclass(frozen=True)
@@ -61,15 +69,28 @@ class Generations:
         gone = (self.current, *self.fate.purged)
         return [generation for generation in self.contents.generations if generation not in gone]
 
-    def decide(self, generation: int, *, deleted: bool, purge: tuple[int, ...] = ()) -> bool:
+    @property
+    def decided(self) -> tuple[int, int]:
+        """Of two stores, the one with the higher value chose its current generation later."""
+        return self.top, self.fate.time if self.top == self.fate.top else 0
+
+    def decide(
+        self,
+        generation: int,
+        *,
+        deleted: bool,
+        purge: tuple[int, ...] = (),
+        forget: dict[str, int] | None = None,
+    ) -> bool:
         """False if another decision came first."""
+        time = self.decided[1] if purge else events.now()  # a purge leaves what counts alone
+        purged = tuple(sorted({*self.fate.purged, *purge}))
+        forgotten = self.fate.forgotten | (forget or {})
+        fate = Fate(time, generation, deleted, self.top, purged, forgotten)
         folder, earlier = self.contents.folder, self.contents.fates
         number = max(earlier, default=0) + 1
-        purged = tuple(sorted({*self.fate.purged, *purge}))
-        body = msgspec.msgpack.encode(Fate(events.now(), generation, deleted, self.top, purged))
         try:
-            data = frames.frame_twice(0, number, body)
-            fs.publish(layout.fate(folder, number), [data], exclusive=True)
+            fs.publish(layout.fate(folder, number), [fate.encoded(number)], exclusive=True)
         except FileExistsError:
             return False
         # The number is also free once a later decision has replaced it, and then this one is void.

@@ -10,6 +10,7 @@ from runstore.history.compaction import GRACE
 from runstore.history.fate import Generations
 from runstore.history.reader import RunReader
 from runstore.history.references import References, dead_pins
+from runstore.history.snapshot import GIVE_UP
 from runstore.storage import fs, layout, trash
 from runstore.storage.blobs import Blobs
 
@@ -49,6 +50,9 @@ def collect(root: Path, dry_run: bool) -> Collected:
 
 def _remove_dead_pins(root: Path, run_id: str) -> None:
     found = Generations.of(layout.run_folder(root, run_id))
+    for pin in (pin for area in layout.AREAS for pin in found.contents.copy_pins(area)):
+        if fs.age_of(pin) > GIVE_UP:
+            fs.remove(pin)
     if found.contents.listing(found.current).pins:
         with suppress(StorageError):  # which the sweep reports
             if run := RunReader(root, run_id, steering_only=True).read():

@@ -13,7 +13,7 @@ from runstore.errors import DamageError
 from runstore.history.fate import Generations
 from runstore.history.liveness import Pulse
 from runstore.history.reader import RunReader
-from runstore.history.snapshot import Snapshot
+from runstore.history.snapshot import GIVE_UP, Snapshot
 from runstore.storage import fs, layout
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import pinned_in
@@ -44,13 +44,16 @@ class References:
         return {digest for digest, needed in zip(ordered, found, strict=True) if needed}
 
     def _of_run(self, run_id: str) -> _Marks:
-        found = Generations.of(layout.run_folder(self._blobs.root, run_id))
-        names = hash(found.contents.names)
+        first = layout.Contents.of(layout.run_folder(self._blobs.root, run_id))
+        names = hash(first.names)
         if (known := self._idle.get(run_id)) and known[0] == names:
             return known[1]
+        # A copy's pins come before the listing that counts: it removes them after its history.
+        copies = [pin for pin in first.copy_pins(self._blobs.area) if fs.age_of(pin) < GIVE_UP]
+        pieces, idle = [_marks(pinned_in(pin)) for pin in copies], not copies
+        found = Generations.of(first.folder)
         if found.fate.purged:
             fs.sync_folder(found.contents.folder)  # the purge may be another's, and not durable yet
-        pieces, idle = [], True
         for generation in found.contents.generations:
             name = run_id, generation
             if generation in found.fate.purged or name in self._without:
@@ -76,7 +79,7 @@ class References:
             pieces += [_marks(pinned) for log, pinned in pins if log in open_logs]
             pieces += self._named_in(run, remember=bool(open_logs))
         marks = np.unique(_joined(pieces))
-        if idle and Generations.of(found.contents.folder).contents == found.contents:
+        if idle and layout.Contents.of(first.folder) == found.contents == first:
             self._idle[run_id] = names, marks
         return marks
 
@@ -124,6 +127,17 @@ def state_blobs(blobs: Blobs, manifests: Iterable[str]) -> Iterator[str]:
         if blobs.path(digest).exists():
             with suppress(DamageError):
                 yield from blobs_of(blobs, digest)
+
+
+def is_left_out(run: Snapshot, manifest: str) -> bool:
+    """Whether a checkpoint's part is not here because the run was copied without it."""
+    if not run.files.omitted("state").exists():
+        return False
+    try:
+        run.state.stored(manifest)
+    except DamageError:
+        return True
+    return False
 
 
 def dead_pins(run: Snapshot, rank: int | None = None) -> list[Path]:

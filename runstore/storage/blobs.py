@@ -1,7 +1,7 @@
 """The content-addressed store: each blob is one file, named by the BLAKE3 hash of its content."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,9 @@ _HEADER = Struct("<3sBQ")  # magic, codec, length of the content
 _MAGIC = b"RSB"
 _RAW, _ZSTD, _PLANES = 0, 1, 2
 _LOOKS = 5  # for a blob that collectors are moving to the trash and back
+
+# By a store's folder: where this process gets the files of blobs that are not there.
+elsewhere: dict[Path, Callable[[layout.Area, str], bytes | None]] = {}
 
 
 def digest_of(data: fs.Bytes) -> str:
@@ -37,8 +40,10 @@ class Blobs:
 
     def get(self, digest: str, into: memoryview | None = None) -> memoryview:
         """The content, checked against its digest. It goes `into` a buffer of its exact size."""
-        data = decode(self.stored(digest), into)
-        if data is None or digest_of(data) != digest:
+        data = content_of(self.stored(digest), digest, into)
+        if data is None and (stored := self._fetched(digest)):
+            data = content_of(stored, digest, into)
+        if data is None:
             raise DamageError(
                 f"{self.path(digest)} is damaged: its content does not match its hash"
             )
@@ -50,7 +55,9 @@ class Blobs:
             for path in self._places(digest):
                 with suppress(FileNotFoundError):
                     return path.read_bytes()
-        raise DamageError(f"{self.path(digest)} is missing")
+        if (stored := self._fetched(digest)) is None:
+            raise DamageError(f"{self.path(digest)} is missing")
+        return stored
 
     def in_trash(self) -> dict[Path, str]:
         """The digest of each file in the trash."""
@@ -60,6 +67,10 @@ class Blobs:
         except FileNotFoundError:
             return {}
         return {folder / name: digest for name in names if (digest := layout.trashed_digest(name))}
+
+    def _fetched(self, digest: str) -> bytes | None:
+        fetch = elsewhere.get(self.root)
+        return fetch(self.area, digest) if fetch else None
 
     def _places(self, digest: str) -> Iterator[Path]:
         for _ in range(_LOOKS):
@@ -83,6 +94,12 @@ def encode(data: fs.Bytes, compress: bool, width: int | None) -> Iterator[fs.Byt
             codec, payload = _ZSTD, packed
     yield _HEADER.pack(_MAGIC, codec, len(data))
     yield payload
+
+
+def content_of(stored: bytes, digest: str, into: memoryview | None = None) -> memoryview | None:
+    """The content of a blob's file, or None unless it has that digest."""
+    content = decode(stored, into)
+    return content if content is not None and digest_of(content) == digest else None
 
 
 def decode(stored: bytes, into: memoryview | None = None) -> memoryview | None:

@@ -52,6 +52,12 @@ class Hold:
 
         self._ensure(digest, copy())
 
+    def pin(self, digests: Iterable[str]) -> None:
+        """Keep blobs from collectors, without looking for them."""
+        with storage_errors(f"write {self._pin}"):
+            for digest in filter(self._take, digests):
+                self._taken.discard(digest)
+
     def settle(self) -> None:
         # Also the folders of blobs that were there: their writers may have died before this.
         with storage_errors(f"write to {self.blobs.root}"):
@@ -113,5 +119,4 @@ def _is_in_place(path: Path, digest: str) -> bool:
 
 
 def _is_sound(stored: bytes, digest: str) -> bool:
-    content = codec.decode(stored)
-    return content is not None and digest_of(content) == digest
+    return codec.content_of(stored, digest) is not None

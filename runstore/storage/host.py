@@ -3,6 +3,8 @@
 import errno
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -56,6 +58,30 @@ def is_local(path: Path) -> bool:
         return False
     innermost = sorted(mounts, key=lambda mount: len(mount.mountpoint))[-1:]
     return any(mount.fstype.lower() in _LOCAL for mount in innermost)
+
+
+@contextmanager
+def turn_at(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Take turns with this host's other processes, to save doing work twice.
+
+    Gives False if it is another's turn. Where there are no such locks, it is always everybody's.
+    """
+    if sys.platform == "win32":
+        yield True
+        return
+    import fcntl
+
+    fd, ours = os.open(folder, os.O_RDONLY), True
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError as error:
+            ours = not isinstance(error, BlockingIOError)
+        yield ours
+    finally:
+        with suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_UN)  # or a child that was forked meanwhile would keep it
+        os.close(fd)
 
 
 def detached() -> dict[str, Any]:

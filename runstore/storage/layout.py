@@ -28,6 +28,10 @@ _TRASHED = re.compile(r"([0-9a-f]{64})-[0-9a-f]{16}")
 _PACK = re.compile(r"([0-9a-f]{64})\.pack")
 _FATE = re.compile(r"f(\d+)\.fate")
 _PIN = re.compile(r"g(\d+)-r(\d+)-a(\d+)-[0-9a-f]{16}\.(state|values)\.pin")
+_COPY_PIN = re.compile(r"copy-[0-9a-f]{16}\.(state|values)\.pin")
+_ARRIVING = re.compile(r"g(\d+)-c(\d+)\.arriving")
+_UNFREED = re.compile(r"g\d+-([0-9a-f]{64})\.unfreed")
+_OMITTED = re.compile(r"g\d+-(state|values)\.omitted")
 _OF_GENERATION = re.compile(r"g(\d+)-.*")
 _ID = re.compile(r"[A-Za-z0-9._-]+")
 _DRAFT = re.compile(r"\.draft-[0-9a-f]{16}")
@@ -80,6 +84,17 @@ def run_folder(root: Path, run_id: str) -> Path:
 
 def fate(folder: Path, number: int) -> Path:
     return folder / f"f{number}.fate"
+
+
+def new_copy_pin(folder: Path, area: Area) -> Path:
+    """For a copy between stores, which has no log to answer for its pin."""
+    return folder / f"copy-{os.urandom(8).hex()}.{area}.pin"
+
+
+def is_of_a_copy(name: str) -> bool:
+    """Whether a copy between stores may leave a file of this name in a run's folder."""
+    kinds = (_FATE, _SEGMENT, _COMMIT, _PART, _COPY_PIN, _ARRIVING, _UNFREED, _OMITTED)
+    return any(kind.fullmatch(name) for kind in kinds)
 
 
 def is_digest(text: str) -> bool:
@@ -177,6 +192,22 @@ class RunFiles:
         stem = f"g{self.generation}-c{commit}-n{logs}-{os.urandom(4).hex()}"
         return self.folder / f"{stem}.{table}.parquet"
 
+    def copied_part(self, commit: int, logs: int, table: str, digest: str) -> Path:
+        """The same each time, so that a copy that is repeated finds what it has sent."""
+        return self.folder / f"g{self.generation}-c{commit}-n{logs}-{digest[:8]}.{table}.parquet"
+
+    def arriving(self, commit: int) -> Path:
+        """Says that this commit's parts come from another store, and that it is not lost."""
+        return self.folder / f"g{self.generation}-c{commit}.arriving"
+
+    def omitted(self, area: Area) -> Path:
+        """Says that the run was copied without some of its blobs."""
+        return self.folder / f"g{self.generation}-{area}.omitted"
+
+    def unfreed(self, manifest: str) -> Path:
+        """Says that a copy has brought the end of a checkpoint, and has yet to free its blobs."""
+        return self.folder / f"g{self.generation}-{manifest}.unfreed"
+
     def list(self) -> "Listing":
         return Contents.of(self.folder).listing(self.generation)
 
@@ -226,9 +257,18 @@ class Contents:
     @property
     def generations(self) -> list[int]:
         """Those that have some history, ascending."""
-        names = self.names
+        names = self._arrived()
         found = (_SEGMENT.fullmatch(n) or _COMMIT.fullmatch(n) or _PART.fullmatch(n) for n in names)
         return sorted({int(match[1]) for match in found if match})
+
+    @property
+    def unfreed(self) -> dict[str, str]:
+        """The manifest that each such file names."""
+        return {match[0]: match[1] for match in map(_UNFREED.fullmatch, self.names) if match}
+
+    def copy_pins(self, area: Area) -> list[Path]:
+        matches = map(_COPY_PIN.fullmatch, self.names)
+        return [self.folder / match[0] for match in matches if match and match[1] == area]
 
     def paths_of(self, generation: int) -> list[Path]:
         matches = map(_OF_GENERATION.fullmatch, sorted(self.names))
@@ -236,7 +276,7 @@ class Contents:
 
     def listing(self, generation: int) -> Listing:
         listing = Listing(RunFiles(self.folder, generation))
-        for name in self.names:
+        for name in self._arrived():
             if is_draft(name):
                 listing.drafts.append(name)
             elif not name.startswith(f"g{generation}-"):
@@ -252,3 +292,14 @@ class Contents:
                 listing.pins[name] = Log(int(match[2]), int(match[3])), match[4]
         listing.segments = dict(sorted(listing.segments.items()))
         return listing
+
+    def _arrived(self) -> frozenset[str]:
+        """Without the parts that a copy has sent ahead of their commit."""
+        awaited = tuple(
+            f"{stem}-"
+            for name in self.names
+            if name.endswith(".arriving") and f"{(stem := name[:-9])}.commit" not in self.names
+        )
+        if not awaited:
+            return self.names
+        return frozenset(name for name in self.names if not name.startswith(awaited))

@@ -10,6 +10,7 @@ from runstore.errors import (
     DamageError,
     InvalidError,
     NoFileError,
+    StateError,
     StorageError,
     UnsupportedError,
     storage_errors,
@@ -21,6 +22,8 @@ FORMAT = 1
 DEFAULT = "runstore-data"
 
 StorePath = str | os.PathLike[str] | None
+
+caches: dict[Path, str] = {}  # the folders in which this process shows a bucket, and its URL
 
 
 class _Marker(msgspec.Struct):
@@ -44,6 +47,7 @@ def locate(path: StorePath) -> Path:
 
 def create(root: Path) -> None:
     """Make `root` a store unless it is one. Any number of processes may do so at once."""
+    check_writable(root)
     with storage_errors(f"create a store at {root}"):
         if _is_store(root):
             return
@@ -59,7 +63,7 @@ def create(root: Path) -> None:
         ignored = [f"/{name}" for name in layout.TOP_LEVEL] if _strangers(root) else ["*"]
         for name, content in (
             (layout.GITIGNORE, "\n".join(ignored).encode()),
-            (layout.MARKER, msgspec.json.encode(_Marker(FORMAT))),
+            (layout.MARKER, marker()),
         ):
             with suppress(FileExistsError):
                 fs.publish(root / name, [content, b"\n"], exclusive=True)
@@ -77,6 +81,29 @@ def check(root: Path) -> None:
             raise NoFileError(f"no store at {root}: it has no {layout.MARKER}{hint}")
 
 
+def check_writable(root: Path) -> None:
+    if root in caches:
+        raise StateError(
+            f"{caches[root]} is read-only: pull the run into a folder, change it there, and push"
+        )
+
+
+def marker() -> bytes:
+    return msgspec.json.encode(_Marker(FORMAT))
+
+
+def check_marker(content: bytes, root: Path | str) -> None:
+    try:
+        found = msgspec.json.decode(content, type=_Marker).format
+    except msgspec.DecodeError as error:
+        raise DamageError(f"{root}/{layout.MARKER} is damaged: {error}") from None
+    if found != FORMAT:
+        raise StorageError(
+            f"the store at {root} has format {found}, and this version of runstore reads "
+            f"format {FORMAT}: upgrade runstore"
+        )
+
+
 def _strangers(root: Path) -> list[str]:
     return [n for n in os.listdir(root) if n not in layout.TOP_LEVEL and not layout.is_draft(n)]
 
@@ -89,13 +116,5 @@ def _is_store(root: Path) -> bool:
         return False
     if not content:
         return False  # being written, on a file system without hard links
-    try:
-        found = msgspec.json.decode(content, type=_Marker).format
-    except msgspec.DecodeError as error:
-        raise DamageError(f"{path} is damaged: {error}") from None
-    if found != FORMAT:
-        raise StorageError(
-            f"the store at {root} has format {found}, and this version of runstore reads "
-            f"format {FORMAT}: upgrade runstore"
-        )
+    check_marker(content, root)
     return True
