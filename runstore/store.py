@@ -1,20 +1,27 @@
 """`Store`, the front door of the reading side."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import polars as pl
 
 from runstore.errors import StorageError
 from runstore.history import compaction, deletion, garbage
-from runstore.query import database, frames
+from runstore.progress import each
+from runstore.query import cards, comparison, curves, database, frames, selection
+from runstore.query.curves import Between
+from runstore.query.selection import Runs, Texts
 from runstore.query.stored_run import StoredRun
 from runstore.query.survey import Survey
 from runstore.storage import root
 from runstore.values.scalars import checked_text, checked_texts
+
+if TYPE_CHECKING:
+    from runstore.query.replay import Event
 
 
 class Store:
@@ -48,14 +55,27 @@ class Store:
         """
         return self._database.connect()
 
-    def runs(self) -> pl.DataFrame:
-        """A row for each run, oldest first, with a typed column for each config entry."""
-        return frames.runs(self._database)
+    def runs(
+        self,
+        *,
+        project: Texts | None = None,
+        tag: Texts | None = None,
+        status: Texts | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> pl.DataFrame:
+        """A row for each run, oldest first, with a typed column for each config entry.
+
+        A run must have one of the projects and statuses given, every tag, and each entry of
+        `config`, where a list offers choices: `config={"lr": [0.1, 0.01], "opt.name": "adam"}`.
+        Every `runs=` takes the result, or an id, or a list of ids.
+        """
+        every = frames.runs(self._database)
+        return selection.matching(self, every, project, tag, status, config)
 
     def metrics(
         self,
-        keys: str | Iterable[str] | None = None,
-        runs: str | Iterable[str] | None = None,
+        keys: Texts | None = None,
+        runs: Runs | None = None,
         *,
         wide: bool = False,
     ) -> pl.DataFrame:
@@ -64,34 +84,150 @@ class Store:
         With `wide`, a row for each run and step and a column for each key: the latest of any
         repeats, from the lowest rank that logged the key.
         """
-        run_ids = checked_texts(runs, "runs")
+        run_ids = selection.ids_in(runs)
         self._survey.check_exist(run_ids or ())  # a misspelt id is an error, not an empty table
         return frames.metrics(self._database, checked_texts(keys, "keys"), run_ids, wide)
 
-    def scan_metrics(self, runs: str | Iterable[str] | None = None) -> pl.LazyFrame:
+    def scan_metrics(self, runs: Runs | None = None) -> pl.LazyFrame:
         """The view `metrics` as it is now, as a lazy frame, for more than fits in memory.
 
         It keeps working for as long as a connection from `duckdb` does.
         """
-        run_ids = checked_texts(runs, "runs")
+        run_ids = selection.ids_in(runs)
         self._survey.check_exist(run_ids or ())
         return frames.scan_metrics(self._database, run_ids)
 
-    def best(self, key: str, mode: Literal["max", "min"] = "max") -> pl.DataFrame:
+    def best(
+        self, key: str, mode: Literal["max", "min"] = "max", *, runs: Runs | None = None
+    ) -> pl.DataFrame:
         """Each run's best value of `key`, its step and the config, best first. NaN is ignored."""
-        return frames.best(self._database, checked_text(key, "key"), mode)
+        every = frames.best(self._database, checked_text(key, "key"), mode)
+        return selection.only(every, selection.known_ids(self, runs))
 
-    def run(self, id: str) -> StoredRun:
-        """One run: its config, status, results, checkpoints, values and files."""
-        return StoredRun(self._survey, checked_text(id, "a run id"))
+    def at_best(
+        self, key: str, mode: Literal["max", "min"] = "max", *, runs: Runs | None = None
+    ) -> pl.DataFrame:
+        """Each run's best step of `key`, best first, with every metric logged at that step."""
+        return comparison.at_best(self, checked_text(key, "key"), mode, runs)
 
-    def compact(self) -> int:
+    def seeds(
+        self,
+        key: str,
+        by: Texts,
+        *,
+        stat: Literal["last", "min", "max"] = "last",
+        runs: Runs | None = None,
+        crashed: bool = False,
+    ) -> pl.DataFrame:
+        """The `mean`, `std` and `count` of a result over the runs that agree on `by`.
+
+        `by` names config entries, or "group", "project" or "name". `stat` picks each run's value
+        of `key`. Runs that crashed or failed count only with `crashed=True`.
+        """
+        return comparison.seeds(self, checked_text(key, "key"), by, stat, runs, crashed)
+
+    def diff(self, *runs: Runs) -> pl.DataFrame:
+        """The config entries in which runs differ: `key`, and a column of text for each run."""
+        return comparison.diff(self, runs)
+
+    def curves(
+        self,
+        keys: Texts,
+        runs: Runs | None = None,
+        *,
+        x: str = "step",
+        smooth: float = 0,
+        points: int | None = None,
+        between: Between | None = None,
+        by: Texts | None = None,
+        crashed: bool = False,
+        superseded: bool = False,
+    ) -> pl.DataFrame:
+        """Points for a chart, as `run_id, key, x, value`. Each key is from its lowest rank.
+
+        Args:
+            x: "step", "time", "elapsed" (seconds since the run first started), or a metric, which
+                gives each point its latest value at or before that step.
+            smooth: The weight of a moving average, from 0 to below 1. It adds the column `raw`.
+            points: Thins each curve to that many numbers, keeping spikes, gaps and both ends.
+            between: The least and the most `x`. Either may be None.
+            by: As for `seeds`. The columns are then `group, key, x, mean, std, count`, over the
+                runs that logged each step.
+            crashed: With `by`, counts the runs that crashed or failed too.
+            superseded: Adds what resumes abandoned, and the columns `live` and `attempt`.
+        """
+        return curves.curves(
+            self,
+            keys,
+            runs,
+            x=x,
+            smooth=smooth,
+            points=points,
+            between=between,
+            by=by,
+            crashed=crashed,
+            superseded=superseded,
+        )
+
+    def plot(
+        self, keys: Texts, runs: Runs | None = None, *, points: int | None = 2000, **options: Any
+    ) -> Any:
+        """A Plotly figure, with a panel for each key. It takes the arguments of `curves`."""
+        from runstore.display.figures import figure
+
+        names = checked_texts(keys, "keys") or []
+        found = self.curves(names, runs, points=points, **options)
+        return figure(found, names, options.get("x", "step"))
+
+    def follow(
+        self,
+        runs: Runs | None = None,
+        *,
+        history: bool = False,
+        timeout: float | None = None,
+        until_done: bool = False,
+    ) -> "Generator[Event, None, None]":
+        """Each event that is logged from now on, exactly once, as it arrives.
+
+        An event has the columns of the view `events` as attributes, and its `payload` is a dict.
+
+        Args:
+            runs: The default is every run, also those that start later.
+            history: Begins with all that was logged before.
+            timeout: Stops after that many seconds without an event. 0 never waits.
+            until_done: Stops once none of the runs is running or queued.
+        """
+        from runstore.query.following import Follower
+
+        self._survey.check_exist((run_ids := selection.ids_in(runs)) or ())
+        return Follower(self._root, run_ids, history).events(timeout, until_done)
+
+    def run(self, id: str, *, at: datetime | str | None = None) -> StoredRun:
+        """One run: its config, status, results, checkpoints, values and files.
+
+        With `at`, as it stood at that time, with the records that were live then. A time without
+        a zone is in UTC.
+        """
+        return StoredRun(self._survey, checked_text(id, "a run id"), at)
+
+    def du(self, *, progress: bool = False) -> pl.DataFrame:
+        """The bytes of each run, most first, and in a last row those that no run needs.
+
+        `bytes` is the sum of `history`, `checkpoints` and `values`. What runs share counts for
+        the oldest, and `deduplicated` is what a run would take in addition if nothing were shared.
+        """
+        from runstore.query import usage
+
+        oldest_first = self.sql("select run_id from runs order by started_at, run_id")["run_id"]
+        return usage.du(self._root, self._survey, oldest_first.to_list(), progress)
+
+    def compact(self, *, progress: bool = False) -> int:
         """Move every run's log into Parquet, and return the number of events moved.
 
         It is safe beside writers and readers. A run that fails does not stop the others.
         """
         moved, failures = 0, []
-        for run_id in self._survey.run_ids():
+        for run_id in each("Compacting", self._survey.run_ids(), progress):
             try:
                 moved += compaction.compact(self._root, run_id)
             except StorageError as error:
@@ -126,3 +262,6 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<Store at {self._root}>"
+
+    def _repr_html_(self) -> str:
+        return cards.of_store(self, self._root)

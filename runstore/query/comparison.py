@@ -6,8 +6,6 @@ from runstore.errors import InvalidError
 from runstore.query import selection
 from runstore.query.selection import Runs, Tables, Texts
 
-_STATS = ("last", "min", "max")
-
 
 def diff(store: Tables, runs: tuple[Runs, ...]) -> pl.DataFrame:
     given = [run_id for some in runs for run_id in selection.ids_in(some) or ()]
@@ -30,7 +28,7 @@ def diff(store: Tables, runs: tuple[Runs, ...]) -> pl.DataFrame:
 def seeds(
     store: Tables, key: str, by: Texts, stat: str, runs: Runs | None, crashed: bool
 ) -> pl.DataFrame:
-    if stat not in _STATS:
+    if stat not in selection.STATS:
         raise InvalidError(f"stat must be 'last', 'min' or 'max', not {stat!r}")
     results = store.sql(f"select run_id, {stat} as value from summary where key = ?", [key])
     if results.is_empty():

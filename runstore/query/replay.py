@@ -1,24 +1,31 @@
-"""A stretch of a run's events, from wherever they lie: in Parquet, or still in a log."""
+"""A run's events since some point, and the run until some time, from Parquet and logs alike."""
 
 import heapq
 import json
-from array import array
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from runstore.errors import storage_errors, warn
-from runstore.history.commit import Part
+from runstore import events
+from runstore.errors import NotFoundError, storage_errors, suggestion, warn
+from runstore.history import parquet
+from runstore.history.commit import Commit, Cursor, Entry, Part
+from runstore.history.journal import Journal
+from runstore.history.liveness import Pulse
+from runstore.history.rows import concat
 from runstore.history.snapshot import Snapshot
 from runstore.history.tail import Batch
 from runstore.query.times import as_datetime
 from runstore.storage.layout import Log
-
-_Numbered = tuple[int, dict[str, Any]]  # a seq, and the event's payload
 
 
 class Event(NamedTuple):
@@ -36,22 +43,64 @@ class Event(NamedTuple):
 
 def since(run: Snapshot, firsts: Mapping[Log, int]) -> Iterator[Event]:
     """Each log's events from a seq on, in order. Logs are interleaved by the clock."""
-    logs = (_of_log(run, log, firsts.get(log, 0)) for log in sorted(run.cursors))
+    newer = (log for log, cursor in sorted(run.cursors.items()) if cursor.seq > firsts.get(log, 0))
+    logs = (_of_log(run, log, firsts.get(log, 0)) for log in newer)
     return heapq.merge(*logs, key=lambda event: event.time)
 
 
-def _of_log(run: Snapshot, log: Log, first: int) -> Iterator[Event]:
-    sources: list[Iterator[_Numbered]] = []
-    if any(cursor.log == log and cursor.seq > first for cursor in run.commit.cursors):
-        sources.append(_archived(run, log, first))
-    for batch in reversed(run.batches if run.cursors[log].seq > first else ()):
-        if batch.log == log and batch.events:
-            if _last_seq(batch) < first:
+def until(run: Snapshot, time: int) -> Snapshot:
+    """The run as a reader would have found it then. Each log ends before its first later event."""
+    batches, cursors, pulses = [], {}, {}
+    for log, attempt in run.journal.attempts.items():
+        goes_on = run.status_of(attempt) == "running"
+        for batch in _batches(run, log, 0):
+            places = _places(batch)
+            later = np.flatnonzero(places[:, 1] > time)
+            if len(kept := places[: later[0]] if len(later) else places):
+                seq, last_time = kept[-1].tolist()
+                batches.append(_through(batch, seq))
+                cursors[log] = Cursor(*log, seq=seq + 1, time=last_time)
+            if len(later):
+                goes_on = True
                 break
-            sources.append(_logged(batch, first))
-    for seq, payload in heapq.merge(*sources, key=_seq):
-        time, kind, step = as_datetime(payload["time"]), payload["type"], payload.get("step")
-        yield Event(run.run_id, log.attempt, log.rank, seq, time, kind, step, payload)
+        if log in cursors:
+            pulses[log] = Pulse.ALIVE if goes_on else Pulse.DEAD
+    journal = Journal(cursors, (entry for batch in batches for entry in batch.steering))
+    if not journal.opened:
+        raise NotFoundError(f"run {run.run_id!r} had not started by {as_datetime(time)}")
+    bare = replace(run, commit=Commit(), earlier=None)
+    return replace(bare, batches=tuple(batches), cursors=cursors, journal=journal, pulses=pulses)
+
+
+def metrics(run: Snapshot, keys: list[str] | None) -> pl.DataFrame:
+    """What the view `metrics` would have of this snapshot, which may be of the past."""
+    known = {key for key, _ in run.records.stats["metrics"]}
+    for key in keys or ():
+        if key not in known and (hint := suggestion(key, known)):
+            warn(f"run {run.run_id!r} has no metric {key!r}{hint}")
+    wanted: Sequence[str | None] = [None] if keys is None else keys
+    found = concat([own for key in wanted for own in run.records.live("metrics", key)], "metrics")
+    table = pl.DataFrame(parquet.records_table(run.run_id, "metrics", found.sorted()))
+    labels = pl.col("run_id", "key").cast(pl.String)
+    return table.select(labels, "step", "value", "time", "rank", "attempt", "seq")
+
+
+def _of_log(run: Snapshot, log: Log, first: int) -> Iterator[Event]:
+    for batch in _batches(run, log, first):
+        others = ((e.seq, msgspec.msgpack.decode(e.body)) for e in _entries(batch))
+        for seq, payload in heapq.merge(_calls(batch), others, key=lambda pair: pair[0]):
+            if seq >= first:
+                time, kind, step = payload["time"], payload["type"], payload.get("step")
+                place = run.run_id, log.attempt, log.rank, seq
+                yield Event(*place, as_datetime(time), kind, step, payload)
+
+
+def _batches(run: Snapshot, log: Log, first: int) -> Iterator[Batch]:
+    """In order, from the one that holds the event `first`."""
+    if any(cursor.log == log and cursor.seq > first for cursor in run.commit.cursors):
+        yield _archived(run, log, first)
+    fresh = (batch for batch in reversed(run.batches) if batch.log == log and batch.events)
+    yield from reversed(list(takewhile(lambda batch: _last_seq(batch) >= first, fresh)))
 
 
 def _last_seq(batch: Batch) -> int:
@@ -59,33 +108,61 @@ def _last_seq(batch: Batch) -> int:
     return max([*batch.calls[-4:-3], *(entry.seq for entry in lasts)])
 
 
-def _logged(batch: Batch, first: int) -> Iterator[_Numbered]:
-    def calls() -> Iterator[_Numbered]:
-        values, end = array("d", bytes(batch.values)), 0
-        for seq, time, step, shape in zip(*[iter(batch.calls)] * 4, strict=True):
-            keys = batch.shapes[shape]
-            start, end = end, end + len(keys)
-            if seq >= first:
-                yield seq, _metrics(time, step, keys, values[start:end])
-
-    entries = sorted([*batch.steering, *(entry for entry, _ in batch.keyed)])
-    others = ((e.seq, msgspec.msgpack.decode(e.body)) for e in entries if e.seq >= first)
-    return heapq.merge(calls(), others, key=_seq)
+def _entries(batch: Batch) -> list[Entry]:
+    return sorted([*batch.steering, *(entry for entry, _ in batch.keyed)])
 
 
-def _archived(run: Snapshot, log: Log, first: int) -> Iterator[_Numbered]:
+def _calls(batch: Batch) -> Iterator[tuple[int, dict[str, Any]]]:
+    values, end = np.frombuffer(batch.values, "<f8"), 0
+    for seq, time, step, shape in zip(*[iter(batch.calls)] * 4, strict=True):
+        keys = batch.shapes[shape]
+        start, end = end, end + len(keys)
+        numbers = dict(sorted(zip(keys, values[start:end].tolist(), strict=True)))
+        yield seq, {"type": "metrics", "time": time, "step": step, "values": numbers}
+
+
+def _places(batch: Batch) -> NDArray[np.int64]:
+    """The seq and time of each event, in order."""
+    others = [(entry.seq, events.decode_head(entry.body).time) for entry in _entries(batch)]
+    calls = np.array(batch.calls, np.int64).reshape(-1, 4)
+    every = np.concatenate([calls[:, :2], np.array(others, np.int64).reshape(-1, 2)])
+    return every[np.argsort(every[:, 0])]
+
+
+def _through(batch: Batch, last: int) -> Batch:
+    calls = batch.calls[: 4 * bisect_right(batch.calls[::4], last)]
+    size = 8 * sum(len(batch.shapes[shape]) for shape in calls[3::4])
+    steering = [entry for entry in batch.steering if entry.seq <= last]
+    keyed = [(entry, head) for entry, head in batch.keyed if entry.seq <= last]
+    return Batch(batch.log, batch.shapes, calls, batch.values[:size], steering, keyed)
+
+
+def _archived(run: Snapshot, log: Log, first: int) -> Batch:
+    """The batch that the Parquet rows were made from."""
+
     def rows(*tables: str) -> list[pl.DataFrame]:
         parts = (part for table in tables for part in run.records.parts(table))
         return [found for part in parts if (found := _read(run, part, log, first)) is not None]
 
-    sources: list[Iterator[_Numbered]] = []
+    batch = Batch(log)
     if numbers := rows("metrics"):
-        calls = pl.concat(numbers).group_by("seq", "time", "step").agg("key", "value").sort("seq")
-        sources.append((seq, _metrics(*rest)) for seq, *rest in calls.iter_rows())
-    if others := rows("values", "events"):
-        payloads = pl.concat(others).sort("seq").iter_rows()
-        sources.append((seq, json.loads(payload)) for seq, payload in payloads)
-    return heapq.merge(*sources, key=_seq)
+        points = pl.concat(numbers).sort("seq", maintain_order=True)
+        calls = points.group_by("seq", maintain_order=True).agg(
+            pl.first("time").dt.epoch("us"), pl.first("step"), "key"
+        )
+        shapes = calls.select("key").unique(maintain_order=True).with_row_index("shape")
+        calls = calls.join(shapes, "key", maintain_order="left").drop("key").cast(pl.Int64)
+        batch.shapes = list(map(tuple, shapes["key"].to_list()))
+        batch.calls.frombytes(calls.to_numpy().tobytes())
+        batch.values += points["value"].to_numpy().astype("<f8").tobytes()
+    others = sorted(row for found in rows("values", "events") for row in found.iter_rows())
+    for seq, payload in others:
+        entry = Entry(*log, seq, events.encode(json.loads(payload)))
+        if (head := events.decode_head(entry.body)).key is None:
+            batch.steering.append(entry)
+        else:
+            batch.keyed.append((entry, head))
+    return batch
 
 
 def _read(run: Snapshot, part: Part, log: Log, first: int) -> pl.DataFrame | None:
@@ -96,14 +173,4 @@ def _read(run: Snapshot, part: Part, log: Log, first: int) -> pl.DataFrame | Non
     columns = ["seq", "time", "step", "key", "value"] if numeric else ["seq", "payload"]
     wanted = [("rank", "=", log.rank), ("attempt", "=", log.attempt), ("seq", ">=", first)]
     with storage_errors(f"read {path}"), path.open("rb") as source:
-        found = pl.DataFrame(pq.read_table(source, columns=columns, filters=wanted))
-    return found.with_columns(pl.col("time").dt.epoch("us")) if numeric else found
-
-
-def _metrics(time: int, step: int, keys: Any, values: Any) -> dict[str, Any]:
-    numbers = dict(sorted(zip(keys, values, strict=True)))
-    return {"type": "metrics", "time": time, "step": step, "values": numbers}
-
-
-def _seq(numbered: _Numbered) -> int:
-    return numbered[0]
+        return pl.DataFrame(pq.read_table(source, columns=columns, filters=wanted))

@@ -17,6 +17,7 @@ Runs = Texts | pl.DataFrame
 
 STATUSES = ("queued", "running", *get_args(events.Ending), "crashed")
 DIED = ("crashed", "failed")
+STATS = ("last", "min", "max")
 
 
 class Tables(Protocol):
@@ -56,10 +57,14 @@ def where(**wanted: Sequence[str] | None) -> tuple[str, list[Any]]:
     return " and ".join(tests) or "true", [value for values in given.values() for value in values]
 
 
+def metric_keys(store: Tables) -> set[str]:
+    return set(store.sql("select distinct key from summary")["key"])
+
+
 def warn_if_misspelt(store: Tables, keys: Iterable[str]) -> None:
     """Not an error, because a live run may have yet to log them."""
     if missing := list(keys):
-        known = set(store.sql("select distinct key from summary")["key"])
+        known = metric_keys(store)
         for key in missing:
             if key not in known and (hint := suggestion(key, known)):
                 warn(f"no run has a metric {key!r}{hint}")

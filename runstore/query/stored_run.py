@@ -2,20 +2,23 @@
 
 import os
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
+import polars as pl
+
 from runstore import events
-from runstore.errors import InvalidError, NotFoundError, not_found
+from runstore.errors import InvalidError, NotFoundError, StateError, not_found
 from runstore.history import editing, results
 from runstore.history.checkpoints import Catalog, Checkpoint
 from runstore.history.results import Found
 from runstore.history.snapshot import Snapshot
-from runstore.query import folder_export, provenance
+from runstore.query import cards, folder_export, provenance, replay, times
 from runstore.query.survey import Survey
 from runstore.storage import fs
 from runstore.values import config_files, files, kinds
 from runstore.values.config_dict import Config
-from runstore.values.scalars import as_path, as_step, checked_text
+from runstore.values.scalars import as_path, as_step, checked_text, checked_texts
 
 
 class Results(dict[str, Any]):
@@ -26,11 +29,13 @@ class Results(dict[str, Any]):
 
 
 class StoredRun:
-    """One run of a store. Each call shows it as it is at that moment."""
+    """One run of a store. Each call shows it as it is at that moment, unless a time was given."""
 
-    def __init__(self, survey: Survey, run_id: str) -> None:
+    def __init__(self, survey: Survey, run_id: str, at: datetime | str | None = None) -> None:
         self._survey, self._id = survey, run_id
-        self._now()
+        self._at = None if at is None else times.microseconds(at, "at")
+        now = survey.snapshot(run_id)
+        self._then = None if self._at is None else replay.until(now, self._at)
 
     @property
     def id(self) -> str:
@@ -59,7 +64,13 @@ class StoredRun:
         notes: str | None = None,
     ) -> None:
         """Replace the labels that are given. The run may be running."""
+        if self._then:
+            raise StateError(f"the past cannot be edited: use store.run({self._id!r}) without at=")
         editing.edit(self._now().root, self._id, editing.labels_of(name, group, notes, tags))
+
+    def metrics(self, keys: str | Iterable[str] | None = None) -> pl.DataFrame:
+        """The run's rows of the view `metrics`: of the keys given, or of all."""
+        return replay.metrics(self._now(), checked_texts(keys, "keys"))
 
     def results(self, which: str = "last") -> Results:
         """Each key's latest value: at the end ("last"), or at the best checkpoint ("best").
@@ -122,10 +133,16 @@ class StoredRun:
         folder_export.export(self._now(), as_path(folder))
 
     def __repr__(self) -> str:
-        return f"<StoredRun {self._id}>"
+        return f"<StoredRun {self._label()}>"
+
+    def _repr_html_(self) -> str:
+        return cards.of_run(self._now(), f"Run {self._label()}")
+
+    def _label(self) -> str:
+        return self._id if self._at is None else f"{self._id} at {times.as_datetime(self._at)}"
 
     def _now(self) -> Snapshot:
-        return self._survey.snapshot(self._id)
+        return self._then or self._survey.snapshot(self._id)
 
     def _find(self, run: Snapshot, key: str, step: int | None) -> Found:
         key, step = checked_text(key, "key"), _optional(step, "step")

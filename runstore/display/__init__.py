@@ -1,0 +1,1 @@
+"""Charts of curves, for a notebook and for a terminal."""

@@ -1,0 +1,84 @@
+"""What takes up the disk, and what deduplication has saved."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import polars as pl
+
+from runstore import events, progress
+from runstore.errors import DamageError, NotFoundError, StorageError, storage_errors, warn
+from runstore.history.snapshot import Snapshot
+from runstore.query.survey import Survey
+from runstore.storage import layout
+from runstore.storage.blobs import Blobs
+from runstore.storage.layout import Area, Contents
+from runstore.values import kinds
+from runstore.values.manifest import blobs_of
+
+_COLUMNS = ("history", "checkpoints", "values", "bytes", "deduplicated")
+
+
+def du(root: Path, survey: Survey, run_ids: list[str], shown: bool) -> pl.DataFrame:
+    """A blob counts for the first of `run_ids` that needs it, and as saved each time after."""
+    with storage_errors(f"measure {root}"):
+        # One look at the disk, so that the rows add up while runs go on writing.
+        sizes = {path: size for name in layout.TOP_LEVEL for path, size in _files(root / name)}
+    unclaimed = dict(sizes)
+    rows: list[tuple[str | None, int, int, int, int, int]] = []
+    for run_id in progress.each("Measuring", run_ids, shown):
+        try:
+            run = survey.snapshot(run_id)
+            named = {area: list(_blobs(run, area)) for area in layout.AREAS}
+            paths = Contents.of(run.files.folder).paths_of(run.files.generation)
+            own = [name for path in paths for name, _ in _files(path)]
+        except NotFoundError:  # deleted meanwhile
+            continue
+        except StorageError as error:
+            warn(f"run {run_id!r} is left out: {error}")
+            continue
+        history, state, values = (
+            sum(unclaimed.pop(name, 0) for name in names)
+            for names in (own, named["state"], named["values"])
+        )
+        unshared = sum(sizes.get(name, 0) for names in named.values() for name in names)
+        saved = unshared - state - values
+        rows.append((run_id, history, state, values, history + state + values, saved))
+    rows.sort(key=lambda row: -row[4])
+    state, values = (
+        sum(size for name, size in unclaimed.items() if name.startswith(folder))
+        for folder in (f"{root / layout.BLOBS / area}{os.sep}" for area in ("state", "values"))
+    )
+    rest = sum(unclaimed.values())
+    rows.append((None, rest - state - values, state, values, rest, 0))
+    schema = {"run_id": pl.String, **dict.fromkeys(_COLUMNS, pl.Int64)}
+    return pl.DataFrame(rows, schema, orient="row")
+
+
+def _files(path: Path) -> Iterator[tuple[str, int]]:
+    below = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    for name in below if path.is_dir() else [str(path)]:
+        with suppress(FileNotFoundError):  # compacted or freed meanwhile
+            yield name, os.lstat(name).st_size
+
+
+def _blobs(run: Snapshot, area: Area) -> Iterator[str]:
+    """The path of a blob for each time that the run names it."""
+    blobs, digests, manifests = Blobs(run.root, area), list[str](), list[str]()
+    if area == "state":
+        manifests += (part.event.state for part in run.assembly.needed)
+    else:
+        steering = (e for attempt in run.journal.attempts.values() for _, e in attempt.steering)
+        for event in (*steering, *map(events.from_json, run.records.payloads())):
+            match event:
+                case events.Saved():
+                    digests += event.blobs
+                case events.Inspected():
+                    digests += (event.details, *event.source)
+                case events.Media(blob=str(digest)):
+                    (digests if event.kind in kinds.WITHOUT_MANIFEST else manifests).append(digest)
+    for digest in manifests:
+        with suppress(DamageError):  # then its blobs count as nobody's
+            digests += blobs_of(blobs, digest)
+    return (str(blobs.path(digest)) for digest in digests)
