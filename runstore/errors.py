@@ -101,6 +101,22 @@ def storage_errors(doing: str) -> Iterator[None]:
 
 
 @contextmanager
+def decoding(what: object) -> Iterator[None]:
+    """Put it around work on stored data, which may pass its checksum and yet make no sense.
+
+    That is no `DamageError`: a lack of memory ends here too, and must not make a resume pass over
+    a sound checkpoint.
+    """
+    try:
+        yield
+    except (Error, OSError, ImportError, Warning):
+        raise
+    except Exception as error:
+        cause = f"{type_name(error)}: {str(error)[:200]}"
+        raise StorageError(f"cannot make sense of {what} ({cause})") from error
+
+
+@contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Put it around the imports of an optional dependency."""
     try:

@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+MAX_DEPTH = 100  # of the maps and lists in an event
+
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}$", description="BLAKE3 hash of a blob")]
 Ending = Literal["finished", "failed", "interrupted"]
 Mode = Literal["max", "min"]
@@ -238,17 +240,46 @@ class Head(Struct, frozen=True):
 
 
 encode = msgspec.msgpack.Encoder().encode
-decode_head = msgspec.msgpack.Decoder(Head).decode
+_decode_head = msgspec.msgpack.Decoder(Head).decode
+_SCALARS = {str, int, float, bool, type(None)}
 
 
 def now() -> int:
     return time.time_ns() // 1000
 
 
+def decode_head(body: bytes) -> Head:
+    try:
+        return _decode_head(body)
+    except (RecursionError, UnicodeDecodeError) as error:
+        raise msgspec.DecodeError(str(error)) from None
+
+
 def decode(body: bytes) -> Event | None:
-    """The event in `body`, or None if a later version introduced its type."""
+    """The event in `body`, or None if a later version introduced its type.
+
+    Raises DecodeError for what no version writes, since the archive could not hold it.
+    """
     kind = EVENTS.get(decode_head(body).type)
+    try:
+        fields = msgspec.msgpack.decode(body)
+    except (RecursionError, ValueError, TypeError, OverflowError) as error:
+        raise msgspec.DecodeError(str(error)) from None
+    if any(type(n) is int and not -(2**63) <= n < 2**63 for n in fields.values()):
+        raise msgspec.DecodeError("a number is out of range")
+    if kind is not Metrics and not _is_json(fields, MAX_DEPTH):
+        raise msgspec.DecodeError("it nests too deep, or holds what JSON cannot")
     return msgspec.msgpack.decode(body, type=kind) if kind else None
+
+
+def _is_json(value: object, levels: int) -> bool:
+    if isinstance(value, dict) and set(map(type, value)) <= {str}:
+        value = list(value.values())
+    if not (isinstance(value, list) and levels):
+        return False
+    return set(map(type, value)) <= _SCALARS or all(
+        type(item) in _SCALARS or _is_json(item, levels - 1) for item in value
+    )
 
 
 def to_json(value: object) -> str:

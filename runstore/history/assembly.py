@@ -107,7 +107,11 @@ class Assembly:
         waiting = (
             part
             for lead, parts in self.pending.items()
-            if all(r in parts or self._jobs.may_join(r, lead) for r in range(lead.event.ranks))
+            # A rank that has not been seen may always join.
+            if all(
+                rank in parts or rank >= lead.event.ranks or self._jobs.may_join(rank, lead)
+                for rank in self._saves
+            )
             for part in parts.values()
         )
         return [*kept, *waiting, *self._open]

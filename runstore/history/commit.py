@@ -8,9 +8,11 @@ from msgspec import Meta, Struct
 
 from runstore.errors import DamageError
 from runstore.events import Digest, Position
-from runstore.storage import frames, fs, layout
+from runstore.storage import frames, fs, layout, regular
 
 Table = Literal["metrics", "values", "events"]
+
+_MAX_PLACE = 10**7  # ranks and attempts have seven digits at most
 
 
 class Entry(Struct, frozen=True, array_like=True, order=True):
@@ -121,14 +123,29 @@ def publish(files: layout.RunFiles, commit: Commit) -> None:
 
 
 def read(path: Path) -> Commit:
-    return read_twice(path, Commit)
+    commit = read_twice(path, Commit)
+    if not (path.name.endswith(f"-c{commit.number}.commit") and _holds_together(commit)):
+        raise DamageError(f"{path} is not a commit: it contradicts itself or its name")
+    return commit
+
+
+def _holds_together(commit: Commit) -> bool:
+    logs = {(cursor.rank, cursor.attempt) for cursor in commit.cursors}
+    spans = (span for part in commit.parts for span in part.spans)
+    placed: list[Entry | Score | Span] = [*commit.steering, *commit.scores.values(), *spans]
+    return (
+        all(0 <= number < _MAX_PLACE for log in logs for number in log)
+        and all(0 <= n < 2**63 for c in commit.cursors for n in (c.segment, c.offset, c.seq))
+        and all((found.rank, found.attempt) in logs for found in placed)
+        and len({part.name for part in commit.parts}) == len(commit.parts)
+    )
 
 
 def read_twice(path: Path, kind: type[_Read]) -> _Read:
     """Read a file that holds two copies of one structure."""
-    for _, _, _, body in frames.scan(0, path.read_bytes()):
+    for _, _, _, body in frames.scan(0, regular.read(path)):
         try:
             return msgspec.msgpack.decode(body, type=kind)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise DamageError(f"{path} is not a {kind.__name__.lower()}: {error}") from None
     raise DamageError(f"{path} is damaged: both of its copies fail their checksum")

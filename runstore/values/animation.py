@@ -6,11 +6,14 @@ from typing import Any
 import msgspec
 import PIL.Image
 
+from runstore.errors import InvalidError
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
 from runstore.values import image, pixels
 from runstore.values.scalars import as_positive
+
+MAX_PIXELS = 1 << 30  # of all frames, at the size of the largest
 
 
 class Animation:
@@ -43,6 +46,7 @@ def accepts(value: Any) -> bool:
 
 def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
     clip = value if isinstance(value, Animation) else Animation(value)
+    _check_size(clip.frames)
     files = [image.file_of(frame)[1] for frame in clip.frames]
     meta = {"frames": len(files), "fps": clip.fps, "caption": clip.caption}
     meta |= {"width": clip.frames[0].width, "height": clip.frames[0].height}
@@ -51,7 +55,17 @@ def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
 
 def decode(event: Media, blobs: Blobs) -> Any:
     files = msgspec.msgpack.decode(blobs.get(str(event.blob)), type=list[bytes])
-    return Animation(list(map(image.picture_in, files)), event.meta["fps"], event.meta["caption"])
+    _check_size(frames := list(map(image.picture_in, files)))
+    for frame in frames:
+        frame.load()
+    return Animation(frames, event.meta["fps"], event.meta["caption"])
+
+
+def _check_size(frames: list[PIL.Image.Image]) -> None:
+    width, height = (max((frame.size[axis] for frame in frames), default=0) for axis in (0, 1))
+    if len(frames) * width * height > MAX_PIXELS:
+        size = f"{len(frames)} frames of {width} x {height}"
+        raise InvalidError(f"an animation of {size} is over the limit of {MAX_PIXELS} pixels")
 
 
 def suffixes(event: Media) -> tuple[str, ...]:

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from runstore.errors import InvalidError, UnsupportedError, storage_errors
+from runstore.errors import InvalidError, UnsupportedError, decoding, storage_errors
 from runstore.storage import fs, layout
 from runstore.values import tensors
 from runstore.values.array import named_leaves
 
 _TORCH_SUFFIXES = (".pt", ".pth")
+_MAX_RANGE = 10**7
 
 
 def check_target(path: Path) -> None:
@@ -31,7 +32,7 @@ def check_target(path: Path) -> None:
 def write(state: Any, path: Path) -> None:
     """The file appears whole or not at all."""
     draft = layout.draft_in(path.parent)
-    with storage_errors(f"write {path}"):
+    with storage_errors(f"write {path}"), decoding(f"the state for {path}"):
         fs.make_folder(path.parent)
         try:
             draft.touch()
@@ -75,6 +76,8 @@ def _for_torch(value: Any) -> Any:
         return result
     if isinstance(value, tuple | frozenset):
         return tuple(map(_for_torch, value))
+    if isinstance(value, range) and value[_MAX_RANGE:]:
+        raise UnsupportedError(f"a .pt file holds a range as a list, and {value} is too long")
     if isinstance(value, list | set | deque | range):
         return (set if isinstance(value, set) else list)(map(_for_torch, value))
     plain = value is None or isinstance(value, int | float | complex | str | bytes | bytearray)

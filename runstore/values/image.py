@@ -13,6 +13,8 @@ from runstore.storage.holds import Hold
 from runstore.values import pixels
 from runstore.values.scalars import as_count, checked_text
 
+MAX_PIXELS = 1 << 27  # PIL opens none with a third more
+
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _TIFF_MODES = ("CMYK", "F", "I", "I;16B", "LAB", "PA", "YCbCr")
 
@@ -69,6 +71,7 @@ def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
 
 def decode(event: Media, blobs: Blobs) -> Any:
     picture = picture_in(blobs.get(str(event.blob)))
+    picture.load()
     if "caption" in event.meta:
         picture.info["caption"] = event.meta["caption"]
     return picture
@@ -88,6 +91,7 @@ def file_of(picture: PIL.Image.Image) -> tuple[str, bytes]:
         raise InvalidError(f"images of mode {picture.mode} have no file format: convert it to RGB")
     if not (picture.width and picture.height):
         raise InvalidError("the image has no pixels")
+    check_size(picture)
     buffer, form = io.BytesIO(), "png" if picture.mode in _PNG_MODES else "tiff"
     picture.save(
         buffer, form, **({"compress_level": 1} if form == "png" else {"compression": "raw"})
@@ -96,6 +100,13 @@ def file_of(picture: PIL.Image.Image) -> tuple[str, bytes]:
 
 
 def picture_in(file: bytes | memoryview) -> PIL.Image.Image:
+    """Its pixels are unpacked by its `load`."""
     picture = PIL.Image.open(io.BytesIO(file), formats=("PNG", "TIFF"))
-    picture.load()
+    check_size(picture)
     return picture
+
+
+def check_size(picture: PIL.Image.Image) -> None:
+    if picture.width * picture.height > MAX_PIXELS:
+        size = f"{picture.width} x {picture.height}"
+        raise InvalidError(f"an image of {size} is over the limit of {MAX_PIXELS} pixels")

@@ -3,9 +3,11 @@
 A kind is a module with the functions of `Kind`, and a line in `KINDS`.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
-from runstore.errors import InvalidError, StorageError, UnsupportedError
+from runstore.errors import InvalidError, StorageError, UnsupportedError, decoding, storage_errors
 from runstore.events import Event, Media, Text
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
@@ -51,7 +53,8 @@ def value_of(event: Event | None, blobs: Blobs) -> Any:
     if isinstance(event, Text):
         return event.text
     media = _known(event)
-    return KINDS[media.kind].decode(media, blobs)
+    with _decoding(media):
+        return KINDS[media.kind].decode(media, blobs)
 
 
 def file_of(
@@ -61,11 +64,20 @@ def file_of(
     if isinstance(event, Text):
         return suffix or ".txt", event.text.encode()
     media = _known(event)
-    choices = KINDS[media.kind].suffixes(media)
+    with _decoding(media):
+        choices = KINDS[media.kind].suffixes(media)
     if suffix is not None and suffix.lower() not in choices:
         raise InvalidError(f"{media.key!r} is exported as {' or '.join(choices)}, not {suffix!r}")
     suffix = suffix.lower() if suffix else choices[0]
-    return suffix, KINDS[media.kind].export(media, blobs, suffix)
+    with _decoding(media):
+        return suffix, KINDS[media.kind].export(media, blobs, suffix)
+
+
+@contextmanager
+def _decoding(media: Media) -> Iterator[None]:
+    what = f"{media.key!r} at step {media.step}"
+    with storage_errors(f"read {what}"), decoding(what):  # PIL raises OSError for a bad file
+        yield
 
 
 def _known(event: Event | None) -> Media:

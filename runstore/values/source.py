@@ -6,12 +6,12 @@ are dealt into packs by the hash of their names.
 
 import stat
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from zlib import crc32
 
 import msgspec
 
-from runstore.errors import DamageError, storage_errors
+from runstore.errors import DamageError, InvalidError, storage_errors
 from runstore.storage import fs, layout
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
@@ -48,8 +48,11 @@ def write_out(packs: Iterable[str], folder: Path, blobs: Blobs) -> None:
     for digest in packs:
         try:
             pack = msgspec.msgpack.decode(blobs.get(digest), type=dict[str, File])
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise DamageError(f"{blobs.path(digest)} is not a pack of files: {error}") from None
+        for name in pack:  # git would run a hook or a command in its settings
+            if ".git" in PureWindowsPath(name.lower()).parts:
+                raise InvalidError(f"the name {name!r} is of git's own files, and no source")
         files |= {layout.inside(folder, name): file for name, file in pack.items()}
     for path, file in files.items():
         fs.export(path, [file.content])
