@@ -6,12 +6,12 @@ import math
 import os
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runstore.errors import DamageError, InvalidError, NotFoundError, not_found
+from runstore.errors import DamageError, InvalidError, NotFoundError, StorageError, not_found
 from runstore.events import Position
 from runstore.history.commit import Score
 from runstore.history.reader import RunReader
@@ -83,6 +83,18 @@ class Checkpoint:
         name = f" {self.name!r}" if self.name else ""
         score = "" if self.score is None else f", score {self.score:.6g}"
         return f"<Checkpoint{name} of run {self._run_id} at step {self.step}{score}>"
+
+    def _repr_html_(self) -> str:
+        from rich.filesize import decimal
+
+        from runstore import markup
+        from runstore.history.loading import Source
+
+        size = sum(part.event.bytes for part in self._saved.parts.values())
+        facts = {"step": self.step, "score": self.score, "name": self.name, "size": decimal(size)}
+        with suppress(StorageError):  # it has been freed since
+            facts["holds"] = ", ".join(Source(self._blobs, self._saved, repr(self)).names)
+        return markup.card(f"Checkpoint of run {self._run_id}", facts)
 
 
 def assembled(checkpoint: Checkpoint) -> Assembled:

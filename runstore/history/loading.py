@@ -38,9 +38,14 @@ class Source:
     def __init__(self, blobs: Blobs, found: Assembled, label: str) -> None:
         self._blobs, self._found, self._label = blobs, found, label
 
+    @property
+    def names(self) -> list[str]:
+        """Of rank 0's objects."""
+        return self._names(self._lead)
+
     def load(self, only: str | None = None) -> dict[str, Any]:
         """Rank 0's objects by name, with their shards joined."""
-        names = self._names(self._lead)
+        names = self.names
         if only is not None and only not in names:
             raise not_found(f"{self._label} has no {only!r}, only {names}", only, names)
         wanted = names if only is None else [only]

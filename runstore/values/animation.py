@@ -10,7 +10,7 @@ from runstore.errors import InvalidError
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
-from runstore.values import image, pixels
+from runstore.values import image, pixels, previews
 from runstore.values.scalars import as_positive
 
 MAX_PIXELS = 1 << 30  # of all frames, at the size of the largest
@@ -36,6 +36,9 @@ class Animation:
 
     def __repr__(self) -> str:
         return f"<Animation of {len(self.frames)} frames>"
+
+    def _repr_html_(self) -> str:
+        return previews.of_frames(pixels.alike(self.frames), self.caption, self.fps)
 
 
 def accepts(value: Any) -> bool:

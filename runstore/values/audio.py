@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from runstore import markup
 from runstore.errors import InvalidError, UnsupportedError, warn
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
@@ -39,6 +40,10 @@ class Audio:
     def __repr__(self) -> str:
         return f"<Audio of {len(self.samples) / self.sample_rate:.3g} s>"
 
+    def _repr_html_(self) -> str:
+        sound = markup.embedded("audio/wav", _wave(self.samples, self.sample_rate))
+        return markup.figure(sound, self.caption)
+
 
 def accepts(value: Any) -> bool:
     return isinstance(value, Audio)
@@ -62,8 +67,11 @@ def suffixes(event: Media) -> tuple[str, ...]:
 
 
 def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
-    # By hand, because the wave module cannot write floats.
-    samples, rate = array.decode(event, blobs), event.meta["sample_rate"]
+    return _wave(array.decode(event, blobs), event.meta["sample_rate"])
+
+
+def _wave(samples: Any, rate: int) -> bytes:
+    """By hand, because the wave module cannot write floats."""
     is_float = samples.dtype.kind == "f"
     samples = samples.astype("<f4" if is_float else samples.dtype.newbyteorder("<"))
     channels = samples.shape[1] if samples.ndim == 2 else 1

@@ -8,7 +8,7 @@ from runstore.errors import InvalidError, UnsupportedError, type_name
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
-from runstore.values import array, geometry_files
+from runstore.values import array, geometry_files, previews
 from runstore.values.image import caption_of
 
 _GREY = 200  # for the pieces that have no colours, beside some that have
@@ -36,6 +36,10 @@ class Mesh:
     def __repr__(self) -> str:
         return f"<Mesh of {len(self.faces)} triangles>"
 
+    def _repr_html_(self) -> str:
+        caption = self.caption or repr(self)[1:-1]
+        return previews.of_shape(self.vertices, self.faces, self.colors, caption)
+
 
 class PointCloud:
     """Points for `Run.log`: an N x 3 array, a trimesh or Open3D object, or a list of either.
@@ -49,6 +53,9 @@ class PointCloud:
 
     def __repr__(self) -> str:
         return f"<PointCloud of {len(self.points)} points>"
+
+    def _repr_html_(self) -> str:
+        return previews.of_shape(self.points, None, self.colors, self.caption or repr(self)[1:-1])
 
 
 def _is_foreign(value: object) -> bool:

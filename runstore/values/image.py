@@ -10,7 +10,7 @@ from runstore.errors import InvalidError
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
-from runstore.values import pixels
+from runstore.values import pixels, previews
 from runstore.values.scalars import as_count, checked_text
 
 MAX_PIXELS = 1 << 27  # PIL opens none with a third more
@@ -48,6 +48,9 @@ class Image:
 
     def __repr__(self) -> str:
         return f"<Image of {self.picture.width} x {self.picture.height}>"
+
+    def _repr_html_(self) -> str:
+        return previews.of_frames([self.picture], self.caption)
 
 
 def caption_of(caption: object) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time
 from typing import Any
 
-from runstore import events
+from runstore import events, markup
 from runstore.errors import InvalidError, UnsupportedError, type_name
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
@@ -39,6 +39,9 @@ class Table:
 
     def __repr__(self) -> str:
         return f"<Table of {len(self.rows)} rows: {', '.join(self.columns)}>"
+
+    def _repr_html_(self) -> str:
+        return markup.table(self.columns, self.rows, len(self.rows))
 
 
 def _split(data: Any, columns: Sequence[str] | None) -> tuple[list[Any], list[Any]]:
