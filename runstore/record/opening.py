@@ -13,6 +13,7 @@ from runstore.history.journal import INHERITED
 from runstore.history.retention import Keep
 from runstore.record import display, exits, forks, ranks
 from runstore.record import request as requests
+from runstore.record.masking import Mask
 from runstore.record.recorder import DiskRecorder, Recorder
 from runstore.record.request import Request, Resume
 from runstore.record.run import Run
@@ -43,6 +44,7 @@ def init(
     world_size: int | None = None,
     capture: bool | Iterable[str] = True,
     source_ignore: Iterable[str] = (),
+    secrets: Iterable[str] = (),
     timestamp: bool = False,
     confirm: bool = False,
     echo: bool = False,
@@ -72,6 +74,7 @@ def init(
         capture: What is recorded unasked: all, nothing, or some of "provenance", "source",
             "console" and "system".
         source_ignore: Patterns as in .gitignore, for files to keep out of the source snapshot.
+        secrets: Texts, such as API keys, to hide in all that is recorded unasked.
         timestamp: End a new run's name in the date and time.
         confirm: Print the config, and on a terminal ask whether to start.
         echo: Print each log() call.
@@ -99,6 +102,7 @@ def init(
         tuple(checked_texts(source_ignore, "source_ignore") or ()),
         echo,
         timestamp,
+        mask=Mask.of(checked_texts(secrets, "secrets")),
     )
     if confirm and not request.rank:
         display.confirm(request.config, may_ask=request.world_size == 1)

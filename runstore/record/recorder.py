@@ -150,7 +150,7 @@ class DiskRecorder(Recorder):
         if not self._ended:
             self._check_fence()
             with self.lock:
-                self.steer(ended)
+                self.steer(self.request.mask.ending(ended))
                 self._ended = True
                 self._writer.seal(f"run {self.request.run_id!r} is finished: init() opens it again")
         self.sync()

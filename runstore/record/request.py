@@ -1,7 +1,7 @@
 """The arguments of init(), checked before anything is written."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -11,6 +11,7 @@ from runstore.errors import InvalidError, UnsupportedError, type_name
 from runstore.events import Described, Objective
 from runstore.history.checkpoints import Checkpoint
 from runstore.history.retention import Keep
+from runstore.record.masking import Mask
 from runstore.values.scalars import check_key, checked_text, checked_texts
 
 Resume = Literal["allow", "never", "overwrite", "must", "attach"]
@@ -39,6 +40,7 @@ class Request:
     timestamp: bool = False
     queued: bool = False
     temporary: bool = False
+    mask: Mask = field(default_factory=Mask)
 
     @property
     def attached(self) -> bool:

@@ -256,13 +256,16 @@ class Run:
         """
         self._resumer.rewind(step, keys)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Store a file, a folder or a glob's matches, as they are now."""
+    def save(self, path: str | os.PathLike[str], *, name: str | None = None) -> None:
+        """Store a file, a folder or a glob's matches, as they are now.
+
+        `name` is the path to store the file or folder under, in place of its own.
+        """
         from runstore.values import files
 
         self._recorder.check_open()
         if not self._recorder.disabled:
-            self._workspace.save(files.find(path, self._recorder.request.root))
+            self._workspace.save(files.find(path, self._recorder.request.root, name))
 
     def path(self, name: str | os.PathLike[str] = "") -> Path:
         """A path in the run's own folder, for a library to write to. `finish` stores what is there.

@@ -3,21 +3,22 @@
 import glob
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from runstore import events
-from runstore.errors import NoFileError, storage_errors
+from runstore.errors import InvalidError, NoFileError, storage_errors
 from runstore.storage import fs, layout
 from runstore.storage.blobs import CHUNK_BYTES, Blobs
 from runstore.storage.holds import Hold
-from runstore.values.scalars import as_path, as_text
+from runstore.values.scalars import as_path, as_text, checked_text
 
 
-def find(pattern: str | os.PathLike[str], root: Path) -> dict[str, Path]:
+def find(pattern: str | os.PathLike[str], root: Path, name: str | None = None) -> dict[str, Path]:
     """The files that a file, folder or glob names, outside the store at `root`, by stored name.
 
     The name is the path from the working directory, or for files elsewhere from the folder
-    that holds what was named.
+    that holds what was named. `name` takes the place of the file's or folder's own path, or of
+    the part of a glob before its first wildcard.
     """
     named = as_path(pattern)
     base, matches = named.parent, [named]
@@ -25,13 +26,16 @@ def find(pattern: str | os.PathLike[str], root: Path) -> dict[str, Path]:
         matches = [Path(os.path.abspath(m)) for m in glob.glob(os.fspath(pattern), recursive=True)]
         while glob.has_magic(str(base)) and not base.exists():
             base = base.parent
-    if named.is_relative_to(Path.cwd()):
+    if name is not None:
+        base = named if named.exists() else base
+    elif named.is_relative_to(Path.cwd()):
         base = Path.cwd()
+    top = PurePosixPath() if name is None else _checked(name)
     found = {
-        as_text(file.relative_to(base).as_posix()): file
+        as_text(str(top / file.relative_to(base).as_posix())): file
         for match in sorted(matches)
         for file in _files_in(match)
-        if not any(file.is_relative_to(root / name) for name in layout.TOP_LEVEL)
+        if file == named or not any(file.is_relative_to(root / own) for own in layout.TOP_LEVEL)
     }
     if not found:
         raise NoFileError(f"cannot save {os.fspath(pattern)!r}: no file matches it")
@@ -53,6 +57,19 @@ def store(name: str, file: Path, hold: Hold) -> events.Saved:
 
 def write_out(saved: events.Saved, target: Path, blobs: Blobs) -> None:
     fs.export(target, (blobs.get(digest) for digest in saved.blobs))
+
+
+def _checked(name: object) -> PurePosixPath:
+    text = checked_text(name, "name")
+    as_on_windows = PureWindowsPath(text)
+    if (
+        "\0" in text
+        or as_on_windows.anchor
+        or ".." in as_on_windows.parts
+        or not as_on_windows.parts
+    ):
+        raise InvalidError(f"a file's name is a relative path without '..', not {text!r}")
+    return PurePosixPath(text)
 
 
 def _files_in(path: Path) -> Iterator[Path]:

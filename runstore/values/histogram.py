@@ -46,6 +46,24 @@ class Histogram:
         self.non_finite = int(data.size - finite.size)
 
     @classmethod
+    def from_bins(cls, counts: Any, edges: Any) -> "Histogram":
+        """From bins that are counted already, as in `from_bins(*np.histogram(values))`."""
+        counts, edges = _float64(counts), _float64(edges)
+        if not 1 <= len(counts) == len(edges) - 1 <= MAX_BINS:
+            raise InvalidError(
+                f"a histogram has 1 to {MAX_BINS} counts and one edge more, not {len(counts)} "
+                f"and {len(edges)}"
+            )
+        if not (np.isfinite(edges).all() and (edges[1:] >= edges[:-1]).all()):
+            raise InvalidError("the edges of a histogram are finite, and do not decrease")
+        if not ((counts >= 0) & (counts < 2**63) & (counts == np.floor(counts))).all():
+            raise InvalidError("the counts of a histogram are whole numbers from 0")
+        histogram = cls.__new__(cls)
+        histogram.edges, histogram.counts = edges.tolist(), counts.astype(np.int64).tolist()
+        histogram.non_finite = 0
+        return histogram
+
+    @classmethod
     def of_module(cls, module: Any, bins: int = 64) -> dict[str, "Histogram"]:
         """For a torch module, `parameters/NAME` and `gradients/NAME`, where there are gradients."""
         if not hasattr(module, "named_parameters"):

@@ -13,12 +13,12 @@ from runstore import events
 from runstore.errors import warn
 from runstore.events import Inspected, Launched
 from runstore.record.capture import git, gpu
+from runstore.record.masking import HIDDEN
 from runstore.record.recorder import Recorder
 from runstore.values import source
 from runstore.values.scalars import as_text
 
 _SECRET_NAME = re.compile(r"(.*[-_.])?(api[-_]?key|access[-_]?key|secret|token|password)", re.I)
-_HIDDEN = "<hidden>"
 _METADATA = re.compile(r"([^-]+)-([^-]+?)(-py.*)?\.(dist|egg)-info")
 _MAX_LEFT_OUT = 1000
 
@@ -55,9 +55,13 @@ def inspect(recorder: Recorder, directory: Path, script: Path | None) -> None:
                 )
                 if repository and "provenance" in request.capture:
                     found |= git.facts(top)
-                    found["git_dirty"], details.git_diff = git.diff(top, selection.may_show)
+                    found["git_dirty"], diff = git.diff(top, selection.may_show)
+                    details.git_diff = request.mask.text(diff)
                 if "source" in request.capture:
-                    files = selection.read()
+                    files = {
+                        name: source.File(request.mask.content(file.content), file.executable)
+                        for name, file in selection.read().items()
+                    }
                     found["source"] = source.store(files, hold)
                     details.source_files = tuple(sorted(files))
                     details.source_left_out = _reported(selection.left_out)
@@ -81,9 +85,9 @@ def _without_secrets(arguments: list[str]) -> list[str]:
     for before, argument in zip(["", *arguments], arguments, strict=False):
         name, is_pair, _ = argument.partition("=")
         if before.startswith("-") and _SECRET_NAME.fullmatch(before) and argument[:1] != "-":
-            argument = _HIDDEN
+            argument = HIDDEN
         elif is_pair and _SECRET_NAME.fullmatch(name):
-            argument = f"{name}={_HIDDEN}"
+            argument = f"{name}={HIDDEN}"
         shown.append(git.without_credentials(argument))
     return shown
 

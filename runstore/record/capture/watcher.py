@@ -49,7 +49,7 @@ class Watcher:
         if "console" in self._wanted:
             from runstore.record.capture.console import tap
 
-            tap.add(self._recorder.write)
+            tap.add(self._hear)
         self._task.start(partial(self._watch, Launch.now(), threading.current_thread()))
 
     def stop(self) -> None:
@@ -58,7 +58,7 @@ class Watcher:
         if "console" in self._wanted:
             from runstore.record.capture.console import tap
 
-            tap.remove(self._recorder.write)
+            tap.remove(self._hear)
 
     def disown(self) -> None:
         if console := sys.modules.get("runstore.record.capture.console"):
@@ -71,6 +71,9 @@ class Watcher:
 
         self._record(found := system.memory(), tag)
         return found
+
+    def _hear(self, line: bytes) -> None:
+        self._recorder.write(self._recorder.request.mask.line(line))
 
     def _record(self, readings: dict[str, float], tag: str | None = None) -> None:
         values = {name: float(value) for name, value in readings.items()}
@@ -86,7 +89,8 @@ class Watcher:
         from runstore.record.capture import provenance
 
         if "provenance" in self._wanted:
-            self._recorder.steer(provenance.launched(launch.directory, launch.arguments))
+            arguments = list(map(self._recorder.request.mask.text, launch.arguments))
+            self._recorder.steer(provenance.launched(launch.directory, arguments))
         script = provenance.own_script(launch.script)
         provenance.inspect(self._recorder, Path(launch.directory), script)
 
