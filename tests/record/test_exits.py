@@ -103,7 +103,7 @@ def test_a_child_forked_during_a_flush_neither_hangs_nor_harms_the_run(store):
         thread = threading.Thread(target=churn)
         thread.start()
         for _ in range(10):
-            if not os.fork():
+            if not (child := os.fork()):
                 try:
                     run.log({"child": 1})
                 except RuntimeError as error:
@@ -113,7 +113,7 @@ def test_a_child_forked_during_a_flush_neither_hangs_nor_harms_the_run(store):
                 del run
                 gc.collect()
                 sys.exit()
-            os.wait()
+            os.waitpid(child, 0)
         done.set()
         thread.join()
         print(runstore.open().run("r").status)
