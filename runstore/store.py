@@ -21,6 +21,7 @@ from runstore.storage import root
 from runstore.values.scalars import checked_text, checked_texts
 
 if TYPE_CHECKING:
+    from runstore.interchange.exports.request import Exported
     from runstore.query.replay import Event
 
 
@@ -220,6 +221,26 @@ class Store:
 
         oldest_first = self.sql("select run_id from runs order by started_at, run_id")["run_id"]
         return usage.du(self._root, self._survey, oldest_first.to_list(), progress)
+
+    def export(
+        self,
+        target: str | os.PathLike[str],
+        *,
+        to: str | None = None,
+        runs: Runs | None = None,
+        keys: Texts | None = None,
+        follow: bool = False,
+    ) -> "Exported":
+        """Write the live records of the runs and keys given, or of all, for another tool.
+
+        A `target` that ends in .csv, .parquet or .jsonl gets every point of the metrics. With
+        `to="tensorboard"` it is a folder, which `follow` keeps up to date until the runs named
+        have finished. With "wandb" or "comet" it is "PROJECT" or "OWNER/PROJECT", and their client
+        uploads with your login. The result has the ids in `runs`, and a count of `records`.
+        """
+        from runstore.interchange.exports import request
+
+        return request.export(self, self._survey, target, to, runs, keys, follow)
 
     def compact(self, *, progress: bool = False) -> int:
         """Move every run's log into Parquet, and return the number of events moved.

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import runstore
-from runstore.cli import checkpoints
+from runstore.cli import checkpoints, exports
 from runstore.cli.options import FolderArgument, FormatOption, RunArgument, StoreOption
 from runstore.cli.tables import Format, print_table
 
@@ -97,11 +97,7 @@ def edit(
     stored.edit(name=name, tags=tags, group=group, notes=notes)
 
 
-@app.command()
-def export(run: RunArgument, folder: FolderArgument, store: StoreOption = None) -> None:
-    """Write a run's config, logs, results, media and source as ordinary files."""
-    runstore.open(store).run(run).export(folder)
-    print(f"Exported run {run} to {folder}.")
+app.command()(exports.export)
 
 
 @app.command()

@@ -1,0 +1,89 @@
+"""Keeping TensorBoard's folders up to date with runs that are being written. It only reads them."""
+
+import time
+from collections import Counter
+from pathlib import Path
+
+from runstore.errors import NotFoundError, StorageError, storage_errors, suggestion, warn
+from runstore.interchange.exports.tensorboard import RunFolder
+from runstore.query.following import Follower
+from runstore.query.survey import Survey
+from runstore.storage import fs, layout
+
+INTERVAL = 1.0  # seconds between looks
+REST = 4  # times as long as writing a whole run took, before that run is looked at again
+
+
+class Mirror:
+    def __init__(
+        self,
+        root: Path,
+        survey: Survey,
+        target: Path,
+        run_ids: list[str] | None,
+        keys: list[str] | None,
+    ) -> None:
+        self._survey, self._target, self._keys = survey, target, keys
+        self._named = run_ids and list(map(layout.check_id, run_ids))
+        with storage_errors(f"write to {target}"):
+            fs.make_folders_unsynced(target)
+        # Before any run is read, so that what is logged meanwhile counts as news.
+        self._follower = Follower(root, self._named, history=False)
+        known = survey.run_ids()
+        self._stale = set(known if self._named is None else self._named)
+        self._folders: dict[str, RunFolder] = {}
+        self._rests: dict[str, float] = {}
+        self._finished: set[str] = set()
+        self._left_out, self._said = Counter[str](), set[str]()
+        self.counts: dict[str, int] = {}
+        for run_id in sorted(self._stale.difference(known)):
+            warn(f"waiting for run {run_id!r}, which does not exist yet{suggestion(run_id, known)}")
+
+    @property
+    def is_done(self) -> bool:
+        """A run that has failed or crashed may be resumed, so only a finished one is done."""
+        return self._named is not None and not self._stale and self._finished >= {*self._named}
+
+    def look(self) -> None:
+        self._stale.update(event.run_id for event in self._follower.events(0, False))
+        for run_id in sorted(self._stale):
+            if time.monotonic() >= self._rests.get(run_id, 0):
+                try:
+                    self._update(run_id)
+                except StorageError as error:
+                    self._say(run_id, f"the mirror of run {run_id!r} lags, and will retry: {error}")
+                else:
+                    self._stale.discard(run_id)
+        for kind in self._left_out:
+            self._say(f"left out {kind}", f"left out of the export to TensorBoard: {kind}")
+
+    def _update(self, run_id: str) -> None:
+        try:
+            run = self._survey.snapshot(run_id)
+        except NotFoundError:  # not yet, or no longer
+            return
+        if run_id not in self._folders:
+            self._folders[run_id] = RunFolder(self._target / run_id, self._keys, self._left_out)
+        start = time.monotonic()
+        self.counts[run_id] = self._folders[run_id].update(run)
+        if self._folders[run_id].has_rewritten:  # as at each look, while points are replaced
+            self._rests[run_id] = start + (time.monotonic() - start) * (1 + REST)
+        (self._finished.add if run.status == "finished" else self._finished.discard)(run_id)
+        self._said.discard(run_id)
+
+    def _say(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            warn(message)
+
+
+def follow(
+    root: Path, survey: Survey, target: Path, run_ids: list[str] | None, keys: list[str] | None
+) -> dict[str, int]:
+    """Until the runs named have finished. Returns the number of records of each."""
+    mirror = Mirror(root, survey, target, run_ids, keys)
+    while True:
+        mirror.look()
+        if mirror.is_done:
+            return mirror.counts
+        time.sleep(INTERVAL)

@@ -1,0 +1,114 @@
+"""A run's live records as trackers want them: by step, and under one label for key and rank."""
+
+import io
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from runstore import events
+from runstore.errors import DamageError, StateError, warn
+from runstore.events import Event, Media, Text
+from runstore.history import rows as rows_
+from runstore.history.rows import RECORD_TABLES, Payload
+from runstore.history.snapshot import Snapshot
+from runstore.query import replay
+from runstore.storage.layout import Log
+from runstore.values import kinds
+
+_CHUNK = 1 << 16  # rows that are Python objects at one time
+
+
+class Record(NamedTuple):
+    label: str
+    step: int
+    time: float  # seconds since 1970
+    value: float | Event | None  # None if a later version has logged it
+
+
+def live(run: Snapshot, keys: list[str] | None) -> Iterator[Record]:
+    """By step, and then in the order logged."""
+    pieces = (
+        rows if keys is None else rows.take(rows.recoded(keys) >= 0)
+        for table in RECORD_TABLES
+        for rows in run.records.live(table)
+    )
+    rows = rows_.concat(list(filter(len, pieces)), "metrics")
+    order = np.lexsort([rows.seq, rows.attempt, rows.rank, rows.step])
+    for start in range(0, len(order), _CHUNK):
+        some = rows.take(order[start : start + _CHUNK])
+        columns = some.key, some.rank, some.step, some.time / 1e6, some.value
+        for key, rank, step, time, value in zip(*(c.tolist() for c in columns), strict=True):
+            decoded = events.from_json(value.json) if isinstance(value, Payload) else value
+            yield Record(label_of(rows.keys[key], rank), step, time, decoded)
+
+
+def since(run: Snapshot, keys: list[str] | None, firsts: Mapping[Log, int]) -> Iterator[Record]:
+    """In the order logged, whether they are live or not."""
+    for event in replay.since(run, firsts):
+        payload = event.payload
+        if event.type == "metrics":
+            values = payload["values"]
+        elif event.step is not None and "key" in payload:
+            values = {payload["key"]: events.decode(events.encode(payload))}
+        else:
+            continue
+        step, time = payload["step"], payload["time"] / 1e6
+        for key, value in values.items():
+            if keys is None or key in keys:
+                yield Record(label_of(key, event.rank), step, time, value)
+
+
+def count(run: Snapshot, keys: list[str] | None) -> int:
+    """Of the live ones."""
+    every = (found for table in run.records.stats.values() for found in table.values())
+    return sum(found.count for found in every if keys is None or found.key in keys)
+
+
+def label_of(key: str, rank: int) -> str:
+    return f"{key}/rank{rank}" if rank else key
+
+
+def kind_of(value: float | Event | None) -> str:
+    if isinstance(value, Media):
+        return value.kind
+    return (
+        "text" if isinstance(value, Text) else "number" if isinstance(value, float) else "unknown"
+    )
+
+
+def began(run: Snapshot) -> float:
+    """Seconds since 1970."""
+    return min((a.started.time for a in run.journal.opened if a.started), default=0) / 1e6
+
+
+def file_of(run: Snapshot, event: Media) -> tuple[str, bytes]:
+    """Its suffix and content. A picture is a PNG, since browsers show no TIFF."""
+    is_3d = event.kind in ("mesh", "points")
+    suffix, content = kinds.file_of(event, run.blobs, ".glb" if is_3d else None)
+    if suffix != ".tiff":
+        return suffix, bytes(content)
+    from runstore.values.image import Image
+
+    picture, buffer = kinds.value_of(event, run.blobs), io.BytesIO()
+    if picture.mode in ("F", "I", "I;16B"):
+        picture = Image(np.asarray(picture, np.float64), range="auto", layout="HW").picture
+    picture.convert("RGBA").save(buffer, "png")
+    return ".png", buffer.getvalue()
+
+
+@contextmanager
+def unless_damaged(record: Record, left_out: Counter[str]) -> Iterator[None]:
+    try:
+        yield
+    except DamageError as error:
+        left_out["damaged"] += 1
+        warn(f"{record.label!r} at step {record.step} is left out: {error}")
+
+
+def check_is_real(client: ModuleType) -> None:
+    if client.__name__.startswith("runstore"):
+        raise StateError("a drop-in stands in for the client here: export from another process")
