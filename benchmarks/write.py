@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import random
 import statistics
 import tempfile
@@ -10,8 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
+from common import print_machine, print_table
 
 import runstore
 
@@ -77,16 +76,9 @@ def main() -> None:
 
     medians = {name: statistics.median(times) for name, times in timings.items()}
     bare, lines = list(medians.values())[:2]
-    print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
-    print(f"{'':<36}{'us a step':>10}{'x write(2)':>12}{'x JSON lines':>14}")
-    for name, median in medians.items():
-        print(f"{name:<36}{median:>10.1f}{median / bare:>12.1f}{median / lines:>14.2f}")
-
-    with tempfile.TemporaryDirectory() as folder:
-        log(Path(folder), flat(10, lambda value: float(np.float32(value))))
-        files = [path for path in Path(folder, "runs").rglob("*") if path.is_file()]
-        size = sum(path.stat().st_size for path in files) / (STEPS * 10)
-        print(f"Finished, with random float32 values: {size:.1f} bytes a point, {len(files)} files")
+    print_machine("torch")
+    rows = [(name, median, median / bare, median / lines) for name, median in medians.items()]
+    print_table(["", "µs a step", "÷ `write(2)`", "÷ JSON lines"], rows)
 
 
 if __name__ == "__main__":
