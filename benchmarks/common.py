@@ -24,7 +24,9 @@ def median_ms(work: Callable[[], object], repeats: int = 9) -> float:
 
 def print_machine(*packages: str) -> None:
     versions = "".join(f", {name} {version(name)}" for name in packages)
-    print(f"Python {platform.python_version()}, {os.cpu_count()} {platform.machine()} cores{versions}")
+    print(
+        f"Python {platform.python_version()}, {os.cpu_count()} {platform.machine()} cores{versions}"
+    )
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -65,7 +65,7 @@ def _memory_of(process: psutil.Process) -> int:
 
 
 def pace(rounds: int = 12, steps: int = 400) -> Figures:
-    """Each step is 5 ms of Python, which holds the GIL. Rounds with and without a run take turns."""
+    """Each step is 5 ms of Python, which holds the GIL. Loops with and without a run take turns."""
 
     def work(count: int) -> None:
         total = 0
@@ -113,7 +113,9 @@ def compaction(steps: int = 2_000_000) -> Figures:
             if step % 10_000 == 0:
                 time.sleep(wal.SYNC_INTERVAL / 10)  # segments end at a sync
         run.flush()
-        ran = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, check=True)
+        ran = subprocess.run(
+            [sys.executable, "-c", script, folder], capture_output=True, check=True
+        )
         run.finish()
     seconds, peak = map(float, ran.stdout.split())
     return [
@@ -128,7 +130,7 @@ def size() -> Figures:
             for step, row in enumerate(ROWS):
                 run.log(row, step=step)
         own = list(Path(folder).glob("runs/r/*"))
-        shared = [path for path in Path(folder).glob("blobs/*/*/*")]
+        shared = list(Path(folder).glob("blobs/*/*/*"))
         each = sum(path.stat().st_size for path in own) / len(ROWS) / len(KEYS)
     return [
         ("A finished run of float32 curves, bytes a point", each),

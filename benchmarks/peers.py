@@ -71,7 +71,14 @@ def writing() -> None:
         for name, own in trials.items()
     }
     ours = found["runstore"]
-    header = ["", "µs a step", "runstore ÷ it", "Import and open, ms", "Finish, ms", "Bytes a point"]
+    header = [
+        "",
+        "µs a step",
+        "runstore ÷ it",
+        "Import and open, ms",
+        "Finish, ms",
+        "Bytes a point",
+    ]
     rows = [
         [TRACKERS[n][0], f["step"], ours["step"] / f["step"], f["open"], f["finish"], f["bytes"]]
         for n, f in found.items()
@@ -91,7 +98,10 @@ def filled(name: str) -> Path:
         else:
             keys = stores.keys_of(size.keys)
             runs = [
-                (stores.config_of(n), [dict(zip(keys, r, strict=True)) for r in stores.curves(n, size)])
+                (
+                    stores.config_of(n),
+                    [dict(zip(keys, r, strict=True)) for r in stores.curves(n, size)],
+                )
                 for n in range(size.runs)
             ]
             (folder / "runs.json").write_text(json.dumps(runs))
@@ -108,7 +118,9 @@ def reading() -> None:
     for name, theirs in found.items():
         if sorted(theirs["values"]) != sorted(ours["values"]):
             sys.exit(f"{name} gives other values than runstore")
-    rows = [[TRACKERS[n][0], f["warm"], f["warm"] / ours["warm"], f["first"]] for n, f in found.items()]
+    rows = [
+        [TRACKERS[n][0], f["warm"], f["warm"] / ours["warm"], f["first"]] for n, f in found.items()
+    ]
     print_table(["Best of each run, with its config", "Warm, ms", "÷ runstore", "First, ms"], rows)
 
 

@@ -29,7 +29,10 @@ QUERIES: dict[str, Query] = {
     "`runs()`": (lambda store: store.runs(), None),
     "`best`": (lambda store: store.best(KEY), BEST),
     "`summary` joined with `runs`": (lambda store: store.sql(JOIN), BEST),
-    "One curve, `metrics()`": (lambda store: store.metrics(KEY, "run0"), CURVE.format(LIVE, "run0")),
+    "One curve, `metrics()`": (
+        lambda store: store.metrics(KEY, "run0"),
+        CURVE.format(LIVE, "run0"),
+    ),
     "One curve, SQL": (
         lambda store: store.sql(CURVE.format("metrics", "run0")),
         CURVE.format(LIVE, "run0"),

@@ -1,8 +1,8 @@
 """Each tracker, used the usual way. `peers.py` runs this in the tracker's own environment.
 
-    trackers.py NAME write STEPS     one run, in the working directory
-    trackers.py NAME fill FILE       the runs in a JSON file
-    trackers.py NAME best KEY        each run's highest value and config, the tracker's fastest way
+trackers.py NAME write STEPS     one run, in the working directory
+trackers.py NAME fill FILE       the runs in a JSON file
+trackers.py NAME best KEY        each run's highest value and config, the tracker's fastest way
 """
 
 import json
@@ -210,7 +210,11 @@ def best(name: str, key: str) -> dict[str, Any]:
         start = time.perf_counter()
         found = ask()
         times.append((time.perf_counter() - start) * 1e3)
-    return {"first": times[0], "warm": statistics.median(times[1:]), "values": [v for v, _ in found]}
+    return {
+        "first": times[0],
+        "warm": statistics.median(times[1:]),
+        "values": [v for v, _ in found],
+    }
 
 
 if __name__ == "__main__":

@@ -10,16 +10,26 @@ from numpy.typing import NDArray
 
 def of_numbers(values: Any, kind: pa.DataType) -> pa.Array:
     if kind == pa.bool_():
-        data = np.packbits(values, bitorder="little")
+        data = np.packbits(np.asarray(values, bool), bitorder="little")
     else:
         data = np.ascontiguousarray(values, _dtype(kind))
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(data)])
 
 
-def of_optional(values: Sequence[int | None], kind: pa.DataType) -> pa.Array:
-    present = of_numbers(np.array([value is not None for value in values], bool), pa.bool_())
-    data = of_numbers([value or 0 for value in values], kind)
-    return pa.Array.from_buffers(kind, len(values), [present.buffers()[1], data.buffers()[1]])
+def of_values(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    """Of numbers, texts or lists of texts, any of which may be None."""
+    children = None
+    if pa.types.is_list(kind):
+        ends = np.cumsum([0, *(len(value or ()) for value in values)])
+        data = of_numbers(ends, pa.int32()).buffers()[1:]
+        children = [of_texts([text for value in values for text in value or ()], kind.value_type)]
+    elif kind == pa.string():
+        data = of_texts([value or "" for value in values], kind).buffers()[1:]
+    else:
+        data = of_numbers([0 if value is None else value for value in values], kind).buffers()[1:]
+    present = [value is not None for value in values]
+    valid = None if all(present) else of_numbers(present, pa.bool_()).buffers()[1]
+    return pa.Array.from_buffers(kind, len(values), [valid, *data], children=children)
 
 
 def of_texts(values: Sequence[str], kind: pa.DataType) -> pa.Array:

@@ -4,7 +4,6 @@ The order is parts, then the commit that names them, then the removal of what it
 lock is taken: compactions that race publish the same commit number, and only one can.
 """
 
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -46,6 +45,8 @@ def compact(root: Path, run_id: str) -> int:
             _remove_what_is_archived(snapshot)
             if snapshot.whole:
                 break
+            reader.forget()
+            del snapshot  # before the next is read: together they would take twice the memory
     return moved
 
 
@@ -180,7 +181,3 @@ def _remove_what_is_archived(snapshot: Snapshot) -> None:
     for name in listing.drafts:
         if fs.age_of(folder / name) > GRACE:
             fs.remove(folder / name)
-
-
-if __name__ == "__main__":  # started by a run whose segment is full
-    compact(Path(sys.argv[1]), sys.argv[2])

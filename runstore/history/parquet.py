@@ -77,7 +77,7 @@ def events_table(run_id: str, batches: Sequence[Batch]) -> pa.Table:
     plain = {name: [getattr(e, name) for e in entries] for name in ("rank", "attempt", "seq")}
     plain |= {name: [getattr(head, name) for head in heads] for name in ("time", "type")}
     plain["payload"] = [events.body_to_json(entry.body) for entry in entries]
-    steps = columns.of_optional([head.step for head in heads], pa.int64())
+    steps = columns.of_values([head.step for head in heads], pa.int64())
     return _table(run_id, "events", plain, step=steps)
 
 

@@ -77,6 +77,10 @@ class RunReader:
                     time.sleep(0.001 * tried)
         raise StorageError(f"cannot read {self._folder}: its files keep disappearing")
 
+    def forget(self) -> None:
+        """Let go of what was read."""
+        self._progress = self._snapshot = None
+
     def _read(self, progress: _Progress | None, limit: int | None) -> Snapshot | None:
         listing = self._list()
         if not (listing.segments or listing.commits or listing.parts):
@@ -226,7 +230,7 @@ def _pulses(
 def _check_commit_is_there(listing: Listing, progress: _Progress) -> None:
     """Parts made for a later commit are a compaction's leftovers only if nothing is missing."""
     ahead = [origin for origin in listing.parts.values() if origin.commit > listing.commit]
-    committed = {cursor.log: cursor.segment for cursor in progress.commit.cursors}
+    committed = {cursor.log: cursor.seq for cursor in progress.commit.cursors}
     if ahead and (
         len({*committed, *listing.segments}) < max(origin.logs for origin in ahead)
         or any(firsts[0] > committed.get(log, 0) for log, firsts in listing.segments.items())

@@ -65,7 +65,7 @@ class Records:
     def go_on_from(self, earlier: "Records") -> None:
         """Settle only the batches that `earlier` lacks, if they leave the rest as it was."""
         timelines = self._timelines
-        if not {"pieces", "revisions"} <= vars(earlier).keys() or not all(
+        if "pieces" not in vars(earlier) or not all(
             timelines[rank].is_like(timeline) for rank, timeline in earlier._timelines.items()
         ):
             return
@@ -263,8 +263,8 @@ class Records:
     def _judged(self, rows: Rows) -> Rows:
         live = rows.live.copy()
         for rank, timeline in self._timelines.items():
-            gone = timeline.superseded(self._of_rank(rows, rank), self._newer[rank])
-            live[rows.rank == rank] &= ~gone
+            if (gone := timeline.superseded(self._of_rank(rows, rank), self._newer[rank])).any():
+                live[rows.rank == rank] &= ~gone
         return replace(rows, live=live)
 
 

@@ -43,6 +43,8 @@ class Rows:
         return len(self.key)
 
     def take(self, which: Ints | Mask) -> Rows:
+        if which.dtype == bool and which.all():
+            return self
         return replace(self, **{name: getattr(self, name)[which] for name in _COLUMNS})
 
     def recoded(self, keys: list[str]) -> Ints:
@@ -56,6 +58,8 @@ class Rows:
     def sorted(self) -> Rows:
         """By key, rank and step, and in the order logged where those are equal."""
         by = [self.seq, self.attempt, self.step, self.rank, self.key]
+        if _ascends(by):
+            return self
         # Most runs log in rising steps, and then a stable sort by key is all that is needed.
         quick = self.take(np.argsort(_narrow(self.key, len(self.keys)), kind="stable"))
         if _ascends([quick.seq, quick.attempt, quick.step, quick.rank, quick.key]):
@@ -96,8 +100,11 @@ def _metrics(batch: Batch) -> Rows | None:
     # Row j of a call has the j-th code of its shape.
     shift = (np.cumsum(sizes) - sizes)[shape] - (np.cumsum(counts) - counts)
     key = codes[np.repeat(shift, counts) + np.arange(counts.sum())]
-    step, seq, time = (np.repeat(column, counts) for column in (step, seq, time))
-    return _of_log(batch, keys, key, step, seq, time, np.frombuffer(batch.values, "<f8"))
+    # By key already, which is how most runs will sort, while there are few columns to move.
+    order = np.argsort(_narrow(key, len(keys)), kind="stable")
+    call = np.repeat(np.arange(len(counts), dtype=np.int32), counts)[order]
+    value = np.frombuffer(batch.values, "<f8")[order]
+    return _of_log(batch, keys, key[order], step[call], seq[call], time[call], value)
 
 
 def _values(batch: Batch) -> Rows | None:

@@ -60,6 +60,9 @@ def _of_stream(rows: Rows, stream: int) -> tuple[KeyStats, ...]:
 
 
 def spans(rows: Rows) -> tuple[Span, ...]:
+    if len(rows) and rows.live.all() and not (np.ptp(rows.rank) or np.ptp(rows.attempt)):
+        bounds = (rows.seq.min(), rows.seq.max(), rows.step.min(), rows.step.max())
+        return (Span(*map(int, (rows.rank[0], rows.attempt[0], *bounds))),)
     found = []
     for rank in np.flatnonzero(np.bincount(rows.rank)).tolist():
         of_rank = rows.live & (rows.rank == rank)

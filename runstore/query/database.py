@@ -16,7 +16,7 @@ import polars as pl
 import pyarrow as pa
 
 from runstore.errors import QueryError, UnsupportedError, type_name
-from runstore.history import parquet
+from runstore.history import columns, parquet
 from runstore.query import answers, overview
 from runstore.query.needs import Needs, Runs, either, needs_of
 from runstore.query.sources import Sources
@@ -120,8 +120,8 @@ class Database:
                 selects[name] = union_of(name, found, hand_over)
             else:
                 is_typed = "config" in overview.VIEWS[name][1].names
-                columns = "* replace (config::json as config)" if is_typed else "*"
-                selects[name] = f"select {columns} from {hand_over(name, found)}"
+                typed = "* replace (config::json as config)" if is_typed else "*"
+                selects[name] = f"select {typed} from {hand_over(name, found)}"
         return selects
 
 
@@ -147,13 +147,15 @@ def union_of(name: str, sources: Sources, hand_over: Any) -> str:
             selects.append(f"select * from {_scan([path])} where run_id not in ({_list(left_out)})")
     if revised := sources.revised:
         counts = [len(rows) for rows in revised.values()]
-        superseded = {
-            "part": np.repeat(np.arange(len(revised)), counts),
-            "number": np.concatenate(list(revised.values())),
-        }
+        part, number = (
+            np.repeat(np.arange(len(revised)), counts),
+            np.concatenate([*revised.values()]),
+        )
+        arrays = [columns.of_numbers(values, pa.int64()) for values in (part, number)]
+        superseded = pa.Table.from_arrays(arrays, ["part", "number"])
         selects.append(
             f"select p.* replace (p.live and s.number is null as live) from {_scan(revised)} p "
-            f"left join {hand_over(f'superseded_{name}', pa.table(superseded))} s "
+            f"left join {hand_over(f'superseded_{name}', superseded)} s "
             "on s.part = p.file_index and s.number = p.file_row_number"
         )
     return " union all ".join(selects)

@@ -6,8 +6,11 @@ from functools import lru_cache
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from runstore.errors import InvalidError, suggestion, warn
+from runstore.history import columns
 from runstore.query.database import Database
 from runstore.query.overview import text_of
 from runstore.values.config import leaves
@@ -15,22 +18,24 @@ from runstore.values.config_files import EXPONENT
 
 
 def runs(database: Database) -> pl.DataFrame:
-    return _with_config(database.sql("from runs order by started_at, run_id"))
+    table = database.survey.gather({"runs": None})["runs"]
+    order = pc.sort_indices(table, [("started_at", "ascending"), ("run_id", "ascending")])
+    return _with_config(table.drop_columns("config"), table["config"], order)
 
 
 def best(database: Database, key: str, mode: str) -> pl.DataFrame:
+    """Not in SQL: this is the query that is asked most, and planning would be most of its time."""
     if mode not in ("max", "min"):
         raise InvalidError(f"mode must be 'max' or 'min', not {mode!r}")
-    query = f"""
-        select run_id, s.{mode} as value, s.{mode}_step as step, r.config
-        from summary s join runs r using (run_id)
-        where s.key = ?
-        order by value {"desc" if mode == "max" else "asc"} nulls last, run_id
-    """
-    frame = database.sql(query, [key])
-    if frame.is_empty():
+    found = database.survey.gather({"runs": None, "summary": None})
+    summary, every = found["summary"].select(["run_id", mode, f"{mode}_step"]), found["runs"]
+    logged = pc.is_in(found["summary"]["key"], columns.of_texts([key], pa.string()))
+    table = summary.filter(logged).rename_columns(["run_id", "value", "step"])
+    if not len(table):
         _warn_if_misspelt(database, [key])
-    return _with_config(frame)
+    configs = every["config"].take(pc.index_in(table["run_id"], every["run_id"]))
+    by_value = "value", "descending" if mode == "max" else "ascending"
+    return _with_config(table, configs, pc.sort_indices(table, [by_value, ("run_id", "ascending")]))
 
 
 def metrics(
@@ -79,38 +84,42 @@ def _pivot(long: pl.DataFrame, keys: list[str] | None) -> pl.DataFrame:
     numbers = {key: str(number) for number, key in enumerate(wanted)}
     numbered = long.with_columns(pl.col("key").replace_strict(numbers, return_dtype=pl.String))
     wide = numbered.pivot("key", index=index, values="value").sort(index)
-    columns = {name: wide[name] for name in index}
+    named = {name: wide[name] for name in index}
     for key, number in numbers.items():
         nulls = number not in wide.columns
         column = pl.Series([None] * len(wide), dtype=pl.Float64) if nulls else wide[number]
-        columns[_free_name(key, "metric.", columns, wanted)] = column
-    return pl.DataFrame(columns)
+        named[_free_name(key, "metric.", named, wanted)] = column
+    return pl.DataFrame(named)
 
 
-def _with_config(frame: pl.DataFrame) -> pl.DataFrame:
-    """Replace the JSON column with one typed column for each entry."""
-    configs = frame["config"]
-    distinct = configs.unique(maintain_order=True)
-    columns = frame.drop("config").to_dict()
-    if entries := _entries("\n".join(distinct)):
-        rows = configs.replace_strict(distinct, range(len(distinct)), return_dtype=pl.UInt32)
-        names = {name for name, _ in entries}
-        for name, column in entries:
-            columns[_free_name(name, "config.", columns, names)] = column.gather(rows)
-    return pl.DataFrame(columns)
+def _with_config(table: pa.Table, configs: pa.ChunkedArray, order: pa.Array) -> pl.DataFrame:
+    """The rows in that order, with a typed column for each entry of their configs."""
+    frame = pl.DataFrame(table.take(order))
+    coded = pc.dictionary_encode(configs).combine_chunks()
+    names, entries = _entries(tuple(coded.dictionary.to_pylist()))
+    if not names:
+        return frame
+    entries, taken = (
+        entries[columns.as_numpy(coded.indices.take(order))],
+        dict.fromkeys(table.column_names),
+    )
+    for name in names:
+        taken[_free_name(name, "config.", taken, names)] = None
+    entries.columns = list(taken)[frame.width :]
+    return frame.hstack(entries)
 
 
 @lru_cache(8)
-def _entries(lines: str) -> list[tuple[str, pl.Series]]:
-    """Each entry's name and its values, of configs that are a line of JSON each."""
-    configs = json.loads("[" + lines.replace("\n", ",") + "]")
+def _entries(configs: tuple[str, ...]) -> tuple[list[str], pl.DataFrame]:
+    """The name of each entry, and a column of its values."""
     values: dict[tuple[str, int], list[Any]] = {}
     for row, config in enumerate(configs):
-        for key, value in _numbered(leaves(config)):
+        for key, value in _numbered(leaves(json.loads(config))):
             if key not in values:
                 values[key] = [None] * len(configs)
             values[key][row] = value
-    return [(name, _typed(column)) for (name, _), column in values.items()]
+    typed = {str(number): _typed(column) for number, column in enumerate(values.values())}
+    return [name for name, _ in values], pl.DataFrame(typed)
 
 
 def _numbered(entries: Iterable[tuple[str, Any]]) -> Iterable[tuple[tuple[str, int], Any]]:

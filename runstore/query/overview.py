@@ -10,6 +10,7 @@ import pyarrow as pa
 from msgspec.structs import asdict
 
 from runstore import events
+from runstore.history import columns
 from runstore.history.checkpoints import Catalog, assembled
 from runstore.history.journal import Attempt
 from runstore.history.snapshot import Snapshot
@@ -123,8 +124,8 @@ def _files(run: Snapshot) -> Iterator[Row]:
         yield run.run_id, path, saved.bytes, saved.time, log.rank, log.attempt
 
 
-def _schema(**columns: pa.DataType) -> pa.Schema:
-    return pa.schema({"run_id": _TEXT, **columns})
+def _schema(**types: pa.DataType) -> pa.Schema:
+    return pa.schema({"run_id": _TEXT, **types})
 
 
 # fmt: off
@@ -169,5 +170,6 @@ def tables_of(run: Snapshot) -> dict[str, pa.Table]:
 def table_of(name: str, rows: list[Row]) -> pa.Table:
     schema = VIEWS[name][1]
     if not rows:
-        return schema.empty_table()
-    return pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema)
+        return pa.Table.from_batches([], schema)
+    arrays = map(columns.of_values, zip(*rows, strict=True), schema.types)
+    return pa.Table.from_arrays(list(arrays), schema=schema)

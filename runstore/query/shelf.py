@@ -5,6 +5,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from runstore.history import columns
 from runstore.query import index, overview
 from runstore.query.index import Idle
 
@@ -33,13 +34,13 @@ class Shelf:
 
     def tables(self) -> dict[str, pa.Table]:
         if self._added or self._dropped:
-            dropped, tables = pa.array(sorted(self._dropped), pa.string()), {}
+            dropped, tables = columns.of_texts(sorted(self._dropped), pa.string()), {}
             for name, table in self._tables.items():
                 if self._dropped:
                     table = table.filter(pc.invert(pc.is_in(table["run_id"], dropped)))
                 if added := [own[name] for own in self._added.values() if name in own]:
                     table = pa.concat_tables([table, *added]).sort_by("run_id")
-                tables[name] = table.combine_chunks()
+                tables[name] = table.combine_chunks() if len(table) else overview.table_of(name, [])
             self._tables, self._added, self._dropped = tables, {}, set()
         return self._tables
 

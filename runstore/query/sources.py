@@ -32,6 +32,6 @@ class Sources:
             gone = pl.col("index").cast(pl.Int64).is_in(pl.Series(numbers).implode())
             judged = of([path]).with_row_index().with_columns(pl.col("live") & ~gone)
             pieces.append(judged.drop("index"))
-        for table in self.fresh or [parquet.SCHEMAS[self.table].empty_table()]:
+        for table in self.fresh or [pa.Table.from_batches([], parquet.SCHEMAS[self.table])]:
             pieces.append(pl.DataFrame(table).lazy().cast({pl.Categorical: pl.String}))
         return pl.concat(pieces)

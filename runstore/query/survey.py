@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -74,8 +75,8 @@ class Survey:
                     self._problems.clear()
                     self.snapshot(run_id)  # which says why
 
-    def gather(self, wanted: Mapping[str, Runs]) -> dict[str, pa.Table | Sources]:
-        """Small views and Parquet tables, all as of one look at each run.
+    def gather(self, wanted: Mapping[str, Runs]) -> dict[str, Any]:
+        """Small views as Arrow tables, and Parquet tables as `Sources`, all as of one look.
 
         A small view may have rows of other runs than those wanted, and these may be out of date.
         A run that cannot be read is left out, with a warning.
@@ -89,7 +90,7 @@ class Survey:
             if self._shelf.unsaved >= MIN_INDEXED and every is None:
                 with suppress(OSError):  # a reader needs no write access
                     self._shelf.save()
-            found: dict[str, pa.Table | Sources] = {}
+            found: dict[str, Any] = {}
             for table in parquet.SCHEMAS:
                 if table in wanted:
                     found[table] = self._sources(table, wanted[table])

@@ -31,10 +31,10 @@ class Compactor:
             self._process.wait()
         try:
             if threading.main_thread().is_alive():
-                from runstore.history.compaction import compact
+                from runstore.history.upkeep import tidy
 
-                compact(self._root, self._run_id)
-            # Python is exiting, and some of what PyArrow imports, such as pandas, no longer loads.
+                tidy(self._root, self._run_id)
+            # Python is exiting, and some of what PyArrow imports no longer loads.
             elif self._spawn().wait():
                 warn("the run is saved in its log, but was not compacted: try `runstore compact`")
         except (OSError, ImportError) as error:
@@ -47,7 +47,7 @@ class Compactor:
         path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package]))
         arguments = [os.fspath(self._root), self._run_id]
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "runstore.history.compaction", *arguments],
+            [sys.executable, "-P", "-m", "runstore.history.upkeep", *arguments],
             env={**os.environ, "PYTHONPATH": path},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
