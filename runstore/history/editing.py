@@ -1,4 +1,4 @@
-"""Changing the labels of a run from outside it: an attached attempt that is written whole."""
+"""Adding an event, such as new labels, from outside a run: an attached attempt, written whole."""
 
 import os
 from pathlib import Path
@@ -29,14 +29,14 @@ def labels_of(name: object, group: object, notes: object, tags: object) -> Descr
     )
 
 
-def edit(root: Path, run_id: str, labels: Described) -> None:
+def edit(root: Path, run_id: str, event: Event, generation: int | None = None) -> None:
     check_writable(root)
-    reader, now = RunReader(root, run_id, steering_only=True), labels.time
+    reader, now = RunReader(root, run_id, generation, steering_only=True), event.time
     while run := reader.read():
         log = Log(0, max((a.log.attempt for a in run.journal.of_rank(0)), default=0) + 1)
         token, project = os.urandom(8).hex(), run.journal.project
         started = Started(now, run_id, project, token, this_process(), attached=True)
-        whole: list[Event] = [started, labels, Ended(now, "finished", 0)]
+        whole: list[Event] = [started, event, Ended(now, "finished", 0)]
         salt, path = run.files.salt(log), run.files.segment(log, 0)
         data = [frames.frame_twice(salt, seq, events.encode(e)) for seq, e in enumerate(whole)]
         with storage_errors(f"write {path}"):

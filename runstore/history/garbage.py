@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from runstore.errors import StorageError, storage_errors, warn
+from runstore.errors import DamageError, StorageError, storage_errors, warn
 from runstore.history import deletion
 from runstore.history.compaction import GRACE
 from runstore.history.fate import Generations
@@ -28,8 +28,11 @@ def collect(root: Path, dry_run: bool) -> Collected:
     runs, sizes, doomed = [], [], set[tuple[str, int]]()
     with storage_errors(f"collect the garbage of {root}"):
         for run_id in layout.run_ids(root):
-            if dry_run:
+            try:
                 found = Generations.of(layout.run_folder(root, run_id))
+            except DamageError:  # which the sweep reports
+                continue
+            if dry_run:
                 generations = deletion.purgeable(root, found)
                 doomed.update((run_id, generation) for generation in generations)
                 own = deletion.sizes_of(found, generations)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runstore import events
-from runstore.errors import DamageError
+from runstore.errors import DamageError, decoding
 from runstore.history.fate import Generations
 from runstore.history.liveness import Pulse
 from runstore.history.reader import RunReader
@@ -38,7 +38,10 @@ class References:
     def among(self, digests: set[str]) -> set[str]:
         """Raises if some run cannot be read, since it might need any of them."""
         self._earlier, self._manifests = self._manifests, {}
-        marks = [self._of_run(run_id) for run_id in layout.run_ids(self._blobs.root)]
+        marks = []
+        for run_id in layout.run_ids(self._blobs.root):
+            with decoding(f"run {run_id!r}"):
+                marks.append(self._of_run(run_id))
         ordered = list(digests)
         found = np.isin(_marks(ordered), _joined(marks))
         return {digest for digest, needed in zip(ordered, found, strict=True) if needed}

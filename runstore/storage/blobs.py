@@ -8,7 +8,7 @@ from pathlib import Path
 from struct import Struct
 
 from runstore.errors import DamageError, storage_errors
-from runstore.storage import fs, layout
+from runstore.storage import fs, layout, regular
 
 CHUNK_BYTES = 16 << 20  # what larger contents are cut into
 MAX_BLOB = 1 << 30
@@ -16,6 +16,7 @@ MAX_BLOB = 1 << 30
 _HEADER = Struct("<3sBQ")  # magic, codec, length of the content
 _MAGIC = b"RSB"
 _RAW, _ZSTD, _PLANES = 0, 1, 2
+_SLACK = 64  # bytes by which a file may be longer than its content
 _LOOKS = 5  # for a blob that collectors are moving to the trash and back
 
 # By a store's folder: where this process gets the files of blobs that are not there.
@@ -38,11 +39,11 @@ class Blobs:
     def path(self, digest: str) -> Path:
         return layout.blob(self.root, self.area, digest)
 
-    def get(self, digest: str, into: memoryview | None = None) -> memoryview:
+    def get(self, digest: str, into: memoryview | None = None, limit: int = MAX_BLOB) -> memoryview:
         """The content, checked against its digest. It goes `into` a buffer of its exact size."""
-        data = content_of(self.stored(digest), digest, into)
+        data = content_of(self.stored(digest), digest, into, limit)
         if data is None and (stored := self._fetched(digest)):
-            data = content_of(stored, digest, into)
+            data = content_of(stored, digest, into, limit)
         if data is None:
             raise DamageError(
                 f"{self.path(digest)} is damaged: its content does not match its hash"
@@ -54,7 +55,7 @@ class Blobs:
         with storage_errors(f"read {self.path(digest)}"):
             for path in self._places(digest):
                 with suppress(FileNotFoundError):
-                    return path.read_bytes()
+                    return regular.read(path, MAX_BLOB + _SLACK)
         if (stored := self._fetched(digest)) is None:
             raise DamageError(f"{self.path(digest)} is missing")
         return stored
@@ -96,19 +97,23 @@ def encode(data: fs.Bytes, compress: bool, width: int | None) -> Iterator[fs.Byt
     yield payload
 
 
-def content_of(stored: bytes, digest: str, into: memoryview | None = None) -> memoryview | None:
+def content_of(
+    stored: bytes, digest: str, into: memoryview | None = None, limit: int = MAX_BLOB
+) -> memoryview | None:
     """The content of a blob's file, or None unless it has that digest."""
-    content = decode(stored, into)
+    content = decode(stored, into, limit)
     return content if content is not None and digest_of(content) == digest else None
 
 
-def decode(stored: bytes, into: memoryview | None = None) -> memoryview | None:
+def decode(
+    stored: bytes, into: memoryview | None = None, limit: int = MAX_BLOB
+) -> memoryview | None:
     """The content of a blob's file, unchecked, or None if it has not the form of one."""
     if len(stored) < _HEADER.size:
         return None
     magic, codec, length = _HEADER.unpack_from(stored)
     payload = memoryview(stored)[_HEADER.size :]
-    if magic != _MAGIC or length > MAX_BLOB:
+    if magic != _MAGIC or length > limit:
         return None
     if codec == _RAW:
         return payload if len(payload) == length else None

@@ -7,6 +7,7 @@ from zlib import crc32
 # 0xFF never occurs in UTF-8, so logged text cannot pass for a frame.
 MAGIC = b"\xffRS\x01"
 MAX_BODY = 64 << 20
+MAX_SEQ = 10**18 - 1
 
 _FRONT = Struct("<4sI")  # magic, and the CRC-32 of all that follows
 _CHECKED = Struct("<IQ")  # length of the body, sequence number
@@ -16,6 +17,7 @@ _pack_front, _pack_checked, _unpack = _FRONT.pack, _CHECKED.pack, _HEADER.unpack
 
 _SPACER = bytes(4096)
 _SECTOR = 512
+_RESCANS = 64  # how many times a segment's size may be summed for frames that then fail
 
 
 def frame(salt: int, seq: int, body: bytes) -> bytes:
@@ -33,14 +35,19 @@ def frame_twice(salt: int, seq: int, body: bytes) -> bytes:
 def scan(salt: int, data: bytes, start: int = 0) -> Iterator[tuple[int, int, int, bytes]]:
     """Yield (start, end, seq, body) of each sound frame, passing over anything between them."""
     size, front = len(data), _FRONT.size
+    patience = _RESCANS * size
     while 0 <= start <= size - HEADER_SIZE:
         magic, checksum, length, seq = _unpack(data, start)
         end = start + HEADER_SIZE + length
-        if magic == MAGIC and end <= size and crc32(data[start + front : end], salt) == checksum:
-            yield start, end, seq, data[start + HEADER_SIZE : end]
-            start = end
-        else:
-            start = data.find(MAGIC, start + 1)
+        if magic == MAGIC and end <= size and seq <= MAX_SEQ:
+            if crc32(data[start + front : end], salt) == checksum:
+                yield start, end, seq, data[start + HEADER_SIZE : end]
+                start = end
+                continue
+            # Forged headers that each claim the rest of the file would take quadratic time.
+            if (patience := patience - length) < 0:
+                return
+        start = data.find(MAGIC, start + 1)
 
 
 def is_spacer(gap: bytes) -> bool:

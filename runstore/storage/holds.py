@@ -11,7 +11,7 @@ from pathlib import Path
 
 from runstore.errors import DamageError, InvalidError, storage_errors
 from runstore.storage import blobs as codec
-from runstore.storage import fs, host, layout
+from runstore.storage import fs, host, layout, regular
 from runstore.storage.blobs import MAX_BLOB, Blobs, digest_of
 
 
@@ -104,7 +104,7 @@ class Hold:
 def pinned_in(pin: Path) -> list[str]:
     """A digest that is cut short is of a blob that its writer has not looked for yet."""
     try:
-        return [word for word in pin.read_text("latin-1").split() if layout.is_digest(word)]
+        return list(filter(layout.is_digest, regular.read(pin).decode("latin-1").split()))
     except FileNotFoundError:
         return []
 
@@ -113,7 +113,7 @@ def _is_in_place(path: Path, digest: str) -> bool:
     # Existing is not enough: a new checkpoint must not inherit a damaged chunk.
     try:
         host.refresh(path.parent)
-        return _is_sound(path.read_bytes(), digest)
+        return _is_sound(regular.read(path), digest)
     except OSError:
         return False
 

@@ -11,6 +11,7 @@ from zlib import crc32
 from runstore.errors import InvalidError, UnsupportedError, type_name
 
 MAX_ID = 128
+MAX_FOLDERS = 200  # in the name of a stored file
 
 MARKER = "runstore.json"
 GITIGNORE = ".gitignore"
@@ -23,11 +24,15 @@ TOP_LEVEL = (MARKER, GITIGNORE, RUNS, BLOBS, INDEX)
 Area = Literal["state", "values"]
 AREAS: tuple[Area, ...] = get_args(Area)
 
+# Only as we write them: a name is made again from its numbers, which must fit their columns.
+_NUMBER, _SMALL = "(0|[1-9][0-9]{0,17})", "(0|[1-9][0-9]{0,6})"
+_LOG = f"g{_NUMBER}-r{_SMALL}-a{_SMALL}"
+
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _TRASHED = re.compile(r"([0-9a-f]{64})-[0-9a-f]{16}")
 _PACK = re.compile(r"([0-9a-f]{64})\.pack")
-_FATE = re.compile(r"f(\d+)\.fate")
-_PIN = re.compile(r"g(\d+)-r(\d+)-a(\d+)-[0-9a-f]{16}\.(state|values)\.pin")
+_FATE = re.compile(rf"f{_NUMBER}\.fate")
+_PIN = re.compile(rf"{_LOG}-[0-9a-f]{{16}}\.(state|values)\.pin")
 _COPY_PIN = re.compile(r"copy-[0-9a-f]{16}\.(state|values)\.pin")
 _ARRIVING = re.compile(r"g(\d+)-c(\d+)\.arriving")
 _UNFREED = re.compile(r"g\d+-([0-9a-f]{64})\.unfreed")
@@ -35,8 +40,8 @@ _OMITTED = re.compile(r"g\d+-(state|values)\.omitted")
 _OF_GENERATION = re.compile(r"g(\d+)-.*")
 _ID = re.compile(r"[A-Za-z0-9._-]+")
 _DRAFT = re.compile(r"\.draft-[0-9a-f]{16}")
-_SEGMENT = re.compile(r"g(\d+)-r(\d+)-a(\d+)-s(\d+)\.wal")
-_COMMIT = re.compile(r"g(\d+)-c(\d+)\.commit")
+_SEGMENT = re.compile(rf"{_LOG}-s{_NUMBER}\.wal")
+_COMMIT = re.compile(rf"g{_NUMBER}-c{_NUMBER}\.commit")
 _PART = re.compile(r"g(\d+)-c(\d+)-n(\d+)-[0-9a-f]{8}\.[a-z]+\.parquet")
 PART_PATTERN = rf"^{_PART.pattern}$"
 
@@ -147,6 +152,8 @@ def inside(folder: Path, name: str) -> Path:
     as_on_windows = PureWindowsPath(name)
     if "\0" in name or as_on_windows.root or ".." in as_on_windows.parts or path == folder:
         raise InvalidError(f"the name {name!r} is no path inside {folder}")
+    if len(as_on_windows.parts) > MAX_FOLDERS:
+        raise InvalidError(f"the name {name[:100]!r} is over {MAX_FOLDERS} folders deep")
     if not Path(os.path.realpath(path.parent)).is_relative_to(os.path.realpath(folder)):
         raise InvalidError(f"the name {name!r} leads out of {folder}, through a link")
     return path

@@ -16,10 +16,12 @@ from runstore.errors import (
     storage_errors,
     type_name,
 )
-from runstore.storage import fs, layout
+from runstore.storage import fs, layout, regular
 
 FORMAT = 1
 DEFAULT = "runstore-data"
+
+_MAX_MARKER = 1 << 16  # bytes
 
 StorePath = str | os.PathLike[str] | None
 
@@ -95,8 +97,10 @@ def marker() -> bytes:
 def check_marker(content: bytes, root: Path | str) -> None:
     try:
         found = msgspec.json.decode(content, type=_Marker).format
-    except msgspec.DecodeError as error:
-        raise DamageError(f"{root}/{layout.MARKER} is damaged: {error}") from None
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise DamageError(
+            f"{root}/{layout.MARKER} is damaged ({error}): see `runstore verify`"
+        ) from None
     if found != FORMAT:
         raise StorageError(
             f"the store at {root} has format {found}, and this version of runstore reads "
@@ -111,7 +115,7 @@ def _strangers(root: Path) -> list[str]:
 def _is_store(root: Path) -> bool:
     path = root / layout.MARKER
     try:
-        content = path.read_bytes()
+        content = regular.read(path, _MAX_MARKER)
     except (FileNotFoundError, NotADirectoryError):
         return False
     if not content:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from runstore.errors import DamageError, MismatchError, type_name
+from runstore.errors import DamageError, MismatchError, decoding, type_name
 from runstore.storage.blobs import Blobs
 from runstore.values import atoms, nodes, packing, shards, tensors
 from runstore.values.nodes import (
@@ -39,7 +39,7 @@ class Manifest:
     """The stored trees of one save, each read on demand."""
 
     def __init__(self, blobs: Blobs, digest: str) -> None:
-        self._blobs = blobs
+        self._blobs, self._digest = blobs, digest
         self._trees = _read(blobs, digest, Document).trees
 
     @property
@@ -59,24 +59,22 @@ class Manifest:
         an object there to take it. A shard becomes a DTensor on one of `meshes`, or else is
         joined with those of its `peers` into a whole tensor.
         """
-        tree = self._trees[name]
-        wanted = [node for node in nodes.walk(tree) if isinstance(node, Array)]
-        arrays = dict(zip(map(id, wanted), packing.unpack(self._blobs, wanted), strict=True))
 
         def of_peers() -> Iterable[Shard]:
             every = (n for peer in peers() for n in nodes.walk(peer._trees.get(name)))
             return (node for node in every if isinstance(node, Shard))
 
-        builder = _Builder(
-            None if like is None else name, arrays, shards.Joiner(self._blobs, meshes, of_peers)
-        )
-        return builder.decode(tree, like)
+        with decoding(f"{name!r} in {self._blobs.path(self._digest)}"):
+            tree, joiner = self._trees[name], shards.Joiner(self._blobs, meshes, of_peers)
+            wanted = [node for node in nodes.walk(tree) if isinstance(node, Array)]
+            arrays = dict(zip(map(id, wanted), packing.unpack(self._blobs, wanted), strict=True))
+            return _Builder(None if like is None else name, arrays, joiner).decode(tree, like)
 
 
 def _read(blobs: Blobs, digest: str, kind: type[_Read]) -> _Read:
     try:
-        return msgspec.msgpack.decode(blobs.get(digest), type=kind)
-    except (msgspec.DecodeError, RecursionError) as error:
+        return msgspec.msgpack.decode(blobs.get(digest, limit=packing.MAX_MANIFEST), type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise DamageError(f"{blobs.path(digest)} is not a manifest: {error}") from None
 
 

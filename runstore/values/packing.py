@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from runstore.errors import DamageError
+from runstore.errors import DamageError, InvalidError, StorageError
 from runstore.storage import workers
 from runstore.storage.blobs import CHUNK_BYTES, Blobs, digest_of
 from runstore.storage.holds import Hold
@@ -21,6 +21,8 @@ from runstore.values.tensors import RawBytes
 from runstore.values.tree import Encoded
 
 SMALL_BYTES = 1 << 20
+MAX_MANIFEST = 256 << 20  # bytes of a state that are not in arrays
+MAX_CHUNK = 2 * CHUNK_BYTES  # a pack is closed once it has passed the size of a chunk
 
 
 class Stored(NamedTuple):
@@ -89,6 +91,11 @@ class Packer:
         workers.each(store, chunks, alone=size < SMALL_BYTES)
         used = sorted({extent.blob for node, _ in arrays for extent in node.extents})
         manifest = msgspec.msgpack.encode(Document(used, {n: t.root for n, t in trees.items()}))
+        if len(manifest) > MAX_MANIFEST:
+            raise InvalidError(
+                f"the state has {len(manifest)} bytes outside arrays, over the limit of "
+                f"{MAX_MANIFEST}: keep long lists and texts in arrays"
+            )
         digest = hold.put(manifest, compress=True)
         self._small = {found for digests in small.values() for found in digests}
         contents = {name: small[name] + _large_blobs(tree) for name, tree in trees.items()}
@@ -121,6 +128,10 @@ class Packer:
 
 def unpack(blobs: Blobs, nodes: Sequence[Array]) -> list[Any]:
     """New arrays with the stored bytes, every blob checked, for `tensors.complete`."""
+    extents = [extent for node in nodes for extent in node.extents]
+    if any(not 0 <= e.offset <= e.offset + e.length <= MAX_CHUNK for e in extents):
+        raise DamageError("a manifest names bytes that no blob of an array has")
+    _check_room_for(sum(extent.length for extent in extents))
     arrays, wanted = [], dict[str, list[tuple[int, memoryview]]]()
     for node in nodes:
         array, raw = tensors.allocate(node.form, sum(extent.length for extent in node.extents))
@@ -133,7 +144,7 @@ def unpack(blobs: Blobs, nodes: Sequence[Array]) -> list[Any]:
 
     def fill(digest: str) -> None:
         offset, first = wanted[digest][0]
-        content = blobs.get(digest, into=None if offset else first)
+        content = blobs.get(digest, into=None if offset else first, limit=MAX_CHUNK)
         for offset, out in wanted[digest]:
             piece = np.frombuffer(content, np.uint8)[offset : offset + len(out)]
             if len(piece) != len(out):
@@ -143,6 +154,15 @@ def unpack(blobs: Blobs, nodes: Sequence[Array]) -> list[Any]:
 
     workers.each(fill, wanted, alone=len(wanted) < 2)
     return arrays
+
+
+def _check_room_for(size: int) -> None:
+    """One small blob may stand for any number of bytes, as it does in a large array of zeros."""
+    if size > MAX_MANIFEST:
+        import psutil
+
+        if size > (memory := psutil.virtual_memory().total + psutil.swap_memory().total):
+            raise StorageError(f"it takes {size} bytes to load, and this machine has {memory}")
 
 
 def _large_blobs(tree: Encoded) -> list[str]:
