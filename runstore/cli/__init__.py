@@ -1,22 +1,53 @@
 """The `runstore` command. Each subcommand parses, calls the library and prints."""
 
+import io
 import os
+import re
 import sys
 import warnings
+from typing import NoReturn
 
 from runstore.errors import Error
 
 
 def main() -> None:
+    import typer
+
     from runstore.cli.commands import app
     from runstore.cli.tables import inert
 
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {inert(str(message))}\n"
+    warnings.formatwarning = lambda message, *_, **__: (
+        f"warning: {inert(str(message).removeprefix('runstore: '))}\n"
+    )
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # a locale that is not UTF-8 must not end in a crash
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="runstore")
+        code = app(prog_name="runstore", standalone_mode=False)
+        sys.stdout.flush()
     except Error as error:
-        lines = map(inert, str(error).splitlines())
-        sys.exit("runstore: " + "\n".join(lines))
+        _fail(str(error), 1)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+    except OSError as error:  # as when the output goes to a full disk
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _fail(str(error), 1)
+    except typer.Abort:
+        _fail("aborted", 1)
+    except typer.TyperException as error:
+        if type(error).__name__ == "NoArgsIsHelpError":
+            print(error.format_message(), file=sys.stderr)
+            sys.exit(error.exit_code)
+        _fail(error.format_message(), error.exit_code)
+    sys.exit(code)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    from runstore.cli.tables import inert
+
+    # DuckDB quotes the query under its message, with a caret that needs a line of its own.
+    lines = re.sub(r"\n+LINE \d+:.*\n *\^+", "", message).split("\n")
+    print("runstore:", inert(" ".join(filter(None, map(str.strip, lines)))), file=sys.stderr)
+    sys.exit(code)

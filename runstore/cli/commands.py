@@ -6,14 +6,13 @@ from typing import Annotated
 import typer
 
 import runstore
-from runstore.cli import checkpoints, exports
+from runstore.cli import checkpoints, disk, exports, labels, listing, watching
 from runstore.cli.options import FolderArgument, FormatOption, RunArgument, StoreOption
 from runstore.cli.tables import Format, print_table
 
 app = typer.Typer(
     help="Look at recorded machine-learning runs.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -35,18 +34,11 @@ def _options(
     pass
 
 
-@app.command()
-def ls(store: StoreOption = None, form: FormatOption = Format.table) -> None:
-    """List the runs. csv and json have every column, and the config."""
-    opened = runstore.open(store)
-    if form is not Format.table:
-        print_table(opened.runs(), form)
-        return
-    query = """
-        select run_id, project, name, status, step, attempts, started_at
-        from runs order by started_at, run_id
-    """
-    print_table(opened.sql(query), form)
+app.command()(listing.ls)
+app.command()(listing.best)
+app.command()(listing.diff)
+app.command()(watching.plot)
+app.command()(watching.tail)
 
 
 @app.command()
@@ -74,27 +66,13 @@ def sql(
 @app.command()
 def compact(store: StoreOption = None) -> None:
     """Move every run's log into Parquet. Safe while runs are being written."""
-    moved = runstore.open(store).compact()
+    moved = runstore.open(store).compact(progress=True)
     print(f"Compacted {moved:,} event{'' if moved == 1 else 's'}.")
 
 
-@app.command()
-def edit(
-    run: RunArgument,
-    name: Annotated[str | None, typer.Option(help="The new name.")] = None,
-    tag: Annotated[list[str] | None, typer.Option(help="Adds a tag. Repeatable.")] = None,
-    untag: Annotated[list[str] | None, typer.Option(help="Removes a tag. Repeatable.")] = None,
-    group: Annotated[str | None, typer.Option(help="The new group.")] = None,
-    notes: Annotated[str | None, typer.Option(help="The new notes.")] = None,
-    store: StoreOption = None,
-) -> None:
-    """Change a run's name, tags, group or notes."""
-    if all(given is None for given in (name, tag, untag, group, notes)):
-        raise typer.BadParameter("give --name, --tag, --untag, --group or --notes")
-    stored, tags = runstore.open(store).run(run), None
-    if tag or untag:
-        tags = [each for each in (*stored.tags, *(tag or ())) if each not in (untag or ())]
-    stored.edit(name=name, tags=tags, group=group, notes=notes)
+app.command()(labels.rename)
+app.command()(labels.tag)
+app.command()(labels.edit)
 
 
 app.command()(exports.export)
@@ -114,11 +92,8 @@ def source(
     print(f"Wrote the source of run {run} to {folder}.")
 
 
-@app.command()
-def delete(run: RunArgument, store: StoreOption = None) -> None:
-    """Delete a run. Until gc, undelete brings it back."""
-    runstore.open(store).delete(run)
-    print(f"Deleted run {run}. Until gc frees its disk, undelete brings it back.")
+app.command()(disk.du)
+app.command()(disk.rm)
 
 
 @app.command()

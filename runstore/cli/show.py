@@ -40,7 +40,7 @@ def print_run(store: Store, run_id: str, form: Format) -> None:
     else:
         for field, value in run.row(0, named=True).items():
             if value not in (None, []):
-                print(f"{field:<11}{cell(value)}")
+                print(f"{field:<13}{cell(value)}")
         for name, section in sections.items():
             if len(section):
                 print(f"\n{name.capitalize()}")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import csv
 import enum
 import json
 import math
+import re
 import sys
+from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from runstore.errors import QueryError
@@ -19,6 +21,12 @@ if TYPE_CHECKING:
 _MAX_CELL = 80  # characters, on a terminal
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
 _CONTROLS |= {ord("\n"): "\\n", ord("\t"): "\\t"}
+_DIRECTIONS = (*range(0x202A, 0x202F), *range(0x2066, 0x206A))  # they reorder the rest of a line
+_CONTROLS |= {code: f"\\u{code:04x}" for code in _DIRECTIONS}
+_JSON_CONTROLS = {code: f"\\u{code:04x}" for code in _CONTROLS if code >= 0x20}
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # some spreadsheets split at a semicolon or a tab
 
 
 class Format(enum.StrEnum):
@@ -27,16 +35,17 @@ class Format(enum.StrEnum):
     json = "json"
 
 
-def print_table(frame: pl.DataFrame, form: Format) -> None:
+def print_table(
+    frame: pl.DataFrame, form: Format, numbers: Callable[[Any], str] | None = None
+) -> None:
+    """`numbers` spells those of a table in some unit."""
     _check_dates(frame)
     if form is Format.json:
         print_json(json_rows(frame))
     elif form is Format.csv:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(frame.columns)
-        writer.writerows([_csv_cell(value) for value in row] for row in frame.iter_rows())
+        _print_csv(frame)
     elif frame.width:
-        _print_aligned(frame)
+        _print_aligned(frame, numbers or cell)
 
 
 def json_rows(frame: pl.DataFrame) -> list[dict[str, Any]]:
@@ -44,7 +53,7 @@ def json_rows(frame: pl.DataFrame) -> list[dict[str, Any]]:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(_plain(value), ensure_ascii=False, indent=2))
+    print(json.dumps(_plain(value), ensure_ascii=False, indent=2).translate(_JSON_CONTROLS))
 
 
 def inert(text: str) -> str:
@@ -59,7 +68,7 @@ def cell(value: object) -> str:
         return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.6g}"
     if isinstance(value, datetime):
         return value.strftime("%Y-%m-%d %H:%M:%S %Z").strip()
-    return inert(str(value if isinstance(value, timedelta) else _csv_cell(value)))
+    return inert(str(value if isinstance(value, timedelta) else _flat(value)))
 
 
 def _check_dates(frame: pl.DataFrame) -> None:
@@ -73,15 +82,16 @@ def _check_dates(frame: pl.DataFrame) -> None:
                 raise QueryError(f"a date in {series.name!r} is out of range: cast it to text")
 
 
-def _print_aligned(frame: pl.DataFrame) -> None:
+def _print_aligned(frame: pl.DataFrame, numbers: Callable[[Any], str]) -> None:
     from rich.cells import cell_len
 
     columns = []
     for series in frame.iter_columns():
-        texts = [inert(series.name), *map(cell, series.to_list())]
+        numeric = series.dtype.is_numeric()
+        texts = [inert(series.name), *map(numbers if numeric else cell, series.to_list())]
         if sys.stdout.isatty() and frame.width > 1:
             texts = [t if len(t) <= _MAX_CELL else t[: _MAX_CELL - 3] + "..." for t in texts]
-        width, numeric = max(map(cell_len, texts)), series.dtype.is_numeric()
+        width = max(map(cell_len, texts))
         texts.insert(1, "-" * width)
         padding = (" " * (width - cell_len(text)) for text in texts)
         columns.append([p + t if numeric else t + p for t, p in zip(texts, padding, strict=True)])
@@ -89,7 +99,25 @@ def _print_aligned(frame: pl.DataFrame) -> None:
         print("  ".join(row).rstrip())
 
 
-def _csv_cell(value: object) -> object:
+def _print_csv(frame: pl.DataFrame) -> None:
+    """By hand, because the csv module of Python 3.11 does not quote a carriage return."""
+    on_terminal = sys.stdout.isatty()
+
+    def field(value: object) -> str:
+        text = "" if value is None else str(_flat(value))
+        if isinstance(value, str):
+            if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+                text = f"'{text}"
+        elif not isinstance(value, list | dict):
+            return text
+        text = inert(text) if on_terminal else text
+        return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+    for row in chain([frame.columns], frame.iter_rows()) if frame.width else ():
+        sys.stdout.write((",".join(map(field, row)) or '""') + "\n")
+
+
+def _flat(value: object) -> object:
     plain = _plain(value)
     return json.dumps(plain, ensure_ascii=False) if isinstance(plain, list | dict | bool) else plain
 

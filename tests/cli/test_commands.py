@@ -81,11 +81,11 @@ def test_an_empty_store_lists_its_header():
         (["ls", "--format", "xml"], "'xml' is not one of"),
     ],
 )
-def test_bad_input_names_its_cause_without_a_traceback(arguments, cause):
+def test_bad_input_names_its_cause_in_one_line(arguments, cause):
     result = cli(*arguments)
     assert result.returncode != 0
     assert cause in result.stderr
-    assert "Traceback" not in result.stderr
+    assert result.stderr.count("\n") == 1
 
 
 def test_a_closed_pipe_ends_quietly():
@@ -110,8 +110,8 @@ def test_checkpoints_are_listed_and_exported(init):
     assert "no run 'x'" in cli("checkpoint", "ls", "x").stderr
 
 
-def test_delete_undelete_and_gc(logged, store):
-    for command, left in (("delete", 0), ("undelete", 1), ("delete", 0)):
+def test_rm_undelete_and_gc(logged, store):
+    for command, left in (("rm", 0), ("undelete", 1), ("rm", 0)):
         assert (cli(command, "r").returncode, len(store.runs())) == (0, left)
     planned = cli("gc", "--dry-run").stdout
     assert planned.endswith("Deleted or overwritten runs: r\n")

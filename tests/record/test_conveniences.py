@@ -21,9 +21,9 @@ def test_labels_are_edited_from_inside_and_outside_and_the_latest_wins(run, sett
     assert labels(settle()) == ("two", ["a"], "g", "n", "running", 1)
     run.edit(name="three")
     run.finish()
-    command = [sys.executable, "-m", "runstore", "edit", "r", "--tag", "b", "--untag", "a"]
+    command = [sys.executable, "-m", "runstore", "tag", "r", "b"]
     subprocess.run(command, check=True)
-    assert (run.name, labels(settle())) == ("three", ("three", ["b"], "g", "n", "finished", 1))
+    assert (run.name, labels(settle())) == ("three", ("three", ["a", "b"], "g", "n", "finished", 1))
 
 
 @pytest.mark.parametrize("resume", ["allow", "must", "never"])

@@ -1,0 +1,108 @@
+"""`runstore ls`, `best` and `diff`: tables of runs."""
+
+from __future__ import annotations
+
+import enum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import runstore
+from runstore.cli import options
+from runstore.cli.tables import Format, print_table
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_LABELS = ["run_id", "project", "name", "status", "step", "attempts", "started_at"]
+_MAX_CONFIG = 6  # columns of it, in a table
+
+LimitOption = Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the first N rows.")]
+
+
+class Mode(enum.StrEnum):
+    max = "max"
+    min = "min"
+
+
+def ls(
+    project: options.ProjectOption = None,
+    tag: options.TagOption = None,
+    status: options.StatusOption = None,
+    config: options.ConfigOption = None,
+    columns: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="The columns to show beside run_id.")
+    ] = None,
+    sort: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="[default: oldest first]")
+    ] = None,
+    reverse: Annotated[bool, typer.Option("--reverse", help="Greatest or newest first.")] = False,
+    limit: LimitOption = None,
+    store: options.StoreOption = None,
+    form: options.FormatOption = Format.table,
+) -> None:
+    """List the runs.
+
+    A column is one of the view runs, a config entry, or a metric: val/acc for its last value,
+    val/acc:max or val/acc:min. By default csv and json have all but the metrics.
+    """
+    from runstore.query import listing
+
+    opened = runstore.open(store)
+    runs = opened.runs(**options.filters(project, tag, status, config))
+    if columns is not None:
+        names = ["run_id", *filter(None, map(str.strip, columns.split(",")))]
+    else:
+        names = [*(_LABELS if form is Format.table else runs.columns), *filter(None, [sort])]
+    print_table(listing.arranged(opened, runs, names, sort, reverse)[:limit], form)
+
+
+def best(
+    key: Annotated[str, typer.Argument(metavar="KEY", help="The metric.")],
+    mode: Annotated[Mode, typer.Option(help="min for a loss.")] = Mode.max,
+    by: options.ByOption = None,
+    crashed: options.CrashedOption = False,
+    metrics: Annotated[
+        bool, typer.Option("--metrics", help="Show the best step's metrics, and not the config.")
+    ] = False,
+    project: options.ProjectOption = None,
+    tag: options.TagOption = None,
+    status: options.StatusOption = None,
+    config: options.ConfigOption = None,
+    limit: LimitOption = None,
+    store: options.StoreOption = None,
+    form: options.FormatOption = Format.table,
+) -> None:
+    """Rank the runs by their best value of a metric."""
+    from runstore.query import listing
+
+    if by and metrics:
+        raise typer.BadParameter("give --by or --metrics, not both")
+    opened = runstore.open(store)
+    listing.check_logged(opened, [key])
+    runs = options.chosen(opened, None, options.filters(project, tag, status, config))
+    if by:
+        found = opened.seeds(key, by, stat=mode.value, runs=runs, crashed=crashed)
+        found = listing.ordered(found, found["mean"], reverse=mode is Mode.max)
+    elif metrics:
+        found = opened.at_best(key, mode.value, runs=runs)
+    else:
+        found = opened.best(key, mode.value, runs=runs)
+        found = _with_what_varies(found) if form is Format.table else found
+    print_table(found[:limit], form)
+
+
+def diff(
+    runs: options.RunsArgument,
+    store: options.StoreOption = None,
+    form: options.FormatOption = Format.table,
+) -> None:
+    """Show the config entries in which runs differ."""
+    print_table(runstore.open(store).diff(runs), form)
+
+
+def _with_what_varies(ranked: pl.DataFrame) -> pl.DataFrame:
+    """Of the config, the entries that are most like a sweep's: those with few values."""
+    columns = ranked.get_columns()
+    varying = sorted((c for c in columns[3:] if c.n_unique() > 1), key=lambda c: c.n_unique())
+    return ranked[:, :3].hstack(varying[:_MAX_CONFIG])

@@ -1,0 +1,229 @@
+import csv
+import io
+import json
+import math
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+
+from runstore.cli import main
+from tests.support import python, weights
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command in this process, and gives its output, or else its error."""
+
+    def call(*arguments, fails=False):
+        monkeypatch.setattr(sys, "argv", ["runstore", *arguments])
+        monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+        with pytest.raises(SystemExit) as exit:
+            main()
+        out, err = capsys.readouterr()
+        assert bool(exit.value.code) == fails, err
+        return err if fails else out
+
+    return call
+
+
+@pytest.fixture
+def sweep(init):
+    for run_id, lr, seed, accs in (
+        ("a", 0.1, 0, [0.2, 0.6, 0.4]),
+        ("b", 0.1, 1, [0.8, 0.5]),
+        ("c", 0.001, 0, [0.9, math.nan]),
+        ("d", 0.001, 1, []),
+    ):
+        config = {"lr": lr, "seed": seed, "amp": bool(seed), "data": "same"}
+        with init(id=run_id, config=config, tags=["odd"] * seed) as run:
+            for step, acc in enumerate(accs):
+                run.log({"val/acc": acc, "epoch": 10 * step}, step=step)
+
+
+def ids(table):
+    return "".join(line.split()[0] for line in table.splitlines()[2:])
+
+
+def test_ls_filters_sorts_and_chooses_columns(cli, sweep):
+    for options, expected in (
+        ("--config lr=1e-3", "cd"),
+        ("--config lr=.1 --config lr=0.001 --config amp=True --status finished", "bd"),
+        ("--tag odd --project default --reverse", "db"),
+        ("--sort val/acc", "abcd"),
+        ("--sort val/acc --reverse", "bacd"),
+        ("--sort val/acc:max --reverse --limit 2", "cb"),
+        ("--sort lr --columns group", "cdab"),
+    ):
+        assert ids(cli("ls", *options.split())) == expected, options
+    chosen = cli("ls", "--columns", "lr,val/acc:min", "--tag", "odd", "--format", "csv")
+    assert chosen == "run_id,lr,val/acc:min\nb,0.1,0.5\nd,0.001,\n"
+
+
+def test_best_ranks_runs_or_means_over_seeds(cli, sweep):
+    table = cli("best", "val/acc")
+    assert (ids(table), table.split()[:7]) == (
+        "cba",
+        [*["run_id", "value", "step", "lr", "seed", "amp"], "-" * 6],
+    )
+    assert ids(cli("best", "val/acc", "--mode", "min", "--config", "seed=0")) == "ac"
+    means = json.loads(cli("best", "val/acc", "--by", "lr", "--format", "json"))
+    assert [(row["lr"], row["mean"], row["count"]) for row in means] == [
+        (0.001, 0.9, 1),
+        (0.1, 0.7, 2),
+    ]
+    at_best = cli("best", "val/acc", "--metrics", "--format", "csv").splitlines()
+    assert (at_best[0], at_best[-1]) == ("run_id,step,val/acc,epoch", "a,1,0.6,10.0")
+
+
+def test_diff(cli, sweep):
+    assert cli("diff", "a", "c", "--format", "csv") == "key,a,c\nlr,0.1,0.001\n"
+
+
+def test_plot_draws_a_spike_and_a_gap(cli, run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "31")
+    monkeypatch.setenv("LINES", "20")
+    for step in range(1000):
+        run.log({"loss": 8 if step == 260 else math.nan if 490 < step < 760 else 1}, step=step)
+    title, top, *_, bottom, _, ticks, legend = cli("plot", "loss").splitlines()
+    assert (title, top, bottom) == ("loss", "         8|     *", "         1|**********     *****")
+    assert (ticks.split(), legend.split()) == (["0", "999"], ["*", "r", "last", "1"])
+
+
+def test_plot_takes_groups_axes_and_filters(cli, sweep, monkeypatch):
+    drawn = cli("plot", "val/acc", "--by", "lr", "--x", "epoch", "--log", "--config", "seed=0")
+    ticks, first, second = (line.split() for line in drawn.splitlines()[-3:])
+    assert (ticks, first[1], second[1:]) == (["0", "20"], "lr=0.001", ["lr=0.1", "last", "0.4"])
+    assert "no finite value" in cli("plot", "val/acc", "d")
+    monkeypatch.setattr("runstore.cli.watching._MAX_CURVES", 2)
+    assert "newest 2 of 3 runs" in cli("plot", "val/acc", "--x", "time")
+
+
+def test_tail_prints_the_last_events_and_no_escape_codes(cli, init, settle):
+    with init() as run:
+        for step in range(20):
+            run.log({"loss": step / 2}, step=step)
+        run.log({"note": "\x1b]0;title\x07\u202e"}, step=19)
+        run.checkpoint()
+    settle()
+    assert [line[10:] for line in cli("tail", "r", "-n", "4").splitlines()] == [
+        "step 19  loss 9.5",
+        "step 19  note \\x1b]0;title\\x07\\u202e",
+        "-- checkpointed at step 19",
+        "-- attempt 1 finished",
+    ]
+    assert len(cli("tail", "r", "-n", "15", "--type", "metrics").splitlines()) == 15
+    assert cli("tail", "r", "-n", "0", "-f") == ""
+
+
+def test_tail_follows_until_the_run_ends(run):
+    run.log({"x": 1}, step=1)
+    command = [sys.executable, "-m", "runstore", "tail", "r", "-f", "--type", "metrics"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as tail:
+        try:
+            assert tail.stdout.readline().endswith("step 1  x 1\n")
+            run.log({"x": 2}, step=2)
+        finally:
+            run.finish()
+        rest, status = tail.communicate(timeout=120)
+    assert (rest[10:], tail.returncode) == ("step 2  x 2\n", 0)
+    assert "finished" in status
+
+
+def test_labels_are_changed(cli, run, store):
+    for command in (
+        "rename r name",
+        "tag r a b",
+        "tag r c b",
+        "tag r a --remove",
+        "edit r --group g",
+    ):
+        cli(*command.split())
+    assert store.sql("select name, tags, run_group from runs").rows() == [("name", ["b", "c"], "g")]
+
+
+def test_du_and_rm(cli, init, store):
+    for run_id in "abc":
+        with init(id=run_id) as run:
+            run.register(state={"w": weights(0)})
+            run.checkpoint(1)
+    assert cli("du").endswith("Deduplication has saved 1.8 MB.\n")
+    assert json.loads(cli("du", "--format", "json")) == store.du().to_dicts()
+    cli("rm", "a", "c", "a")
+    assert store.runs()["run_id"].to_list() == ["b"]
+
+
+def test_csv_keeps_text_from_becoming_a_formula_and_loses_nothing_else(cli):
+    texts = ["=1+1", " @x", "-a", "+b", "\tc", "-1e-3", "a\rb", 'a;=b,"c"\n', "\x1b[0m"]
+    listed = ", ".join(f"'{text}'" for text in texts)
+    printed = cli("sql", f'select unnest([{listed}]) as "=name", -1.5 as n', "--format", "csv")
+    head, *rows = csv.reader(io.StringIO(printed, newline=""))
+    assert head == ["'=name", "n"]
+    assert rows == [["'" * (n < 5) + text, "-1.5"] for n, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize("form", ["table", "csv", "json"])
+def test_no_format_sends_escape_codes_to_a_terminal(cli, init, monkeypatch, form):
+    hostile = "\x1b[2J\x9b2J"
+    init(name=hostile, config={hostile: [hostile]}).log({hostile: 1})
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    for command in (["ls"], ["show", "r"], ["best", hostile, "--metrics"]):
+        printed = cli(*command, "--format", form)
+        assert "2J" in printed
+        assert not {"\x1b", "\x9b"} & set(printed)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("ls --config lr", "KEY=VALUE"),
+        ("ls --sort val/ac", "did you mean 'val/acc'"),
+        ("ls --columns val/acc:best", "no column"),
+        ("ls --status done", "no status 'done'"),
+        ("ls --limit -1", "--limit"),
+        ("best val/ac", "did you mean 'val/acc'"),
+        ("best val/acc --by lr --metrics", "not both"),
+        ("diff a", "two different runs"),
+        ("plot val/acc --x epochs", "did you mean 'epoch'"),
+        ("plot val/acc x --tag odd", "no run 'x'"),
+        ("tail a --type metric", "did you mean 'metrics'"),
+        ("tag b od --remove", "did you mean 'odd'"),
+        ("rename a", "Missing argument"),
+        ("lss", "No such command"),
+    ],
+)
+def test_an_error_is_one_line(cli, init, command, cause):
+    init(id="a", config={"lr": 1}).log({"val/acc": 1, "epoch": 1})
+    init(id="b", tags=["odd"])
+    (line,) = cli(*command.split(), fails=True).splitlines()
+    assert cause in line
+
+
+def test_run_ids_are_completed(init):
+    init(id="first"), init(id="second")
+    asked = {
+        "_RUNSTORE_COMPLETE": "complete_bash",
+        "COMP_WORDS": "runstore show f",
+        "COMP_CWORD": "2",
+    }
+    command = [sys.executable, "-m", "runstore"]
+    assert subprocess.check_output(command, env=os.environ | asked, text=True) == "first\n"
+
+
+def test_help_loads_nothing_heavy():
+    result = python(
+        """
+        import atexit, sys
+        from runstore.cli import main
+        heavy = {"duckdb", "polars", "pyarrow", "numpy", "PIL", "watchdog"}
+        atexit.register(lambda: print(heavy & set(sys.modules)))
+        main()
+        """,
+        "--help",
+    )
+    assert result.stdout.startswith("Usage: runstore")
+    assert result.stdout.endswith("set()\n")
