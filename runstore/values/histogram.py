@@ -79,6 +79,11 @@ class Histogram:
         span = f"{self.edges[0]:.4g} to {self.edges[-1]:.4g}"
         return f"<Histogram of {sum(self.counts)} values from {span}>"
 
+    def _repr_html_(self) -> str:
+        from runstore.values import previews  # loads PIL
+
+        return previews.of_histogram(self.counts, repr(self)[1:-1])
+
 
 def accepts(value: Any) -> bool:
     return isinstance(value, Histogram)
