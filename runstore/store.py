@@ -1,7 +1,7 @@
 """`Store`, the front door of the reading side."""
 
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import polars as pl
 
-from runstore.errors import StorageError
+from runstore.errors import StateError, StorageError
 from runstore.history import compaction, deletion, garbage
 from runstore.progress import each
 from runstore.query import cards, comparison, curves, database, frames, selection
@@ -17,25 +17,36 @@ from runstore.query.curves import Between
 from runstore.query.selection import Runs, Texts
 from runstore.query.stored_run import StoredRun
 from runstore.query.survey import Survey
+from runstore.remote import address
 from runstore.storage import root
 from runstore.values.scalars import checked_text, checked_texts
 
 if TYPE_CHECKING:
     from runstore.interchange.exports.request import Exported
     from runstore.query.replay import Event
+    from runstore.remote.transfer import Copied
 
 
 class Store:
     """A folder of runs. Each call sees all that has been logged by then, in live runs too."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self._root = root.locate(path)
+        self._address = address.locate(path)
+        self._sync: Callable[[Collection[str] | None], None] = lambda _: None
+        if isinstance(self._address, Path):
+            self._root = self._address
+        else:
+            from runstore.remote.cache import Cache
+
+            cache = Cache(self._address)
+            self._root, self._sync = cache.root, cache.sync
         root.check(self._root)
-        self._survey = Survey(self._root)
+        self._survey = Survey(self._root, self._sync)
         self._database = database.Database(self._survey)
 
     @property
     def path(self) -> Path:
+        """The folder. For a store in a bucket, it is the cache."""
         return self._root
 
     def sql(
@@ -201,7 +212,7 @@ class Store:
         from runstore.query.following import Follower
 
         self._survey.check_exist((run_ids := selection.ids_in(runs)) or ())
-        return Follower(self._root, run_ids, history).events(timeout, until_done)
+        return Follower(self._root, run_ids, history, self._sync).events(timeout, until_done)
 
     def run(self, id: str, *, at: datetime | str | None = None) -> StoredRun:
         """One run: its config, status, results, checkpoints, values and files.
@@ -219,6 +230,8 @@ class Store:
         """
         from runstore.query import usage
 
+        if not isinstance(self._address, Path):
+            raise StateError(f"du measures a folder, and {self._address} is in a bucket")
         oldest_first = self.sql("select run_id from runs order by started_at, run_id")["run_id"]
         return usage.du(self._root, self._survey, oldest_first.to_list(), progress)
 
@@ -247,6 +260,7 @@ class Store:
 
         It is safe beside writers and readers. A run that fails does not stop the others.
         """
+        root.check_writable(self._root)
         moved, failures = 0, []
         for run_id in each("Compacting", self._survey.run_ids(), progress):
             try:
@@ -260,6 +274,7 @@ class Store:
 
     def delete(self, id: str) -> None:
         """Take a run out of the views, and free its id. Its disk is freed by `gc`."""
+        root.check_writable(self._root)
         deletion.delete(self._root, id)
 
     def undelete(self, id: str, *, replace: bool = False) -> None:
@@ -267,6 +282,7 @@ class Store:
 
         If the id is in use again, `replace` deletes that run in favour of the one before.
         """
+        root.check_writable(self._root)
         deletion.undelete(self._root, id, replace)
 
     def gc(self, *, dry_run: bool = False) -> garbage.Collected:
@@ -275,14 +291,37 @@ class Store:
         It is safe beside writers. The result has the ids in `runs`, and counts of `files` and
         `bytes`. With `dry_run` it only says what would go.
         """
+        root.check_writable(self._root)
         collected = garbage.collect(self._root, dry_run)
         if collected.runs and not dry_run:
             with suppress(StorageError):  # it is derived, and the disk may still be full
                 self._survey.reindex(strict=True)
         return collected
 
+    def push(
+        self, dest: str | os.PathLike[str], *, runs: Texts | None = None, checkpoints: bool = True
+    ) -> "Copied":
+        """Copy what is new to another store: a folder, or "s3://bucket/prefix".
+
+        It is safe to interrupt, to repeat, and beside writers and other pushes. `runs` chooses
+        some by id, and `checkpoints=False` leaves their state out. If `dest` has another history
+        under some id, that raises after the other runs are copied. The result has the ids that
+        changed in `runs`, and counts of `files` and `bytes`.
+        """
+        from runstore.remote import transfer
+
+        return transfer.push(self._address, dest, runs, checkpoints)
+
+    def pull(
+        self, src: str | os.PathLike[str], *, runs: Texts | None = None, checkpoints: bool = True
+    ) -> "Copied":
+        """Copy what is new from another store into this one. It is `push` the other way."""
+        from runstore.remote import transfer
+
+        return transfer.pull(self._address, src, runs, checkpoints)
+
     def __repr__(self) -> str:
-        return f"<Store at {self._root}>"
+        return f"<Store at {self._address}>"
 
     def _repr_html_(self) -> str:
         return cards.of_store(self, self._root)

@@ -11,7 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runstore.errors import DamageError, InvalidError, NotFoundError, StorageError, not_found
+from runstore.errors import (
+    DamageError,
+    InvalidError,
+    NoFileError,
+    NotFoundError,
+    StorageError,
+    not_found,
+)
 from runstore.events import Position
 from runstore.history.commit import Score
 from runstore.history.reader import RunReader
@@ -124,7 +131,14 @@ def reading(checkpoint: Checkpoint) -> Iterator[Source]:
     try:
         yield Source(checkpoint._blobs, checkpoint._saved, repr(checkpoint))
     except DamageError:
-        refreshed(checkpoint)
+        from runstore.history.references import is_left_out
+
+        run, _ = refreshed(checkpoint)
+        if any(is_left_out(run, part.event.state) for part in checkpoint._saved.parts.values()):
+            raise NoFileError(
+                f"{checkpoint!r} was left out when the run was copied: push or pull the run again, "
+                "from a store that has it"
+            ) from None
         raise
 
 

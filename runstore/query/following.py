@@ -8,7 +8,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,9 +48,15 @@ class _Followed:
 
 
 class Follower:
-    def __init__(self, root: Path, run_ids: list[str] | None, history: bool) -> None:
-        """Without `history`, what has been logged by now counts as seen."""
-        self._root, self._named = root, run_ids
+    def __init__(
+        self,
+        root: Path,
+        run_ids: list[str] | None,
+        history: bool,
+        sync: Callable[[list[str] | None], None] = lambda _: None,
+    ) -> None:
+        """Without `history`, what has been logged by now counts as seen. `sync` is Survey's."""
+        self._root, self._named, self._sync = root, run_ids, sync
         self._runs: dict[str, _Followed] = {}
         self._reported: set[str] = set()
         if not history:
@@ -90,6 +96,7 @@ class Follower:
 
     def _changed(self) -> Iterator[tuple[Snapshot, dict[Log, int]]]:
         """Each run that has news, and where in its logs they start."""
+        self._sync(self._named)
         for run_id in self._every_id() if self._named is None else self._named:
             followed = self._runs.setdefault(run_id, _Followed())
             try:

@@ -1,0 +1,1 @@
+"""Copying runs between stores, in folders and in object storage."""

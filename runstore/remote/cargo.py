@@ -1,0 +1,149 @@
+"""The blobs that go ahead of a run's history, and those that it leaves with no use."""
+
+import re
+import threading
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+from runstore import events
+from runstore.errors import DamageError, StorageError
+from runstore.history.references import is_left_out
+from runstore.history.snapshot import Snapshot
+from runstore.remote.bucket_blobs import key_of
+from runstore.remote.sides import Side
+from runstore.storage import workers
+from runstore.storage.blobs import Blobs
+from runstore.storage.layout import Area
+from runstore.values import kinds
+from runstore.values.manifest import blobs_of
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+_WITHOUT_BLOBS = events.EVENTS.keys() - {"media", "saved", "inspected"}
+_in_memory = threading.Semaphore(8)  # blobs, however many runs are being copied
+
+
+@dataclass
+class Named:
+    """The blobs of one area that some events name."""
+
+    plain: set[str] = field(default_factory=set)
+    manifests: set[str] = field(default_factory=set)
+    maybe: set[str] = field(default_factory=set)  # what looks like a digest in an unknown event
+
+
+def values_in(bodies: Iterable[bytes]) -> Named:
+    named = Named()
+    for body in bodies:
+        if events.decode_head(body).type in _WITHOUT_BLOBS:
+            continue
+        match event := events.decode(body):
+            case events.Saved():
+                named.plain.update(event.blobs)
+            case events.Inspected():
+                named.plain.update([event.details, *event.source])
+            case events.Media() if event.kind in kinds.KINDS:
+                plain = event.kind in kinds.WITHOUT_MANIFEST
+                (named.plain if plain else named.manifests).update(filter(None, [event.blob]))
+            case _:
+                named.maybe.update(_DIGEST.findall(events.body_to_json(body)))
+    return named
+
+
+def needed_by(run: Snapshot | None) -> set[str]:
+    """The manifests of the checkpoints that can still be asked for."""
+    return {part.event.state for part in run.assembly.needed} if run else set()
+
+
+def wanted_by(there: Snapshot | None, run: Snapshot) -> set[str]:
+    """Those that `run` needs, less the ones that its copy has seen the end of."""
+    reached = {(log.rank, log.attempt): c.seq for log, c in there.cursors.items()} if there else {}
+    new = (p for p in run.assembly.needed if p.at.seq >= reached.get((p.rank, p.at.attempt), 0))
+    return {part.event.state for part in new} | (needed_by(run) & needed_by(there))
+
+
+def left_out(run: Snapshot, manifests: Iterable[str]) -> set[str]:
+    return {digest for digest in manifests if is_left_out(run, digest)}
+
+
+@dataclass(frozen=True)
+class _Counted(Blobs):
+    """A hold asks for a blob's file only if it is going to write it."""
+
+    count: Callable[[int], None]
+
+    def stored(self, digest: str) -> bytes:
+        self.count(len(data := super().stored(digest)))
+        return data
+
+
+class Carrier:
+    """Sends the blobs of one run. They are pinned on arrival until `pins` is closed."""
+
+    def __init__(
+        self, source: Side, dest: Side, run_id: str, pins: ExitStack, count: Callable[[int], None]
+    ) -> None:
+        self._source, self._dest, self._run_id = source, dest, run_id
+        self._pins, self._count = pins, count
+        self.faults: dict[str, DamageError] = {}  # by the blob or manifest that did not arrive
+
+    def keep_at_source(self, manifests: Collection[str]) -> set[str]:
+        """Or a run that saves faster than we send would free every checkpoint under our hands."""
+        digests = set().union(*self._contents("state", manifests).values())
+        with suppress(StorageError):  # the store may not be ours to write to
+            self._pins.callback((hold := self._source.hold(self._run_id, "state")).release)
+            hold.pin(digests)
+        return digests
+
+    def send(self, area: Area, named: Named, advance: Callable[[float], None]) -> None:
+        """A manifest goes last, and only if all that it lists has arrived."""
+        maybe = {d for d in named.maybe if self._source.backend.has(key_of(area, d))}
+        contents = self._contents(area, named.manifests | maybe)
+        for digest in maybe - contents.keys() - named.manifests:
+            del self.faults[digest]  # it is no manifest
+        first = (named.plain | maybe).union(*contents.values()) - contents.keys()
+        if not (first or contents):
+            return
+        self._pins.callback((hold := self._dest.hold(self._run_id, area)).release)
+        hold.pin([*first, *contents])
+        source = _Counted(self._source.root, area, self._count)
+
+        def carry(digest: str) -> None:
+            try:
+                with _in_memory:
+                    hold.adopt(digest, source)
+            except DamageError as fault:
+                self.faults[digest] = fault
+            advance(1 / (len(first) + len(contents)))
+
+        workers.each(carry, first, alone=len(first) < 2)
+        hold.settle()
+        for manifest, digests in contents.items():
+            if lost := next((digest for digest in digests if digest in self.faults), None):
+                self.faults[manifest] = self.faults[lost]
+        workers.each(carry, contents.keys() - self.faults.keys(), alone=len(contents) < 2)
+        hold.settle()
+
+    def _contents(self, area: Area, manifests: Collection[str]) -> dict[str, list[str]]:
+        found = {}
+
+        def read(digest: str) -> None:
+            try:
+                found[digest] = blobs_of(Blobs(self._source.root, area), digest)
+            except DamageError as fault:
+                self.faults[digest] = fault
+
+        workers.each(read, manifests, alone=len(manifests) < 2)
+        return found
+
+
+def free(side: Side, run_ids: Iterable[str]) -> None:
+    """Remove the checkpoints that copies have marked as unfreed, in one sweep."""
+    marks, digests = [], set[str]()
+    for contents in (side.look(run_id).contents for run_id in run_ids):
+        for name, manifest in contents.unfreed.items():
+            marks.append(side.key(contents.folder / name))
+            with suppress(DamageError):  # it has been freed, or never came
+                digests.update(blobs_of(Blobs(side.root, "state"), manifest))
+    if not digests or side.free(digests):
+        workers.each(side.backend.delete, marks, alone=len(marks) < 4)

@@ -1,0 +1,206 @@
+"""Bringing one generation of a run's history to another store.
+
+A log is known by its steering events, and its progress is its next seq. Segments and commit
+numbers are each store's own. Every file that counts is created exclusively, so a writer that has
+lost a race looks again.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, groupby
+
+import msgspec
+from msgspec.structs import replace
+
+from runstore import events
+from runstore.errors import ExistsError
+from runstore.history import commit as commits
+from runstore.history import replay
+from runstore.history.commit import Commit, Cursor
+from runstore.history.replay import Archive, Numbered
+from runstore.history.snapshot import GIVE_UP, Snapshot
+from runstore.remote.sides import Side
+from runstore.storage import frames, fs, layout, wal, workers
+from runstore.storage.layout import Contents, Log, RunFiles
+
+SEGMENT_BYTES = 8 << 20
+BEAT = wal.LEASE / 4  # seconds by which a copy's heartbeat may lag
+GRACE = 3600.0  # seconds for which a replaced part stays, as after a compaction
+
+
+def progress(run: Snapshot | None) -> dict[Log, int]:
+    return {log: cursor.seq for log, cursor in run.cursors.items()} if run else {}
+
+
+def behind(there: Snapshot | None, run: Snapshot) -> dict[Log, int]:
+    """The logs of which the copy lacks events, and the first that it lacks."""
+    reached = progress(there)
+    return {
+        log: at for log, c in sorted(run.cursors.items()) if (at := reached.get(log, 0)) < c.seq
+    }
+
+
+def check_same(run: Snapshot, there: Snapshot, where: str) -> None:
+    """Raise unless the two are parts of one history."""
+    ours, theirs = replay.steering(run), replay.steering(there)
+    projects = {run.journal.project, there.journal.project} - {""}
+    what = "it belongs to another project" if len(projects) > 1 else None
+    for log in sorted(ours.keys() & theirs.keys(), reverse=True):
+        bodies = {entry.seq: entry.body for entry in theirs[log]}
+        own, other = run.cursors[log], there.cursors[log]
+        if any(bodies.get(entry.seq, entry.body) != entry.body for entry in ours[log]) or (
+            own.seq == other.seq and own.time != other.time and not (run.damage or there.damage)
+        ):
+            what = f"attempt {log.attempt} of rank {log.rank} is another one"
+    if what:
+        raise ExistsError(f"{where} has a different history under this id: {what}")
+
+
+def covers(run: Snapshot, there: Snapshot | None) -> bool:
+    """Whether the run's commit holds all that the copy's does, and more."""
+    ours = {cursor.log: cursor.seq for cursor in run.commit.cursors}
+    theirs = {cursor.log: cursor.seq for cursor in there.commit.cursors} if there else {}
+    if there and not set(run.commit.damage) <= set(there.commit.damage):
+        return False  # the copy may have events that were lost here
+    return ours != theirs and all(seq <= ours.get(log, 0) for log, seq in theirs.items())
+
+
+def heartbeat(run: Snapshot, log: Log) -> float:
+    with suppress(FileNotFoundError):
+        return run.last_segment(log).stat().st_mtime
+    return run.cursors[log].time / 1e6
+
+
+class Writer:
+    """Writes what `run` has into `dest`, where the run was last seen as `there`."""
+
+    def __init__(
+        self, run: Snapshot, dest: Side, there: Snapshot | None, count: Callable[[int], None]
+    ) -> None:
+        self._run, self._dest, self._there, self._count = run, dest, there, count
+        self._files = RunFiles(layout.run_folder(dest.root, run.run_id), run.files.generation)
+        self._listing = self._files.list()
+
+    def send_commit(self, archive: Archive) -> None:
+        """Publish the run's commit under the next number here, with the parts that are new."""
+        ours, files, backend, key = (
+            self._run.commit,
+            self._files,
+            self._dest.backend,
+            self._dest.key,
+        )
+        old = self._there.commit if self._there else Commit()
+        number, logs = old.number + 1, len({*progress(self._there), *(c.log for c in ours.cursors)})
+        present = Contents.of(files.folder).names
+        kept = {part.digest: part.name for part in old.parts if part.name in present}
+        parts = {
+            replace(part, name=kept.get(part.digest, new.name)): part
+            for part in ours.parts
+            for new in [files.copied_part(number, logs, part.table, part.digest)]
+        }
+
+        def send(part: commits.Part) -> None:
+            backend.put(key(files.folder / part.name), data := archive.read(parts[part]))
+            self._count(len(data))
+
+        backend.put(key(files.arriving(number)), b"")
+        workers.each(send, [part for part in parts if part.name not in present])
+        now, names = events.now(), {part.name for part in parts}
+        retired = {name: at for name, at in old.retired.items() if now - at < GRACE * 1e6}
+        retired |= {part.name: now for part in old.parts if part.name not in names}
+        cursors = tuple(map(self._cursor_here, ours.cursors))
+        commit = replace(ours, number=number, cursors=cursors, parts=tuple(parts), retired=retired)
+        data = frames.frame_twice(0, number, msgspec.msgpack.encode(commit))
+        self._create(key(files.commit(number)), data)
+
+    def send_segments(
+        self, firsts: Mapping[Log, int], archive: Archive, tails: Mapping[Log, list[Numbered]]
+    ) -> None:
+        """Rank 0 goes last, or it could drop a checkpoint before the next one is whole here."""
+        archived, steering = archive.since(firsts), replay.steering(self._run)
+
+        def send(logs: Iterable[Log]) -> None:
+            for log in logs:
+                fresh = (event for event in tails[log] if event[0] >= firsts[log])
+                twice = {entry.seq for entry in steering[log]}
+                for first, data in self._cut(log, firsts[log], chain(archived[log], fresh), twice):
+                    if not self._add_segment(log, first, data):
+                        return
+
+        ranks = {rank: list(logs) for rank, logs in groupby(sorted(firsts), lambda log: log.rank)}
+        lead = ranks.pop(0, [])
+        workers.each(send, ranks.values(), alone=len(ranks) < 2)
+        send(lead)
+
+    def _cursor_here(self, cursor: Cursor) -> Cursor:
+        """A reader passes over the events that it has seen, so a segment's start will do."""
+        run, there, log = self._run, self._there, cursor.log
+        ends = run.cursors[log].seq == cursor.seq >= progress(there).get(log, 0)
+        is_open = there is not None and log in there.pulses and not there.is_over(log)
+        over = (log not in run.pulses or run.is_over(log)) and not is_open
+        if ends and (over or run.journal.attempts[log].ended):
+            return replace(cursor, segment=cursor.seq, offset=0)
+        # Its writer may be here, with that segment open. With none, leave a name for an empty one.
+        firsts = (first for first in self._listing.segments.get(log, ()) if first <= cursor.seq)
+        return replace(cursor, segment=max(firsts, default=max(cursor.seq - 1, 0)), offset=0)
+
+    def _cut(
+        self, log: Log, first: int, numbered: Iterable[Numbered], twice: set[int]
+    ) -> Iterator[tuple[int, bytes]]:
+        salt, data = self._files.salt(log), bytearray()
+        for seq, body in numbered:
+            data += (frames.frame_twice if seq in twice else frames.frame)(salt, seq, body)
+            if len(data) >= SEGMENT_BYTES:
+                yield first, bytes(data)
+                first, data = seq + 1, bytearray()
+        if data:
+            yield first, bytes(data)
+
+    def _add_segment(self, log: Log, first: int, data: bytes) -> bool:
+        key, there = self._dest.key(self._files.segment(log, first)), self._there
+        if there and log in there.pulses and there.cursors[log].segment == first:
+            self._dest.backend.put(key, data)  # it holds no event: cp has brought it empty
+            self._count(len(data))
+            return True
+        return self._create(key, data, heartbeat(self._run, log))
+
+    def _create(self, key: str, data: bytes, time: float | None = None) -> bool:
+        if created := self._dest.backend.create(key, data, time):
+            self._count(len(data))
+        return created
+
+
+def send_heartbeats(run: Snapshot, side: Side, there: Snapshot) -> None:
+    """A log that may go on needs a segment in its copy: that is how others know to fence it."""
+    for log in run.pulses.keys() & there.cursors.keys():
+        if run.is_over(log) or there.journal.attempts[log].ended:
+            continue
+        ours, cursor = heartbeat(run, log), there.cursors[log]
+        if log in there.pulses:
+            if ours - heartbeat(there, log) >= BEAT:
+                side.backend.touch(side.key(there.last_segment(log)), ours)
+        elif cursor.segment < cursor.seq and not cursor.offset:
+            side.backend.create(side.key(there.last_segment(log)), b"", ours)
+
+
+def tidy(side: Side, run: Snapshot) -> None:
+    """Remove what the commit in force has made useless, and what dead copies have left."""
+    files, commit, contents = run.files, run.commit, Contents.of(run.files.folder)
+    listing = contents.listing(files.generation)
+    kept = {part.name for part in commit.parts} | {damage.file for damage in commit.damage}
+    kept |= {name for name, at in commit.retired.items() if events.now() - at < GRACE * 1e6}
+    useless = [
+        *(
+            files.segment(cursor.log, first)
+            for cursor in commit.cursors
+            for first in listing.segments.get(cursor.log, ())
+            if first < cursor.segment
+        ),
+        *(files.folder / name for name, at in listing.parts.items() if at.commit <= commit.number),
+        *(files.commit(number) for number in listing.commits if number < commit.number),
+        *(files.arriving(number) for number in range(1, commit.number + 1)),
+        *(p for area in layout.AREAS for p in contents.copy_pins(area) if fs.age_of(p) > GIVE_UP),
+    ]
+    if keys := [side.key(p) for p in useless if p.name in contents.names and p.name not in kept]:
+        fs.sync_folder(files.folder)  # the commit may be another's, which has not got this far
+        workers.each(side.backend.delete, keys, alone=len(keys) < 4)

@@ -1,0 +1,201 @@
+"""Copying one generation of a run: blobs, then Parquet, then its commit, then the log beyond it.
+
+The source is always read before the destination. So a log whose writer is at the destination
+never seems to lack anything, and is never written to.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import chain
+
+from runstore.errors import DamageError, StorageError
+from runstore.history import replay
+from runstore.history.commit import Cursor, Part
+from runstore.history.reader import RunReader
+from runstore.history.snapshot import Snapshot
+from runstore.remote import cargo, logs
+from runstore.remote.bucket_blobs import key_of
+from runstore.remote.cargo import Carrier, Named
+from runstore.remote.sides import Side
+from runstore.storage.layout import Area, Contents, Log, RunFiles, run_folder
+
+SHORT_LAG = 100_000  # events, which are quick to rebuild from Parquet
+
+_Tails = dict[Log, list[replay.Numbered]]
+
+
+class StaleError(Exception):
+    """One of the stores has changed under our hands."""
+
+
+@dataclass(frozen=True)
+class Route:
+    source: Side
+    dest: Side
+    checkpoints: Callable[[Snapshot], set[str]] = cargo.needed_by  # the manifests to send
+    pins_source: bool = False
+
+
+class Shipper:
+    """It may be used again and again, and then reads only what is new."""
+
+    def __init__(
+        self, route: Route, run_id: str, generation: int, count: Callable[[int], None]
+    ) -> None:
+        self._route, self._source, self._dest, self._count = route, route.source, route.dest, count
+        self._run_id = run_id
+        self._files = RunFiles(run_folder(route.dest.root, run_id), generation)
+        self._ours, self._theirs = (
+            RunReader(side.root, run_id, generation, steering_only=True)
+            for side in (route.source, route.dest)
+        )
+        self._whole: set[str] = set()  # manifests that are known to be at the destination
+        self._hints: dict[Log, Cursor] = {}
+        self._lacks_values: bool | None = None  # None until all of them have been looked for
+        self.there: Snapshot | None = None  # the copy, as it was last seen
+        self.has_unfreed = False  # it has blobs of checkpoints that were given up
+        self.faults: list[str] = []  # what is damaged, and therefore not in the copy
+
+    def read(self) -> Snapshot | None:
+        """The run at the source."""
+        return self._ours.read()
+
+    def ship(self, run: Snapshot, advance: Callable[[float], None]) -> None:
+        before, pinned = self._compared(run), set[str]()
+        firsts, archive = logs.behind(before, run), replay.Archive(run, self._part)
+        if firsts:
+            with suppress(OSError):  # or a power cut could leave the copy ahead of its source
+                run.sync_logs()
+        # An earlier copy has fallen short of some values, and any may be one of them.
+        rechecks = self._lacks_values is None and self._files.omitted("values").exists()
+        since = logs.behind(None, run) if rechecks else firsts
+        tails, self._hints = self._tails(run, since), dict(run.cursors)
+        state, missing = self._checkpoints(run, before)
+        try:
+            with ExitStack() as pins:
+                carrier = Carrier(self._source, self._dest, self._run_id, pins, self._count)
+                if self._route.pins_source and state and run.status == "running":
+                    pinned = carrier.keep_at_source(state)
+                values = _values(run, archive, since, tails)
+                carrier.send("state", Named(set(), state, values.maybe), lambda x: advance(x / 2))
+                if (lost := state & carrier.faults.keys()) and lost - cargo.needed_by(self._anew()):
+                    raise StaleError  # Keep has freed it
+                carrier.send("values", values, lambda share: advance(share / 2))
+                self.faults = [*dict.fromkeys(map(str, carrier.faults.values()))]
+                self.faults += run.damage_reports() if firsts else []
+                if carrier.faults.keys() & (values.plain | values.manifests):
+                    self._lacks_values = True
+                elif rechecks:
+                    self._lacks_values = False
+                self._mark("state", bool(missing))
+                self._mark("values", bool(self._lacks_values))
+                there = self._history(run, before, archive, tails)
+        except DamageError:
+            if not (now := self._anew()) or now.commit.number != run.commit.number:
+                raise StaleError from None  # a compaction has replaced the part
+            raise
+        finally:
+            self._free_at_source(state, pinned)
+        if there:
+            self._whole |= state - carrier.faults.keys()
+            self._settle(run, there, cargo.needed_by(before) | state)
+
+    def _tails(self, run: Snapshot, firsts: Mapping[Log, int]) -> _Tails:
+        try:
+            return {
+                log: replay.logged(run, log, at, self._hints.get(log)) for log, at in firsts.items()
+            }
+        except FileNotFoundError:
+            raise StaleError from None
+
+    def _checkpoints(self, run: Snapshot, there: Snapshot | None) -> tuple[set[str], set[str]]:
+        """The manifests to send, and those that the copy will be without."""
+        known, has = cargo.needed_by(there), self._dest.backend.has
+        self._whole = {d for d in known if d in self._whole or has(key_of("state", d))}
+        lacking = cargo.wanted_by(there, run) - self._whole
+        chosen = lacking & self._route.checkpoints(run)
+        chosen -= cargo.left_out(run, chosen)
+        return chosen, lacking - chosen
+
+    def _history(
+        self, run: Snapshot, there: Snapshot | None, archive: replay.Archive, tails: _Tails
+    ) -> Snapshot | None:
+        """Write until a new look finds nothing lacking."""
+        while True:
+            firsts, covers = logs.behind(there, run), logs.covers(run, there)
+            if not (firsts or covers):
+                return there
+            if not firsts.keys() <= tails.keys():
+                raise StaleError
+            writer, seen = logs.Writer(run, self._dest, there, self._count), _state_of(there)
+            # The commit alone may name a last checkpoint that the log has since given up.
+            lag = sum(run.cursors[log].seq - first for log, first in firsts.items())
+            log_first = there and 0 < lag < SHORT_LAG and any(b.steering for b in run.batches)
+            if covers and not log_first:
+                writer.send_commit(archive)
+            else:
+                writer.send_segments(firsts, archive, tails)
+            self._dest.look(self._run_id)
+            if _state_of(there := self._compared(run)) == seen:
+                if run.damage:
+                    return there  # what it lacks was lost
+                raise StorageError(f"what was written to {self._dest.name} does not show there")
+
+    def _settle(self, run: Snapshot, there: Snapshot, had: set[str]) -> None:
+        """`had` are the manifests that the copy needed before, or has just been sent."""
+        backend, key, needed = self._dest.backend, self._dest.key, cargo.needed_by(there)
+        for manifest in had - needed:
+            backend.put(key(self._files.unfreed(manifest)), b"")
+        self.has_unfreed = bool(had - needed or Contents.of(self._files.folder).unfreed)
+        complete: dict[Area, bool] = {
+            "state": needed <= self._whole,
+            "values": self._lacks_values is False and logs.progress(there) == logs.progress(run),
+        }
+        for mark in (self._files.omitted(area) for area in complete if complete[area]):
+            if mark.exists():
+                backend.delete(key(mark))
+        logs.send_heartbeats(run, self._dest, there)
+        logs.tidy(self._dest, there)
+
+    def _mark(self, area: Area, omitted: bool) -> None:
+        if omitted and not (mark := self._files.omitted(area)).exists():
+            self._dest.backend.put(self._dest.key(mark), b"")
+
+    def _free_at_source(self, manifests: set[str], pinned: set[str]) -> None:
+        """What Keep had to leave while it was pinned."""
+        with suppress(StorageError):
+            if pinned and manifests - cargo.needed_by(self.read()):
+                self._source.free(pinned)
+
+    def _compared(self, run: Snapshot) -> Snapshot | None:
+        if there := self._theirs.read():
+            logs.check_same(run, there, self._dest.name)
+        self.there = there
+        return there
+
+    def _anew(self) -> Snapshot | None:
+        self._source.look(self._run_id)
+        return self.read()
+
+    def _part(self, part: Part) -> bytes | None:
+        path = run_folder(self._source.root, self._run_id) / part.name
+        found = self._source.backend.get(self._source.key(path))
+        return found.data if found else None
+
+
+def _values(
+    run: Snapshot, archive: replay.Archive, firsts: Mapping[Log, int], tails: _Tails
+) -> Named:
+    steering = replay.steering(run)
+    return cargo.values_in(
+        chain(
+            archive.values_since(firsts),
+            (e.body for log, first in firsts.items() for e in steering[log] if e.seq >= first),
+            (body for tail in tails.values() for _, body in tail),
+        )
+    )
+
+
+def _state_of(run: Snapshot | None) -> object:
+    return run and (run.commit.number, logs.progress(run))

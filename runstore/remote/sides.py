@@ -1,0 +1,136 @@
+"""The two ends of a copy. Each is read through a folder, and written through its back end."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+
+from runstore.errors import NoFileError, StorageError, storage_errors
+from runstore.history.fate import Generations
+from runstore.history.references import References
+from runstore.remote import bucket_blobs
+from runstore.remote.address import Address
+from runstore.remote.backend import Backend, Folder
+from runstore.remote.bucket_blobs import BucketHold
+from runstore.remote.mirror import Mirror
+from runstore.storage import blobs, fs, layout, root, trash
+from runstore.storage.blobs import Blobs
+from runstore.storage.holds import Hold
+
+
+class Side:
+    """A store in a folder, where it may have writers, compactions and collectors of its own."""
+
+    def __init__(self, backend: Backend, folder: Path) -> None:
+        self.backend, self.root, self.name = backend, folder, backend.name
+
+    def check(self) -> None:
+        root.check(self.root)
+
+    def create(self) -> None:
+        root.create(self.root)
+
+    def run_ids(self) -> list[str]:
+        with storage_errors(f"read the store at {self.root}"):
+            return layout.run_ids(self.root)
+
+    def look(self, run_id: str) -> Generations:
+        """After it, the run's folder under `root` is as it is now."""
+        folder = layout.run_folder(self.root, run_id)
+        with storage_errors(f"read {folder}"):
+            return Generations.of(folder)
+
+    def hold(self, run_id: str, area: layout.Area) -> Hold | BucketHold:
+        with storage_errors(f"write {(folder := layout.run_folder(self.root, run_id))}"):
+            fs.make_folder(folder)
+        return Hold(Blobs(self.root, area), layout.new_copy_pin(folder, area))
+
+    def free(self, digests: set[str]) -> bool:
+        """Remove those blobs of checkpoints that no run needs. False if it must be done again."""
+        with storage_errors(f"free the old checkpoints in {self.root}"):
+            trash.sweep(Blobs(self.root, "state"), digests, self._references.among)
+        return True
+
+    def key(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+    def worded(self, problem: object) -> str:
+        return str(problem).replace(str(self.root), self.name)
+
+    @cached_property
+    def _references(self) -> References:
+        return References(Blobs(self.root, "state"))
+
+
+class Bucket(Side):
+    """A store in object storage. `root` is its mirror."""
+
+    def __init__(self, backend: Backend, folder: Path) -> None:
+        super().__init__(backend, folder)
+        self._mirror = Mirror(backend, folder, parts=False)
+
+    def check(self) -> None:
+        check_marker(self.backend)
+
+    def create(self) -> None:
+        if not self.backend.has(layout.MARKER):
+            for _ in range(2):
+                created = self.backend.create(layout.MARKER, root.marker() + b"\n")
+            if created:
+                self.backend.delete(layout.MARKER)
+                raise StorageError(
+                    f"{self.name} cannot hold a store: its server ignores If-None-Match, so "
+                    "one push could overwrite another"
+                )
+        self.check()
+
+    def run_ids(self) -> list[str]:
+        return sorted(self._mirror.list())
+
+    def look(self, run_id: str) -> Generations:
+        self._mirror.refresh([run_id])
+        return super().look(run_id)
+
+    def hold(self, run_id: str, area: layout.Area) -> BucketHold:
+        return BucketHold(self.backend, run_id, area)
+
+    def free(self, digests: set[str]) -> bool:
+        def needed(some: set[str]) -> set[str]:
+            self._mirror.refresh()
+            return self._references.among(some)
+
+        return bucket_blobs.sweep(self.backend, digests, needed)
+
+
+def check_marker(backend: Backend) -> None:
+    if not (found := backend.get(layout.MARKER)):
+        raise NoFileError(f"no store at {backend.name}: it has no {layout.MARKER}")
+    root.check_marker(found.data, backend.name)
+
+
+def fetch_blob(backend: Backend, area: layout.Area, digest: str) -> bytes | None:
+    found = backend.get(bucket_blobs.key_of(area, digest))
+    return found.data if found else None
+
+
+def backend_at(address: Address) -> Backend:
+    if isinstance(address, Path):
+        return Folder(address)
+    from runstore.remote.s3 import S3
+
+    return S3(address)
+
+
+@contextmanager
+def side_at(address: Address) -> Iterator[Side]:
+    backend = backend_at(address)
+    if isinstance(address, Path):
+        yield Side(backend, address)
+        return
+    with tempfile.TemporaryDirectory(prefix="runstore-", ignore_cleanup_errors=True) as name:
+        blobs.elsewhere[Path(name)] = partial(fetch_blob, backend)
+        try:
+            yield Bucket(backend, Path(name))
+        finally:
+            del blobs.elsewhere[Path(name)]

@@ -1,0 +1,115 @@
+"""`push` and `pull`: copying the runs of one store into another."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from runstore import progress
+from runstore.errors import (
+    DamageError,
+    Error,
+    ExistsError,
+    StateError,
+    StorageError,
+    UnsupportedError,
+    not_found,
+    type_name,
+)
+from runstore.remote import address, cargo
+from runstore.remote.address import Address
+from runstore.remote.backend import UnreachableError
+from runstore.remote.copier import Copier
+from runstore.remote.shipping import Route
+from runstore.remote.sides import Side, side_at
+from runstore.storage import layout, workers
+from runstore.storage.root import StorePath
+from runstore.values.scalars import checked_texts
+
+_MAX_LINES = 20
+
+_Runs = str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class Copied:
+    """What a push or pull wrote: the ids of the runs that changed, files and bytes."""
+
+    runs: tuple[str, ...]
+    files: int
+    bytes: int
+
+
+def push(own: Address, dest: StorePath, runs: _Runs, checkpoints: bool) -> Copied:
+    return _transfer(own, address.other_than(own, dest), runs, checkpoints, isinstance(own, Path))
+
+
+def pull(own: Address, src: StorePath, runs: _Runs, checkpoints: bool) -> Copied:
+    if not isinstance(own, Path):
+        raise StateError(f"{own} is read-only: push to it from the other store")
+    return _transfer(address.other_than(own, src), own, runs, checkpoints, False)
+
+
+def _transfer(
+    source: Address, dest: Address, runs: _Runs, checkpoints: bool, pins_source: bool
+) -> Copied:
+    named = checked_texts(runs, "runs")
+    if not isinstance(checkpoints, bool):
+        raise UnsupportedError(f"checkpoints must be True or False, not {type_name(checkpoints)}")
+    with side_at(source) as ours, side_at(dest) as theirs:
+        ours.check()
+        run_ids = ours.run_ids() if named is None else _existing(ours, named)
+        theirs.create()
+        route = Route(
+            ours, theirs, cargo.needed_by if checkpoints else lambda _: set(), pins_source
+        )
+        return _copy(route, run_ids, revive=named is not None)
+
+
+def _existing(side: Side, named: list[str]) -> list[str]:
+    for run_id in named:
+        if not (layout.is_id(run_id) and side.backend.list(f"{layout.RUNS}/{run_id}")):
+            raise not_found(f"there is no run {run_id!r} in {side.name}", run_id, side.run_ids())
+    return sorted(set(named))
+
+
+def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
+    source, dest = route.source, route.dest
+    sizes: dict[str, list[int]] = {run_id: [] for run_id in run_ids}
+    problems: list[tuple[str, type[Error]]] = []
+    unfreed: list[str] = []
+
+    def copy(run_id: str) -> None:
+        left = 1.0
+
+        def step(share: float) -> None:
+            nonlocal left
+            advance(share := min(share, left))
+            left -= share
+
+        try:
+            shipper = Copier(route, run_id, sizes[run_id].append).copy(step, revive=revive)
+        except UnreachableError:
+            raise
+        except (StorageError, ExistsError) as error:
+            problems.append((f"run {run_id!r} was not copied: {error}", type(error)))
+        else:
+            for fault in shipper.faults if shipper else ():
+                problems.append((f"run {run_id!r} was copied, but {fault}", DamageError))
+            if shipper and shipper.has_unfreed:
+                unfreed.append(run_id)
+        step(1)
+
+    with progress.bar(f"Copying to {dest.name}", len(run_ids), True) as advance:
+        workers.each(copy, run_ids, alone=len(run_ids) < 2)
+        try:
+            cargo.free(dest, unfreed)
+        except StorageError as error:
+            problems.append((f"old checkpoints were not freed: {error}", StorageError))
+    if problems:
+        lines = sorted(source.worded(dest.worded(line)) for line, _ in problems)
+        if len(lines) > _MAX_LINES:
+            lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES} more"]
+        kinds = {kind for _, kind in problems}
+        raise (kinds.pop() if len(kinds) == 1 else StorageError)("\n".join(lines))
+    written = [size for own in sizes.values() for size in own]
+    return Copied(tuple(run_id for run_id in run_ids if sizes[run_id]), len(written), sum(written))

@@ -1,0 +1,56 @@
+"""Runs to copy, and ways to compare stores."""
+
+import numpy as np
+from PIL import Image
+
+import runstore
+from runstore.remote import address, sides
+from tests.support import weights
+
+
+def opened(store, id="r", **arguments):
+    return runstore.init(id=id, store=store, quiet=True, capture=False, **arguments)
+
+
+def train(run, last, every=2):
+    """Go on from the last checkpoint. The weights at a step are `weights(step)`."""
+    state = {"w": weights(0)}
+    run.register(state=state)
+    for step in range(run.restore() + 1, last + 1):
+        state["w"] = weights(step)
+        run.log({"loss": 1 / step, "odd": float("nan")}, step=step)
+        if step % every == 0:
+            run.log(
+                {"picture": Image.new("L", (2, 2), step), "row": np.arange(step + 1)}, step=step
+            )
+            run.checkpoint(step)
+    return run
+
+
+def trained(store, last=4, id="r", **arguments):
+    train(opened(store, id, **arguments), last).finish()
+
+
+def new_store(path):
+    path.mkdir()
+    return runstore.open(path)
+
+
+def history(where):
+    """All that the views say, in a form that compares NaN too."""
+    store = runstore.open(where)
+    views = ("events", "runs", "metrics", "summary", "checkpoints", "media")
+    return {view: sorted(map(repr, store.sql(f"from {view}").rows())) for view in views}
+
+
+def has_weights(where, step, id="r"):
+    state = runstore.open(where).run(id).checkpoint(step).load()
+    return np.array_equal(state["state"]["w"], weights(step))
+
+
+def backend_of(where):
+    return sides.backend_at(address.locate(where))
+
+
+def files(where, folder="runs/r"):
+    return sorted(backend_of(where).list(folder))
