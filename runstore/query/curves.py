@@ -19,6 +19,8 @@ Between = tuple[Bound, Bound]
 
 BATCH_ROWS = 12_000_000  # fetched at once, give or take a run: this bounds memory
 
+# A number for each row's series, at half the cost of its texts or of a join.
+_SERIES = "hash(run_id, key, rank::int) as series"
 _CLOCKS = ("time", "elapsed")
 _TIME = pl.Datetime("us", "UTC")
 
@@ -125,7 +127,10 @@ def _listed(store: Tables, request: _Request, run_ids: list[str] | None) -> pl.D
             select run_id, key, coalesce(min(rank) filter (live), min(rank)) rank, count(*) count
             from all_metrics where {test} group by run_id, key
         """
-    query = f"select s.*, epoch_us(started_at) started from ({series}) s join runs using (run_id)"
+    query = f"""
+        select s.*, {_SERIES}, epoch_us(started_at) as started
+        from ({series}) s join runs using (run_id)
+    """
     listed = store.sql(query, params)
     selection.known_ids(store, set(run_ids or ()) - set(listed["run_id"]))
     selection.warn_if_misspelt(store, sorted(set(keys) - set(listed["key"])))
@@ -141,8 +146,7 @@ def _fetched(
     store: Tables, request: _Request, series: pl.DataFrame
 ) -> Iterator[tuple[tuple[str, str], _Curve]]:
     """Each series by step, and in the order logged where steps repeat."""
-    run_ids, keys = series["run_id"].to_list(), series["key"].to_list()
-    test, params = selection.where(run_id=sorted(set(run_ids)), key=sorted(set(keys)))
+    test, params = selection.where(**{c: sorted(set(series[c])) for c in ("run_id", "key", "rank")})
     if request.x == "step" and not request.smooth:  # else earlier points count too
         for sign, end in ((">=", request.low), ("<=", request.high)):
             if end is not None and abs(end) < 2**53:
@@ -151,17 +155,14 @@ def _fetched(
     columns += ", epoch_us(time) as time" if request.x in _CLOCKS else ""
     columns += ", live, attempt" if request.superseded else ""
     view = "all_metrics" if request.superseded else "metrics"
-    query = f"""
-        select * exclude (run_id, key, rank)
-        from (select run_id, key, rank, {columns} from {view} where {test})
-        join (select unnest(?) run_id, unnest(?) as key, unnest(?::int[]) rank,
-                     unnest(range({len(keys)}))::int series) using (run_id, key, rank)
-    """
-    found = store.sql(query, [*params, run_ids, keys, series["rank"].to_list()])
+    found = store.sql(f"select {_SERIES}, {columns} from {view} where {test}", params)
     whole = {column.name: column.to_numpy() for column in found.iter_columns()}
-    for number, pieces in _stretches(whole.pop("series"), whole["step"]).items():
-        own = {name: _joined(column, pieces) for name, column in whole.items()}
-        curve, steps = _Curve(run_ids[number], keys[number], own), own["step"]
+    stretches = _stretches(whole.pop("series"), whole["step"])
+    for number, run_id, key in series.select("series", "run_id", "key").iter_rows():
+        if number not in stretches:
+            continue
+        own = {name: _joined(column, stretches[number]) for name, column in whole.items()}
+        curve, steps = _Curve(run_id, key, own), own["step"]
         if not (steps[1:] > steps[:-1]).all():
             curve = curve.take(np.lexsort([own["place"], steps]))
         del curve.columns["place"]

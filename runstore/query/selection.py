@@ -47,7 +47,7 @@ def known_ids(store: Tables, runs: Runs | None) -> list[str] | None:
     return run_ids
 
 
-def where(**wanted: Sequence[str] | None) -> tuple[str, list[Any]]:
+def where(**wanted: Sequence[str | int] | None) -> tuple[str, list[Any]]:
     """A test that each column has one of its values, as constants that reach the scan."""
     given = {column: values for column, values in wanted.items() if values is not None}
     tests = [
