@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import runstore
-from runstore.cli import checkpoints, disk, exports, labels, listing, watching
+from runstore.cli import checkpoints, disk, execution, exports, labels, listing, watching
 from runstore.cli.options import FolderArgument, FormatOption, RunArgument, StoreOption
 from runstore.cli.tables import Format, print_table
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(checkpoints.app, name="checkpoint")
+app.command(context_settings=execution.SETTINGS)(execution.exec)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,39 @@
+"""`runstore exec`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import runstore
+from runstore.cli.options import StoreOption
+
+# All from the script's name on belongs to the script.
+SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+
+
+def exec(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="As after python: -m MODULE serves too."),
+    ],
+    store: StoreOption = None,
+) -> None:
+    """Run a script with wandb, Comet and TensorBoard's writer recording into the store."""
+    from runstore import compat
+    from runstore.storage import root
+
+    os.environ["RUNSTORE_DIR"] = str(root.locate(store))
+    if (home := Path(runstore.__file__).parent.parent) == Path.cwd():  # a clone, not installed
+        os.environ["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [os.getenv("PYTHONPATH"), str(home)])
+        )
+    compat.install()
+    command = [sys.executable, *arguments]
+    if os.name == "nt":  # where exec would return to the shell at once
+        import subprocess
+
+        raise typer.Exit(subprocess.call(command))
+    os.execv(sys.executable, command)

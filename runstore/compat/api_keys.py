@@ -1,0 +1,38 @@
+"""API keys. They are remembered only so that they can be kept out of the store."""
+
+import os
+import re
+from typing import Any
+
+_HIDDEN = "<hidden>"
+_NAME = re.compile(r"api[-_]?key$|(wandb|comet)[-_.]?(key|token)$", re.I)
+_VARIABLES = ("WANDB_API_KEY", "COMET_API_KEY")
+_SHORTEST = 6  # a shorter one is a placeholder, which would be found inside ordinary words
+
+given: set[str] = set()
+
+
+def note(key: object) -> None:
+    if isinstance(key, str) and len(key.strip()) >= _SHORTEST:
+        given.add(key.strip())
+
+
+def known() -> list[str]:
+    for variable in _VARIABLES:
+        note(os.environ.get(variable))
+    return sorted(given, key=len, reverse=True)
+
+
+def hidden(value: Any, name: str = "") -> Any:
+    """Text or a plain config without the keys: the known ones, and those that are named as such."""
+    if isinstance(value, dict):
+        return {key: hidden(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [hidden(item, name) for item in value]
+    if isinstance(value, str):
+        if value and _NAME.search(name):
+            note(value)
+            return _HIDDEN
+        for key in known():
+            value = value.replace(key, _HIDDEN)
+    return value

@@ -1,0 +1,94 @@
+"""Which run a TensorBoard log folder stands for, and who in this process writes to it."""
+
+import os
+import threading
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from runstore.compat.link import Link, default_store, digest, slug
+
+_lock = threading.RLock()
+_links: dict[tuple[Path, str], Link] = {}
+_writers: Counter[Link] = Counter()
+_synced: tuple[Link, dict[str, str]] | None = None  # a wandb run, and each folder's prefix in it
+
+
+def sync_to(link: Link) -> None:
+    """New writers log to this run, for as long as it is open."""
+    global _synced
+    _synced = link, {}
+
+
+def join(log_dir: str, disabled: bool = False) -> tuple[Link, str]:
+    """The run, and the group that the writer's tags go in. Call `leave` when done."""
+    if disabled:
+        return Link(None, None, disabled=True), ""
+    place = log_dir if "://" in log_dir else os.path.realpath(log_dir)
+    run_id = _id_of(place)
+    with _lock:
+        if _synced and _synced[0].is_open:
+            link, prefixes = _synced
+            return link, prefixes.setdefault(place, Path(place).name if prefixes else "")
+        if not (known := _links.get((default_store(), run_id))):
+            name = log_dir if "://" in log_dir else Path(place).as_posix()
+            known = Link(None, run_id, name=name.removeprefix(f"{Path.cwd().as_posix()}/"))
+            _links[known.store, run_id] = known
+        _writers[known] += 1
+        return known, ""
+
+
+def leave(link: Link, error: BaseException | None = None) -> None:
+    """The last writer finishes the run."""
+    with _lock:
+        if _writers[link] == 1:
+            link.end_with(error)
+            del _writers[link], _links[link.store, link.id]
+        elif link in _writers:
+            _writers[link] -= 1
+        elif not (_synced and _synced[0] is link):  # disabled, or it came from another process
+            link.end_with(error)
+
+
+def _id_of(place: str) -> str:
+    """It is noted in the folder, so that deleting the folder starts a new run, as it always did.
+
+    The note's name comes from the path, so that a copy of the folder is another run too.
+    """
+    store = os.path.realpath(default_store().parent)
+    mark = digest(place.removeprefix(store + os.sep))  # a project may move, with its store
+    readable = slug(Path(place).name) or "run"
+    note = Path(place, f"runstore-{mark}.id")
+    if "://" not in place:
+        with suppress(OSError):
+            if not note.exists():
+                _write_once(note, f"{readable}-{os.urandom(4).hex()}\n")
+            if found := note.read_text().strip():
+                return found
+    return f"{readable}-{mark}"
+
+
+def _write_once(note: Path, text: str) -> None:
+    """Of the ranks that come at once, one wins, and nobody reads half of it."""
+    note.parent.mkdir(parents=True, exist_ok=True)
+    draft = note.with_suffix(f".{os.urandom(8).hex()}")
+    try:
+        with draft.open("x") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileExistsError):
+            os.link(draft, note)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _forget() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _links.clear()
+    _writers.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

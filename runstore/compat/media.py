@@ -1,0 +1,126 @@
+"""Arrays and files as runstore's value types, where the real tools take what runstore refuses."""
+
+import io
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import PIL.ImageSequence
+
+import runstore
+from runstore.compat.link import File
+
+_CHANNELS = (1, 3, 4)
+
+
+def as_array(value: Any) -> Any:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.to_dense() if value.is_sparse else value
+        value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
+        return value.numpy()
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        return np.stack(list(map(as_array, value)))
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def content_of(source: Any) -> bytes:
+    """Of a path, an open file or bytes."""
+    if is_path(source):
+        return Path(source).read_bytes()
+    if hasattr(source, "read"):
+        if getattr(source, "seekable", bool)():
+            source.seek(0)
+        source = source.read()
+    return source.encode() if isinstance(source, str) else bytes(source)
+
+
+def file_of(source: Any, form: str | None = None) -> File:
+    name = source if is_path(source) else getattr(source, "name", "")
+    suffix = Path(str(name)).suffix or (f".{form}" if form else "")
+    return File(content_of(source), suffix.lower())
+
+
+def figure_of(value: Any) -> Any:
+    """The Matplotlib figure that a figure, axes or pyplot itself stands for, or None."""
+    if value is sys.modules.get("matplotlib.pyplot") and value is not None:
+        return value.gcf()
+    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    return getattr(value, "figure", None) if packages & {"matplotlib", "seaborn"} else None
+
+
+def picture_of(data: Any, channels_first: bool, span: Any = None) -> PIL.Image.Image:
+    """From a file, a figure, a PIL image or an array. `channels_first` settles a doubt."""
+    if is_path(data) or hasattr(data, "read"):
+        data = PIL.Image.open(io.BytesIO(content_of(data)))
+    if isinstance(data, PIL.Image.Image) or figure_of(data):
+        return runstore.Image(figure_of(data) or data).picture
+    array, layout = as_array(data), None
+    if array.ndim > 2 and array.shape[-3] in _CHANNELS and array.shape[-1] in _CHANNELS:
+        layout = "N" * (array.ndim - 3) + ("CHW" if channels_first else "HWC")
+    return runstore.Image(array, range=span or range_of(array), layout=layout).picture
+
+
+def range_of(array: Any) -> Any:
+    """The values of black and white that were most likely meant."""
+    finite = array[np.isfinite(array)]
+    least, most = (finite.min(), finite.max()) if finite.size else (0, 0)
+    if array.dtype.kind == "f" and least >= -0.25 and most <= 1.25:
+        return 0, 1
+    if array.dtype.kind == "f" and least >= -1 and most <= 1:
+        return -1, 1
+    return (0, 255) if least >= 0 and most <= 255 else "auto"
+
+
+def animation_of(clips: Any, fps: float, caption: str | None = None) -> runstore.Animation:
+    """From an NTCHW array, with the clips side by side."""
+    span, columns = range_of(clips), math.ceil(math.sqrt(len(clips)))
+    span = (clips.min(), clips.max()) if span == "auto" else span  # the same for all frames
+    frames = [
+        runstore.Image(batch, range=span, layout="NCHW", columns=columns).picture
+        for batch in clips.swapaxes(0, 1)
+    ]
+    return runstore.Animation(frames, fps, caption)
+
+
+def video_of(source: Any, form: str | None, caption: str | None = None) -> Any:
+    """A GIF becomes an animation. Other formats would need a decoder, and stay files."""
+    if not (file := file_of(source, form)).content.startswith(b"GIF8"):
+        return file
+    gif = PIL.Image.open(io.BytesIO(file.content))
+    fps = 1000 / (gif.info.get("duration") or 100)
+    frames = [frame.convert("RGBA") for frame in PIL.ImageSequence.Iterator(gif)]
+    return runstore.Animation(frames, fps, caption)
+
+
+def histogram_of(counts: Any, edges: Any) -> Any:
+    """Densities are no counts, so they are kept as arrays."""
+    counts, edges = as_array(counts), as_array(edges)
+    try:
+        return runstore.Histogram.from_bins(counts, edges)
+    except ValueError:
+        return runstore.Arrays({"counts": counts, "edges": edges})
+
+
+def sound_of(samples: Any, rate: Any, caption: str | None = None) -> runstore.Audio:
+    array = np.atleast_1d(as_array(samples).squeeze())
+    if array.dtype.kind != "f" and array.dtype not in (np.int16, np.int32):
+        array = array / max(np.abs(array).max(), 1)
+    return runstore.Audio(array, int(rate), caption)
+
+
+def colors_of(colors: Any) -> Any:
+    """The real tools count from 0 to 255 in floats too."""
+    colors = as_array(colors)
+    if colors.dtype.kind == "f" and colors.size and colors.min() >= 0 and colors.max() <= 1:
+        return colors
+    return np.nan_to_num(colors).clip(0, 255).round().astype(np.uint8)

@@ -1,0 +1,87 @@
+"""A drop-in for tensorboardX, whose arguments differ a little from torch's."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from runstore.compat import tensorboard
+from runstore.compat.tensorboard import Step
+from runstore.compat.unsupported import missing
+
+__all__ = ["SummaryWriter"]
+__version__ = "2.6.5"  # whose interface this follows
+
+
+class SummaryWriter(tensorboard.SummaryWriter):
+    """As `runstore.compat.tensorboard.SummaryWriter`, with tensorboardX's arguments."""
+
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str] | None = None,
+        comment: str = "",
+        purge_step: int | None = None,
+        max_queue: int = 10,
+        flush_secs: int = 120,
+        filename_suffix: str = "",
+        write_to_disk: bool = True,
+        log_dir: str | os.PathLike[str] | None = None,
+        comet_config: Any = None,
+        **ignored: Any,
+    ) -> None:
+        self._disabled = not write_to_disk
+        folder = logdir or log_dir
+        super().__init__(folder, comment, purge_step, max_queue, flush_secs, filename_suffix)
+        self.logdir = self.log_dir
+
+    def add_scalar(  # type: ignore[override]
+        self,
+        tag: str,
+        scalar_value: Any,
+        global_step: Step = None,
+        walltime: float | None = None,
+        display_name: str = "",
+        summary_description: str = "",
+    ) -> None:
+        super().add_scalar(tag, scalar_value, global_step, walltime)
+
+    def add_hparams(  # type: ignore[override]
+        self,
+        hparam_dict: Mapping[str, Any],
+        metric_dict: Mapping[str, Any],
+        name: str | None = None,
+        global_step: Step = None,
+    ) -> None:
+        super().add_hparams(hparam_dict, metric_dict, None, name, global_step)
+
+    def add_image_with_boxes(  # type: ignore[override]
+        self,
+        tag: str,
+        img_tensor: Any,
+        box_tensor: Any,
+        global_step: Step = None,
+        walltime: float | None = None,
+        dataformats: str = "CHW",
+        labels: Any = None,
+        **ignored: Any,
+    ) -> None:
+        arguments = tag, img_tensor, box_tensor, global_step, walltime
+        super().add_image_with_boxes(*arguments, dataformats=dataformats, labels=labels)
+
+    def add_video(
+        self,
+        tag: str,
+        vid_tensor: Any,
+        global_step: Step = None,
+        fps: float = 4,
+        walltime: float | None = None,
+        dataformats: str = "NTCHW",
+    ) -> None:
+        from runstore.compat import media
+
+        clips = media.as_array(vid_tensor).transpose([dataformats.index(x) for x in "NTCHW"])
+        super().add_video(tag, clips, global_step, fps, walltime)
+
+
+def __getattr__(name: str) -> Any:
+    known = {"SummaryWriter": SummaryWriter, "hparams": tensorboard.hparams}
+    return missing("tensorboardX", name, known)

@@ -1,0 +1,344 @@
+"""What `wandb.init` returns."""
+
+import atexit
+import enum
+import glob as globs
+import os
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any, Self
+
+import runstore
+from runstore.compat.link import Link
+from runstore.compat.unsupported import ignoring, missing, warn_once
+from runstore.compat.wandb import artifacts, current
+from runstore.compat.wandb.artifacts import Artifact
+from runstore.compat.wandb.run_config import Config
+from runstore.compat.wandb.run_summary import Metric, Metrics, Summary
+from runstore.compat.wandb.watching import Watches
+from runstore.errors import InvalidError, StateError, UnsupportedError
+from runstore.values.config import plain_config
+
+
+class AlertLevel(enum.Enum):
+    INFO = "INFO"
+    WARN = "WARN"
+    ERROR = "ERROR"
+
+
+@dataclass(frozen=True)
+class Labels:
+    id: str
+    tags: tuple[str, ...]
+    entity: str | None
+    group: str | None
+    job_type: str | None
+    notes: str | None
+
+
+class Run:
+    """Takes the calls of wandb's Run. Workers that inherit it, or are sent it, may log to it."""
+
+    offline = True
+    url = project_url = sweep_url = sweep_id = None
+    settings: Any = None
+
+    def __init__(
+        self, link: Link, labels: Labels, config: dict[str, Any], resumed: bool, step: int
+    ) -> None:
+        self._link, self._labels, self.resumed = link, labels, resumed
+        self._step = self.starting_step = step  # of the next log() that names none
+        self._metrics, self._watches = Metrics(), Watches(self._log_now)
+        self._axes: dict[str, int] = {}  # the step at which each step metric was last logged
+        self._saved: dict[tuple[str, Path], dict[Path, object]] = {}  # by glob and base: stamps
+        self._finished = False
+        self.config, self.summary = Config(config, link), Summary(link, self._metrics, resumed)
+        self.id, self.project, self.disabled = labels.id, link.project, link.disabled
+        self.entity, self.group, self.job_type = labels.entity or "", labels.group, labels.job_type
+        self.start_time = time.time()
+
+    @classmethod
+    def opened(cls, link: Link, labels: Labels, config: dict[str, Any], resumed: bool) -> Self:
+        if link.run.resumed:
+            query = "select tags, run_group, notes from runs where run_id = ?"
+            ((tags, group, notes),) = link.sql(query, link.id)
+            own = tuple(tag for tag in tags if tag != labels.job_type)
+            labels = replace(labels, tags=own, group=group, notes=notes)
+        if resumed:
+            config = plain_config(link.run.config) | config
+        run = cls(link, labels, config, resumed, 0)
+        if resumed and (link.run.step or len(run.summary)):
+            run._step = run.starting_step = link.run.step + 1
+        if labels.job_type:
+            run.tags = labels.tags
+        return run
+
+    @property
+    def name(self) -> str:
+        return self._link.name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._live().rename(str(name))
+
+    @property
+    def notes(self) -> str | None:
+        return self._labels.notes
+
+    @notes.setter
+    def notes(self, notes: str) -> None:
+        self._live().run.edit(notes=notes)
+        self._labels = replace(self._labels, notes=notes)
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return self._labels.tags
+
+    @tags.setter
+    def tags(self, tags: Iterable[str]) -> None:
+        self._labels = replace(self._labels, tags=tuple(map(str, tags)))
+        self._live().run.edit(tags=[*self.tags, *filter(None, [self.job_type])])
+
+    @property
+    def step(self) -> int:
+        """The step that the next `log` goes to."""
+        return self._step
+
+    @property
+    def dir(self) -> str:
+        """The run's own folder. What is in it is stored when the run finishes."""
+        return str(self._link.folder())
+
+    @property
+    def path(self) -> str:
+        return "/".join(filter(None, (self.entity, self.project, self.id)))
+
+    def project_name(self) -> str:
+        return self.project
+
+    def get_url(self) -> None:
+        """A run has no address."""
+
+    get_project_url = mark_preempting = get_url
+
+    def log(
+        self,
+        data: Mapping[str, Any],
+        step: int | None = None,
+        commit: bool | None = None,
+        sync: Any = None,
+    ) -> None:
+        """Record values at once, with `commit=False` too, which only keeps the step as it is.
+
+        Values for a step that has passed, which wandb would drop, are kept at that step.
+        """
+        if not isinstance(data, Mapping):
+            raise UnsupportedError(f"wandb.log() takes a dict, not {type(data).__name__}")
+        at = self._step if step is None else int(step)
+        self._record(data, at)
+        if at >= self._step:
+            self._step = at + bool(step is None if commit is None else commit)
+
+    def define_metric(
+        self,
+        name: str,
+        step_metric: str | Metric | None = None,
+        step_sync: bool | None = None,
+        hidden: bool | None = None,
+        summary: str | None = None,
+        overwrite: bool | None = None,
+        goal: str | None = None,
+    ) -> Metric:
+        """The step metric is logged again beside each value, so that they join by step."""
+        axis = step_metric.name if isinstance(step_metric, Metric) else step_metric
+        if goal and summary:
+            summary = summary.replace("best", goal[:3])
+        wanted = tuple(summary.lower().split(",")) if summary else ()
+        if (old := self._metrics.get(name)) and not overwrite:
+            axis, wanted = axis or old.step_metric, tuple(dict.fromkeys(old.summary + wanted))
+        self._metrics[name] = Metric(name, axis, step_sync is not False, wanted)
+        return self._metrics[name]
+
+    def watch(
+        self,
+        models: Any,
+        criterion: Any = None,
+        log: str | None = "gradients",
+        log_freq: int = 1000,
+        idx: int | None = None,
+        log_graph: bool = False,
+    ) -> None:
+        """Log histograms of torch modules' "gradients", "parameters" or "all"."""
+        if log not in ("gradients", "parameters", "all", None):
+            raise InvalidError(f"log is 'gradients', 'parameters', 'all' or None, not {log!r}")
+        ignoring("wandb.watch", log_graph=log_graph)
+        if not self.disabled:
+            self._watches.add(_listed(models), log, max(log_freq, 1), idx)
+
+    def unwatch(self, models: Any = None) -> None:
+        self._watches.remove(None if models is None else _listed(models))
+
+    def alert(self, title: str, text: str, level: Any = None, wait_duration: Any = None) -> None:
+        """Print it, and log it as text under `alerts`. Nobody is notified."""
+        line = f"{str(getattr(level, 'value', level) or 'INFO').upper()}: {title}: {text}"
+        print(f"runstore: {line}", file=sys.stderr)
+        self._live().log({"alerts": line}, self._link.run.step)
+
+    def save(
+        self,
+        glob_str: str | os.PathLike[str] | None = None,
+        base_path: str | os.PathLike[str] | None = None,
+        policy: str = "live",
+        glob: bool = True,
+    ) -> list[str]:
+        """Store the matching files now, and unless `policy` is "now" again at the end."""
+        if glob_str is None:  # which once meant "save the run"
+            return []
+        named = Path(glob_str)
+        if base_path is None and (named.is_absolute() or ".." in named.parts):
+            base_path = self.dir if named.is_relative_to(self.dir) else named.parent
+        pattern = os.fspath(named) if glob and not named.exists() else globs.escape(str(named))
+        pattern = os.path.normpath(os.path.join(globs.escape(os.getcwd()), pattern))
+        where = pattern, Path(os.path.abspath(base_path or "."))
+        stamps = self._saved.get(where, {})
+        if policy != "now":
+            self._saved[where] = stamps
+            atexit.unregister(self._save_again)
+            atexit.register(self._save_again)  # it runs before the run's own, which came first
+        return self._save(*where, stamps)
+
+    def restore(
+        self, name: str, run_path: str | None = None, replace: bool = False, root: Any = None
+    ) -> IO[str] | None:
+        """Write out a file that this run or another has saved, and open it."""
+        if self.disabled:
+            return None
+        run_id = run_path.rpartition("/")[2] if run_path else self._link.id
+        if replace or not Path(root or self.dir, name).exists():
+            (target := Path(root or self.dir, name)).parent.mkdir(parents=True, exist_ok=True)
+            if name not in (found := runstore.open(self._link.store).run(run_id)).files():
+                raise InvalidError(f"run {run_id!r} has no file {name!r}")
+            found.export_file(name, target)
+        return Path(root or self.dir, name).open()
+
+    def log_code(self, *arguments: Any, **keywords: Any) -> None:
+        """The run has taken its snapshot of the source already."""
+
+    def log_artifact(
+        self,
+        artifact_or_path: Artifact | str | os.PathLike[str],
+        name: str | None = None,
+        type: str | None = None,
+        aliases: Iterable[str] | None = None,
+        tags: Iterable[str] | None = None,
+    ) -> Artifact:
+        """Store its files under `artifacts/NAME/vN/`."""
+        if not isinstance(artifact := artifact_or_path, Artifact):
+            path = Path(artifact)
+            artifact = Artifact(name or f"run-{self.id}-{path.name}", type or "unspecified")
+            artifact.add_dir(path) if path.is_dir() else artifact.add_file(path)
+        artifacts.store(self._live(), artifact, aliases or ())
+        return artifact
+
+    def use_artifact(self, artifact_or_name: Artifact | str, *rest: Any, **ignored: Any) -> Any:
+        """One that a run in the store has logged, as "NAME:v0", "NAME:ALIAS" or "NAME"."""
+        if isinstance(artifact_or_name, Artifact):
+            is_logged = artifact_or_name.version is not None
+            return artifact_or_name if is_logged else self.log_artifact(artifact_or_name)
+        return artifacts.find(self._link, artifact_or_name)
+
+    def log_model(self, path: Any, name: str | None = None, aliases: Any = None) -> None:
+        self.log_artifact(path, name, "model", aliases)
+
+    def use_model(self, name: str) -> str:
+        folder = Path(self.use_artifact(name).download())
+        inside = list(folder.iterdir())
+        return str(inside[0] if len(inside) == 1 and inside[0].is_file() else folder)
+
+    def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
+        try:
+            self._wind_up()
+        finally:
+            self._link.finish(exit_code or 0)
+
+    join = finish
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._wind_up()
+        finally:
+            self._link.end_with(error)
+
+    def __getattr__(self, name: str) -> Any:
+        return missing("wandb.Run", name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run, (self._link, self._labels, self.config.as_dict(), self.resumed, self._step)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<wandb drop-in for run {self._link.id}>"
+
+    @property
+    def _attach_id(self) -> Self:
+        return self
+
+    def _label(self, *arguments: Any, **keywords: Any) -> None:
+        """Transformers calls it, to tell W&B who it is."""
+
+    def _live(self) -> Link:
+        if self._finished:
+            raise StateError(f"run {self.id!r} is finished: wandb.init() opens another")
+        return self._link
+
+    def _log_now(self, data: Mapping[str, Any]) -> None:
+        self._record(data, self._step)
+
+    def _record(self, data: Mapping[str, Any], step: int) -> None:
+        link = self._live()
+        self.summary._note(keys := link.log(data, step))
+        if not self._metrics:
+            return
+        defined = filter(None, map(self._metrics.of, keys))
+        for axis in {m.step_metric for m in defined if m.step_metric and m.step_sync}:
+            if axis not in keys and self._axes.get(axis) != step:
+                link.log({axis: link.run.last(axis)}, step)
+            self._axes[axis] = step
+        self._axes |= {m.step_metric: step for m in self._metrics.values() if m.step_metric in keys}
+
+    def _save(self, pattern: str, base: Path, stamps: dict[Path, object]) -> list[str]:
+        matches = map(Path, sorted(globs.glob(pattern, recursive=True, include_hidden=True)))
+        files = [f for m in matches for f in (m, *sorted(m.rglob("*"))) if f.is_file()]
+        for file in files:
+            if stamps.get(file) != (stamp := (file.stat().st_mtime_ns, file.stat().st_size)):
+                self._live().save(file, os.path.relpath(file, base))
+                stamps[file] = stamp
+        return list(map(str, files))
+
+    def _save_again(self) -> None:
+        atexit.unregister(self._save_again)
+        while self._saved and self._link.is_open:
+            (pattern, base), stamps = self._saved.popitem()
+            if not (self._save(pattern, base, stamps) or stamps):
+                warn_once(f"wandb.save({pattern!r}) has matched no file")
+
+    def _wind_up(self) -> None:
+        self.unwatch()
+        if current.get() is self:
+            current.choose(None)
+        try:
+            self._save_again()
+        finally:
+            self._finished = True
+
+
+def _listed(models: Any) -> list[Any]:
+    return list(models) if isinstance(models, list | tuple) else [models]

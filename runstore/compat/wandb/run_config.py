@@ -1,0 +1,69 @@
+"""wandb.config."""
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+from runstore.compat.link import Link
+from runstore.errors import NoAttributeError, StateError
+from runstore.values.config import plain_config
+
+
+class Config(MutableMapping[str, Any]):
+    """A run's config, by key or by attribute. Changes are recorded, and are always allowed.
+
+    The script reads its API keys back from it, though the store does not get them.
+    """
+
+    _items: dict[str, Any]
+    _link: Link | None
+
+    def __init__(self, items: dict[str, Any] | None = None, link: Link | None = None) -> None:
+        vars(self).update(_items=dict(items or {}), _link=link)
+
+    def update(self, d: Any = None, allow_val_change: Any = None, **more: Any) -> None:  # type: ignore[override]
+        """From a dict, a Namespace, absl's flags or any object with fields."""
+        changes = ({} if d is None else plain_config(d)) | plain_config(more)
+        changes = {key.strip("-"): value for key, value in changes.items()}  # as docopt gives them
+        if self._link:
+            self._link.configure(changes)
+        self._items.update(changes)
+
+    def setdefaults(self, d: Any) -> None:
+        self.update({key: value for key, value in plain_config(d).items() if key not in self})
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(self._items)
+
+    _as_dict = as_dict
+
+    def persist(self) -> None:
+        """Record what was changed in place."""
+        self.update(self._items)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._items[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    __setattr__ = __setitem__
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self._items:
+            raise NoAttributeError(f"wandb.config has no {key!r}")
+        return self._items[key]
+
+    def __delitem__(self, key: str) -> None:
+        raise StateError("nothing can be removed from a config: set it to None")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Config, (self._items,)  # a copy, or one in a checkpoint, is cut off from the run
