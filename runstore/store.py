@@ -18,8 +18,8 @@ from runstore.query.selection import Runs, Texts
 from runstore.query.stored_run import StoredRun
 from runstore.query.survey import Survey
 from runstore.remote import address
-from runstore.storage import root
-from runstore.values.scalars import checked_text, checked_texts
+from runstore.storage import layout, root
+from runstore.values.scalars import as_path, checked_text, checked_texts
 
 if TYPE_CHECKING:
     from runstore.interchange.exports.request import Exported
@@ -66,6 +66,26 @@ class Store:
         that a query may fail and name the file: ask for a new connection.
         """
         return self._database.connect()
+
+    def write_views(self, folder: str | os.PathLike[str]) -> Path:
+        """Write `views.sql`, which gives plain DuckDB the views as they are now. Returns its path.
+
+        It names the store's Parquet files, and some small ones that are written beside it.
+        """
+        from runstore.query import engines
+
+        return engines.write_views(self._survey, as_path(folder))
+
+    def spark(self, session: Any, *, folder: str | os.PathLike[str] | None = None) -> None:
+        """Register runs, params, metrics and summary, as they are now, in a SparkSession.
+
+        The executors read the store at its path. Some small files are written for them into the
+        store, or into `folder`, which they must see too.
+        """
+        from runstore.query import engines
+
+        place = self._root / layout.INDEX if folder is None else as_path(folder)
+        engines.register(self._survey, session, place)
 
     def runs(
         self,

@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from importlib.resources import files
@@ -11,19 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
-import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from runstore.errors import QueryError, UnsupportedError, type_name
-from runstore.history import columns, parquet
-from runstore.query import answers, overview
+from runstore.query import answers
 from runstore.query.needs import Needs, Runs, either, needs_of
 from runstore.query.sources import Sources
 from runstore.query.survey import Survey
 from runstore.values.scalars import as_text, item_of
 
 Connection = duckdb.DuckDBPyConnection
+HandOver = Callable[[str, pa.Table], str]  # makes a table known, and gives what reads it
 
 _JSON_HINT = "\nText in a JSON column is read with ->>, as in (config ->> '$.name') = 'adam'."
 _RAW = re.compile(r"\braw\.(\w+)")
@@ -108,21 +107,14 @@ class Database:
             connection.execute(f"create view {view} as {VIEWS[view]}")
         return connection
 
-    def _selects(self, needs: Needs, hand_over: Any) -> dict[str, str]:
-        """A SELECT for each name in `raw`. `hand_over` makes a table known, and gives its name."""
+    def _selects(self, needs: Needs, hand_over: HandOver) -> dict[str, str]:
+        """For each name in `raw` that is needed."""
         wanted: dict[str, Runs] = {}
         for view, runs in needs.views.items():
-            for name in _RAW.findall(VIEWS[view]):
+            for name in raw_names([view]):
                 wanted[name] = either(wanted.get(name, frozenset()), runs)
-        selects = {}
-        for name, found in self.survey.gather(wanted).items():
-            if isinstance(found, Sources):
-                selects[name] = union_of(name, found, hand_over)
-            else:
-                is_typed = "config" in overview.VIEWS[name][1].names
-                typed = "* replace (config::json as config)" if is_typed else "*"
-                selects[name] = f"select {typed} from {hand_over(name, found)}"
-        return selects
+        found = self.survey.gather(wanted)
+        return {name: select_of(name, rows, hand_over) for name, rows in found.items()}
 
 
 class _Stream:
@@ -133,29 +125,31 @@ class _Stream:
         self.__arrow_c_schema__ = table.schema.__arrow_c_schema__
 
 
-def union_of(name: str, sources: Sources, hand_over: Any) -> str:
+def raw_names(views: Iterable[str]) -> set[str]:
+    return {name for view in views for name in _RAW.findall(VIEWS[view])}
+
+
+def select_of(name: str, sources: Sources | pa.Table, hand_over: HandOver) -> str:
+    """What `raw.NAME` stands for."""
+    if not isinstance(sources, Sources):
+        typed = "* replace (config::json as config)" if "config" in sources.column_names else "*"
+        return f"select {typed} from {hand_over(name, sources)}"
     selects = []
     if sources.fresh or not (sources.files or sources.packs or sources.revised):
-        schema = parquet.SCHEMAS[sources.table]
-        labels = (f"{c}::varchar as {c}" for c in ("run_id", "key") if c in schema.names)
-        fresh = pa.Table.from_batches([b for t in sources.fresh for b in t.to_batches()], schema)
+        fresh = sources.logged()
+        labels = (f"{c}::varchar as {c}" for c in ("run_id", "key") if c in fresh.column_names)
         selects.append(f"select * replace ({', '.join(labels)}) from {hand_over(name, fresh)}")
     if whole := [*sources.files, *(path for path, out in sources.packs.items() if not out)]:
-        selects.append(f"select * from {_scan(whole)}")
+        selects.append(f"select * from {scan_of(whole)}")
     for path, left_out in sources.packs.items():
         if left_out:
-            selects.append(f"select * from {_scan([path])} where run_id not in ({_list(left_out)})")
+            selects.append(
+                f"select * from {scan_of([path])} where run_id not in ({_list(left_out)})"
+            )
     if revised := sources.revised:
-        counts = [len(rows) for rows in revised.values()]
-        part, number = (
-            np.repeat(np.arange(len(revised)), counts),
-            np.concatenate([*revised.values()]),
-        )
-        arrays = [columns.of_numbers(values, pa.int64()) for values in (part, number)]
-        superseded = pa.Table.from_arrays(arrays, ["part", "number"])
         selects.append(
-            f"select p.* replace (p.live and s.number is null as live) from {_scan(revised)} p "
-            f"left join {hand_over(f'superseded_{name}', superseded)} s "
+            f"select p.* replace (p.live and s.number is null as live) from {scan_of(revised)} p "
+            f"left join {hand_over(f'superseded_{name}', sources.superseded())} s "
             "on s.part = p.file_index and s.number = p.file_row_number"
         )
     return " union all ".join(selects)
@@ -188,7 +182,7 @@ def _plain(params: Any) -> Any:
     return params.to_list() if isinstance(params, pl.Series) else item_of(params)
 
 
-def _scan(paths: Iterable[str]) -> str:
+def scan_of(paths: Iterable[str]) -> str:
     literal = re.sub(r"[*?[]", r"[\g<0>]", "\0".join(paths)).split("\0")
     return f"read_parquet([{_list(literal)}], hive_partitioning = false)"
 

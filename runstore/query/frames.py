@@ -13,6 +13,7 @@ from runstore.errors import InvalidError, suggestion, warn
 from runstore.history import columns
 from runstore.query.database import Database
 from runstore.query.overview import text_of
+from runstore.query.sources import METRICS_COLUMNS
 from runstore.values.config import leaves
 from runstore.values.config_files import EXPONENT
 
@@ -64,9 +65,7 @@ def metrics(
 def scan_metrics(database: Database, run_ids: list[str] | None) -> pl.LazyFrame:
     sources = database.survey.gather({"metrics": None if run_ids is None else frozenset(run_ids)})
     every: pl.LazyFrame = sources["metrics"].scan()
-    return every.filter("live").select(
-        "run_id", "key", "step", "value", "time", "rank", "attempt", "seq"
-    )
+    return every.filter("live").select(METRICS_COLUMNS)
 
 
 def _warn_if_misspelt(database: Database, keys: list[str]) -> None:

@@ -24,6 +24,7 @@ from runstore.storage.blobs import digest_of
 SMALL_ROWS = 32_768  # a part with more takes longer to read than to open
 MIN_PARTS = 32  # fewer are quick enough as they are
 PACK_ROWS = 2_000_000
+VIEWS_KEPT = 7 * 86400.0  # seconds, for the files that were written for Spark
 
 _MEMBERS = "runstore.parts"
 
@@ -109,9 +110,10 @@ def tidy(root: Path) -> None:
         if fs.age_of(layout.retired(path)) >= GRACE and layout.retired(path).exists():
             fs.remove(path)
             fs.remove(layout.retired(path))
-    for path in layout.index(root).parent.glob(".draft-*"):
-        if fs.age_of(path) > GRACE:
-            fs.remove(path)
+    for pattern, kept in ((".draft-*", GRACE), ("*.view", VIEWS_KEPT)):
+        for path in layout.index(root).parent.glob(pattern):
+            if fs.age_of(path) > kept:
+                fs.remove(path)
 
 
 def _members_of(path: Path) -> Members:

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from runstore.history import parquet
+from runstore.history import columns, parquet
 from runstore.history.commit import Table
 from runstore.history.rows import Ints
+
+METRICS_COLUMNS = ("run_id", "key", "step", "value", "time", "rank", "attempt", "seq")
 
 
 @dataclass
@@ -19,6 +22,17 @@ class Sources:
     packs: dict[str, list[str]] = field(default_factory=dict)  # with the runs to leave out
     revised: dict[str, Ints] = field(default_factory=dict)  # with the rows superseded since
     fresh: list[pa.Table] = field(default_factory=list)  # what is only in the logs
+
+    def logged(self) -> pa.Table:
+        batches = [batch for table in self.fresh for batch in table.to_batches()]
+        return pa.Table.from_batches(batches, parquet.SCHEMAS[self.table])
+
+    def superseded(self) -> pa.Table:
+        """Of the revised parts: the `part`, as its place among them, and the row's `number`."""
+        part = np.repeat(np.arange(len(self.revised)), [len(n) for n in self.revised.values()])
+        both = part, np.concatenate(list(self.revised.values()))
+        arrays = [columns.of_numbers(values, pa.int64()) for values in both]
+        return pa.Table.from_arrays(arrays, ["part", "number"])
 
     def scan(self) -> pl.LazyFrame:
         def of(paths: list[str]) -> pl.LazyFrame:
@@ -32,6 +46,6 @@ class Sources:
             gone = pl.col("index").cast(pl.Int64).is_in(pl.Series(numbers).implode())
             judged = of([path]).with_row_index().with_columns(pl.col("live") & ~gone)
             pieces.append(judged.drop("index"))
-        for table in self.fresh or [pa.Table.from_batches([], parquet.SCHEMAS[self.table])]:
+        for table in self.fresh or [self.logged()]:
             pieces.append(pl.DataFrame(table).lazy().cast({pl.Categorical: pl.String}))
         return pl.concat(pieces)

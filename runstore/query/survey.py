@@ -75,7 +75,7 @@ class Survey:
                     self._problems.clear()
                     self.snapshot(run_id)  # which says why
 
-    def gather(self, wanted: Mapping[str, Runs]) -> dict[str, Any]:
+    def gather(self, wanted: Mapping[str, Runs], *, packed: bool = True) -> dict[str, Any]:
         """Small views as Arrow tables, and Parquet tables as `Sources`, all as of one look.
 
         A small view may have rows of other runs than those wanted, and these may be out of date.
@@ -93,7 +93,7 @@ class Survey:
             found: dict[str, Any] = {}
             for table in parquet.SCHEMAS:
                 if table in wanted:
-                    found[table] = self._sources(table, wanted[table])
+                    found[table] = self._sources(table, wanted[table], packed)
             for name in wanted.keys() - found.keys():
                 found[name] = self._small_view(name, wanted[name])
             return found
@@ -214,7 +214,7 @@ class Survey:
                 pieces += [own[name]] if name in (own := active.overview()) else []
         return pa.concat_tables([self._shelf.tables()[name], *pieces])
 
-    def _sources(self, table: Table, runs: Runs) -> Sources:
+    def _sources(self, table: Table, runs: Runs, packed: bool) -> Sources:
         sources, idle = Sources(table), self._shelf.runs
         parts = {
             part.digest: (run_id, part)
@@ -222,7 +222,7 @@ class Survey:
             for part in idle[run_id].parts
             if part.table == table
         }
-        if table == "metrics" and len(parts) >= packs.MIN_PARTS:
+        if packed and table == "metrics" and len(parts) >= packs.MIN_PARTS:
             for pack, members in self._packs.current().items():
                 if taken := {d for d in members if parts.pop(d, None)}:
                     sources.packs[str(pack)] = [members[d] for d in members.keys() - taken]
