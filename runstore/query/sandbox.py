@@ -1,0 +1,140 @@
+"""Running a query from someone who may read the views and nothing else.
+
+There are two walls: the parsed statement is checked, and the connection is locked down.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from runstore.errors import QueryError, suggestion
+
+MAX_ROWS = 1000
+MAX_SECONDS = 10.0
+MAX_CELL = 2000  # characters
+_MEMORY = "1GB"
+
+_QUERIES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE"}
+_TABLE_FUNCTIONS = {"generate_series", "json_each", "json_tree", "range", "unnest"}
+# These read the engine's settings or catalog, bind SQL of their own, sleep or write.
+_REFUSED_FUNCTIONS = {
+    *("current_setting", "format_type", "get_block_size", "getenv", "getvariable"),
+    *("json_serialize_plan", "nextval", "pg_get_constraintdef", "pg_get_viewdef", "pg_sleep"),
+    *("setval", "sleep_ms", "write_log"),
+}
+_ONE_SELECT = "only one SELECT can be run here, and a PIVOT must list its values with IN"
+
+
+@dataclass(frozen=True)
+class Answer:
+    columns: list[str]
+    types: list[str]
+    rows: list[tuple[str | None, ...]]  # as text, each cut at MAX_CELL
+    more: bool  # whether rows were left out
+
+
+def ask(connection: duckdb.DuckDBPyConnection, folder: Path, query: str) -> Answer:
+    """Run `query` on a connection of the store in `folder`, which is locked down for good."""
+    try:
+        lock_down(connection, folder)
+        check(connection, query)
+        return _fetch(connection.sql(_without_semicolons(query)))
+    except duckdb.InterruptException:
+        raise QueryError(f"the query was stopped after {MAX_SECONDS:g} seconds") from None
+    except duckdb.OutOfMemoryException:
+        raise QueryError(f"the query needs more than {_MEMORY} of memory") from None
+    except duckdb.Error as error:
+        raise QueryError(str(error)) from None
+
+
+def lock_down(connection: duckdb.DuckDBPyConnection, folder: Path) -> None:
+    quoted = str(folder).replace("'", "''")
+    connection.execute(f"""
+        set python_enable_replacements = false;
+        set autoload_known_extensions = false;
+        set memory_limit = '{_MEMORY}';
+        set max_execution_time = {round(MAX_SECONDS * 1000)};
+        set temp_directory = '';
+        set allowed_directories = ['{quoted}'];
+        set enable_external_access = false;
+        set lock_configuration = true;
+    """)
+
+
+def _without_semicolons(query: str) -> str:
+    """The query goes into brackets, where none may stand. Tokens are placed in bytes."""
+    text = bytearray(query.encode())
+    for start, _ in duckdb.tokenize(query):
+        if text[start : start + 1] == b";":
+            text[start] = ord(" ")
+    return text.decode()
+
+
+def _fetch(relation: duckdb.DuckDBPyRelation) -> Answer:
+    cells = [f"left(#{number + 1}::varchar, {MAX_CELL})" for number in range(len(relation.types))]
+    rows = relation.limit(MAX_ROWS + 1).project(", ".join(cells)).fetchall()
+    types = list(map(str, relation.types))
+    return Answer(relation.columns, types, rows[:MAX_ROWS], len(rows) > MAX_ROWS)
+
+
+def check(connection: duckdb.DuckDBPyConnection, query: str) -> None:
+    if "\0" in query:
+        raise QueryError("the query holds a NUL character")
+    views = frozenset(name for (name,) in connection.sql("show tables").fetchall())
+    ((tree,),) = connection.sql("select json_serialize_sql(?)", params=[query]).fetchall()
+    try:
+        parsed = json.loads(tree)
+        if parsed["error"]:
+            is_syntax = parsed["error_type"] == "parser"
+            raise QueryError(parsed["error_message"] if is_syntax else _ONE_SELECT)
+        if len(parsed["statements"]) != 1:
+            raise QueryError(_ONE_SELECT if parsed["statements"] else "the query is empty")
+        _walk(parsed["statements"], views)
+    except RecursionError:
+        raise QueryError("the query nests too deep") from None
+
+
+def _walk(node: Any, tables: frozenset[str]) -> None:
+    """`tables` are the names in scope. Any other would be looked for as a file or in a catalog."""
+    if isinstance(node, list):
+        for item in node:
+            _walk(item, tables)
+    elif isinstance(node, dict):
+        _check_node(node, tables)
+        for common in node.get("cte_map", {}).get("map", []):
+            _walk(common["value"], tables)
+            tables |= {_folded(common["key"])}
+        for field, child in node.items():
+            if field == "right" and node.get("type") == "RECURSIVE_CTE_NODE":
+                _walk(child, tables | {_folded(node["cte_name"])})
+            elif field != "cte_map":
+                _walk(child, tables)
+
+
+def _check_node(node: dict[str, Any], tables: frozenset[str]) -> None:
+    kind = node.get("type")
+    if "cte_map" in node and kind not in _QUERIES:  # as in WITH x AS (INSERT ...)
+        raise QueryError(_ONE_SELECT)
+    if (name := _folded(node.get("function_name", ""))) in _REFUSED_FUNCTIONS:
+        raise QueryError(f"the function {name} cannot be used here")
+    if kind == "BASE_TABLE":
+        _check_table(".".join(node["qualified_name"]["path"]), node, tables)
+    elif kind == "TABLE_FUNCTION":
+        if (name := _folded(node["function"].get("function_name", ""))) not in _TABLE_FUNCTIONS:
+            raise QueryError(f"only the views can be read here, not {name}()")
+    elif kind == "SHOW_REF" and not node.get("query") and node["table_name"] != '"tables"':
+        raise QueryError("only SHOW TABLES, and DESCRIBE of a view, can be run here")
+
+
+def _check_table(name: str, node: dict[str, Any], tables: Iterable[str]) -> None:
+    if name != node["table_name"] or _folded(name) not in tables:
+        raise QueryError(f"only the views can be read here, not {name!r}{suggestion(name, tables)}")
+
+
+def _folded(name: str) -> str:
+    """DuckDB ignores the case of ASCII letters alone."""
+    return name.encode().lower().decode()

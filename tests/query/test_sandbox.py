@@ -1,0 +1,134 @@
+from pathlib import Path
+
+import duckdb
+import pytest
+
+import runstore
+from runstore.errors import QueryError
+from runstore.query import sandbox
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("it's a store")
+    with runstore.init(id="r", store=folder, quiet=True, capture=False) as run:
+        for value in (3, 1, 2):
+            run.log({"loss": value})
+    return runstore.open(folder)
+
+
+@pytest.fixture(scope="module")
+def shared(store):
+    """Checking a statement changes nothing, so one connection serves many."""
+    with store.duckdb() as connection:
+        yield connection
+
+
+@pytest.fixture
+def ask(store):
+    def answer(query):
+        with store.duckdb() as connection:
+            return sandbox.ask(connection, store.path, query)
+
+    return answer
+
+
+def test_a_select_reads_the_parquet_and_keeps_its_order(ask):
+    answer = ask("select value, null as value, 'infinity'::date from METRICS order by 1 desc; -- x")
+    assert answer.rows == [(value, None, "infinity") for value in ("3.0", "2.0", "1.0")]
+    assert (answer.columns[:2], answer.types[0], answer.more) == (["value"] * 2, "DOUBLE", False)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "show tables",
+        "describe runs",
+        "summarize metrics",
+        "with a as (from runs), B as (from a) from b union all from a",
+        "with recursive n as (select 1 i union all select i + 1 from n where i < 3) from n",
+        "from range(2), unnest([1]), (values (1))",
+        "pivot summary on key in ('loss') using max(last)",
+    ],
+)
+def test_what_only_reads_the_views_passes(shared, query):
+    sandbox.check(shared, query)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "from 'private.csv'",
+        "from read_text('private.csv')",
+        "select (select count(*) from GLOB('*'))",
+        "from range((select count(*) from 'private.csv'))",
+        "describe 'private.csv'",
+        "from query('from runs')",
+        "from raw.metrics",
+        "from duckdb_settings()",
+        "from sqlite_master",
+        "show all tables",
+        """from (with "private.csv" as (select 1) select 1), 'private.csv'""",
+        "with sqlite_master as (from sqlite_master) from sqlite_master",
+        "with a as (from pg_settings), pg_settings as (select 1) from a",
+        "with recursive pg_class as (from pg_class union select 1) from pg_class",
+        "select current_setting('temp_directory')",
+        "select 'from runs'.json_serialize_plan()",
+        "with a as (delete from runs returning *) from a",
+        "copy runs to 'out.csv'",
+        "create table t (a int)",
+        "attach 'out.db'",
+        "set threads = 1",
+        "pragma version",
+        "select 1; select 2",
+        "select 1\0; drop view runs",
+        "selec 1",
+        "-- nothing",
+    ],
+)
+def test_anything_else_is_refused(shared, query):
+    with pytest.raises(QueryError):
+        sandbox.check(shared, query)
+
+
+def test_a_semicolon_in_text_stays(ask):
+    assert ask("select 'é', ';' ;").rows == [("é", ";")]
+
+
+def test_a_misspelt_view_suggests_the_nearest(ask):
+    with pytest.raises(QueryError, match="did you mean 'metrics'"):
+        ask("from metrcs")
+
+
+def test_the_connection_holds_even_without_the_check(store):
+    Path("private.csv").write_text("a\n1\n")
+    with store.duckdb() as connection:
+        sandbox.lock_down(connection, store.path)
+        for statement in (
+            "from 'private.csv'",
+            f"""from read_text('{str(store.path).replace("'", "''")}/../*')""",
+            "copy runs to 'out.csv'",
+            "set enable_external_access = true",
+            "set memory_limit = '100GB'",
+        ):
+            with pytest.raises(duckdb.Error, match=r"Permission|locked"):
+                connection.sql(statement).fetchall()
+    assert not Path("out.csv").exists()
+
+
+def test_rows_and_cells_are_cut(ask):
+    answer = ask("select repeat('x', 3000) from range(1000000000000)")
+    assert answer.rows == [("x" * sandbox.MAX_CELL,)] * sandbox.MAX_ROWS
+    assert answer.more
+
+
+def test_a_long_query_is_stopped(ask, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
+    with pytest.raises(QueryError, match=r"stopped after 0\.05 seconds"):
+        ask("select sum(hash(range)) from range(1000000000000000)")
+
+
+def test_a_greedy_query_is_stopped(ask, monkeypatch):
+    monkeypatch.setattr(sandbox, "_MEMORY", "20MB")
+    with pytest.raises(QueryError, match="more than 20MB"):
+        ask("select len(list(range)) from range(50000000)")
