@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import runstore
-from runstore.cli import checkpoints, disk, execution, exports, labels, listing, watching
+from runstore.cli import checkpoints, disk, execution, exports, labels, listing, ui, watching
 from runstore.cli.options import FolderArgument, FormatOption, RunArgument, StoreOption
 from runstore.cli.tables import Format, print_table
 
@@ -40,6 +40,7 @@ app.command()(listing.best)
 app.command()(listing.diff)
 app.command()(watching.plot)
 app.command()(watching.tail)
+app.command()(ui.ui)
 
 
 @app.command()

@@ -1,0 +1,48 @@
+"""The page's own files, and plotly.js from the installed Plotly package."""
+
+import gzip
+import hashlib
+from functools import cache
+from importlib.resources import files
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_TYPES[".svg"] = "image/svg+xml"
+
+
+class _Asset(NamedTuple):
+    content: bytes
+    zipped: bytes
+    tag: str
+
+
+def serve(request: Request) -> Response:
+    name = request.path_params.get("name", "index.html")
+    if name not in (assets := load()):
+        raise HTTPException(404)
+    asset = assets[name]
+    headers = {"etag": asset.tag, "cache-control": "private, no-cache", "vary": "accept-encoding"}
+    if request.headers.get("if-none-match") == asset.tag:
+        return Response(None, 304, headers)
+    kind = _TYPES[PurePosixPath(name).suffix]
+    if "gzip" in request.headers.get("accept-encoding", ""):
+        return Response(asset.zipped, 200, headers | {"content-encoding": "gzip"}, kind)
+    return Response(asset.content, 200, headers, kind)
+
+
+@cache
+def load() -> dict[str, _Asset]:
+    own = files(__package__).joinpath("static").iterdir()
+    plotly = files("plotly").joinpath("package_data").joinpath("plotly.min.js")
+    found = {}
+    for file in (*own, plotly):
+        if PurePosixPath(file.name).suffix in _TYPES:
+            content = file.read_bytes()
+            tag = f'W/"{hashlib.sha256(content).hexdigest()[:16]}"'
+            found[file.name] = _Asset(content, gzip.compress(content, 3), tag)
+    return found

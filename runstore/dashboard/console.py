@@ -1,0 +1,26 @@
+"""The SQL console."""
+
+import threading
+from typing import Any
+
+from runstore.dashboard.questions import Question
+from runstore.query import sandbox
+from runstore.store import Store
+
+_turn = threading.Lock()  # so that the sandbox's limit on memory holds for all queries together
+
+
+class Query(Question):
+    sql: str
+
+
+def ask(store: Store, query: Query) -> sandbox.Answer:
+    with _turn, store.duckdb() as connection:
+        return sandbox.ask(connection, store.path, query.sql)
+
+
+def views(store: Store, _: Question) -> dict[str, Any]:
+    """The columns of each view."""
+    with store.duckdb() as connection:
+        names = [name for (name,) in connection.sql("show tables").fetchall()]
+        return {name: connection.sql(f'from "{name}"').columns for name in names}

@@ -1,0 +1,92 @@
+"""Stored files, values and checkpoints, sent as attachments that no browser will run."""
+
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
+
+import msgspec
+import numpy as np
+import PIL.Image
+from starlette.responses import FileResponse
+from starlette.types import Receive, Scope, Send
+
+from runstore.dashboard.media import AtStep
+from runstore.dashboard.questions import OfRun, Step
+from runstore.errors import InvalidError, storage_errors
+from runstore.store import Store
+
+# Only for files that runstore encoded itself. All others are plain bytes.
+_TYPES = {".png": "image/png", ".gif": "image/gif", ".wav": "audio/wav"}
+
+
+class File(OfRun):
+    path: str
+
+
+class Value(AtStep):
+    suffix: str
+
+
+class State(OfRun):
+    step: Step
+    suffix: str
+    name: str | None = None
+
+
+class Attachment(FileResponse):
+    """A file that is written for one answer, and removed however that ends."""
+
+    def __init__(self, name: str, write: Callable[[Path], None], kind: str | None = None) -> None:
+        name = re.sub(r'[\x00-\x1f\x7f"\\/:*?<>|]', "_", name)
+        with storage_errors("make a temporary folder"):
+            self._folder = tempfile.TemporaryDirectory(prefix="runstore-")
+        path = Path(self._folder.name, "download" + PurePosixPath(name).suffix[:16])
+        try:
+            write(path)
+        except BaseException:
+            self._folder.cleanup()
+            raise
+        headers = {"content-security-policy": "default-src 'none'; sandbox"}
+        super().__init__(path, 200, headers, kind or "application/octet-stream", filename=name)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._folder:
+            await super().__call__(scope, receive, send)
+
+
+def file(store: Store, query: Mapping[str, str]) -> Attachment:
+    asked = msgspec.convert(query, File)
+    run = store.run(asked.run)
+    return Attachment(PurePosixPath(asked.path).name, lambda to: run.export_file(asked.path, to))
+
+
+def value(store: Store, query: Mapping[str, str]) -> Attachment:
+    asked = msgspec.convert(query, Value, strict=False)
+    run, name = store.run(asked.run), f"{asked.run}-{asked.key}-{asked.step}{asked.suffix}"
+
+    def write(path: Path) -> None:
+        run.export_value(asked.key, path, asked.step)
+
+    # Text is exported under any suffix, so that alone does not make a file a picture.
+    is_media = asked.suffix in _TYPES and not isinstance(run.load(asked.key, asked.step), str)
+    return Attachment(name, write, _TYPES[asked.suffix] if is_media else None)
+
+
+def preview(store: Store, query: Mapping[str, str]) -> Attachment:
+    """An image that is stored as TIFF, which browsers do not show."""
+    asked = msgspec.convert(query, AtStep, strict=False)
+    picture = store.run(asked.run).load(asked.key, asked.step)
+    if not isinstance(picture, PIL.Image.Image):
+        raise InvalidError(f"{asked.key!r} is not an image")
+    if len(picture.getbands()) == 1:
+        levels = np.nan_to_num(np.asarray(picture, np.float64), posinf=0, neginf=0)
+        levels = (levels - levels.min()) / (np.ptp(levels) or 1)
+        picture = PIL.Image.fromarray((levels * 255).astype(np.uint8))
+    return Attachment("preview.png", picture.convert("RGBA").save, _TYPES[".png"])
+
+
+def checkpoint(store: Store, query: Mapping[str, str]) -> Attachment:
+    asked = msgspec.convert(query, State, strict=False)
+    found = store.run(asked.run).checkpoint(asked.name or asked.step)
+    return Attachment(f"{asked.run}-{found.step}{asked.suffix}", found.export)

@@ -1,0 +1,187 @@
+"""The runs table: sorted, filtered and paged here, so that the page gets only what it shows.
+
+A field is `run:COLUMN`, `config:KEY`, or `last:KEY`, `min:KEY` or `max:KEY` of a metric.
+"""
+
+import json
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from runstore.dashboard.questions import MAX_RUNS, Question
+from runstore.errors import InvalidError
+from runstore.query.overview import number_in
+from runstore.store import Store
+
+MAX_SWEEP = 2000  # lines in the parallel coordinates
+
+_DURATION = "epoch(coalesce(ended_at, now()) - started_at)"
+_COLUMNS = {  # as a number and as text
+    "name": ("null", "name"),
+    "id": ("null", "r.run_id"),
+    "project": ("null", "project"),
+    "group": ("null", "run_group"),
+    "tags": ("null", "array_to_string(tags, ' ')"),
+    "status": ("null", "status"),
+    "step": ("step", "null"),
+    "attempts": ("attempts", "null"),
+    "started": ("epoch_us(started_at) / 1000", "null"),
+    "duration": (_DURATION, "null"),
+}
+
+Fields = Annotated[tuple[str, ...], Meta(max_length=64)]
+Filter = tuple[str, Literal["=", "!=", "<", "<=", ">", ">=", "has"], str]
+
+
+class InProject(Question):
+    project: str | None = None
+
+
+class Matching(InProject):
+    search: Annotated[str, Meta(max_length=1000)] = ""
+    filters: Annotated[tuple[Filter, ...], Meta(max_length=32)] = ()
+    sort: str = "run:started"
+    descending: bool = True
+    columns: Fields = ()
+
+
+class Page(Matching):
+    offset: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    limit: Annotated[int, Meta(ge=1, le=MAX_RUNS)] = 50
+
+
+def runs(store: Store, page: Page) -> dict[str, Any]:
+    return _select(store, page, page.offset, page.limit)
+
+
+def sweep(store: Store, matching: Matching) -> dict[str, Any]:
+    found = _select(store, matching, 0, MAX_SWEEP)
+    found["runs"] = [{n: run[n] for n in ("run_id", "name", "cells")} for run in found["runs"]]
+    return found
+
+
+def fields(store: Store, asked: InProject) -> dict[str, Any]:
+    """What there is to sort, filter and show."""
+    query = """
+        with own as (select run_id, started_at from runs where project = coalesce(?, project))
+        select
+            (select list({'name': project, 'runs': n} order by project)
+             from (select project, count(*) as n from runs group by all)) as projects,
+            (select list({'key': key, 'values': n} order by key)
+             from (select key, count(distinct text) as n
+                   from params semi join own using (run_id) group by all)) as config,
+            (select list({'key': key, 'runs': n} order by key)
+             from (select key, count(*) as n
+                   from summary semi join own using (run_id) group by all)) as metrics,
+            (select arg_max(run_id, started_at) from own semi join summary using (run_id)) as newest
+    """
+    found = store.sql(query, [asked.project]).row(0, named=True)
+    newest = found.pop("newest")
+    lists = {name: entries or [] for name, entries in found.items()}
+    return lists | {"store": store.path.name, "objective": newest and objective(store, newest)}
+
+
+def objective(store: Store, run_id: str) -> Any:
+    query = """
+        select payload from events
+        where run_id = ? and type = 'described' order by attempt desc, seq desc
+    """
+    stated = (json.loads(each).get("objective") for each in store.sql(query, [run_id])["payload"])
+    return next(filter(None, stated), None)
+
+
+class _Query:
+    """Pieces of SQL over `runs r`, with every value from the page as a parameter."""
+
+    def __init__(self) -> None:
+        self.params: dict[str, Any] = {}
+
+    def bind(self, value: object) -> str:
+        self.params[name := f"p{len(self.params)}"] = value
+        return f"${name}"
+
+    def number(self, field: str) -> str:
+        return f"({self._value(field, 0)})::double"
+
+    def text(self, field: str) -> str:
+        return f"({self._value(field, 1)})::varchar"
+
+    def test(self, field: str, operator: str, wanted: str) -> str:
+        if operator == "has":
+            return f"contains(lower({self.text(field)}), lower({self.bind(wanted)}))"
+        if operator == "!=":  # which a run without the field passes
+            return f"({self.test(field, '=', wanted)}) is not true"
+        if field == "run:tags" and operator == "=":
+            return f"list_contains(tags, {self.bind(wanted)})"
+        number = number_in(wanted)
+        if number is not None and operator != "=":
+            return f"{self._ordinary(field)} {operator} {self.bind(number)}"
+        as_text = f"{self.text(field)} {operator} {self.bind(wanted)}"
+        if number is None or abs(number) >= 2**53:  # where floats no longer tell integers apart
+            return as_text
+        return f"({as_text} or {self.number(field)} = {self.bind(number)})"
+
+    def order(self, field: str, descending: bool) -> str:
+        way = "desc nulls last" if descending else "asc nulls last"
+        return f"{self._ordinary(field)} {way}, {self.text(field)} {way}, r.run_id"
+
+    def _ordinary(self, field: str) -> str:
+        """Without NaN, which DuckDB holds to be above every number."""
+        return f"nullif({self.number(field)}, 'nan')"
+
+    def _value(self, field: str, as_text: int) -> str:
+        kind, _, key = field.partition(":")
+        if kind == "run" and key in _COLUMNS:
+            return _COLUMNS[key][as_text]
+        if kind == "config":
+            column, view = ("number", "text")[as_text], "params"
+        elif kind not in ("last", "min", "max"):
+            raise InvalidError(f"there is no field {field!r}")
+        elif as_text:
+            return "null"
+        else:
+            column, view = kind, "summary"
+        own = f"v.run_id = r.run_id and v.key = {self.bind(key)}"
+        return f"select any_value(v.{column}) from {view} v where {own}"
+
+
+def _select(store: Store, asked: Matching, offset: int, limit: int) -> dict[str, Any]:
+    sql = _Query()
+    tests = [f"project = coalesce({sql.bind(asked.project)}, project)"]
+    tests += [sql.test(*each) for each in asked.filters]
+    labels = "lower(concat_ws(' ', r.run_id, name, run_group, array_to_string(tags, ' ')))"
+    tests += [f"contains({labels}, lower({sql.bind(word)}))" for word in asked.search.split()]
+    keys = sql.bind([field.partition(":")[2] for field in asked.columns])
+    query = f"""
+        with page as (
+            select
+                run_id, name, project, run_group, tags, status, step, attempts, started_at,
+                {_DURATION} as duration, count(*) over () as total,
+                row_number() over (order by {sql.order(asked.sort, asked.descending)}) as place
+            from runs r where {" and ".join(tests)}
+            order by place limit {limit} offset {offset}
+        )
+        select
+            *,
+            (select list({{'key': key, 'number': number, 'text': text}}) from params v
+             where v.run_id = page.run_id and list_contains({keys}::varchar[], key)) as config,
+            (select list({{'key': key, 'last': last, 'min': min, 'max': max}}) from summary v
+             where v.run_id = page.run_id and list_contains({keys}::varchar[], key)) as metrics
+        from page order by place
+    """
+    frame = store.sql(query, sql.params)
+    rows = frame.drop("total", "place").to_dicts()
+    for row in rows:
+        cells = {f"config:{e['key']}": _setting(e) for e in row.pop("config") or ()}
+        for entry in row.pop("metrics") or ():
+            cells |= {f"{kind}:{entry['key']}": entry[kind] for kind in ("last", "min", "max")}
+        row["cells"] = [cells.get(field) for field in asked.columns]
+    return {"total": frame["total"][0] if rows else 0, "runs": rows}
+
+
+def _setting(entry: dict[str, Any]) -> Any:
+    """Booleans, ids such as 007 and integers that a float cannot hold stay as they were written."""
+    number, text = entry["number"], entry["text"]
+    if number is None or text in ("true", "false"):
+        return text
+    return text if text.isdigit() and text != f"{number:.0f}" else number

@@ -1,0 +1,124 @@
+"""The logged values that are not numbers, in forms that the page can draw."""
+
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from runstore.dashboard.questions import OfRun, OfRuns, Step, one_of
+from runstore.store import Store
+from runstore.values.animation import Animation
+from runstore.values.array import as_numpy, named_leaves
+from runstore.values.audio import Audio
+from runstore.values.geometry import Mesh, PointCloud
+from runstore.values.histogram import Histogram
+from runstore.values.table import Table
+from runstore.values.tensors import library_of
+
+MAX_ROWS = 500  # of a table
+MAX_TEXT = 100_000  # characters
+MAX_POINTS = 200_000  # of a point cloud, and of a mesh that is drawn with its faces
+_STEPS, _BINS = 200, 64  # of a heat map
+
+
+class OfKey(OfRun):
+    key: str
+
+
+class AtStep(OfKey):
+    step: Step
+
+
+def index(store: Store, asked: OfRuns) -> Any:
+    """The steps at which each run logged each key. A key's kind is that of its latest value."""
+    own = one_of(asked.runs)
+    query = f"""
+        select
+            key, run_id, arg_max(kind, time) as kind, max(time) as time,
+            list(distinct step order by step) as steps
+        from (
+            select key, run_id, kind, step, time from media where {own}
+            union all
+            select key, run_id, 'text', step, time from texts where {own}
+        )
+        group by key, run_id order by key, run_id
+    """
+    return store.sql(query, asked.runs * 2)
+
+
+def value(store: Store, asked: AtStep) -> dict[str, Any]:
+    """Pictures and sound are only described: the page gets them as files."""
+    match found := store.run(asked.run).load(asked.key, asked.step):
+        case str() | float():
+            return {"kind": "text", "text": str(found)[:MAX_TEXT], "length": len(str(found))}
+        case PIL.Image.Image():
+            suffix = ".tiff" if found.format == "TIFF" else ".png"
+            return _picture(found.size, found.info.get("caption")) | {"suffix": suffix}
+        case Animation():
+            return _picture(found.frames[0].size, found.caption) | {"suffix": ".gif"}
+        case Audio():
+            return {"kind": "audio", "caption": found.caption, "suffix": ".wav"}
+        case Table():
+            table = {"columns": found.columns, "rows": found.rows[:MAX_ROWS]}
+            return {"kind": "table", "length": len(found.rows), "suffix": ".csv", **table}
+        case Histogram():
+            return {"kind": "histogram", "suffix": ".json", **vars(found)}
+        case Mesh():
+            return _shape(found.vertices, found.faces, found.colors, found.caption)
+        case PointCloud():
+            return _shape(found.points, None, found.colors, found.caption)
+    text = _arrays_as_text(found)[:MAX_TEXT]
+    return {"kind": "text", "text": text, "length": len(text), "suffix": ".npz"}
+
+
+def histograms(store: Store, asked: OfKey) -> dict[str, Any]:
+    """A key's histograms on one grid of bins, each as shares of its fullest bin."""
+    query = f"""
+        with latest as (
+            select step, edges, counts from histograms where run_id = ? and key = ?
+            qualify row_number() over (partition by step order by rank, attempt desc, seq desc) = 1
+        )
+        from latest
+        qualify (count(*) over () - row_number() over (order by step))
+            % ceil(count(*) over () / {_STEPS}) = 0
+        order by step
+    """
+    found = store.sql(query, [asked.run, asked.key]).rows()
+    low = min((edges[0] for _, edges, _ in found), default=0.0)
+    high = max((edges[-1] for _, edges, _ in found), default=1.0)
+    share = np.linspace(0, 1, _BINS + 1)
+    grid = low * (1 - share) + high * share  # high - low may overflow
+    columns = []
+    for _, edges, counts in found:
+        binned = np.diff(np.interp(grid, edges, np.cumsum([0, *counts])))
+        columns.append((binned / (binned.max() or 1)).round(3))
+    return {"steps": [step for step, _, _ in found], "edges": grid, "shares": columns}
+
+
+def _picture(size: tuple[int, int], caption: str | None) -> dict[str, Any]:
+    return {"kind": "picture", "width": size[0], "height": size[1], "caption": caption}
+
+
+def _shape(points: Any, faces: Any, colors: Any, caption: str | None) -> dict[str, Any]:
+    stride = -(-len(points) // MAX_POINTS) or 1
+    return {
+        "kind": "shape",
+        "points": points[::stride].astype(np.float64).T,
+        "faces": faces.T if faces is not None and stride == 1 else None,
+        "colors": None if colors is None else colors[::stride, :3],
+        "length": len(points),
+        "caption": caption,
+        "suffix": ".ply",
+    }
+
+
+def _arrays_as_text(tree: Any) -> str:
+    pieces = []
+    for name, leaf in named_leaves(tree, "/").items():
+        if library_of(leaf):
+            array = as_numpy(leaf)
+            shown = np.array2string(array, precision=4, threshold=200)
+            pieces.append(f"{name}: {leaf.dtype} {list(array.shape)}\n{shown}")
+        else:
+            pieces.append(f"{name}: {leaf!r}")
+    return "\n\n".join(pieces)

@@ -1,0 +1,118 @@
+"""The app: which address leads where. The routes under api/ and download/ are internal."""
+
+import gzip
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, get_type_hints
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from runstore.dashboard import (
+    assets,
+    charts,
+    comparison,
+    console,
+    details,
+    downloads,
+    encoding,
+    listing,
+    media,
+)
+from runstore.dashboard.guard import Access, Guard
+from runstore.errors import Error, InvalidError, NotFoundError, StorageError
+from runstore.store import Store
+
+_MAX_BODY = 1 << 20
+_ZIP_FROM = 1 << 12  # bytes
+
+Answerer = Callable[[Store, Any], Any]
+Sender = Callable[[Store, Mapping[str, str]], Response]
+
+# Each takes the store and a `Question`, whose type is that of its second parameter.
+_API: dict[str, Answerer] = {
+    "fields": listing.fields,
+    "runs": listing.runs,
+    "sweep": listing.sweep,
+    "outline": charts.outline,
+    "curves": charts.curves,
+    "marks": charts.marks,
+    "config-diff": comparison.config,
+    "code-diff": comparison.code,
+    "run": details.run,
+    "origin": details.origin,
+    "console": details.console,
+    "system": details.system,
+    "media": media.index,
+    "value": media.value,
+    "histograms": media.histograms,
+    "sql": console.ask,
+    "views": console.views,
+}
+_DOWNLOADS: dict[str, Sender] = {
+    "file": downloads.file,
+    "value": downloads.value,
+    "preview": downloads.preview,
+    "checkpoint": downloads.checkpoint,
+}
+
+
+def create_app(store: Store, access: Access, prefix: str = "") -> ASGIApp:
+    """`prefix` is for a proxy that passes its part of the path on. One that cuts it needs none."""
+    home = home_of(prefix)
+    routes = [
+        Route(f"{home}/", assets.serve),
+        Route(f"{home}/static/{{name}}", assets.serve),
+        *(_asking(f"{home}/api/{name}", store, each) for name, each in _API.items()),
+        *(_sending(f"{home}/download/{name}", store, each) for name, each in _DOWNLOADS.items()),
+    ]
+    if home:
+        routes.append(Route(home, lambda _: RedirectResponse(f"./{home.split('/')[-1]}/")))
+    expected = dict.fromkeys((Error, msgspec.ValidationError, ClientDisconnect), _refusal)
+    app = Starlette(routes=routes, exception_handlers=expected)
+    app.router.redirect_slashes = False  # it would name a host that only the proxy knows
+    return Guard(app, access, home)
+
+
+def home_of(prefix: str) -> str:
+    if not re.fullmatch(r"[\w.~@+/-]*", prefix, re.ASCII):
+        raise InvalidError(f"the prefix {prefix!r} is not a plain path, such as /runs")
+    return "".join(f"/{part}" for part in prefix.split("/") if part)
+
+
+def _asking(path: str, store: Store, answerer: Answerer) -> Route:
+    question = list(get_type_hints(answerer).values())[1]
+
+    def answer(body: bytes, may_zip: bool) -> Response:
+        content = encoding.encode(answerer(store, encoding.decode(body, question)))
+        if may_zip and len(content) >= _ZIP_FROM:
+            zipped = {"content-encoding": "gzip"}
+            return Response(gzip.compress(content, 1), 200, zipped, "application/json")
+        return Response(content, media_type="application/json")
+
+    async def endpoint(request: Request) -> Response:
+        body = bytearray()
+        async for piece in request.stream():
+            body += piece
+            if len(body) > _MAX_BODY:
+                raise HTTPException(413)
+        may_zip = "gzip" in request.headers.get("accept-encoding", "")
+        return await run_in_threadpool(answer, bytes(body), may_zip)
+
+    return Route(path, endpoint, methods=["POST"])
+
+
+def _sending(path: str, store: Store, sender: Sender) -> Route:
+    return Route(path, lambda request: sender(store, dict(request.query_params)))
+
+
+def _refusal(_: Request, error: Exception) -> Response:
+    status = {NotFoundError: 404, StorageError: 500}
+    code = next((code for kind, code in status.items() if isinstance(error, kind)), 400)
+    return PlainTextResponse(str(error), code)

@@ -1,0 +1,205 @@
+// The card of one metric. It fetches only while it is on the screen, and only what has changed.
+
+import { Unreachable, ask } from "./api.js";
+import { changes, fill, h, iconButton, note, whenSeen } from "./dom.js";
+import * as format from "./format.js";
+import { drawLines, stress } from "./lines.js";
+import * as state from "./state.js";
+import * as theme from "./theme.js";
+
+const POINTS = 30_000; // in one chart, shared among its runs
+
+let queue = Promise.resolve(); // one request at a time, so that the top chart comes first
+
+export function settings() {
+  const by = (state.get("view") !== "run" && state.get("by")) || null;
+  const smooth = Math.min(Math.max(state.numberOf("smooth"), 0), 0.999);
+  return { x: state.get("x", "step"), smooth, by, superseded: !by && state.has("superseded") };
+}
+
+/** `colorGroups` gives the colours of bands by their labels. */
+export function chart(key, colorGroups) {
+  const [plot, other] = [h(".plot"), h(".other")];
+  const setZoom = (bounds) => state.setEntry("zoom", 5, key, bounds);
+  const reset = h("button.plain.lit", { onclick: () => setZoom(null), hidden: true }, "Reset zoom");
+  const log = h(
+    "button.plain",
+    { title: "Log scale", onclick: () => state.toggle("flip", key) },
+    "log",
+  );
+  const widen = iconButton("expand", "Enlarge", () => state.toggle("wide", key));
+  const node = h(
+    "article.card",
+    { "data-key": key },
+    h("header", h("h3", { title: key }, key), reset, log, widen),
+    plot,
+    other,
+  );
+  const needsDrawing = changes();
+  let scene = null; // the runs that have the key, and their marks
+  let held = { question: null, versions: new Map(), lines: [], serial: 0, error: null };
+  let [visible, busy] = [false, false];
+
+  plot.addEventListener("dblclick", () => setZoom(null));
+  whenSeen(node, (seen) => {
+    visible = seen;
+    sync();
+  });
+
+  function zoom() {
+    const bounds = state.entry("zoom", 5, key);
+    return bounds?.every((end) => end === null || typeof end === "number") ? bounds : undefined;
+  }
+
+  const isLog = () => state.has("log") !== state.list("flip").includes(key);
+  const isSingle = () =>
+    !state.has("superseded") &&
+    !settings().by &&
+    scene.runs.every((run) => run.keys.get(key).count === 1);
+
+  /** The question that the lines must answer, and the runs whose lines do not. */
+  function wanted() {
+    const [low, high] = zoom() ?? [];
+    const spare = (high - low) * 0.05; // so that lines run on past the edges
+    const widest = state.list("wide").includes(key) ? 2400 : 800;
+    const points = Math.min(
+      widest,
+      Math.floor(POINTS / 2 ** Math.ceil(Math.log2(scene.runs.length))),
+    );
+    const question = {
+      key,
+      ...settings(),
+      points,
+      between: low == null ? null : [low - spare, high + spare],
+    };
+    const version = (run) =>
+      JSON.stringify([
+        run.started_at,
+        run.attempts,
+        question.by && run.status,
+        run.keys.get(key),
+        run.keys.get(question.x),
+      ]);
+    const versions = new Map(scene.runs.map((run) => [run.run_id, version(run)]));
+    let stale = [...versions.keys()].filter((id) => versions.get(id) !== held.versions.get(id));
+    const whole =
+      JSON.stringify(question) !== held.question ||
+      (question.by && (stale.length > 0 || versions.size !== held.versions.size));
+    if (whole) stale = [...versions.keys()];
+    return { question, versions, stale, whole };
+  }
+
+  async function fetchStale() {
+    const { question, versions, stale, whole } = wanted();
+    if (!stale.length || !visible) return;
+    let [lines, error] = [[], null];
+    try {
+      lines = await ask("curves", { ...question, runs: stale });
+    } catch (failure) {
+      if (failure instanceof Unreachable) return;
+      error = failure.message;
+    }
+    const kept = whole
+      ? []
+      : held.lines.filter((line) => versions.has(line.id) && !stale.includes(line.id));
+    held = {
+      question: JSON.stringify(question),
+      versions: error ? new Map() : versions,
+      lines: [...kept, ...lines],
+      serial: held.serial + 1,
+      error,
+    };
+  }
+
+  function bars() {
+    const values = scene.runs.map((run) => run.keys.get(key).last);
+    const most = Math.max(...values.filter(Number.isFinite).map(Math.abs)) || 1;
+    const bar = (run, at) => [
+      h("span", { title: run.name }, run.name),
+      h("span.bar", {
+        style: {
+          "--color": run.color,
+          width: `${Number.isFinite(values[at]) ? (100 * Math.abs(values[at])) / most : 0}%`,
+        },
+      }),
+      h("span.number", format.number(values[at])),
+    ];
+    return h(".bars", scene.runs.map(bar));
+  }
+
+  function styled(by) {
+    if (by) {
+      const colors = colorGroups(held.lines.map((line) => line.id));
+      return held.lines.map((line) => ({
+        ...line,
+        name: line.id,
+        color: colors.get(line.id),
+        value: line.mean,
+      }));
+    }
+    const own = Map.groupBy(held.lines, (line) => line.id);
+    return scene.runs
+      .toReversed()
+      .flatMap(({ run_id, name, color }) =>
+        (own.get(run_id) ?? []).map((line) => ({ ...line, name, color })),
+      );
+  }
+
+  async function show() {
+    const { x, by } = JSON.parse(held.question) ?? {};
+    const look = {
+      x,
+      log: isLog(),
+      zoom: zoom(),
+      marks: x === "step" ? scene.marks : [],
+      onzoom: setZoom,
+    };
+    const labels = scene.runs.map((run) => [
+      run.run_id,
+      run.name,
+      run.color,
+      isSingle() && run.keys.get(key),
+    ]);
+    if (!needsDrawing(held.serial, look, labels, theme.current())) return;
+    const lines = isSingle() ? [] : styled(by);
+    const nothing =
+      !lines.length &&
+      !look.zoom &&
+      note(by ? "Crashed and failed runs are left out of bands." : "No points along this axis.");
+    const instead = isSingle() ? bars() : held.error ? h("p.note.error", held.error) : nothing;
+    fill(other, instead);
+    plot.hidden = Boolean(instead);
+    if (!instead) await drawLines(plot, lines, look);
+    node.dataset.points = lines.reduce((sum, line) => sum + line.x.length, 0);
+  }
+
+  async function sync() {
+    if (busy || !visible || !scene) return;
+    busy = true;
+    const asked = scene;
+    try {
+      if (!isSingle() && wanted().stale.length) await (queue = queue.then(fetchStale, fetchStale));
+      if (held.question || isSingle()) await show();
+    } finally {
+      busy = false;
+    }
+    if (scene !== asked) sync();
+  }
+
+  return {
+    node,
+    stress: (id) => stress(plot, id),
+    mark(marks) {
+      scene = { ...scene, marks };
+      sync();
+    },
+    update(runs, marks) {
+      scene = { runs, marks };
+      node.classList.toggle("wide", state.list("wide").includes(key));
+      log.setAttribute("aria-pressed", isLog());
+      log.hidden = isSingle();
+      reset.hidden = !zoom();
+      sync();
+    },
+  };
+}

@@ -1,0 +1,105 @@
+// The page's frame, and the loop that keeps the current view up to date.
+
+import { compareView } from "./compare.js";
+import { changes, fill, h, iconButton, select } from "./dom.js";
+import { count } from "./format.js";
+import * as listing from "./listing.js";
+import { collect, hideTip } from "./plot.js";
+import { runView } from "./run.js";
+import { sqlView } from "./sql.js";
+import * as state from "./state.js";
+import { sweepView } from "./sweep.js";
+import { tableView } from "./table.js";
+import * as theme from "./theme.js";
+import { chartsView, mediaView } from "./workspace.js";
+
+const PAUSE = 400; // milliseconds between one refresh and the next
+
+// Each view has a `node`, and a `refresh` that brings it in line with the address and the store.
+const VIEWS = new Map([
+  ["", ["Charts", chartsView]],
+  ["runs", ["Runs", tableView]],
+  ["media", ["Media", mediaView]],
+  ["sweep", ["Sweep", sweepView]],
+  ["compare", ["Compare", compareView]],
+  ["sql", ["SQL", sqlView]],
+  ["run", [null, runView]],
+]);
+
+const [nav, place, holder] = [h("nav"), h(".group"), h(".view")];
+const banner = h(".banner", { role: "alert", hidden: true });
+const [viewChanged, navChanged, placeChanged] = [changes(), changes(), changes()];
+let [view, timer, busy, again] = [null, null, null, false];
+
+function showView() {
+  const name = VIEWS.has(state.get("view")) ? state.get("view") : "";
+  if (navChanged(state.text())) {
+    const link = ([key, [caption]]) =>
+      caption &&
+      h(
+        "a",
+        {
+          href: state.link({ view: key, run: null, tab: null }),
+          "aria-current": key === name && "page",
+        },
+        caption,
+      );
+    fill(nav, [...VIEWS].map(link));
+  }
+  if (!viewChanged(name, name === "run" && state.get("run"))) return;
+  const [caption, make] = VIEWS.get(name);
+  document.title = `${caption ?? state.get("run")} · runstore`;
+  view = make();
+  fill(holder, view.node);
+  banner.hidden = true;
+  hideTip();
+}
+
+async function showPlace() {
+  const { store, projects } = await listing.fields();
+  if (!placeChanged(store, projects, state.get("project"))) return;
+  const options = [
+    ["", "All projects"],
+    ...projects.map(({ name, runs }) => [name, `${name} (${count(runs)})`]),
+  ];
+  const choose = (project) => state.set({ project, page: null, show: null });
+  fill(
+    place,
+    h("span.muted", store),
+    projects.length > 1 && select("Project", options, state.get("project"), choose),
+  );
+}
+
+/** Refreshes of one view never overlap, so an old answer cannot overwrite a newer one. */
+async function refresh() {
+  showView();
+  again = busy === view;
+  if (again) return;
+  const mine = (busy = view);
+  clearTimeout(timer);
+  const outcomes = await Promise.allSettled([view.refresh(), showPlace()]);
+  if (mine !== view) return;
+  const failure = outcomes.find((outcome) => outcome.status === "rejected")?.reason;
+  banner.hidden = !failure;
+  if (failure && banner.textContent !== failure.message) banner.textContent = failure.message;
+  collect();
+  busy = null;
+  if (again) refresh();
+  else if (!document.hidden) timer = setTimeout(refresh, failure ? 5 * PAUSE : PAUSE);
+}
+
+const brand = h(
+  "a.brand",
+  { href: "#" },
+  h("img", { src: "static/logo.svg", alt: "" }),
+  "runstore",
+);
+const switchTheme = iconButton("theme", "Switch between light and dark", theme.start(refresh));
+document.body.append(
+  h("header.top", brand, nav, h("span.spacer"), place, switchTheme),
+  banner,
+  holder,
+);
+document.addEventListener("visibilitychange", refresh);
+state.onChange(refresh);
+refresh();

@@ -1,0 +1,102 @@
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def test_an_empty_store_has_empty_answers(ask):
+    assert ask("runs") == {"total": 0, "runs": []}
+    assert ask("fields")["projects"] == []
+    assert ask("outline", runs=["gone"]) == []
+
+
+def test_the_outline_follows_a_live_run_until_it_is_killed(spawn, ask):
+    process = spawn(id="r")
+    process("run.log({'loss': 2.0}, step=5)")
+    (run,) = ask("outline", runs=["r"])
+    assert run["status"] == "running"
+    assert run["keys"] == [{"key": "loss", "count": 1, "last": 2.0, "step": 5}]
+    process("run.log({'loss': 1.0}, step=6)")
+    process.kill()
+    (run,) = ask("outline", runs=["r"])
+    assert (run["status"], run["keys"][0]["count"]) == ("crashed", 2)
+
+
+def test_a_thinned_curve_keeps_its_spike_and_a_zoom_has_every_point(run, ask):
+    for step in range(2000):
+        run.log({"loss": {777: 99.0, 1500: math.nan}.get(step, 1.0)}, step=step)
+    (line,) = ask("curves", runs=["r"], key="loss", points=20)
+    assert len(line["x"]) < 25
+    points = dict(zip(line["x"], line["value"], strict=True))
+    assert [points[step] for step in (0, 777, 1500, 1999)] == [1, 99, None, 1]
+    (line,) = ask("curves", runs=["r"], key="loss", points=20, between=[770, 780], smooth=0.5)
+    assert line["x"] == list(range(770, 781))
+    assert (line["raw"][7], line["value"][7]) == (99, pytest.approx(50))
+
+
+def test_wall_time_is_in_milliseconds_both_ways(run, ask, monkeypatch):
+    for step in range(3):
+        monkeypatch.setattr("runstore.record.series.time_ns", lambda s=step: (10**9 + s) * 10**9)
+        run.log({"loss": step}, step=step)
+    (line,) = ask("curves", runs=["r"], key="loss", x="time", between=[1e12 + 500, 1e12 + 1500])
+    assert (line["x"], line["value"]) == ([1e12 + 1000], [1])
+
+
+def test_a_resume_is_marked_and_its_tail_is_a_line_of_its_own(init, ask):
+    with init(maximize="acc") as run:
+        run.restore()
+        for step in (1, 2, 3, 4):
+            run.log({"acc": 1 / step}, step=step)
+            if step < 3:
+                run.checkpoint(step)
+    with init() as run:
+        run.log({"acc": 0.1}, step=run.restore() + 1)
+    marks = [(mark["step"], mark["kind"]) for mark in ask("marks", runs=["r"])]
+    assert marks == [(1, "best"), (2, "checkpoint"), (2, "resume")]
+    lines = ask("curves", runs=["r"], key="acc", superseded=True)
+    assert [(line["tail"], line["x"]) for line in lines] == [(None, [1, 2, 3]), (1, [3, 4])]
+
+
+def test_bands_join_the_runs_that_differ_only_in_their_seed(init, ask):
+    for name, seed, value in (("x", 0, 1), ("x", 1, 3), ("y", 0, 7)):
+        run = init(id=f"{name}{seed}", config={"name": name, "data_seed": seed}, group="g")
+        run.log({"acc": value})
+
+    def bands(by, runs=("x0", "x1", "y0")):
+        lines = ask("curves", runs=runs, key="acc", by=by)
+        return [(line["id"], *line["mean"], *line["std"], *line["count"]) for line in lines]
+
+    assert bands("seeds") == [("config.name=x", 2, 2**0.5, 2), ("config.name=y", 7, None, 1)]
+    assert bands("config:name") == bands("seeds")
+    assert [band[1] for band in bands("seeds", ["x0", "x1"])] == [2]
+    assert [band[3] for band in bands("run:group")] == [3]
+
+
+def test_two_runs_are_compared_by_config_and_results(init, ask, client):
+    init(id="a", config={"lr": 1, "same": 0}).log({"acc": 0.5})
+    init(id="b", config={"lr": 2, "same": 0, "new": "x"}).log({"acc": 0.7, "loss": 1})
+    assert ask("config-diff", a="a", b="b") == {
+        "config": [["lr", "1", "2"], ["new", None, "x"]],
+        "results": [["acc", 0.5, 0.7], ["loss", None, 1]],
+    }
+    assert ask("code-diff", a="a", b="b")["without"] == ["a", "b"]
+    assert client.post("/api/config-diff", json={"a": "a", "b": "c"}).status_code == 404
+
+
+@pytest.mark.slow
+def test_two_runs_are_compared_by_code(ask):
+    script = "import sys, runstore\nrunstore.init(id=sys.argv[1]).finish()\n"
+    Path("project").mkdir()
+    Path("project/train.py").write_text(script)
+    for run_id, extra in (("a", "old.py"), ("b", "new.py")):
+        Path("project/model.py").write_text(f"depth = 2\nname = {run_id!r}\n")
+        Path("project", extra).write_text("pass\n")
+        subprocess.run([sys.executable, "project/train.py", run_id], check=True)
+        Path("project", extra).unlink()
+    found = ask("code-diff", a="a", b="b")
+    changes = [(file["path"], file["change"]) for file in found["files"]]
+    assert changes == [("model.py", "changed"), ("new.py", "added"), ("old.py", "removed")]
+    assert found["files"][0]["lines"][1:] == [" depth = 2", "-name = 'a'", "+name = 'b'"]
+    assert [name for name, *_ in found["environment"]] == ["command"]
