@@ -40,12 +40,13 @@ def tail(
     stored = opened.run(run)
     # Begun before the look back, so that no event falls between the two.
     coming = opened.follow(run, until_done=True) if follow else ()
-    printed = set()
+    printed: dict[tuple[int, int], int] = {}  # the highest seq of each log
     for event in recent.events(opened, run, wanted, lines):
-        printed.add((event.rank, event.attempt, event.seq))
+        log = event.rank, event.attempt
+        printed[log] = max(event.seq, printed.get(log, -1))
         _print(event)
     for event in coming:
-        if event.type in wanted and (event.rank, event.attempt, event.seq) not in printed:
+        if event.type in wanted and event.seq > printed.get((event.rank, event.attempt), -1):
             _print(event)
     if follow:
         print(f"Run {run} is not running: its status is {stored.status}.", file=sys.stderr)
@@ -116,8 +117,8 @@ def _described(event: Event) -> str:
         case "media":
             return f"{step}  {fields['key']} <{fields['kind']}>"
         case "started":
-            beside = "attached" if fields.get("attached") else "started"
-            return f"-- attempt {event.attempt} {beside} on {fields['process']['host']}"
+            how = next((way for way in ("queued", "attached") if fields.get(way)), "started")
+            return f"-- attempt {event.attempt} {how} on {fields['process']['host']}"
         case "restored" if not fields.get("checkpoint"):
             return "-- no checkpoint to restore"
         case "restored" | "rewound" | "checkpointed":

@@ -107,8 +107,8 @@ def _bound(end: object, x: str) -> float:
 def _of_runs(store: Tables, request: _Request, run_ids: list[str] | None) -> Iterator[_Curve]:
     """Each run's curves, whole and smoothed, with an `x` for each point."""
     listed = _listed(store, request, run_ids)
-    sizes = listed.select(pl.col("count").cum_sum().min().over("run_id") // BATCH_ROWS)
-    for batch in listed.with_columns(batch=sizes["count"]).partition_by("batch"):
+    listed = listed.with_columns(batch=pl.col("count").cum_sum() // BATCH_ROWS)
+    for batch in listed.with_columns(pl.col("batch").min().over("run_id")).partition_by("batch"):
         fetched = dict(_fetched(store, request, batch))
         for run_id, key, started in batch.select("run_id", "key", "started").iter_rows():
             if key in request.keys and (run_id, key) in fetched:

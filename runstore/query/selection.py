@@ -13,7 +13,7 @@ from runstore.values.config import leaves, plain_config
 from runstore.values.scalars import checked_texts
 
 Texts = str | Iterable[str]
-Runs = Texts | pl.DataFrame
+Runs = Texts | pl.DataFrame | pl.LazyFrame
 
 STATUSES = ("queued", "running", *get_args(events.Ending), "crashed")
 DIED = ("crashed", "failed")
@@ -29,6 +29,8 @@ class Tables(Protocol):
 
 
 def ids_in(runs: Runs | None) -> list[str] | None:
+    if isinstance(runs, pl.LazyFrame):
+        runs = runs.collect()
     if (columns := getattr(runs, "columns", None)) is not None:  # pandas' frames serve too
         if "run_id" not in columns:
             raise InvalidError("a frame of runs needs the column run_id")

@@ -15,7 +15,11 @@ def microseconds(time: object, what: str) -> int:
             time = datetime.fromisoformat(time.removesuffix(" UTC"))
     if not isinstance(time, datetime):
         raise InvalidError(f"{what} must be a datetime or like '2026-03-01 14:30', not {time!r}")
-    return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
+    try:
+        in_utc = time.replace(tzinfo=time.tzinfo or UTC).astimezone(UTC)
+    except OverflowError:
+        raise InvalidError(f"{what} is out of range: {time}") from None
+    return (in_utc - _EPOCH) // timedelta(microseconds=1)
 
 
 def as_datetime(microseconds: int) -> datetime:

@@ -10,6 +10,7 @@ import warnings
 import pytest
 
 from runstore.cli import main
+from runstore.query import recent
 from tests.support import python, weights
 
 
@@ -118,6 +119,7 @@ def test_tail_prints_the_last_events_and_no_escape_codes(cli, init, settle):
     assert cli("tail", "r", "-n", "0", "-f") == ""
 
 
+@pytest.mark.slow
 def test_tail_follows_until_the_run_ends(run):
     run.log({"x": 1}, step=1)
     command = [sys.executable, "-m", "runstore", "tail", "r", "-f", "--type", "metrics"]
@@ -132,6 +134,22 @@ def test_tail_follows_until_the_run_ends(run):
         rest, status = tail.communicate(timeout=120)
     assert (rest[10:], tail.returncode) == ("step 2  x 2\n", 0)
     assert "finished" in status
+
+
+def test_tail_keeps_the_order_of_what_is_logged_while_it_starts(cli, run, monkeypatch):
+    look_back = recent.events
+
+    def late(*arguments):
+        for step in range(5):
+            run.log({"x": step}, step=step)
+        last = look_back(*arguments)
+        run.log({"x": 5}, step=5)
+        run.finish()
+        return last
+
+    monkeypatch.setattr(recent, "events", late)
+    printed = cli("tail", "r", "-f", "-n", "2", "--type", "metrics")
+    assert [line[-1] for line in printed.splitlines()] == ["3", "4", "5"]
 
 
 def test_labels_are_changed(cli, run, store):
@@ -203,6 +221,7 @@ def test_an_error_is_one_line(cli, init, command, cause):
     assert cause in line
 
 
+@pytest.mark.slow
 def test_run_ids_are_completed(init):
     init(id="first"), init(id="second")
     asked = {

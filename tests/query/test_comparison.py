@@ -46,7 +46,8 @@ def test_runs_are_filtered(sweep):
 def test_a_frame_of_runs_serves_as_runs(sweep):
     chosen = sweep.runs(project="q")
     assert sweep.best("acc", runs=chosen)["run_id"].to_list() == ["c", "d"]
-    assert set(sweep.metrics("acc", chosen.to_pandas())["run_id"]) == {"c", "d"}
+    for frame in (chosen.to_pandas(), chosen.lazy()):
+        assert set(sweep.metrics("acc", frame)["run_id"]) == {"c", "d"}
     with pytest.raises(KeyError, match="no run 'e'"):
         sweep.best("acc", runs="e")
 

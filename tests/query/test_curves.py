@@ -20,8 +20,7 @@ def points(frame, *columns):
     return frame.select("x", *(columns or ["value"])).rows()
 
 
-def test_curves_are_whole_in_order_and_from_the_lowest_rank(init, settle, monkeypatch):
-    monkeypatch.setattr(curves, "BATCH_ROWS", 2)
+def test_curves_are_whole_in_order_and_from_the_lowest_rank(init, settle):
     for rank in (1, 0):
         with init(id="b", rank=rank, world_size=2) as run:
             for step, value in ((2, 5), (0, 7), (2, 4), (1, 6)):
@@ -34,6 +33,23 @@ def test_curves_are_whole_in_order_and_from_the_lowest_rank(init, settle, monkey
     assert store.curves("it's", ["a", "b"]).rows() == [("a", "it's", 3, 1), *of_b]
     both = store.curves(["it's", "*"], store.runs().head(1))
     assert both["key"].to_list() == ["it's"] * 4 + ["*"] * 4
+
+
+def test_many_points_are_fetched_a_few_runs_at_a_time(init, store, monkeypatch):
+    for run_id in "abcd":
+        run = init(id=run_id)
+        log_curve(run, [1, 2])
+        log_curve(run, [5, 6], "epoch")
+    whole, sql, sizes = store.curves("loss", x="epoch"), store.sql, []
+
+    def measured(*arguments):
+        sizes.append(len(found := sql(*arguments)))
+        return found
+
+    monkeypatch.setattr(curves, "BATCH_ROWS", 8)
+    monkeypatch.setattr(store, "sql", measured)
+    assert store.curves("loss", x="epoch").equals(whole)
+    assert (len(whole), max(sizes)) == (8, 8)
 
 
 def test_one_spike_in_a_million_points_and_both_ends_show():

@@ -36,6 +36,7 @@ def test_each_new_event_comes_once_whatever_is_compacted_meanwhile(run, store):
         assert [next(followed).payload["values"]["x"] for _ in range(2)] == [step, -step]
 
 
+@pytest.mark.slow
 def test_a_writer_in_another_process_is_followed_to_its_end(spawn, store):
     writer = spawn(id="r")
     followed = store.follow("r", until_done=True)

@@ -74,5 +74,7 @@ def test_bad_times_and_edits_are_refused(run, store):
         store.run("r", at="2001-02-03 04:05")
     with pytest.raises(ValueError, match="at must be a datetime"):
         store.run("r", at=100)
+    with pytest.raises(ValueError, match="out of range"):
+        store.run("r", at="0001-01-01T00:00+09:00")
     with pytest.raises(RuntimeError, match="past cannot be edited"):
         store.run("r", at=moment()).edit(name="n")
