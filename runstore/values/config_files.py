@@ -1,6 +1,5 @@
 """Configs from YAML, JSON and TOML files, and back to YAML and JSON. Nothing in them is run."""
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -8,13 +7,17 @@ from typing import Any
 
 from runstore.errors import InvalidError, NoFileError, storage_errors
 from runstore.storage import fs
+from runstore.values import text_files
 
 _YAML = (".yaml", ".yml")
 # YAML 1.1 leaves 1e-3 as text. Not "1234e56", which may be a commit's hash.
 EXPONENT = re.compile(r"[+-]?(\d(\.\d*)?[eE]\d\d?|(\d+\.?\d*|\.\d+)[eE][+-]\d+)$", re.ASCII)
+# Up to a line's value. Text that is copied from a page may have no-break spaces there.
+_NAME = re.compile(r'^[ \xa0]*(?:(?:[\w.-]+|"[\w.-]+")[ \xa0]*[:=][ \xa0]*)?', re.MULTILINE)
 
 
-def read(path: Path) -> dict[Any, Any]:
+def read(path: Path, encoding: str | None = None, flag: str | None = None) -> dict[Any, Any]:
+    """`encoding` and `flag` are as for `text_files.decode`."""
     suffix = path.suffix.lower()
     if suffix not in (*_YAML, ".json", ".toml"):
         raise InvalidError(f"config {str(path)!r} is not a .yaml, .json or .toml file")
@@ -23,17 +26,15 @@ def read(path: Path) -> dict[Any, Any]:
             content = path.read_bytes()
         except FileNotFoundError:
             raise NoFileError(f"there is no config file {path}") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
+        text = re.sub(r"\r+\n|\r", "\n", text_files.decode(content, encoding, flag))
+        text = _NAME.sub(lambda name: name[0].replace("\xa0", " "), text)
         if suffix == ".toml":
             import tomllib
 
             values = tomllib.loads(text)
         else:
-            values = _from_yaml(text) if suffix in _YAML else json.loads(text)
-    except UnicodeError as error:
-        raise InvalidError(f"cannot read {path}: save it as UTF-8 ({error})") from None
+            values = _from_yaml(text) if suffix in _YAML else text_files.from_json(text)
     except (ValueError, RecursionError) as error:
         raise InvalidError(f"cannot read {path}: {error}") from None
     if not isinstance(values, dict | None):

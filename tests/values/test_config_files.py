@@ -8,6 +8,7 @@ import pydantic
 import pytest
 import yaml
 
+from runstore.values.config import plain_config
 from tests.support import python
 
 EXPECTED = {"lr": 0.001, "net": {"name": "é", "sizes": [1, 2]}}
@@ -25,6 +26,23 @@ def test_a_file_is_read_and_kept(init, store, name, encoding):
     assert init(config=name).config == store.run("r").config == EXPECTED
     store.run("r").export_file(name, "copy")
     assert Path("copy").read_bytes() == Path(name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: f"```\n{text}\n```\n".encode(),
+        lambda text: text.replace("e: é", "e:\xa0é").replace("lr = ", "lr\xa0=\xa0").encode(),
+        lambda text: text.replace("2]}}", "2,]}, /* sizes, } */ } // the end").encode(),
+    ],
+    ids=["old line ends", "no mark", "fenced", "no-break spaces", "comments"],
+)
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_as_people_save_it_reads_the_same(name, change):
+    Path(name).write_bytes(change(FILES[name]))
+    assert plain_config(name) == EXPECTED
 
 
 def test_tagged_yaml_is_data_and_nothing_is_run(init):
