@@ -216,6 +216,19 @@ class Saved(Event, frozen=True, tag="saved"):
     blobs: tuple[Digest, ...]
 
 
+class Imported(Event, frozen=True, tag="imported"):
+    """The log so far was made from another tool's files, which lay at `path`.
+
+    `origin` identifies the run there, and `part` this attempt. `taken` has, for some of its
+    series of records, how many have been imported and a hash of them.
+    """
+
+    origin: str
+    path: str
+    part: str
+    taken: dict[str, tuple[int, str]]
+
+
 class Ended(Event, frozen=True, tag="ended"):
     """An attempt ends by itself. One that is killed has no such event."""
 

@@ -23,6 +23,8 @@ from runstore.values.scalars import as_path, checked_text, checked_texts
 
 if TYPE_CHECKING:
     from runstore.interchange.exports.request import Exported
+    from runstore.interchange.imports.importer import Paths
+    from runstore.interchange.imports.report import Report
     from runstore.query.replay import Event
     from runstore.remote.transfer import Copied
 
@@ -274,6 +276,31 @@ class Store:
         from runstore.interchange.exports import request
 
         return request.export(self, self._survey, target, to, runs, keys, follow)
+
+    def import_(
+        self,
+        path: "Paths",
+        *,
+        project: str | None = None,
+        step: str | None = None,
+        decimal: Literal[".", ","] | None = None,
+        encoding: str | None = None,
+    ) -> "Report":
+        """Import the TensorBoard, W&B, MLflow, CSV and JSON logs at a path, or at several.
+
+        Doing it again adds only what is new. A file that cannot be read does not raise: look at
+        the result's `failures`. It also has `runs`, `unchanged`, `points` and `notes`.
+
+        Args:
+            path: A file, or a folder to search.
+            project: For new runs. The default is the tool's own, or else "default".
+            step: The column that counts a table's steps.
+            decimal: A table's decimal mark, where its numbers leave that in doubt.
+            encoding: Of text files that are not Unicode, such as "cp1252".
+        """
+        from runstore.interchange.imports import importer
+
+        return importer.import_into(self._root, path, project, step, decimal, encoding)
 
     def compact(self, *, progress: bool = False) -> int:
         """Move every run's log into Parquet, and return the number of events moved.

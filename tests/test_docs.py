@@ -38,6 +38,8 @@ def test_what_is_stored_follows_the_schemas(init, store, root):
         run.save("notes.txt")
     with init(id="fork", fork=store.run("r").checkpoint(), keep=runstore.Keep(best=0)) as run:
         run.checkpoint(1)
+    Path("old.csv").write_text("step,x\n0,1\n")
+    store.import_("old.csv")
     stored = store.sql("select type, payload from events")
     assert set(stored["type"]) == set(events.EVENTS)
     for tag, payload in stored.rows():
@@ -73,7 +75,7 @@ def test_every_view_and_command_is_documented(store):
     for view in store.sql("show tables")["name"]:
         assert f"| `{view}` | `{', '.join(store.sql(f'from {view}').columns)}` |" in page
     for command in app.registered_commands:
-        assert f"| `{command.callback.__name__}" in page
+        assert f"| `{command.name or command.callback.__name__}" in page
     for group in app.registered_groups:
         for command in group.typer_instance.registered_commands:
             assert f"| `{group.name} {command.callback.__name__}" in page

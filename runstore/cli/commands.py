@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 
 import runstore
-from runstore.cli import checkpoints, disk, execution, exports, labels, listing, ui, watching
+from runstore.cli import (
+    checkpoints,
+    disk,
+    execution,
+    exports,
+    importing,
+    labels,
+    listing,
+    ui,
+    watching,
+)
 from runstore.cli.options import FolderArgument, FormatOption, RunArgument, StoreOption
 from runstore.cli.tables import Format, print_table
 
@@ -40,6 +50,7 @@ app.command()(listing.best)
 app.command()(listing.diff)
 app.command()(watching.plot)
 app.command()(watching.tail)
+app.command("import")(importing.import_)
 app.command()(ui.ui)
 
 

@@ -1,0 +1,142 @@
+"""Finding what can be imported at some paths, and which files belong together."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from runstore.errors import InvalidError
+from runstore.interchange.imports import (
+    configs,
+    delimited,
+    json_logs,
+    mlflow,
+    tables,
+    tensorboard,
+    wandb,
+)
+from runstore.interchange.imports.report import Reading, refuse_pointer
+from runstore.interchange.imports.source import Source
+from runstore.storage import layout
+from runstore.values import text_files
+
+_NO_LOGS_INSIDE = ("node_modules", "site-packages", "__pycache__", "__MACOSX")
+_DATABASES = (".db", ".sqlite", ".sqlite3")
+_PEEK = 4096  # bytes
+
+
+@dataclass(frozen=True)
+class Job:
+    """Files that are read together."""
+
+    path: Path
+    read: Callable[[Reading], Iterator[Source]]
+
+
+def jobs_at(paths: list[Path], reading: Reading) -> list[Job]:
+    finder = _Finder(reading)
+    for path in paths:
+        with reading.trying(path):
+            if path.is_dir():
+                finder.walk(path)
+            else:
+                finder.add_file(path, path.parent, named=True)
+    return finder.jobs()
+
+
+class _Finder:
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._jobs: dict[Path, Job] = {}
+        self._boards: dict[Path, tuple[str, set[tensorboard.Part]]] = {}  # by the run's folder
+        self._logs: dict[str, set[Path]] = {}  # W&B's, by the file's name
+
+    def jobs(self) -> list[Job]:
+        found = list(self._jobs.values())
+        for folder, (name, parts) in self._boards.items():
+            ordered = sorted(parts, key=lambda part: part.path)
+            found.append(Job(folder, partial(tensorboard.read, ordered, name)))
+        found += (Job(min(p), partial(wandb.read, sorted(p))) for p in self._logs.values())
+        return sorted(found, key=lambda job: job.path)
+
+    def walk(self, top: Path) -> None:
+        """Links to folders are followed, and each folder is seen once."""
+        waiting, seen = [top], set[str]()
+        while waiting:
+            folder = waiting.pop()
+            if (real := os.path.realpath(folder)) not in seen:
+                seen.add(real)
+                with self._reading.trying(folder):
+                    inner = self._add_folder(folder, top)
+                    waiting += (path for path in reversed(inner) if not path.is_symlink())
+                    waiting[:0] = filter(Path.is_symlink, inner)  # last, so that real names win
+
+    def add_file(self, path: Path, top: Path, named: bool) -> None:
+        suffix = path.suffix.lower()
+        file = tables.File(
+            path,
+            _name_of(path.parent if tables.is_usual(path) else path.with_suffix(""), top),
+            named,
+        )
+        if tensorboard.is_event_file(path.name):
+            self._add_board(path.parent, [path.name], top)
+        elif suffix == ".wandb":
+            self._logs.setdefault(path.name, set()).add(path)
+        elif path.name == json_logs.TRAINER_STATE:
+            folder = json_logs.output_folder(path)
+            read = partial(json_logs.read_trainer, folder, _name_of(folder, top))
+            self._add(folder / path.name, read)
+        elif suffix in delimited.SUFFIXES:
+            self._add(path, partial(delimited.read, file))
+        elif suffix in json_logs.SUFFIXES:
+            if named or path.name.lower() not in configs.NAMES:
+                self._add(path, partial(json_logs.read, file))
+        elif named or suffix in _DATABASES:
+            self._add_by_content(file)
+
+    def _add(self, path: Path, read: Callable[[Reading], Iterator[Source]]) -> None:
+        self._jobs.setdefault(path, Job(path, read))
+
+    def _add_by_content(self, file: tables.File) -> None:
+        path = file.path
+        with path.open("rb") as source:
+            refuse_pointer(start := source.read(_PEEK))
+        if start.startswith(mlflow.SQLITE) and mlflow.is_database(path):
+            self._add(path, partial(mlflow.read_database, path))
+        elif file.named:
+            text = text_files.decode_start(start, self._reading.encoding)
+            if "\0" in text or path.suffix.lower() in (".yaml", ".yml", ".toml"):
+                raise InvalidError("it is in none of the formats that runstore imports")
+            reader = json_logs.read if text.lstrip().startswith(("{", "[")) else delimited.read
+            self._add(path, partial(reader, file))
+
+    def _add_folder(self, folder: Path, top: Path) -> list[Path]:
+        """Returns the folders in it that may hold other runs."""
+        names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+        if mlflow.is_run_folder(names):
+            self._add(folder, partial(mlflow.read_folder, folder))
+            return []
+        if layout.MARKER in names:
+            names = [name for name in names if name not in layout.TOP_LEVEL]
+        inner = [name for name in names if (folder / name).is_dir()]
+        files = [name for name in names if (folder / name).is_file()]
+        if logs := [name for name in files if name.startswith("run-") and name.endswith(".wandb")]:
+            inner = [name for name in inner if name not in ("files", "logs", "tmp")]
+            files = logs if "files" in names else files
+        if boards := list(filter(tensorboard.is_event_file, files)):
+            self._add_board(folder, boards, top)
+        for name in files:
+            if name not in boards:
+                with self._reading.trying(folder / name):
+                    self.add_file(folder / name, top, named=False)
+        return [folder / name for name in inner if name not in _NO_LOGS_INSIDE]
+
+    def _add_board(self, folder: Path, names: list[str], top: Path) -> None:
+        for part in tensorboard.parts_of(folder, names):
+            self._boards.setdefault(part.run, (_name_of(part.run, top), set()))[1].add(part)
+
+
+def _name_of(path: Path, top: Path) -> str:
+    """The path from the folder that was given, as TensorBoard names runs."""
+    return path.relative_to(top).as_posix() if top in path.parents else path.name

@@ -1,0 +1,79 @@
+"""Other tools' pictures, sounds and histograms as runstore's values."""
+
+import io
+import math
+import wave
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import PIL.ImageSequence
+
+from runstore.errors import InvalidError
+from runstore.events import Media
+from runstore.interchange.imports.report import refuse_pointer
+from runstore.interchange.imports.source import Stored
+from runstore.storage.holds import Hold
+from runstore.values import kinds
+from runstore.values.animation import Animation
+from runstore.values.audio import Audio
+from runstore.values.image import Image
+
+_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP")
+
+
+def store(value: Any, hold: Hold) -> Stored:
+    kind = kinds.kind_of(value)
+    return kind, *kinds.KINDS[kind].encode(value, hold)
+
+
+def store_pictures(files: Sequence[bytes], caption: str | None, hold: Hold) -> Stored:
+    """Several become a grid. A PNG is kept as it is, and a GIF that moves is an animation."""
+    pictures = list(map(_opened, files))
+    if len(pictures) != 1:
+        return store(Image(pictures, caption), hold)
+    (picture,) = pictures
+    if getattr(picture, "is_animated", False):
+        fps = 1000 / (picture.info.get("duration") or 100)
+        frames = [frame.convert("RGB") for frame in PIL.ImageSequence.Iterator(picture)]
+        return store(Animation(frames, fps, caption), hold)
+    if picture.format != "PNG":
+        return store(Image(picture, caption), hold)
+    meta = {"format": "png", "width": picture.width, "height": picture.height, "mode": picture.mode}
+    picture.verify()
+    return "image", meta | ({"caption": caption} if caption else {}), hold.stage(files[0])
+
+
+def store_sound(file: bytes, caption: str | None, hold: Hold) -> Stored:
+    refuse_pointer(file)
+    try:
+        with wave.open(io.BytesIO(file)) as sound:
+            form, content = sound.getparams(), sound.readframes(sound.getnframes())
+    except (wave.Error, EOFError) as error:
+        raise InvalidError(f"it is not a plain WAV file ({error})") from None
+    if form.sampwidth not in (2, 4):
+        raise InvalidError(f"its samples have {8 * form.sampwidth} bits, not 16 or 32")
+    samples = np.frombuffer(content, f"<i{form.sampwidth}")
+    samples = samples.reshape(-1, form.nchannels) if form.nchannels > 1 else samples
+    return store(Audio(samples, form.framerate, caption), hold)
+
+
+def histogram(
+    time: int, step: int, key: str, edges: Sequence[float], counts: Sequence[float]
+) -> Media:
+    if len(edges) != len(counts) + 1 or not all(map(math.isfinite, [*edges, *counts])):
+        raise InvalidError(f"the histogram {key!r} has edges that do not fit its counts")
+    if edges[0] == edges[-1]:  # all values are alike, and a bin must have width
+        pad = max(0.5, abs(edges[0]) * 1e-9)
+        edges, counts = [edges[0] - pad, edges[0] + pad], [sum(counts)]
+    meta = {"edges": list(map(float, edges)), "counts": list(map(round, counts)), "non_finite": 0}
+    return Media(time, step, key, "histogram", meta)
+
+
+def _opened(file: bytes) -> PIL.Image.Image:
+    refuse_pointer(file)
+    try:
+        return PIL.Image.open(io.BytesIO(file), formats=_FORMATS)
+    except (PIL.UnidentifiedImageError, PIL.Image.DecompressionBombError):
+        raise InvalidError("it is no picture, or is too large") from None

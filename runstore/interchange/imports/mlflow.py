@@ -1,0 +1,203 @@
+"""MLflow's runs, from the folders of its file store and from its SQLite files."""
+
+import math
+import os
+import re
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from runstore.errors import InvalidError
+from runstore.events import Described, Ended, Ending
+from runstore.interchange.imports.report import Reading, counted, refuse_pointer
+from runstore.interchange.imports.source import (
+    Attempt,
+    Item,
+    Source,
+    last_time,
+    micros,
+    modified,
+    numbers,
+    own_id,
+)
+from runstore.values import files
+from runstore.values.scalars import as_step, as_text, check_key
+
+META = "meta.yaml"
+SQLITE = b"SQLite format 3\0"
+
+# The file store has them as numbers.
+_ENDINGS: dict[str, Ending] = {
+    **dict.fromkeys(("FINISHED", "3"), "finished"),
+    **dict.fromkeys(("FAILED", "4"), "failed"),
+    **dict.fromkeys(("KILLED", "5"), "interrupted"),
+}
+_WORDS = {"True": True, "False": False, "None": None}
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[+-]\d+)?", re.ASCII)
+
+
+@dataclass
+class _Run:
+    fields: dict[str, Any]  # named as in meta.yaml
+    experiment: str | None
+    params: dict[str, str]
+    tags: dict[str, str]
+    artifacts: list[Path]  # where they may be
+    metrics: dict[str, list[Item]] = field(default_factory=dict)
+
+    def add(self, key: str, milliseconds: int, value: float, step: int) -> None:
+        point = numbers(micros(milliseconds / 1000), as_step(step), {check_key(key): value})
+        self.metrics.setdefault(key, []).append(point)
+
+
+def is_run_folder(names: Iterable[str]) -> bool:
+    return {META, "metrics", "params"} <= set(names) or {META, "tags", "artifacts"} <= set(names)
+
+
+def read_folder(folder: Path, reading: Reading) -> Iterator[Source]:
+    fields = _meta(folder)
+    if not fields.get("run_id", fields.get("run_uuid")) or "model_id" in fields:
+        return
+    if fields.get("lifecycle_stage") == "deleted":
+        reading.note(folder, "MLflow has it as deleted, so it is left out")
+        return
+    experiment = _meta(folder.parent).get("name") if (folder.parent / META).is_file() else None
+    params, tags = (
+        {name: _text_of(path) for name, path in _files_under(folder / part).items()}
+        for part in ("params", "tags")
+    )
+    run = _Run(fields, experiment, params, tags, [folder / "artifacts"])
+    for key, path in _files_under(folder / "metrics").items():
+        with reading.trying(path):
+            *lines, rest = _text_of(path).split("\n")
+            if rest.strip():
+                reading.note(path, "it ends in the middle of a line, which is left out")
+            for number, line in enumerate(lines, start=1):
+                try:
+                    if words := line.split():  # the oldest files have no step
+                        run.add(key, int(words[0]), float(words[1]), int([*words, "0"][2]))
+                except (ValueError, IndexError):
+                    reading.fail(path, f"line {number} is no time, value and step: {line[:80]!r}")
+    yield _source(run, folder, reading)
+
+
+def is_database(path: Path) -> bool:
+    with suppress(InvalidError), closing(_Database(path)) as database:
+        tables = {row["name"] for row in database.rows("select name from sqlite_master")}
+        return {"experiments", "runs", "metrics", "params", "tags"} <= tables
+    return True  # a damaged one, which reading it reports
+
+
+def read_database(path: Path, reading: Reading) -> Iterator[Source]:
+    with closing(_Database(path)) as database:
+        experiments = {e["experiment_id"]: e for e in database.rows("select * from experiments")}
+        every = list(database.rows("select * from runs order by start_time, run_uuid"))
+        kept = [fields for fields in every if fields["lifecycle_stage"] != "deleted"]
+        if deleted := len(every) - len(kept):
+            reading.note(path, f"left out: {counted(deleted, 'run')} that MLflow has as deleted")
+        for fields in kept:
+            run_id, experiment = fields["run_uuid"], fields["experiment_id"]
+            params, tags = (
+                {row["key"]: row["value"] or "" for row in database.of_run(table, run_id)}
+                for table in ("params", "tags")
+            )
+            places = [path.parent / "mlruns" / str(experiment) / run_id / "artifacts"]
+            if (uri := urlparse(fields["artifact_uri"] or "")).scheme in ("", "file"):
+                places.append(path.parent / url2pathname(uri.path))
+            places = [place for place in places if place.parts[-2:] == (run_id, "artifacts")]
+            run = _Run(fields, experiments.get(experiment, {}).get("name"), params, tags, places)
+            for row in database.of_run("metrics", run_id):
+                value = math.nan if row.get("is_nan") else row["value"]
+                run.add(row["key"], row["timestamp"] or 0, value, row.get("step") or 0)
+            yield _source(run, path, reading)
+
+
+class _Database:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._connection: sqlite3.Connection | None = None
+
+    def rows(self, query: str, *params: str) -> Iterator[dict[str, Any]]:
+        try:
+            if not self._connection:
+                self._connection = sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True)
+            cursor = self._connection.execute(query, params)
+            names = [column[0] for column in cursor.description]
+            yield from (dict(zip(names, row, strict=True)) for row in cursor)
+        except sqlite3.Error as error:
+            raise InvalidError(f"SQLite cannot read it: {error}") from None
+
+    def of_run(self, table: str, run_id: str) -> Iterator[dict[str, Any]]:
+        """In the order in which they were added."""
+        return self.rows(f"select * from {table} where run_uuid = ? order by rowid", run_id)
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+
+def _source(run: _Run, path: Path, reading: Reading) -> Source:
+    fields, tags = run.fields, run.tags
+    given = str(fields.get("run_id") or fields["run_uuid"])
+    began, ended = (_time_of(fields.get(name)) for name in ("start_time", "end_time"))
+    began, ending = began or modified(path), None
+    if status := _ENDINGS.get(str(fields.get("status"))):
+        ending = Ended(ended or last_time(run.metrics, began), status)
+    labels = Described(
+        0,
+        name=tags.get("mlflow.runName") or fields.get("run_name") or fields.get("name"),
+        group=tags.get("mlflow.parentRunId"),
+        notes=tags.get("mlflow.note.content"),
+        tags=tuple(f"{k}={v}" for k, v in sorted(tags.items()) if not k.startswith("mlflow.")),
+    )
+    config = {name: _typed(text) for name, text in sorted(run.params.items())}
+    artifacts = _files_under(next(filter(Path.is_dir, run.artifacts), None))
+    if urlparse(fields.get("artifact_uri") or "").scheme not in ("", "file") and not artifacts:
+        reading.note(path, f"any artifacts of run {given} are elsewhere, and are left out")
+    attempt = Attempt("run", began, run.metrics, ending, config, labels, artifacts)
+    origin = f"mlflow:{given}"
+    return Source(origin, own_id(given, origin), None, path, [attempt], run.experiment)
+
+
+def _typed(text: str) -> object:
+    """MLflow keeps each parameter as the text that Python made of it."""
+    if match := _NUMBER.fullmatch(text):
+        return float(text) if match[2] or match[3] else int(text)
+    return _WORDS.get(text, text)
+
+
+def _time_of(milliseconds: object) -> int:
+    return micros(int(text) / 1000) if (text := str(milliseconds)).isdecimal() else 0
+
+
+def _meta(folder: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        # As text, since an id of digits is no number.
+        found = yaml.load(_text_of(folder / META), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    except yaml.YAMLError as error:
+        raise InvalidError(f"{folder / META} is not YAML: {error}") from None
+    if not isinstance(found, dict):
+        raise InvalidError(f"{folder / META} is empty or damaged")
+    return found
+
+
+def _text_of(path: Path) -> str:
+    refuse_pointer(content := path.read_bytes())
+    return content.decode(errors="backslashreplace")
+
+
+def _files_under(folder: Path | None) -> dict[str, Path]:
+    found = files.under(folder) if folder and folder.is_dir() else {}
+    clutter = re.compile(r"\.DS_Store|\._.*")
+    return {
+        as_text(name): path
+        for name, path in found.items()
+        if not (clutter.fullmatch(path.name) or os.path.islink(path))
+    }

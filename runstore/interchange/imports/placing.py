@@ -1,0 +1,114 @@
+"""Which run a source belongs to, and how much of it that run has."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import msgspec
+from blake3 import blake3
+
+from runstore.errors import InvalidError, StateError
+from runstore.events import Imported
+from runstore.history.reader import RunReader
+from runstore.history.snapshot import Snapshot
+from runstore.interchange.imports.source import Item, Source
+from runstore.storage import layout
+from runstore.storage.layout import Log
+from runstore.values.scalars import as_text
+
+CHUNK = 1000  # items that are handled at a time
+
+_encode = msgspec.msgpack.Encoder(enc_hook=lambda _: None).encode  # the hook gets `Value.store`
+
+
+class Progress:
+    """How much of a stream has been imported."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._hash = blake3()
+
+    def add(self, items: list[Item]) -> None:
+        for start in range(0, len(items), CHUNK):
+            self._hash.update(b"".join(map(_encode, items[start : start + CHUNK])))
+        self.count += len(items)
+
+    @property
+    def mark(self) -> tuple[int, str]:
+        return self.count, self._hash.hexdigest(8)
+
+
+@dataclass
+class Place:
+    run_id: str
+    run: Snapshot | None
+    logs: dict[str, Log]  # by the name of the source's attempt
+    progress: dict[str, Progress]  # by stream
+
+
+def place_of(root: Path, source: Source) -> Place:
+    """The run that earlier imports made of the source, or else the first free id."""
+    free = None
+    for number in count(1):
+        run_id = source.run_id if number == 1 else f"{source.run_id}-{number}"
+        if not layout.run_folder(root, run_id).exists():
+            break
+        if not (run := RunReader(root, run_id, steering_only=True).read()):
+            free = free or run_id  # deleted, and yet a later one may be ours
+        elif (progress := _progress(run, source)) is not None:
+            return Place(run_id, run, _logs(run, source), progress)
+    return Place(free or run_id, None, _logs(None, source), {})
+
+
+def _marks(run: Snapshot | None) -> list[tuple[Log, Imported]]:
+    return [
+        (log, event)
+        for log, attempt in (run.journal.attempts.items() if run else ())
+        for _, event in attempt.steering
+        if isinstance(event, Imported)
+    ]
+
+
+def _progress(run: Snapshot, source: Source) -> dict[str, Progress] | None:
+    """None if the run is not the source's."""
+    marks = [mark for _, mark in _marks(run)]
+    if not marks or marks[0].origin != source.origin:
+        return None
+    if source.anonymous and _has_another_source(marks, source):
+        return None
+    taken = dict(sorted(pair for mark in marks for pair in mark.taken.items()))  # the highest
+    found = {}
+    for attempt in source.attempts:
+        for name, items in attempt.streams.items():
+            if name not in taken:
+                continue
+            found[name] = progress = Progress()
+            progress.add(items[: taken[name][0]])
+            is_older_copy = len(items) < taken[name][0] and not source.anonymous
+            if progress.mark != taken[name] and not is_older_copy:
+                if source.anonymous:
+                    return None
+                raise InvalidError(
+                    f"{name} has changed since run {run.run_id!r} was imported from it: delete "
+                    "that run to import it afresh"
+                )
+    return found
+
+
+def _has_another_source(marks: list[Imported], source: Source) -> bool:
+    """Whether the run's file is still where it was, so that this one has not been moved here."""
+    paths = {mark.path for mark in marks}
+    return as_text(str(source.path)) not in paths and any(Path(p).exists() for p in paths)
+
+
+def _logs(run: Snapshot | None, source: Source) -> dict[str, Log]:
+    logs = {mark.part: log for log, mark in _marks(run)}
+    new = [attempt for attempt in source.attempts if attempt.name not in logs]
+    if run and new and run.status == "running":
+        raise StateError(f"run {run.run_id!r} is being written: import again when it has ended")
+    tops = Counter(dict(sorted(run.cursors)) if run else {})
+    for attempt in new:
+        tops[attempt.rank] += 1
+        logs[attempt.name] = Log(attempt.rank, tops[attempt.rank])
+    return logs

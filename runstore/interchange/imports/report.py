@@ -1,0 +1,98 @@
+"""What an import is asked, and what it has to tell."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from runstore.errors import Error, InvalidError
+
+# What content that breaks its format's rules can raise in a reader.
+MALFORMED = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+    struct.error,
+)
+
+_LFS = b"version https://git-lfs"
+
+
+@dataclass
+class Report:
+    """What `Store.import_` did.
+
+    `runs` has the ids of the runs that were made or added to, and `unchanged` of those that were
+    up to date. `points` counts the records added. `notes` tell what was passed over or assumed.
+    `failures` name each file that could not be read in full, and why.
+    """
+
+    runs: list[str] = field(default_factory=list)
+    unchanged: list[str] = field(default_factory=list)
+    points: int = 0
+    notes: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        lines = [f"note: {note}" for note in self.notes]
+        lines += [f"failed: {failure}" for failure in self.failures]
+        return "\n".join([*lines, summary(self)])
+
+
+def summary(report: Report) -> str:
+    text = f"Imported {counted(report.points, 'point')} into {counted(len(report.runs), 'run')}."
+    if report.unchanged:
+        text += f" Already up to date: {counted(len(report.unchanged), 'run')}."
+    if report.failures:
+        text += f" {counted(len(report.failures), 'failure')}."
+    return text
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@dataclass
+class Reading:
+    """One import's answers to what files leave in doubt, and its report so far."""
+
+    step: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    report: Report = field(default_factory=Report)
+
+    def note(self, path: Path, message: str) -> None:
+        self.report.notes.append(_about(path, message))
+
+    def fail(self, path: Path, message: str) -> None:
+        if (failure := _about(path, message)) not in self.report.failures:
+            self.report.failures.append(failure)
+
+    @contextmanager
+    def trying(self, path: Path) -> Iterator[None]:
+        """Report a failure and go on, so that one bad file does not stop the others."""
+        try:
+            yield
+        except Error as error:
+            self.fail(path, str(error).removeprefix(f"cannot read {path}: "))
+        except OSError as error:
+            self.fail(Path(error.filename or path), error.strerror or str(error))
+        except MALFORMED as error:
+            self.fail(path, f"it does not follow its format ({type(error).__name__}: {error})")
+
+
+def refuse_pointer(start: bytes) -> None:
+    if start.startswith(_LFS):
+        raise InvalidError("it is a Git LFS pointer, not the file: run `git lfs pull`")
+
+
+def is_pointer(start: bytes) -> bool:
+    return start.startswith(_LFS)
+
+
+def _about(path: Path, message: str) -> str:
+    return message if message.startswith(str(path)) else f"{path}: {message}"

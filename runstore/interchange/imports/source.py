@@ -1,0 +1,95 @@
+"""What every reader gives: a run as another tool's files tell it."""
+
+import re
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from runstore.events import Described, Ended, Event, Metrics
+from runstore.storage import layout
+from runstore.storage.blobs import digest_of
+from runstore.storage.holds import Hold
+
+UNTIMED = 0  # the time of a record whose file gives none
+LATEST = 253_402_300_800  # seconds to the year 10000
+
+Stored = tuple[str, dict[str, Any], str | None]  # a media event's kind, meta and blob
+
+
+class Value(msgspec.Struct):
+    """A record that needs blobs. Its content is read only if the store lacks the record."""
+
+    time: int
+    step: int
+    key: str
+    store: Callable[[Hold], Stored]
+
+
+Item = Event | Value
+
+
+@dataclass
+class Attempt:
+    """What one process wrote.
+
+    Each of `streams` grows only at its end, so a count says how much of it has been imported.
+    Its name is unique in the run, as the attempt's is. `ending` is None if the process died.
+    """
+
+    name: str
+    began: int
+    streams: dict[str, list[Item]]
+    ending: Ended | None
+    config: dict[str, Any] = field(default_factory=dict)
+    labels: Described = field(default_factory=lambda: Described(0))
+    files: dict[str, Path] = field(default_factory=dict)
+    rank: int = 0
+
+
+@dataclass
+class Source:
+    """One run. `origin` is the same wherever its files are moved.
+
+    Where the files have no id of any kind, the run is `anonymous`: others may have its origin.
+    """
+
+    origin: str
+    run_id: str
+    name: str | None
+    path: Path
+    attempts: list[Attempt]
+    project: str | None = None
+    anonymous: bool = False
+
+
+def id_of(name: str, origin: str) -> str:
+    """A readable id for a run that its tool gave none, or none that a store takes."""
+    slug = re.sub(r"[^A-Za-z0-9._]+", "-", name)[-80:].strip("-.")
+    return f"{slug}-{digest_of(origin.encode())[:8]}".lstrip("-")
+
+
+def own_id(given: str, origin: str) -> str:
+    return given if layout.is_id(given) and len(given) <= 120 else id_of(given, origin)
+
+
+def numbers(time: int, step: int, values: dict[str, float]) -> Metrics:
+    return Metrics(time, step, tuple(values), struct.pack(f"<{len(values)}d", *values.values()))
+
+
+def micros(seconds: object) -> int:
+    """A Unix time as events have it, or UNTIMED if it is none."""
+    if isinstance(seconds, int | float) and 0 < seconds < LATEST:
+        return round(seconds * 1e6)
+    return UNTIMED
+
+
+def modified(path: Path) -> int:
+    return micros(path.stat().st_mtime)
+
+
+def last_time(streams: dict[str, list[Item]], began: int) -> int:
+    return max([began, *(items[-1].time for items in streams.values() if items)])

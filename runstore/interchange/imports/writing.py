@@ -1,0 +1,248 @@
+"""Writing what a run lacks of its source, as ordinary logs.
+
+Each segment appears whole, and ends with an `Imported` event that says how far it got. A source
+that has grown, or whose import was cut short, goes on in the next segment of the same log. So
+the outcome does not depend on how many calls it took.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import asdict, replace
+
+from runstore import events
+from runstore.errors import StateError, StorageError, storage_errors
+from runstore.events import (
+    Configured,
+    Described,
+    Event,
+    Imported,
+    Media,
+    Metrics,
+    Saved,
+    Started,
+)
+from runstore.history import compaction, journal
+from runstore.history.fate import Generations
+from runstore.history.liveness import this_process
+from runstore.history.reader import RunReader
+from runstore.interchange.imports.placing import CHUNK, Place, Progress, place_of
+from runstore.interchange.imports.report import MALFORMED, Reading, counted
+from runstore.interchange.imports.source import UNTIMED, Attempt, Item, Source, Value
+from runstore.record.claim import seen_of
+from runstore.storage import frames, fs, layout, wal
+from runstore.storage import root as roots
+from runstore.storage.blobs import Blobs
+from runstore.storage.holds import Hold
+from runstore.storage.layout import Log, RunFiles
+from runstore.values import files
+from runstore.values.config import news, plain_config
+from runstore.values.scalars import as_text
+
+_TRIES = 100
+
+
+class _OvertakenError(Exception):
+    """Another writer has taken the segment's name."""
+
+
+def write(root: Path, source: Source, project: str | None, reading: Reading) -> None:
+    """Add to the store what it lacks of `source`, and compact it."""
+    report, changed = reading.report, False
+    with storage_errors(f"import into {root}"):
+        for _ in range(_TRIES):
+            place = place_of(root, source)
+            writer = _RunWriter(root, source, place, project, reading)
+            try:
+                writer.write()
+                break
+            except _OvertakenError:
+                continue
+            finally:
+                changed |= writer.changed
+        else:
+            raise StateError(f"cannot import into run {place.run_id!r}: others keep writing to it")
+    if not (place.run or place.run_id == source.run_id or source.anonymous):
+        reading.note(
+            source.path, f"another run has the id {source.run_id!r}, so it is {place.run_id!r}"
+        )
+    if place.run and project not in (None, place.run.journal.project):
+        reading.note(source.path, f"its run stays in the project {place.run.journal.project!r}")
+    (report.runs if changed else report.unchanged).append(place.run_id)
+    if changed or (place.run and place.run.pulses):
+        compaction.compact(root, place.run_id)
+
+
+class _RunWriter:
+    def __init__(
+        self, root: Path, source: Source, place: Place, project: str | None, reading: Reading
+    ) -> None:
+        self.changed = False
+        self._root, self._source, self._place, self._reading = root, source, place, reading
+        self._run = run = place.run
+        self._project = run.journal.project if run else project or source.project or "default"
+        folder = layout.run_folder(root, place.run_id)
+        self._files = run.files if run else RunFiles(folder, Generations.of(folder).fate.top + 1)
+        self._hold = Hold(Blobs(root, "values"), layout.new_copy_pin(folder, "values"))
+        self._has_folder = run is not None
+        self._unread: list[str] = []
+
+    def write(self) -> None:
+        try:
+            for attempt in self._source.attempts:
+                self._write_attempt(attempt)
+        finally:
+            self._hold.release()
+        if self._unread:
+            lost = f"{counted(len(self._unread), 'value')} could not be read"
+            self._reading.fail(self._source.path, f"{lost}, first {self._unread[0]}")
+
+    def _write_attempt(self, attempt: Attempt) -> None:
+        run, log = self._run, self._place.logs[attempt.name]
+        had = (run.journal.attempts.get(log) if run else None) or journal.Attempt(log)
+        segments = _Segments(self._files, log, run.cursors[log].seq if run and had.started else 0)
+        end = attempt.ending.time if attempt.ending else attempt.began
+        if not had.started:
+            segments.add(self._started(attempt.began, log))
+        for event in self._settings(attempt, had):
+            segments.add(event)
+        taken: dict[str, tuple[int, str]] = {}
+        for name, items in attempt.streams.items():
+            progress = self._place.progress.setdefault(name, Progress())
+            while chunk := items[progress.count : progress.count + CHUNK]:
+                self._add(segments, chunk, end)
+                progress.add(chunk)
+                taken[name] = progress.mark
+                if segments.size >= wal.SEGMENT_BYTES:
+                    self._publish(segments, attempt.name, taken)
+                    taken = {}
+        for name, path in attempt.files.items():
+            with self._reading.trying(path):
+                if saved := self._saved(as_text(name), path, had):
+                    segments.add(replace(saved, time=end))
+        if attempt.ending and (segments.size or segments.published or not _same(attempt, had)):
+            segments.add(attempt.ending)
+        if segments.size:
+            self._publish(segments, attempt.name, taken)
+
+    def _started(self, time: int, log: Log) -> Started:
+        return Started(
+            time,
+            self._place.run_id,
+            self._project,
+            token=os.urandom(8).hex(),
+            process=replace(this_process(), host="", birth=-1),  # dead, and so never "running"
+            world_size=None if log.rank else 1,
+            seen=seen_of(self._run, log.rank) if self._run else (),
+        )
+
+    def _settings(self, attempt: Attempt, had: journal.Attempt) -> list[Event]:
+        """The labels and config that the log lacks. Their time is older than any later edit's."""
+        labels = {name: v for name, v in asdict(attempt.labels).items() if v and name != "time"}
+        if attempt is self._source.attempts[0] and not (self._run and self._run.journal.trainings):
+            labels.setdefault("name", self._source.name and as_text(self._source.name))
+        known: dict[str, object] = {}
+        for _, event in had.steering:
+            if isinstance(event, Described):
+                known |= {name: v for name, v in asdict(event).items() if v is not None}
+        found: list[Event] = []
+        if labels := {name: v for name, v in labels.items() if v != known.get(name)}:
+            found.append(Described(attempt.began, **labels))
+        if config := news(had.config, plain_config(attempt.config)):
+            found.append(Configured(attempt.began, config))
+        return found
+
+    def _add(self, segments: "_Segments", items: list[Item], end: int) -> None:
+        for item in items:
+            if isinstance(item, Value):
+                if not (media := self._media(item)):
+                    continue
+                item = media
+            segments.add(replace(item, time=end) if item.time == UNTIMED else item)
+
+    def _media(self, value: Value) -> Media | None:
+        self._make_folder()
+        try:
+            return Media(value.time, value.step, value.key, *value.store(self._hold))
+        except StorageError:
+            raise
+        except (OSError, SyntaxError, *MALFORMED) as error:  # PIL raises SyntaxError for a bad PNG
+            self._unread.append(f"{value.key!r} at step {value.step}: {error}")
+            return None
+
+    def _saved(self, name: str, path: Path, had: journal.Attempt) -> Saved | None:
+        earlier = [e for _, e in had.steering if isinstance(e, Saved) and e.path == name]
+        if earlier and earlier[-1].bytes == path.stat().st_size:
+            return None
+        self._make_folder()
+        return files.store(name, path, self._hold)
+
+    def _make_folder(self) -> None:
+        if not self._has_folder:
+            roots.create(self._root)
+            fs.make_folder(self._files.folder.parent)
+            fs.make_folder(self._files.folder)
+            self._has_folder = True
+
+    def _publish(self, segments: "_Segments", part: str, taken: dict[str, tuple[int, str]]) -> None:
+        self._make_folder()
+        self._hold.settle()
+        path, points = as_text(str(self._source.path)), segments.points
+        mark = Imported(segments.time, self._source.origin, path, part, taken)
+        segments.add(mark)
+        commit = self._run.commit.number if self._run else 0
+        segments.publish(lambda: self._files.list().commit == commit or self._counts(segments))
+        self._reading.report.points += points
+        self.changed = True
+
+    def _counts(self, segments: "_Segments") -> bool:
+        run = RunReader(self._root, self._place.run_id, steering_only=True).read()
+        found = run.journal.attempts.get(segments.log) if run and run.files == self._files else None
+        return found is not None and all(pair in found.steering for pair in segments.landmarks)
+
+
+def _same(attempt: Attempt, had: journal.Attempt) -> bool:
+    """Whether the log ends as the attempt does. Not by the time, which may be a copied file's."""
+    endings = [ended and replace(ended, time=0) for ended in (attempt.ending, had.ended)]
+    return endings[0] == endings[1]
+
+
+class _Segments:
+    """The next segment of one log, while it is put together."""
+
+    def __init__(self, run_files: RunFiles, log: Log, seq: int) -> None:
+        self.log, self.published = log, False
+        self.time = self.size = self.points = 0
+        self.landmarks: list[tuple[int, Event]] = []  # the events that tell it from a rival's
+        self._files, self._salt = run_files, run_files.salt(log)
+        self._first = self._seq = seq
+        self._frames: list[bytes] = []
+
+    def add(self, event: Event) -> None:
+        body, frame = events.encode(event), frames.frame
+        if isinstance(event, Metrics):
+            self.points += len(event.keys)
+        elif hasattr(event, "key"):
+            self.points += hasattr(event, "step")
+        else:
+            frame = frames.frame_twice
+            if isinstance(event, Started | Imported):
+                self.landmarks.append((self._seq, event))
+        self._frames.append(frame(self._salt, self._seq, body))
+        self._seq += 1
+        self.size += len(body)
+        self.time = event.time
+
+    def publish(self, counts: Callable[[], bool]) -> None:
+        path = self._files.segment(self.log, self._first)
+        try:
+            fs.publish(path, [b"".join(self._frames)], exclusive=True)
+        except FileExistsError:
+            raise _OvertakenError from None
+        # The name is also free once compaction has archived a rival's segment of that name.
+        if not counts():
+            fs.remove(path)
+            raise _OvertakenError
+        self._first, self.published = self._seq, True
+        self._frames, self.landmarks, self.size, self.points = [], [], 0, 0
