@@ -371,4 +371,4 @@ class Store:
         return f"<Store at {self._address}>"
 
     def _repr_html_(self) -> str:
-        return cards.of_store(self, self._root)
+        return cards.of_store(self, str(self._address))

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import runstore
+from runstore import progress
 from runstore.cli import (
     checkpoints,
     disk,
@@ -130,7 +131,8 @@ def gc(
     """Remove deleted runs for good, and every blob that nothing needs."""
     from rich.filesize import decimal
 
-    found = runstore.open(store).gc(dry_run=dry_run)
+    with progress.bar("Collecting", None, True):
+        found = runstore.open(store).gc(dry_run=dry_run)
     verb = "Would remove" if dry_run else "Removed"
     print(f"{verb} {found.files:,} file{'' if found.files == 1 else 's'}, {decimal(found.bytes)}.")
     if found.runs:

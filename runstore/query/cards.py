@@ -1,7 +1,5 @@
 """How a store and a run look in a notebook."""
 
-from pathlib import Path
-
 from runstore import markup
 from runstore.history.snapshot import Snapshot
 from runstore.query import overview
@@ -9,17 +7,19 @@ from runstore.query.selection import Tables
 from runstore.values.config import leaves
 
 
-def of_store(store: Tables, root: Path) -> str:
+def of_store(store: Tables, address: str) -> str:
     counts = store.sql("select status, count(*) from runs group by all order by all").rows()
     total = sum(count for _, count in counts)
     if not total:
-        return markup.card(f"Store at {root}", {"No runs yet. Start one with": "runstore.init()"})
+        return markup.card(
+            f"Store at {address}", {"No runs yet. Start one with": "runstore.init()"}
+        )
     newest = store.sql(
         "select run_id, project, name, status, step, started_at from runs "
         f"order by started_at desc, run_id limit {markup.MAX_ROWS}"
     )
     table = markup.table(newest.columns, newest.rows(), total)
-    return markup.card(f"Store at {root}", {"runs": total, **dict(counts)}, table)
+    return markup.card(f"Store at {address}", {"runs": total, **dict(counts)}, table)
 
 
 def of_run(run: Snapshot, title: str) -> str:
