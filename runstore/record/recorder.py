@@ -2,13 +2,15 @@
 
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from runstore import events
-from runstore.errors import Error, StateError, storage_errors
+from runstore.errors import Error, StateError, StorageError, storage_errors
 from runstore.events import Ended, Event
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
+from runstore.record.backlog import Backlog, CallHold
 from runstore.record.claim import claim
 from runstore.record.compactor import Compactor
 from runstore.record.request import Request
@@ -47,8 +49,19 @@ class Recorder:
         """A way to store blobs, which keeps them until `release`. It costs nothing if unused."""
         raise StateError("a disabled run stores nothing")
 
+    def hold_for_log(self) -> CallHold | None:
+        """Like `hold`, for one log() call, whose values may wait for a disk that refuses them."""
+        return None
+
     def release(self, hold: Hold) -> None:
         """Call it after writing the events that name the blobs."""
+
+    def catch_up(self) -> None:
+        """Log the values that wait for the disk, or raise."""
+
+    def unsaved(self) -> int:
+        """How many events wait for the disk."""
+        return 0
 
     def beside(self) -> tuple[int, ...]:
         """By rank, the newest attempt so far: of all ranks for rank 0, else of rank 0."""
@@ -71,6 +84,9 @@ class Recorder:
     def end(self, ended: Ended) -> None:
         """Record the end and compact. After a failure it may be called again."""
 
+    def abandon(self, ended: Ended) -> None:
+        """End it if that can be done, and in any case let the run be opened again."""
+
     def disown(self) -> None:
         """Called in a forked child."""
 
@@ -89,6 +105,7 @@ class DiskRecorder(Recorder):
         """Start the attempt. Returns the run as it was just before and just after."""
         request = self.request
         self._writer, log, before, after = claim(request, self._reader, self._compactor.start)
+        self._backlog = Backlog(self._writer, partial(self.hold, "values"), self._unpin)
         self._files, self.lock = after.files, self._writer.lock
         self.attempt, self._known = log.attempt, list(after.cursors)
         self.resumed = request.resume == "attach" or bool(
@@ -103,6 +120,8 @@ class DiskRecorder(Recorder):
         self._writer.append(events.encode(event), twice=True)
 
     def mark(self) -> int:
+        with suppress(StorageError):  # which the next sync raises
+            self.catch_up()
         return self._writer.next_seq
 
     def read(self) -> Snapshot:
@@ -119,14 +138,23 @@ class DiskRecorder(Recorder):
         return snapshot
 
     def hold(self, area: Area) -> Hold:
-        pin = self._files.new_pin(Log(self.request.rank, self.attempt), area)
-        return Hold(Blobs(self.request.root, area), pin)
+        return Hold(*self._place_for(area))
+
+    def hold_for_log(self) -> CallHold:
+        return CallHold(*self._place_for("values"), self._backlog)
 
     def release(self, hold: Hold) -> None:
-        if hold.pinned:
-            with suppress(Error):  # then the pin stays for as long as the attempt
-                self._writer.sync()  # or another host might see neither the pin nor the event
-                hold.release()
+        if isinstance(hold, CallHold) and hold.events:
+            self._backlog.add(hold)
+        else:
+            self._unpin(hold)
+
+    def catch_up(self) -> None:
+        if not self._closed:
+            self._backlog.catch_up()
+
+    def unsaved(self) -> int:
+        return self._writer.unsaved
 
     def beside(self) -> tuple[int, ...]:
         if self.request.world_size == 1:
@@ -143,6 +171,9 @@ class DiskRecorder(Recorder):
         if not self._closed:
             self._check_fence()
             self._writer.sync()
+            if self._writer.waiting:
+                self.catch_up()
+                self._writer.sync()
 
     def end(self, ended: Ended) -> None:
         if self._closed:
@@ -150,6 +181,11 @@ class DiskRecorder(Recorder):
         if not self._ended:
             self._check_fence()
             with self.lock:
+                if self._writer.waiting:  # nothing can follow the end
+                    self.sync()
+                elif self._writer.unsaved:  # so that there is room to hold one more
+                    with suppress(StorageError):
+                        self._writer.sync()
                 self.steer(self.request.mask.ending(ended))
                 self._ended = True
                 self._writer.seal(f"run {self.request.run_id!r} is finished: init() opens it again")
@@ -159,12 +195,31 @@ class DiskRecorder(Recorder):
         if not self.request.temporary:
             self._compactor.finish()
 
+    def abandon(self, ended: Ended) -> None:
+        if writer := vars(self).get("_writer"):
+            try:
+                with suppress(Exception):
+                    self.end(ended)
+            finally:
+                self._closed = True
+                writer.close("it failed to open")
+
     def disown(self) -> None:
         self._closed, self._reading = True, threading.Lock()
         self._writer.disown(
             f"run {self.request.run_id!r} belongs to the parent process: in a forked child, "
             "open a run of its own, or this one with resume='attach'"
         )
+
+    def _place_for(self, area: Area) -> tuple[Blobs, Path]:
+        pin = self._files.new_pin(Log(self.request.rank, self.attempt), area)
+        return Blobs(self.request.root, area), pin
+
+    def _unpin(self, hold: Hold) -> None:
+        with suppress(Error):  # then the pin stays for as long as the attempt
+            if hold.pinned:
+                self._writer.sync()  # or another host might see neither the pin nor the event
+            hold.release()
 
     def _check_fence(self) -> None:
         with storage_errors(f"write to {self._files.folder}"):

@@ -116,6 +116,7 @@ class Resumer:
     def rewind(self, step: object, keys: object) -> None:
         self._prepare_to("rewind")
         step, named = as_step(step), checked_texts(keys, "keys")
+        self._recorder.catch_up()  # or what waits for the disk would come after the rewind
         self._turn(
             Rewound(events.now(), step, None if named is None else tuple(named), self._seen())
         )

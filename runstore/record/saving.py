@@ -166,9 +166,12 @@ class Saver:
             stored: Stored = _retried(lambda: self._packer.save(hold, trees))
             # Or else a power cut could keep the checkpoint and lose what led to it.
             _retried(recorder.sync)
-        except BaseException:
+        except BaseException as error:
             hold.release()
             self._keeper.free(hold.pinned)  # they may be what has filled the disk
+            if isinstance(error, StorageError):
+                self._keeper.wait_briefly()
+                _say_what_is_unsaved(error, recorder.unsaved())
             raise
         event = describe(time=events.now(), state=stored.digest, bytes=stored.size)
         try:
@@ -200,6 +203,11 @@ def _retried(write: Callable[[], Any]) -> Any:
         except StorageError:
             time.sleep(delay)
     return write()
+
+
+def _say_what_is_unsaved(error: StorageError, events: int) -> None:
+    rest = f"nor {'is 1 event' if events == 1 else f'are {events} events'}"
+    error.args = (f"the checkpoint is not saved{f', {rest}' if events else ''}: {error}",)
 
 
 def _checked_name(name: object) -> str | None:

@@ -13,10 +13,10 @@ from runstore import events
 from runstore.errors import InvalidError
 from runstore.events import Media, Metrics, Text
 from runstore.record import display
+from runstore.record.backlog import CallHold
 from runstore.record.flatten import Flattened, plain_numbers
 from runstore.record.recorder import Recorder
 from runstore.storage.blobs import Blobs
-from runstore.storage.holds import Hold
 from runstore.values.scalars import MAX_STEP, PLAIN_NUMBERS, as_step, as_text, checked_text
 
 _MAX_SHAPES = 1024
@@ -75,7 +75,7 @@ class Series:
         if step is not None and not (type(step) is int and -MAX_STEP <= step <= MAX_STEP):
             step = as_step(step)
         recorder = self._recorder
-        hold = recorder.hold("values") if call.others and not recorder.disabled else None
+        hold = recorder.hold_for_log() if call.others else None
         try:
             self._log_held(call, step, hold, progress and not recorder.request.quiet)
         finally:
@@ -150,7 +150,7 @@ class Series:
             self._previous = shape[0], step
 
     def _log_held(
-        self, call: Flattened, step: int | None, hold: Hold | None, progress: bool
+        self, call: Flattened, step: int | None, hold: CallHold | None, progress: bool
     ) -> None:
         # Blobs first, and outside the lock, which the background sync needs too.
         others = []
@@ -165,7 +165,7 @@ class Series:
             if others and step is not None:
                 for key, value, stored in others:
                     with call.refusing(key, value):
-                        self._log_other(key, value, stored, step)
+                        self._log_other(key, value, stored, step, hold)
                 self._previous = tuple(call.numbers), step
 
     def _pack_and_log(self, numbers: dict[str, float], step: int | None) -> None:
@@ -177,7 +177,7 @@ class Series:
             shape = self._shapes[keys] = keys, Raw(_encode(keys)), pack
         self._log_numbers(numbers, shape, shape[2](*numbers.values()), step)
 
-    def _store(self, value: Any, hold: Hold | None) -> _Stored | None:
+    def _store(self, value: Any, hold: CallHold | None) -> _Stored | None:
         """None for what needs no blob."""
         if isinstance(value, float | str):
             return None
@@ -187,15 +187,13 @@ class Series:
         self._recorder.check_open()
         return (kind, *kinds.KINDS[kind].encode(value, hold)) if hold else None
 
-    def _log_other(self, key: str, value: Any, stored: _Stored | None, step: int) -> None:
-        if stored:
-            from runstore.values.kinds import value_of
-
+    def _log_other(
+        self, key: str, value: Any, stored: _Stored | None, step: int, hold: CallHold | None
+    ) -> None:
+        if stored and hold:
             event = Media(events.now(), step, key, *stored)
-            self._write(_encode(event))
-            self._latest[key] = partial(
-                value_of, event, Blobs(self._recorder.request.root, "values")
-            )
+            hold.write(_encode(event))
+            self._latest[key] = partial(self._load, event, hold.blobs)
         elif isinstance(value, float):
             self._pack_and_log({key: value}, step)
         else:
@@ -204,6 +202,12 @@ class Series:
                 self._write(_encode(Text(events.now(), step, key, value)))
             self._latest[key] = lambda: value
         self._top = step if self._top is None else max(self._top, step)
+
+    def _load(self, event: Media, blobs: Blobs) -> Any:
+        from runstore.values.kinds import value_of
+
+        self._recorder.catch_up()
+        return value_of(event, blobs)
 
     def _next_step(self) -> int:
         if self._past is None:

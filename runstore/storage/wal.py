@@ -23,6 +23,7 @@ LEASE = 60.0  # seconds without a touch, after which other hosts presume the wri
 SEGMENT_BYTES = 32 << 20
 MAX_HELD_BYTES = 256 << 20  # kept in memory while the disk refuses writes
 WARNING_INTERVAL = 60.0  # seconds
+MAX_REST = 20.0  # seconds between retries
 
 
 class _Segment:
@@ -43,6 +44,8 @@ class _Segment:
                 try:
                     fs.sync(self.fd)
                 except OSError as error:
+                    if error.errno is None:  # a signal handler's, such as TimeoutError
+                        raise
                     self.fault = error
 
     def is_removed(self) -> bool:
@@ -85,6 +88,10 @@ class LogWriter:
         self._refusal: str | None = None  # why nothing more may be appended
         self._warned_at = -WARNING_INTERVAL
         self._replacing = False
+        # The owner may hold events back too: how many, why, and what tries to append them.
+        self.waiting = 0
+        self.hindrance: OSError | None = None
+        self.retry: Callable[[], None] = lambda: None
         # Callers that need a lock of their own around append() must use this one. With two, a
         # signal handler could take them in the wrong order.
         self.lock = threading.RLock()
@@ -97,7 +104,7 @@ class LogWriter:
             raise InvalidError(f"an event of {len(body)} bytes is over the limit of {MAX_BODY}")
         with self.lock:
             if self._segment.fault and len(self._unsynced) > MAX_HELD_BYTES:
-                raise StorageError(f"{self._trouble(self._segment.fault)}; no more can be held")
+                raise self.trouble(self._segment.fault, "; no more can be held")
             while True:
                 seq = self.next_seq
                 data = (frame_twice if twice else frame)(self._salt, seq, body)
@@ -111,13 +118,17 @@ class LogWriter:
             self._unsynced += data
             if not segment.fault:
                 try:
-                    written = fs.write(segment.fd, data)
-                    if written != len(data):
-                        fs.write_all(segment.fd, data[written:])
-                    return
-                except OSError as error:
+                    if fs.write(segment.fd, data) == len(data):
+                        return
+                except BaseException as error:
+                    if not (isinstance(error, OSError) and error.errno):  # a signal handler's
+                        self._write_the_rest(segment)
+                        raise
                     segment.fault = error
-        self._warn_of(segment.fault)
+                else:
+                    self._write_the_rest(segment)
+        if segment.fault:
+            self.warn_of(segment.fault)
 
     def sync(self) -> None:
         """Make all that was appended durable, or raise and say how much is not."""
@@ -137,6 +148,25 @@ class LogWriter:
     @property
     def closed(self) -> bool:
         return self._stop.is_set()
+
+    @property
+    def unsaved(self) -> int:
+        """How many events the disk has refused."""
+        return self.waiting + (self.next_seq - self._durable_seq if self._segment.fault else 0)
+
+    def trouble(self, fault: OSError | None, more: str = "") -> StorageError:
+        count = "1 event is" if self.unsaved == 1 else f"{self.unsaved} events are"
+        folder = self._files.folder
+        error = StorageError(f"cannot write to {folder} ({fault}): {count} not saved{more}")
+        error.errno = fault.errno if fault else None
+        return error
+
+    def warn_of(self, fault: OSError | None) -> None:
+        if time.monotonic() - self._warned_at >= WARNING_INTERVAL:
+            self._warned_at = time.monotonic()
+            # With the time, because Python shows the same text only once.
+            when = f" as of {time.strftime('%H:%M:%S')}"
+            warn(f"{self.trouble(fault, when)}. They wait in memory until the disk takes them.")
 
     def check_open(self) -> None:
         if self._refusal:
@@ -173,6 +203,15 @@ class LogWriter:
                 "a later attempt has taken over, or its log was removed"
             )
 
+    def _write_the_rest(self, segment: _Segment) -> None:
+        """After a write that was cut short or interrupted."""
+        if not segment.fault:
+            try:
+                landed = segment.base + os.fstat(segment.fd).st_size - self._durable_bytes
+                fs.write_all(segment.fd, self._unsynced[landed:])
+            except OSError as error:
+                segment.fault = error
+
     def _settle(self, seq: int, size: int) -> None:
         if size > self._durable_bytes:
             del self._unsynced[: size - self._durable_bytes]
@@ -185,7 +224,7 @@ class LogWriter:
             if old is not self._segment:
                 return
             if self._replacing:  # we are in a signal handler, and it would undo our work
-                raise StorageError(self._trouble(old.fault))
+                raise self.trouble(old.fault)
             try:
                 self._replacing = True
                 self._segment = self._successor_of(old)
@@ -204,37 +243,37 @@ class LogWriter:
             # may exist: then what is appended to it would not count.
             if old.fault or not _is_absent(path):
                 old.fault = error
-            raise StorageError(self._trouble(error)) from error
+            raise self.trouble(error) from error
         self._settle(seq, new.base + len(held))
         if self._unsynced:  # a signal handler appended meanwhile: the next sync repeats this
             new.fault = old.fault
         return new
 
-    def _trouble(self, fault: OSError | None) -> str:
-        unsaved = self.next_seq - self._durable_seq
-        return f"cannot write to {self._files.folder} ({fault}): {unsaved} events are not saved"
-
-    def _warn_of(self, fault: OSError | None) -> None:
-        if time.monotonic() - self._warned_at >= WARNING_INTERVAL:
-            self._warned_at = time.monotonic()
-            warn(f"{self._trouble(fault)}. They are held in memory until the disk takes them.")
-
     def _tend(self) -> None:
-        touched = time.monotonic()
+        touched = resting_until = time.monotonic()
         while not self._stop.wait(SYNC_INTERVAL):
-            if time.monotonic() - touched >= HEARTBEAT:
+            if (now := time.monotonic()) - touched >= HEARTBEAT:
                 with suppress(OSError):
                     fs.touch(os.fspath(self._segment.path))
-                    touched = time.monotonic()
+                    touched = now
+            rested = now >= resting_until
             try:
                 self.check_fence()
-                self.sync()
-                if self._durable_bytes - self._segment.base >= SEGMENT_BYTES and not self._refusal:
-                    self._replace(self._segment)
-                    self._on_full()
+                if rested or not self._segment.fault:
+                    self.sync()
+                if rested:
+                    self._roll_over()
+                    self.retry()
             except StateError:
                 return
-            except OSError:
-                if self._segment.fault:
+            except (OSError, Warning):
+                # A retry copies all that is held, and log() waits meanwhile.
+                resting_until = time.monotonic() + min(10 * (time.monotonic() - now), MAX_REST)
+                if self.unsaved:
                     with suppress(Warning):  # raised under -W error, and must not end the retries
-                        self._warn_of(self._segment.fault)
+                        self.warn_of(self._segment.fault or self.hindrance)
+
+    def _roll_over(self) -> None:
+        if self._durable_bytes - self._segment.base >= SEGMENT_BYTES and not self._refusal:
+            self._replace(self._segment)
+            self._on_full()
