@@ -160,17 +160,23 @@ def _disabled(request: Request) -> Run:
 
 
 def _opened(request: Request, config: object) -> Run:
-    recorder = DiskRecorder(request)
     if request.fork:
         forks.check(request, request.fork)
+    recorder = DiskRecorder(request)
+    try:
+        return _started(recorder, config)
+    except BaseException as error:
+        # The caller gets no run to finish, and in a notebook will want to try again.
+        recorder.abandon(exits.by_exception(error))
+        raise
+
+
+def _started(recorder: DiskRecorder, config: object) -> Run:
+    request = recorder.request
     before, now = recorder.open()
     earlier = before.journal.config if before and recorder.resumed else {}
     if request.fork and not now.journal.forked:
-        try:
-            now = forks.inherit(recorder, request.fork)
-        except BaseException as error:
-            recorder.end(exits.by_exception(error))
-            raise
+        now = forks.inherit(recorder, request.fork)
     if request.fork and not recorder.resumed:
         earlier = now.journal.attempts[Log(0, INHERITED)].config
     if not (request.quiet or request.rank):

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from msgspec.structs import replace
 
 from runstore import events
-from runstore.errors import Error, InvalidError, StateError
+from runstore.errors import Error, InvalidError, StateError, UnsupportedError
 from runstore.events import Configured, Ended, Objective
 from runstore.history.checkpoints import Checkpoint
 from runstore.history.editing import labels_of
@@ -298,6 +298,12 @@ class Run:
         traceback: TracebackType | None,
     ) -> None:
         self._end(exits.by_exception(error))
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(
+            "a Run cannot be pickled or copied. In another process, open it with "
+            f"runstore.init({self._recorder.request.project!r}, id={self.id!r}, resume='attach')"
+        )
 
     def __repr__(self) -> str:
         return f"<Run {self.id} of project {self._recorder.request.project}>"
