@@ -1,6 +1,8 @@
 """Deleting a run, bringing it back, and purging what is deleted."""
 
-from contextlib import suppress
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from runstore.errors import (
@@ -8,6 +10,7 @@ from runstore.errors import (
     ExistsError,
     NotFoundError,
     StateError,
+    StorageError,
     not_found,
     storage_errors,
 )
@@ -18,7 +21,7 @@ from runstore.storage import fs, layout
 
 def delete(root: Path, run_id: str) -> None:
     folder = layout.run_folder(root, layout.check_id(run_id))
-    with storage_errors(f"delete the run at {folder}"):
+    with _deciding("delete", folder):
         while True:
             found = Generations.of(folder)
             if not found.current:
@@ -54,16 +57,18 @@ def purgeable(root: Path, found: Generations) -> list[int]:
 
 def purge(root: Path, run_id: str) -> list[int]:
     """Remove the hidden generations for good. Returns the sizes of their files."""
-    while True:
-        found = Generations.of(layout.run_folder(root, run_id))
-        if not (doomed := purgeable(root, found)):
-            return []
-        current, logs = found.current, logs_of(root, run_id, found.hidden)
-        if found.decide(current, deleted=not current, purge=tuple(doomed), forget=logs):
-            sizes = sizes_of(found, doomed)
-            for path in (path for g in doomed for path in found.contents.paths_of(g)):
-                fs.remove_tree(path)
-            return sizes
+    folder = layout.run_folder(root, run_id)
+    with _deciding("purge", folder):
+        while True:
+            found = Generations.of(folder)
+            if not (doomed := purgeable(root, found)):
+                return []
+            current, logs = found.current, logs_of(root, run_id, found.hidden)
+            if found.decide(current, deleted=not current, purge=tuple(doomed), forget=logs):
+                sizes = sizes_of(found, doomed)
+                for path in (path for g in doomed for path in found.contents.paths_of(g)):
+                    fs.remove_tree(path)
+                return sizes
 
 
 def logs_of(root: Path, run_id: str, generations: list[int]) -> dict[str, int]:
@@ -93,6 +98,18 @@ def run_ids(root: Path) -> list[str]:
             return True
 
     return list(filter(exists, layout.run_ids(root)))
+
+
+@contextmanager
+def _deciding(verb: str, folder: Path) -> Iterator[None]:
+    try:
+        with storage_errors(f"{verb} the run at {folder}"):
+            yield
+    except StorageError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            advice = "If you cannot free a few KiB, remove that folder yourself, and then run gc."
+            error.args = (f"{error}. {advice}",)
+        raise
 
 
 def _switch(root: Path, found: Generations, generation: int, *, deleted: bool) -> bool:

@@ -13,6 +13,7 @@ from runstore.history.references import References, dead_pins
 from runstore.history.snapshot import GIVE_UP
 from runstore.storage import fs, layout, trash
 from runstore.storage.blobs import Blobs
+from runstore.storage.layout import Contents
 
 
 @dataclass(frozen=True)
@@ -25,30 +26,61 @@ class Collected:
 
 
 def collect(root: Path, dry_run: bool) -> Collected:
-    runs, sizes, doomed = [], [], set[tuple[str, int]]()
+    """A run that cannot be purged stops nothing else, and is raised for at the end."""
+    runs, sizes = list[str](), list[int]()
     with storage_errors(f"collect the garbage of {root}"):
-        for run_id in layout.run_ids(root):
+        refusals = _collect(root, dry_run, runs, sizes)
+        if refusals and sizes:  # a purge has to write first, and now there may be room
+            refusals = _collect(root, dry_run, runs, sizes)
+    if refusals:
+        raise refusals[0]
+    return Collected(tuple(sorted(set(runs))), len(sizes), sum(sizes))
+
+
+def _collect(root: Path, dry_run: bool, runs: list[str], sizes: list[int]) -> list[StorageError]:
+    doomed, refusals = set[tuple[str, int]](), []
+    sizes += _remove_drafts(Contents.of(root), dry_run)
+    for run_id in layout.run_ids(root):
+        try:
+            found = Generations.of(layout.run_folder(root, run_id))
+        except (DamageError, PermissionError):  # which the sweep reports
+            continue
+        sizes += _remove_drafts(found.contents, dry_run)
+        if dry_run:
+            generations = deletion.purgeable(root, found)
+            doomed.update((run_id, generation) for generation in generations)
+            own = deletion.sizes_of(found, generations)
+        else:
             try:
-                found = Generations.of(layout.run_folder(root, run_id))
-            except DamageError:  # which the sweep reports
-                continue
-            if dry_run:
-                generations = deletion.purgeable(root, found)
-                doomed.update((run_id, generation) for generation in generations)
-                own = deletion.sizes_of(found, generations)
-            else:
                 own = deletion.purge(root, run_id)
-                _remove_dead_pins(root, run_id)
-            runs += [run_id] * bool(own)
-            sizes += own
-        for area in layout.AREAS:
-            blobs = Blobs(root, area)
-            try:
-                sizes += _sweep(blobs, References(blobs, doomed), dry_run)
             except StorageError as error:
-                what = "checkpoints" if area == "state" else "logged values"
-                warn(f"no blob of {what} is removed, since not all runs can be read: {error}")
-    return Collected(tuple(runs), len(sizes), sum(sizes))
+                refusals.append(error)
+                continue
+            with suppress(PermissionError):
+                _remove_dead_pins(root, run_id)
+        runs += [run_id] * bool(own)
+        sizes += own
+    for area in layout.AREAS:
+        blobs = Blobs(root, area)
+        try:
+            sizes += _sweep(blobs, References(blobs, doomed), dry_run)
+        except StorageError as error:
+            what = "checkpoints" if area == "state" else "logged values"
+            warn(f"no blob of {what} is removed, since not all runs can be read: {error}")
+    return refusals
+
+
+def _remove_drafts(contents: Contents, dry_run: bool) -> list[int]:
+    """Those that killed processes have left. Returns their sizes."""
+    sizes = []
+    for path in (contents.folder / name for name in contents.names if layout.is_draft(name)):
+        with suppress(PermissionError):
+            if fs.age_of(path) > GRACE:
+                size = fs.size_of(path)
+                if not dry_run:
+                    fs.remove(path)
+                sizes.append(size)
+    return sizes
 
 
 def _remove_dead_pins(root: Path, run_id: str) -> None:

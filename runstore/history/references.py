@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runstore import events
-from runstore.errors import DamageError, decoding
+from runstore.errors import DamageError, decoding, storage_errors
 from runstore.history.fate import Generations
 from runstore.history.liveness import Pulse
 from runstore.history.reader import RunReader
@@ -40,7 +40,7 @@ class References:
         self._earlier, self._manifests = self._manifests, {}
         marks = []
         for run_id in layout.run_ids(self._blobs.root):
-            with decoding(f"run {run_id!r}"):
+            with decoding(f"run {run_id!r}"), storage_errors(f"read run {run_id!r}"):
                 marks.append(self._of_run(run_id))
         ordered = list(digests)
         found = np.isin(_marks(ordered), _joined(marks))
