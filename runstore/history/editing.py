@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from runstore import events
 from runstore.errors import NotFoundError, storage_errors
 from runstore.events import Described, Ended, Event, Started
@@ -36,6 +38,7 @@ def edit(root: Path, run_id: str, event: Event, generation: int | None = None) -
         log = Log(0, max((a.log.attempt for a in run.journal.of_rank(0)), default=0) + 1)
         token, project = os.urandom(8).hex(), run.journal.project
         started = Started(now, run_id, project, token, this_process(), attached=True)
+        event = replace(event, time=run.journal.after_labels(now))
         whole: list[Event] = [started, event, Ended(now, "finished", 0)]
         salt, path = run.files.salt(log), run.files.segment(log, 0)
         data = [frames.frame_twice(salt, seq, events.encode(e)) for seq, e in enumerate(whole)]

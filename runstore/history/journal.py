@@ -102,6 +102,10 @@ class Journal:
     def ranks(self) -> list[int]:
         return sorted({log.rank for log in self.attempts})
 
+    def after_labels(self, now: int) -> int:
+        """The time for new labels to have the last word, though a clock has gone back."""
+        return max([now, *(then + 1 for then, _ in self._labelled.values())])
+
     def _apply(self, attempt: Attempt, event: Event) -> None:
         match event:
             case Started():

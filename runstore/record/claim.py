@@ -161,12 +161,13 @@ def _opening(request: Request, before: Snapshot | None, fenced: Log | None) -> l
             queued=request.queued,
         )
     ]
-    labels = msgspec.structs.replace(request.labels, time=now)
+    labelled = before.journal.after_labels(now) if before else now
+    labels = msgspec.structs.replace(request.labels, time=labelled)
     if request.timestamp:  # once, and then it stays
         is_new = not (request.rank or request.attached or (before and before.journal.newest(0)))
         stamped = f"{labels.name or request.project}-{time.strftime('%Y%m%d-%H%M%S')}"
         labels = msgspec.structs.replace(labels, name=stamped if is_new else None)
-    if labels != Described(now):
+    if labels != Described(labelled):
         opening.append(labels)
     if request.config:
         opening.append(Configured(now, request.config, initial=True))

@@ -15,6 +15,7 @@ Bytes = bytes | bytearray | memoryview
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EMLINK)
 _NOT_OURS = (errno.EPERM, errno.EACCES, errno.EROFS)  # as a folder above the store may be
 _SUSPECT_AGE = 600.0  # seconds
+_readings: dict[int, tuple[float, float]] = {}  # by device: its clock, and the monotonic one then
 
 # The primitives.
 
@@ -92,13 +93,16 @@ def size_of(path: Path) -> int:
 def age_of(path: Path) -> float:
     """Seconds since it was last written, or 0 if it is gone."""
     try:
-        written = path.stat().st_mtime
+        stat = path.stat()
     except FileNotFoundError:
         return 0.0
-    age = time.time() - written
+    age = time.time() - stat.st_mtime
     if age > _SUSPECT_AGE:  # old files get removed, and this host's clock may be wrong
         with suppress(OSError):
-            return min(age, clock(path.parent) - written)
+            reading = _readings.get(stat.st_dev)
+            if not reading or time.monotonic() - reading[1] > _SUSPECT_AGE:
+                reading = _readings[stat.st_dev] = clock(path.parent), time.monotonic()
+            return min(age, reading[0] + time.monotonic() - reading[1] - stat.st_mtime)
     return age
 
 
