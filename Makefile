@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint format schemas bench
+.PHONY: demo test test-all lint format schemas bench storm
 
 demo: .venv/.demo
 	$(BIN)/runstore demo
@@ -30,6 +30,9 @@ schemas: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python benchmarks/write.py
 	$(BIN)/python benchmarks/checkpoints.py
+
+storm: .venv/.dev
+	$(BIN)/python -m tests.durability.storm
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "runstore needs Python 3.11 or later: try PYTHON=python3.11")'
