@@ -1,0 +1,268 @@
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from playwright.sync_api import expect
+
+import runstore
+from runstore.dashboard.server import Server
+from tests.system.browser import chromium, dashboard
+
+EXAMPLE = Path(__file__).parents[2] / "examples/dashboard_store.py"
+RESUMED = "adamw-lr0.001-s2"
+MARKUP = """<a href="x">a</a><img src=x onerror="window.ran=1"><script>window.ran=1</script>"""
+PATIENCE = 60_000  # milliseconds
+
+expect.set_options(timeout=PATIENCE)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    """The address of a dashboard on the example's store."""
+    project = tmp_path_factory.mktemp("project")
+    command = [sys.executable, shutil.copy(EXAMPLE, project), project / "store"]
+    subprocess.run(command, check=True, capture_output=True, cwd=project)
+    with dashboard(project / "store") as address:
+        yield address
+
+
+@contextmanager
+def serving(store, **options):
+    server = Server(store, port=0, **options)
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    try:
+        yield server.url
+    finally:
+        server.stop()
+        thread.join()
+
+
+@pytest.fixture
+def own(store):
+    """The address of a dashboard on the test's own store."""
+    with serving(store) as address:
+        yield address
+
+
+@pytest.fixture
+def page(browser):
+    """It must raise nothing, ask no other host, and break no policy but with Plotly's styles."""
+    context = browser.new_context(viewport={"width": 1440, "height": 1100})
+    context.set_default_timeout(PATIENCE)
+    page, faults, hosts = context.new_page(), [], set()
+    page.on("pageerror", lambda error: faults.append(error.stack))
+    page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
+    page.expose_function("refused", lambda what: what == "style-src-elem" or faults.append(what))
+    page.add_init_script(
+        "addEventListener('securitypolicyviolation', (e) => refused(e.effectiveDirective))"
+    )
+    yield page
+    context.close()
+    assert not faults
+    assert hosts - {None} == {"127.0.0.1"}
+
+
+def card(page, key):
+    return page.locator(f'.card[data-key="{key}"]')
+
+
+def wait_for_traces(page, key, test):
+    """Until `test`, which is JavaScript, holds for the `traces` that are drawn."""
+    script = f"(plot) => {{ const traces = plot.data; return Boolean(traces && ({test})) }}"
+    plot = card(page, key).locator(".plot")
+    for _ in range(PATIENCE // 50):
+        if plot.evaluate(script):
+            return
+        page.wait_for_timeout(50)
+    pytest.fail(f"never true: {test}")
+
+
+def drag(page, target, start, end):
+    """Between two points, given as shares of the target's width and height."""
+    box = target.bounding_box()
+    for (across, down), action in ((start, page.mouse.down), (end, page.mouse.up)):
+        page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"], steps=4)
+        action()
+
+
+def test_an_empty_store_helps_and_a_run_appears_grows_and_dies_without_a_reload(page, own, spawn):
+    page.goto(own)
+    expect(page.locator(".empty")).to_contain_text("runstore.init(")
+    process = spawn(id="live")
+    process("for step in range(3): run.log({'train/loss': 1 / (step + 1)})")
+    wait_for_traces(page, "train/loss", "traces[0].x.length === 3")
+    expect(page.locator(".run-list .status")).to_have_text("running")
+    process("run.log({'train/loss': 9.0, 'val/acc': 0.5})")
+    wait_for_traces(page, "train/loss", "traces[0].y.at(-1) === 9")
+    expect(card(page, "val/acc")).to_contain_text("0.5")
+    process.kill()
+    expect(page.locator(".run-list .status")).to_have_text("crashed")
+
+
+def test_a_zoom_fetches_detail_and_the_view_survives_a_reload(page, sweep):
+    page.goto(f"{sweep}#show={RESUMED}")
+    loss = card(page, "train/loss")
+    dense = "traces.at(-2).x.every((x, at, all) => !at || x === all[at - 1] + 1)"
+    wait_for_traces(page, "train/loss", f"!({dense})")
+    drag(page, loss.locator(".nsewdrag"), (0.2, 0.5), (0.35, 0.5))
+    wait_for_traces(page, "train/loss", dense)
+    page.get_by_role("button", name="Log scale").click()
+    page.get_by_label("Smoothing").fill("0.9")
+    smoothed = f"traces.length === 3 && plot.layout.yaxis.type === 'log' && {dense}"
+    wait_for_traces(page, "train/loss", smoothed)
+
+    page.reload()
+    wait_for_traces(page, "train/loss", smoothed)
+    loss.get_by_role("button", name="Reset zoom").click()
+    wait_for_traces(page, "train/loss", "traces[0].x.at(-1) === 2000")
+    loss.locator(".nsewdrag").hover()
+    expect(page.get_by_role("tooltip")).to_contain_text(RESUMED)
+
+
+def test_marks_tails_bands_and_other_axes(page, sweep):
+    page.goto(f"{sweep}#show={RESUMED}&find=val/loss")
+    symbols = "['diamond', 'star', 'triangle-right']"
+    wait_for_traces(
+        page, "val/loss", f"{symbols}.every((s) => traces[1]?.marker.symbol.includes(s))"
+    )
+    page.get_by_role("button", name="Superseded").click()
+    wait_for_traces(page, "val/loss", "traces[1].line?.dash === 'dot' && traces[1].x[0] === 550")
+
+    page.get_by_label("Show all runs of this page").click()
+    page.get_by_label("Bands").select_option("seeds")
+    expect(page.locator(".legend > span")).to_have_count(6)
+    wait_for_traces(page, "val/loss", "traces.filter((t) => t.fill === 'tonexty').length === 6")
+    page.get_by_label("Bands").select_option("")
+    page.get_by_label("X axis").select_option("time")
+    wait_for_traces(page, "val/loss", "plot.layout.xaxis.type === 'date' && traces.length > 17")
+    drag(page, card(page, "val/loss").locator(".nsewdrag"), (0.4, 0.5), (0.6, 0.5))
+    wait_for_traces(page, "val/loss", "traces.length > 0 && traces.length < 17")
+
+
+def test_the_table_sorts_filters_and_leads_to_a_run(page, sweep, store):
+    page.goto(f"{sweep}#view=runs")
+    rows = page.locator(".runs tbody tr")
+    page.get_by_role("button", name="val/accuracy").first.click()
+    expect(rows.first).to_contain_text("adamw-lr0.001-s0")
+    page.get_by_role("button", name="Filter").click()
+    page.get_by_label("Field").select_option("config:optimizer")
+    page.get_by_label("Value").fill("sgd")
+    page.keyboard.press("Enter")
+    expect(rows).to_have_count(9)
+    page.get_by_label("Search runs").fill("baseline s2")
+    expect(rows).to_have_text([re.compile("failed")])
+    rows.get_by_role("link").click()
+    expect(page.locator("main")).to_contain_text("MemoryError: the device is out of memory")
+    page.go_back()
+    expect(rows).to_have_count(1)
+
+
+def test_a_brush_narrows_the_sweep_and_two_runs_are_compared(page, sweep):
+    page.goto(f"{sweep}#view=sweep")
+    expect(page.locator(".parallel path.inside")).to_have_count(18)
+    drag(page, page.locator('[data-field="config:optimizer"]'), (0.5, 0.6), (0.5, 0.9))
+    expect(page.locator(".parallel path.inside")).to_have_count(9)
+    page.get_by_role("link", name="Chart 9 runs").click()
+    expect(page.locator(".picked")).to_have_text("9 shown")
+
+    page.goto(f"{sweep}#view=compare&a={RESUMED}&b=sgd-lr0.001-s0")
+    expect(page.locator(".mark")).to_have_text(["adamw", "sgd", "2", "0"])
+    expect(page.locator("main")).to_contain_text("The source is the same.")
+
+
+def test_a_runs_page_shows_its_media_output_and_downloads(page, sweep):
+    page.goto(f"{sweep}#view=run&run={RESUMED}&tab=media")
+    picture = card(page, "samples").locator("img")
+    expect(picture).to_have_attribute("src", re.compile("step=2000"))
+    page.get_by_label("Step of samples").fill("2")
+    expect(picture).to_have_attribute("src", re.compile("step=300"))
+    assert picture.evaluate("(image) => image.naturalWidth") > 60
+    wait_for_traces(page, "weights", "traces[0].z.length === 20")
+    wait_for_traces(page, "surface", "traces[0].i.length === 1922")
+    expect(card(page, "surface").locator("canvas")).to_be_visible()
+    expect(card(page, "tone").locator("audio")).to_have_js_property("duration", 1)
+    expect(card(page, "predictions").locator("tbody tr")).to_have_count(12)
+    expect(card(page, "caption")).to_contain_text("4 arms")
+
+    page.get_by_role("link", name="Console").click()
+    expect(page.locator(".divider")).to_have_text("attempt 2")
+    page.get_by_role("link", name="System").click()
+    wait_for_traces(page, "process/memory_bytes", "traces[0].y[0] > 1e6")
+    page.get_by_role("link", name="Checkpoints and files").click()
+    with page.expect_download() as download:
+        page.get_by_role("link", name=".safetensors").first.click()
+    assert safetensors.numpy.load_file(download.value.path())["model.weights"].shape == (50_000,)
+
+
+def test_the_sql_console_answers_and_explains_a_refusal(page, sweep):
+    page.goto(f"{sweep}#view=sql")
+    expect(page.locator(".answer tbody tr")).to_have_text(["shapesfailed1", "shapesfinished17"])
+    page.get_by_label("Query").fill("from 'notes.csv'")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator(".answer")).to_contain_text("only the views can be read")
+
+
+def test_logged_markup_stays_text_in_every_view(page, own, init):
+    Path("<img src=x>.html").write_text(MARKUP)
+    for seed in (0, 1):
+        labels = {"name": MARKUP, "tags": [MARKUP], "group": MARKUP, "notes": MARKUP}
+        config = {MARKUP: f"{MARKUP}{seed}", "__proto__": seed}
+        with init(id=f"r{seed}", config=config, capture=["console"], **labels) as run:
+            print(MARKUP)
+            for step in (0, 1):
+                run.log({MARKUP: step, "constructor": step}, step=step)
+            picture = runstore.Image(np.zeros((2, 2)), caption=MARKUP)
+            run.log({"text": MARKUP, "table": runstore.Table({MARKUP: [MARKUP]}), "image": picture})
+            run.checkpoint(name=MARKUP)
+            run.save("<img src=x>.html")
+    views = {
+        "by=run:group": ".legend span >> nth=0",
+        "": ".card[data-points] >> nth=1",
+        "view=runs": "tbody",
+        "view=media": "figure img >> nth=1",
+        "view=sweep": ".parallel",
+        "view=compare": ".mark >> nth=0",
+        "view=sql&sql=from+texts": "tbody",
+        "view=run&run=r0": "dl >> nth=0",
+        "view=run&run=r0&tab=console": ".line",
+        "view=run&run=r0&tab=files": "tbody >> nth=1",
+    }
+    for view, last in views.items():
+        page.goto(f"{own}#{view}")
+        expect(page.locator(last)).to_be_visible()
+        if not view:
+            page.locator(".nsewdrag").first.hover()
+            expect(page.get_by_role("tooltip")).to_contain_text('<a href="x">')
+        expect(page.locator("main")).to_contain_text("<img src=x")
+        assert not page.locator("body script, [src=x], [href=x], .plot a").count(), view
+        assert page.evaluate("window.ran") is None
+
+
+def test_it_works_under_a_prefix_with_a_token_and_in_the_dark(page, store, run):
+    for step in range(2):
+        run.log({"loss": step})
+    page.emulate_media(color_scheme="dark")
+    with serving(store, prefix="/node/7", token="sesame") as address:
+        page.goto(f"{address}#log=1")
+        wait_for_traces(page, "loss", "plot.layout.yaxis.type === 'log'")
+        assert page.url.endswith("/node/7/#log=1")
+        expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+        page.get_by_role("button", name="Switch between light and dark").click()
+        page.reload()
+        expect(page.locator("html")).to_have_attribute("data-theme", "light")
+    expect(page.get_by_role("alert")).to_contain_text("does not answer")
