@@ -23,7 +23,7 @@ from runstore.record.saving import Saver
 from runstore.record.series import Series
 from runstore.record.workspace import Workspace
 from runstore.storage import fs
-from runstore.values.config import plain_config
+from runstore.values.config import leaves, plain_config
 from runstore.values.config_dict import Config
 from runstore.values.scalars import as_count, as_path, as_step, checked_text
 
@@ -307,6 +307,14 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.id} of project {self._recorder.request.project}>"
+
+    def _repr_html_(self) -> str:
+        from runstore import markup
+
+        request = self._recorder.request
+        facts = {"project": request.project, "name": self._name, "step": self.step}
+        config = markup.entries("config", dict(leaves(self._config)))
+        return markup.card(f"Run {self.id}", facts | {"store": request.root}, config)
 
     def _end(self, ended: Ended) -> None:
         failure = self._saver.finish()
