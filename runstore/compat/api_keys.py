@@ -2,10 +2,16 @@
 
 import os
 import re
+import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 _HIDDEN = "<hidden>"
 _NAME = re.compile(r"api[-_]?key$|(wandb|comet)[-_.]?(key|token)$", re.I)
+_LITERAL = re.compile(
+    r"""(?:api_key["'\]]*\s*[=:]|login\((?:key=)?)\s*["']([\w-]{16,})["']""", re.I
+)
 _VARIABLES = ("WANDB_API_KEY", "COMET_API_KEY")
 _SHORTEST = 6  # a shorter one is a placeholder, which would be found inside ordinary words
 
@@ -15,6 +21,15 @@ given: set[str] = set()
 def note(key: object) -> None:
     if isinstance(key, str) and len(key.strip()) >= _SHORTEST:
         given.add(key.strip())
+
+
+def note_those_in_the_script() -> None:
+    """A run may take its snapshot before the script gets to the line that passes the key."""
+    with suppress(OSError, AttributeError):
+        for key in _LITERAL.findall(
+            Path(str(sys.modules["__main__"].__file__)).read_text("latin-1")
+        ):
+            note(key)
 
 
 def known() -> list[str]:

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -96,6 +97,7 @@ class Link:
         }
         if alone:
             self._lasting["world_size"] = 1
+        api_keys.note_those_in_the_script()
         if "config" in arguments:
             arguments["config"] = api_keys.hidden(arguments["config"])
         try:
@@ -153,7 +155,9 @@ class Link:
         """This and `numbers` work after `finish` too, and leave the run finished."""
         if self.is_open or self.disabled:
             return self.run.last(key)
-        return runstore.open(self.store).run(self.id).load(key)
+        with suppress(KeyError):
+            return runstore.open(self.store).run(self.id).load(key)
+        return None
 
     def numbers(self, key: str) -> list[float]:
         if self.is_open:
@@ -229,10 +233,28 @@ class Link:
             self.save(value.content, f"media/{key}/{step}{value.suffix}")
             return
         try:
+            value = _adapted(value)
             run.log({key: api_keys.hidden(value) if isinstance(value, str) else value}, step)
         except (InvalidError, UnsupportedError):
             warn_once(f"{key!r} is a {type(value).__name__} that is kept only as text")
             run.log({key: api_keys.hidden(as_json(value))}, step, skip_invalid=True)
+
+
+def _adapted(value: Any) -> Any:
+    """The real tools take figures in any form, and data frames."""
+    if hasattr(value, "to_plotly_json"):
+        return value.to_json()
+    if hasattr(value, "itertuples"):
+        return runstore.Table(value)
+    return figure_of(value) or value
+
+
+def figure_of(value: Any) -> Any:
+    """The Matplotlib figure that a figure, axes or pyplot itself stands for, or None."""
+    if value is sys.modules.get("matplotlib.pyplot") and value is not None:
+        return value.gcf()
+    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    return getattr(value, "figure", None) if packages & {"matplotlib", "seaborn"} else None
 
 
 def as_json(value: Any) -> str:

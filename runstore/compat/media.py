@@ -3,7 +3,6 @@
 import io
 import math
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import PIL.Image
 import PIL.ImageSequence
 
 import runstore
-from runstore.compat.link import File
+from runstore.compat.link import File, figure_of
 
 _CHANNELS = (1, 3, 4)
 
@@ -48,14 +47,6 @@ def file_of(source: Any, form: str | None = None) -> File:
     name = source if is_path(source) else getattr(source, "name", "")
     suffix = Path(str(name)).suffix or (f".{form}" if form else "")
     return File(content_of(source), suffix.lower())
-
-
-def figure_of(value: Any) -> Any:
-    """The Matplotlib figure that a figure, axes or pyplot itself stands for, or None."""
-    if value is sys.modules.get("matplotlib.pyplot") and value is not None:
-        return value.gcf()
-    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-    return getattr(value, "figure", None) if packages & {"matplotlib", "seaborn"} else None
 
 
 def picture_of(data: Any, channels_first: bool, span: Any = None) -> PIL.Image.Image:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import runstore
 from runstore.compat import api_keys, log_dirs
 from runstore.compat.link import Link, as_json
-from runstore.compat.unsupported import ignoring, missing
+from runstore.compat.unsupported import ignoring, missing, missing_method
 from runstore.values.config import plain_config
 
 __all__ = ["SummaryWriter"]
@@ -269,7 +269,7 @@ class SummaryWriter:
             self._link = None
 
     def __getattr__(self, name: str) -> Any:
-        return missing("SummaryWriter", name)
+        return missing_method("SummaryWriter", name, r"add_\w+|export_scalars_to_json|use_metadata")
 
     @property
     def file_writer(self) -> "_FileWriter":
@@ -311,7 +311,7 @@ class _FileWriter:
             missing("FileWriter", "add_summary")()
 
     def __getattr__(self, name: str) -> Any:
-        return missing("FileWriter", name)
+        return missing_method("FileWriter", name, r"add_\w+|close|reopen")
 
 
 def _hparams(hparam_dict: Any = None, *rest: Any, **more: Any) -> tuple[_Hparams, ...]:

@@ -1,10 +1,11 @@
 """What stands in for the parts of a real package that a drop-in lacks."""
 
+import re
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any, Self
 
-from runstore.errors import warn
+from runstore.errors import NoAttributeError, warn
 
 warned: set[str] = set()
 
@@ -23,14 +24,21 @@ def ignoring(call: str, **arguments: object) -> None:
 
 
 def missing(owner: str, name: str, known: Mapping[str, Any] | None = None) -> Any:
-    """What a `__getattr__` returns. Python and its tools probe for private names, which raise."""
+    """For a module's `__getattr__`. Python and its tools probe for private names, which raise."""
     if known and name in known:
         return known[name]
     if name.startswith("_"):
-        raise AttributeError(f"{owner} has no attribute {name!r}")
+        raise NoAttributeError(f"{owner} has no attribute {name!r}")
     if name.endswith(("Error", "Exception")):  # for an except clause
         return type(name, (Exception,), {})
     return Unsupported(f"{owner}.{name}", known)
+
+
+def missing_method(owner: str, name: str, real: str) -> Any:
+    """Only the names that match `real` exist: scripts tell objects apart with `hasattr`."""
+    if not re.fullmatch(real, name):
+        raise NoAttributeError(f"{owner} has no attribute {name!r}")
+    return Unsupported(f"{owner}.{name}")
 
 
 class Unsupported(ModuleType):

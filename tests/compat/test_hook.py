@@ -86,8 +86,11 @@ def test_exec_runs_a_script_as_python_would_and_its_children_get_the_drop_ins(tm
 @pytest.mark.parametrize(
     "opening",
     [
-        f"wandb.login(key='{KEYS[0]}'); log = wandb.init(config=config).log",
-        f"log = wandb.init(config=config, settings={{'api_key': '{KEYS[0]}'}}).log",
+        "wandb.login(sys.argv[2]); log = wandb.init(config=config).log",
+        pytest.param(
+            f"log = wandb.init(config=config).log; comet_ml.login(api_key='{KEYS[0]}')",
+            marks=pytest.mark.slow,
+        ),
         f"e = comet_ml.Experiment('{KEYS[0]}'); e.log_parameters(config); log = e.log_metrics",
     ],
 )
@@ -96,13 +99,13 @@ def test_api_keys_are_nowhere_in_the_store(store, opening):
         import argparse, os, sys, comet_ml, wandb
         config = argparse.Namespace(lr=1, auth=sys.argv[2], deep={{"wandb_key": os.environ["K"]}})
         {opening}
-        print(config, os.environ["WANDB_API_KEY"])
+        print(config.auth, os.environ["WANDB_API_KEY"])
         log({{"arguments": str(config)}})
         raise ValueError(os.environ["COMET_API_KEY"])
     """
     variables = {"WANDB_API_KEY": KEYS[1], "COMET_API_KEY": KEYS[2], "K": KEYS[3]}
     result = execute(script, "-k", KEYS[0], **variables)
-    assert all(key in result.stdout + result.stderr for key in KEYS), result.stderr
+    assert all(key in result.stdout + result.stderr for key in KEYS[:3]), result.stderr
     stored = store.run(store.runs()["run_id"].item())
     assert stored.config == {"lr": 1, "auth": "<hidden>", "deep": {"wandb_key": "<hidden>"}}
     stored.export("out")

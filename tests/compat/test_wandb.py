@@ -4,9 +4,11 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import PIL.Image
 import pytest
 from absl import flags
+from matplotlib.figure import Figure
 
 from runstore import RunstoreWarning
 from runstore.compat import wandb
@@ -201,6 +203,16 @@ def test_media_is_stored_with_all_that_comes_with_it(store):
     assert found["table"].rows == [[1, "table/picture/0", "p"]]
     assert np.array_equal(found["table/picture/0"], PIXELS)
     assert store.run("r").files() == ["media/movie/0.mp4"]
+
+
+def test_axes_and_data_frames_need_no_wrapper_and_a_table_is_not_taken_for_a_tensor(store):
+    axes, frame = Figure(figsize=(1, 1), dpi=20).subplots(), pd.DataFrame({"a": [1, 2]})
+    table = wandb.Table(dataframe=frame)
+    assert not hasattr(table, "item")
+    wandb.init(id="r").log({"axes": axes, "frame": frame, "table": table})
+    found = store.run("r").results()
+    assert found["axes"].size == (20, 20)
+    assert found["frame"].rows == found["table"].rows == [[1], [2]]
 
 
 def test_saved_files_are_stored_now_and_again_at_the_end(store):

@@ -3,15 +3,17 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import runstore
 from runstore.compat import api_keys
 from runstore.compat.link import Link, as_id, as_json
-from runstore.compat.unsupported import ignoring, missing, warn_once
+from runstore.compat.unsupported import ignoring, missing_method, warn_once
 from runstore.values.config import plain_config
+
+_OTHERS = r"(create|disable|display|get|log|register|send|set|stop|unregister)_\w+|clean|display"
 
 _latest: "CometExperiment | None" = None
 
@@ -104,7 +106,8 @@ class CometExperiment:
             self.curr_epoch = epoch
             self._log({"epoch": epoch})
 
-    log_current_epoch = set_epoch
+    def log_current_epoch(self, value: Any) -> None:
+        self.set_epoch(value)
 
     def log_epoch_end(self, epoch_cnt: Any, step: Any = None) -> None:
         self.set_step(step)
@@ -134,9 +137,8 @@ class CometExperiment:
 
     def get_metric(self, name: str) -> Any:
         for key in (self._in_context(name), name):
-            with suppress(KeyError):
-                if (value := self._link.last(key)) is not None:
-                    return value
+            if (value := self._link.last(key)) is not None:
+                return value
         raise KeyError(name)
 
     def log_parameter(self, name: str, value: Any, step: Any = None) -> None:
@@ -210,15 +212,10 @@ class CometExperiment:
         metadata: Any = None,
         format: str = "auto",
     ) -> None:
-        from runstore.compat import media
-
         if figure is None and not isinstance(figure_name, str | None):
             figure_name, figure = None, figure_name
         figure = sys.modules.get("matplotlib.pyplot") if figure is None else figure
-        value = figure.to_json() if hasattr(figure, "to_plotly_json") else media.figure_of(figure)
-        if value is None:
-            warn_once("Experiment.log_figure takes only figures of Matplotlib and Plotly")
-        self._log_value(figure_name or "figure", value, step, metadata)
+        self._log_value(figure_name or "figure", figure, step, metadata)
 
     def log_histogram_3d(
         self,
@@ -329,7 +326,7 @@ class CometExperiment:
         self.set_model_graph(graph)
 
     def __getattr__(self, name: str) -> Any:
-        return missing("Experiment", name)
+        return missing_method("Experiment", name, _OTHERS)
 
     def _in_context(self, name: str) -> str:
         return f"{self.context}_{name}" if self.context else name

@@ -12,7 +12,16 @@ from runstore.compat.wandb.artifacts import Artifact
 from runstore.compat.wandb.live_run import AlertLevel, Run
 from runstore.compat.wandb.opening import Settings, generate_id, init
 from runstore.compat.wandb.run_config import Config
-from runstore.compat.wandb.values import Audio, Histogram, Html, Image, Object3D, Table, Video
+from runstore.compat.wandb.values import (
+    Audio,
+    Histogram,
+    Html,
+    Image,
+    Object3D,
+    Plotly,
+    Table,
+    Video,
+)
 from runstore.errors import Error
 
 __all__ = [
@@ -25,6 +34,7 @@ __all__ = [
     "Html",
     "Image",
     "Object3D",
+    "Plotly",
     "Run",
     "Settings",
     "Table",

@@ -85,7 +85,7 @@ class Artifact:
 
     @contextmanager
     def new_file(
-        self, name: str, mode: str = "x", encoding: str | None = None, policy: Any = None
+        self, name: str, mode: str = "x", encoding: str | None = None, policy: str = "mutable"
     ) -> Iterator[IO[Any]]:
         with self._stage(name).open(mode, encoding=encoding) as file:
             yield file

@@ -13,7 +13,7 @@ from typing import IO, Any, Self
 
 import runstore
 from runstore.compat.link import Link
-from runstore.compat.unsupported import ignoring, missing, warn_once
+from runstore.compat.unsupported import ignoring, missing_method, warn_once
 from runstore.compat.wandb import artifacts, current
 from runstore.compat.wandb.artifacts import Artifact
 from runstore.compat.wandb.run_config import Config
@@ -21,6 +21,11 @@ from runstore.compat.wandb.run_summary import Metric, Metrics, Summary
 from runstore.compat.wandb.watching import Watches
 from runstore.errors import InvalidError, StateError, UnsupportedError
 from runstore.values.config import plain_config
+
+_OTHERS = (
+    r"\w+_(artifact|model|url)|config_static|display|pin_config_keys|status|sync_dir|to_html"
+    r"|write_logs"
+)
 
 
 class AlertLevel(enum.Enum):
@@ -276,7 +281,7 @@ class Run:
             self._link.end_with(error)
 
     def __getattr__(self, name: str) -> Any:
-        return missing("wandb.Run", name)
+        return missing_method("wandb.Run", name, _OTHERS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (self._link, self._labels, self.config.as_dict(), self.resumed, self._step)

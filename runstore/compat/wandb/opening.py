@@ -184,7 +184,8 @@ def _open(chosen: dict[str, Any], config: dict[str, Any], back_to: int | None) -
     if remembers:
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(link.id)
-    if link.run.resumed and not resume:
+    resumed = link.run.resumed and bool(resume or not run_id)  # RUNSTORE_RUN_ID always resumes
+    if link.run.resumed and not resumed:
         warn_once(
             f"run {run_id!r} exists, and resume is not set: its steps count from 0 again, and "
             "values logged at a step supersede the earlier ones there"
@@ -193,7 +194,7 @@ def _open(chosen: dict[str, Any], config: dict[str, Any], back_to: int | None) -
         link.run.rewind(back_to)
     given = (chosen[name] for name in ("entity", "group", "job_type", "notes"))
     labels = Labels(run_id or link.id, tuple(tags or ()), *given)
-    return Run.opened(link, labels, config, resumed=bool(resume) and link.run.resumed)
+    return Run.opened(link, labels, config, resumed)
 
 
 def _capture_of(chosen: dict[str, Any]) -> list[str]:

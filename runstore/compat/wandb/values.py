@@ -8,9 +8,11 @@ from typing import Any
 import runstore
 from runstore.compat import api_keys
 from runstore.compat.link import Media, as_json
-from runstore.compat.unsupported import ignoring, missing
+from runstore.compat.unsupported import ignoring, missing_method
 from runstore.errors import InvalidError
 from runstore.values.config import plain_config
+
+_OTHERS = r"add_computed_columns|cast|get_index|index_ref|set_[fp]k"  # of a Table
 
 
 class _Single(Media):
@@ -154,7 +156,7 @@ class Object3D(Media):
 
     @classmethod
     def from_point_cloud(
-        cls, points: Any, boxes: Any, vectors: Any = None, point_cloud_type: Any = None
+        cls, points: Any, boxes: Any, vectors: Any = None, point_cloud_type: str = "lidar/beta"
     ) -> "Object3D":
         return cls(
             {"points": points, "boxes": boxes, "vectors": () if vectors is None else vectors}
@@ -174,6 +176,13 @@ class Html(_Single):
         if is_file or not isinstance(data, str):
             data = media.content_of(data).decode(errors="replace")
         self.html = self._value = data
+
+
+class Plotly(_Single):
+    """A Plotly figure is logged as its JSON, and Matplotlib's as an image."""
+
+    def __init__(self, val: Any) -> None:
+        self._value = val
 
 
 class Table(Media):
@@ -244,4 +253,4 @@ class Table(Media):
         return {key: runstore.Table(rows, names), **beside}
 
     def __getattr__(self, name: str) -> Any:
-        return missing("wandb.Table", name)
+        return missing_method("wandb.Table", name, _OTHERS)
