@@ -11,6 +11,7 @@ import polars as pl
 
 from runstore.errors import StateError, StorageError
 from runstore.history import compaction, deletion, garbage
+from runstore.history.verification import Problem
 from runstore.progress import each
 from runstore.query import cards, comparison, curves, database, frames, selection
 from runstore.query.curves import Between
@@ -318,6 +319,18 @@ class Store:
         if failures:
             raise StorageError("\n".join(failures))
         return moved
+
+    def verify(self, *, repair: bool = False, progress: bool = False) -> list[Problem]:
+        """Read and hash all that the runs need, and return what is wrong: nothing if it is sound.
+
+        Each problem has `run_id`, `path`, `fault`, `cost` and `repaired`. It is safe beside
+        writers, and only a repair needs write access. `repair` sets damaged files aside, gets back
+        what is sound in them, drops checkpoints that cannot load, and records what is lost.
+        `progress` shows a bar.
+        """
+        from runstore.query import soundness
+
+        return soundness.verify(self._root, repair, progress)
 
     def delete(self, id: str) -> None:
         """Take a run out of the views, and free its id. Its disk is freed by `gc`."""

@@ -16,6 +16,7 @@ from runstore.cli import (
     labels,
     listing,
     ui,
+    verify,
     watching,
 )
 from runstore.cli.options import FolderArgument, FormatOption, RunArgument, StoreOption
@@ -106,6 +107,7 @@ def source(
     print(f"Wrote the source of run {run} to {folder}.")
 
 
+app.command()(verify.verify)
 app.command()(disk.du)
 app.command()(disk.rm)
 

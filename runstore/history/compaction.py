@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from runstore import events
-from runstore.errors import storage_errors
+from runstore.errors import decoding, storage_errors
 from runstore.history import commit as commits
 from runstore.history import parquet, rows, stats
 from runstore.history.commit import Commit, Part, Table
@@ -33,7 +33,8 @@ def compact(root: Path, run_id: str) -> int:
     reader = RunReader(root, run_id)
     moved, rounds_lost = 0, 0
     limit: int | None = BATCH_BYTES
-    with storage_errors(f"compact {layout.run_folder(root, run_id)}"):
+    folder = layout.run_folder(root, run_id)
+    with storage_errors(f"compact {folder}"), decoding(folder):
         while rounds_lost < _MAX_ROUNDS_LOST and (snapshot := reader.read(limit)):
             if snapshot.cursors == {cursor.log: cursor for cursor in snapshot.commit.cursors}:
                 limit = None  # nothing new, or a torn frame has used up the limit

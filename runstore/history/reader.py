@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runstore.errors import DamageError, StorageError, storage_errors
+from runstore.errors import DamageError, StorageError, decoding, storage_errors
 from runstore.history import commit as commits
 from runstore.history import tail
 from runstore.history.commit import Commit, Cursor, Damage
@@ -19,7 +19,7 @@ from runstore.history.journal import Journal
 from runstore.history.liveness import Pulse, pulse_of
 from runstore.history.parts import Checker
 from runstore.history.snapshot import Snapshot
-from runstore.storage import frames, layout
+from runstore.storage import frames, layout, regular
 from runstore.storage.layout import Listing, Log
 
 _TRIES = 100
@@ -67,7 +67,7 @@ class RunReader:
         The same object comes back while nothing changes. With `limit`, reading stops at the
         first end of a segment after that many bytes.
         """
-        with storage_errors(f"read {self._folder}"):
+        with storage_errors(f"read {self._folder}"), decoding(self._folder):
             for tried in range(_TRIES):
                 # Put back only on success, so that a Ctrl-C cannot leave it half updated.
                 progress, self._progress = self._progress, None
@@ -197,7 +197,7 @@ class RunReader:
 
 
 def _read_from(path: Path, offset: int, progress: _Progress) -> tuple[bytes, float]:
-    with path.open("rb", buffering=0) as file:
+    with regular.open_file(path) as file:
         head = file.read(frames.HEADER_SIZE)
         if not head.startswith(progress.heads.get(path, b"")):
             raise _StaleError  # the store was deleted and made again

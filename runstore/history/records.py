@@ -146,8 +146,8 @@ class Records:
         scores = {
             step: Score(*rest) for step, *rest in zip(*(c.tolist() for c in columns), strict=True)
         }
-        if self._commit.scored_by == objective.key and any(
-            map(self.fault_of, self.parts("metrics"))
+        if self._commit.scored_by == objective.key and (
+            self._commit.damage or any(map(self.fault_of, self.parts("metrics")))
         ):
             # What cannot be read now is no evidence against the scores that it gave.
             return {s: score for s, score in self._commit.scores.items() if s in steps} | scores

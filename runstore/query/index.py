@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from runstore.history.commit import Damage, Part
 from runstore.query import overview, packs
-from runstore.storage import fs, layout
+from runstore.storage import fs, layout, regular
 from runstore.storage.blobs import digest_of
 
 _VERSION = 1  # raise it when a change of the code gives other rows for the same events
@@ -67,8 +67,10 @@ def faults(root: Path) -> list[tuple[Path, str]]:
     found = []
     for path, digest in [(layout.index(root), None), *layout.packs(root).items()]:
         with suppress(FileNotFoundError):
-            if digest_of(path.read_bytes()) != digest if digest else _body(path) is None:
-                found.append((path, "it is damaged; it is derived, so nothing is lost"))
+            if not path.is_file() and path.exists():
+                found.append((path, "it is not a regular file"))
+            elif digest_of(regular.read(path)) != digest if digest else _body(path) is None:
+                found.append((path, "it is damaged"))
     return found
 
 
@@ -90,7 +92,7 @@ def _version() -> str:
 
 
 def _body(path: Path) -> memoryview | None:
-    data = memoryview(path.read_bytes())
+    data = memoryview(regular.read(path))
     return data[_DIGEST:] if digest_of(data[_DIGEST:]).encode() == data[:_DIGEST] else None
 
 

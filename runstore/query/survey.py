@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from runstore.errors import StorageError, not_found, storage_errors, warn
+from runstore.errors import StorageError, decoding, not_found, storage_errors, warn
 from runstore.history import deletion, parquet
 from runstore.history.commit import Part, Table
 from runstore.history.parts import Checker
@@ -127,7 +127,7 @@ class Survey:
     @contextmanager
     def _leaving_out(self, run_id: str) -> Iterator[None]:
         try:
-            with storage_errors(f"read {self._runs}{run_id}"):
+            with storage_errors(f"read {self._runs}{run_id}"), decoding(f"run {run_id!r}"):
                 yield
         except StorageError as error:
             self._forget(run_id)

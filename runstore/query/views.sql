@@ -1,5 +1,6 @@
 -- The public views. `raw` hides where a row lies: in Parquet, or still in a log.
 -- Each reads only `raw`, and no other view, because a query gets only the views that it names.
+-- Casts are tried, so that one forged payload does not fail a view for all runs.
 
 create view runs as from raw.runs;
 create view attempts as from raw.attempts;
@@ -19,16 +20,16 @@ select run_id, key, step, value, time, rank, attempt, seq, live
 from raw.metrics;
 
 create view texts as
-select run_id, key, step, payload::json ->> 'text' as text, time, rank, attempt, seq
+select run_id, key, step, try_cast(payload as json) ->> 'text' as text, time, rank, attempt, seq
 from raw.values
 where live and type = 'text';
 
 create view media as
 select
     run_id, key, step,
-    payload::json ->> 'kind' as kind,
-    payload::json -> 'meta' as meta,
-    payload::json ->> 'blob' as blob,
+    try_cast(payload as json) ->> 'kind' as kind,
+    try_cast(payload as json) -> 'meta' as meta,
+    try_cast(payload as json) ->> 'blob' as blob,
     time, rank, attempt, seq
 from raw.values
 where live and type = 'media';
@@ -36,34 +37,41 @@ where live and type = 'media';
 create view histograms as
 select
     run_id, key, step,
-    (meta -> 'edges')::double[] as edges,
-    (meta -> 'counts')::bigint[] as counts,
-    (meta -> 'non_finite')::bigint as non_finite,
+    try_cast(meta -> 'edges' as double[]) as edges,
+    try_cast(meta -> 'counts' as bigint[]) as counts,
+    try_cast(meta -> 'non_finite' as bigint) as non_finite,
     time, rank, attempt, seq
-from (select *, payload::json -> 'meta' as meta from raw.values where live and type = 'media')
-where (payload::json ->> 'kind') = 'histogram';
+from (
+    select *, try_cast(payload as json) -> 'meta' as meta
+    from raw.values
+    where live and type = 'media'
+)
+where (try_cast(payload as json) ->> 'kind') = 'histogram';
 
 create view table_rows as
 select
     run_id, key, step, number - 1 as number,
-    to_json(map((meta -> 'columns')::varchar[], cells::json[])) as data,
+    to_json(try(map(try_cast(meta -> 'columns' as varchar[]), try_cast(cells as json[])))) as data,
     time, rank, attempt, seq
 from (
     select *, unnest(rows) as cells, generate_subscripts(rows, 1) as number
     from (
-        select *, payload::json -> 'meta' as meta, (meta -> 'rows')::json[] as rows
+        select
+            *,
+            try_cast(payload as json) -> 'meta' as meta,
+            try_cast(meta -> 'rows' as json[]) as rows
         from raw.values
-        where live and type = 'media' and (payload::json ->> 'kind') = 'table'
+        where live and type = 'media' and (try_cast(payload as json) ->> 'kind') = 'table'
     )
 );
 
 create view console as
 select
     run_id, time,
-    payload::json ->> 'key' as stream,
-    payload::json ->> 'level' as level,
-    payload::json ->> 'logger' as logger,
-    payload::json ->> 'text' as text,
+    try_cast(payload as json) ->> 'key' as stream,
+    try_cast(payload as json) ->> 'level' as level,
+    try_cast(payload as json) ->> 'logger' as logger,
+    try_cast(payload as json) ->> 'text' as text,
     rank, attempt, seq
 from raw.events
 where type = 'console';
@@ -73,8 +81,8 @@ select run_id, time, reading.key, reading.value, tag, rank, attempt
 from (
     select
         *,
-        payload::json ->> 'label' as tag,
-        unnest(map_entries((payload::json -> 'values')::map(varchar, double))) as reading
+        try_cast(payload as json) ->> 'label' as tag,
+        unnest(map_entries(try((payload::json -> 'values')::map(varchar, double)))) as reading
     from raw.events
     where type = 'system'
 );
@@ -86,11 +94,14 @@ select
         'type', 'metrics',
         'time', epoch_us(time),
         'step', step,
-        'values', to_json(map_from_entries(list_sort(list((key, value)))))
+        'values', to_json(try(map_from_entries(points)))
     ) as payload
-from raw.metrics
-group by run_id, attempt, rank, seq, time, step
+from (
+    select run_id, attempt, rank, seq, time, step, list_sort(list((key, value))) as points
+    from raw.metrics
+    group by all
+)
 union all
-select run_id, attempt, rank, seq, time, type, step, payload::json from raw.values
+select run_id, attempt, rank, seq, time, type, step, try_cast(payload as json) from raw.values
 union all
-select run_id, attempt, rank, seq, time, type, step, payload::json from raw.events;
+select run_id, attempt, rank, seq, time, type, step, try_cast(payload as json) from raw.events;

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from runstore import events
-from runstore.errors import InvalidError, NoFileError, storage_errors
+from runstore.errors import DamageError, InvalidError, NoFileError, storage_errors
 from runstore.storage import fs, layout
 from runstore.storage.blobs import CHUNK_BYTES, Blobs
 from runstore.storage.holds import Hold
@@ -56,7 +56,14 @@ def store(name: str, file: Path, hold: Hold) -> events.Saved:
 
 
 def write_out(saved: events.Saved, target: Path, blobs: Blobs) -> None:
-    fs.export(target, (blobs.get(digest) for digest in saved.blobs))
+    def chunks(left: int) -> Iterator[memoryview]:
+        for digest in saved.blobs:
+            chunk = blobs.get(digest, limit=CHUNK_BYTES)
+            if (left := left - len(chunk)) < 0:
+                raise DamageError(f"{saved.path!r} is longer than its {saved.bytes} bytes")
+            yield chunk
+
+    fs.export(target, chunks(saved.bytes))
 
 
 def _checked(name: object) -> PurePosixPath:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from runstore import events
@@ -96,6 +97,7 @@ def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
 def decode(event: Media, blobs: Blobs) -> Any:
     histogram = Histogram.__new__(Histogram)
     histogram.edges, histogram.counts = event.meta["edges"], event.meta["counts"]
+    msgspec.convert([histogram.edges, histogram.counts], tuple[list[float], list[float]])
     histogram.non_finite = event.meta["non_finite"]
     return histogram
 

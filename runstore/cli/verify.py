@@ -1,0 +1,48 @@
+"""`runstore verify`."""
+
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from runstore.cli.options import FormatOption, StoreOption
+from runstore.cli.tables import Format, inert, print_table
+
+DAMAGED, LOST = 3, 4  # exit codes; 1 is an error and 2 a misuse, as for every command
+
+
+def verify(
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Set damaged files aside, and mend what can be.")
+    ] = False,
+    store: StoreOption = None,
+    form: FormatOption = Format.table,
+) -> None:
+    """Check every file against its checksum.
+
+    Exits with 0 if the store is sound, with 3 if it has damage that is not repaired, and with 4
+    if it is repaired and something was lost.
+    """
+    import polars as pl
+
+    from runstore.query import soundness
+
+    problems = soundness.verify(store, repair, progress=True)
+    if form is Format.table:  # the cells are sentences, which a table would cut
+        for found in problems:
+            state = "damaged" if not found.repaired else "lost" if found.cost else "repaired"
+            print(inert(f"{state}: {found.path}: {found.fault}; {found.cost or 'nothing is lost'}"))
+    else:
+        texts = dict.fromkeys(["run_id", "path", "fault", "cost"], pl.String)
+        rows = [asdict(problem) | {"path": str(problem.path)} for problem in problems]
+        print_table(pl.DataFrame(rows, {**texts, "repaired": pl.Boolean}), form)
+    if not all(problem.repaired for problem in problems):
+        code = DAMAGED
+        verdict = "Not all could be repaired." if repair else "The store is damaged: see --repair."
+    elif any(problem.cost for problem in problems):
+        code, verdict = LOST, "The store is sound, but for what was lost."
+    else:
+        code, verdict = 0, "The store is sound."
+    print(verdict, file=sys.stdout if form is Format.table else sys.stderr)
+    raise typer.Exit(code)

@@ -1,0 +1,268 @@
+"""Reading and hashing all that a store's runs need, and saying what is wrong.
+
+It takes no lock. A file that compaction, `Keep` or `gc` removes meanwhile looks missing, so a fault
+counts only if a second look, which starts from the run as it is by then, finds it too.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from runstore import events, progress
+from runstore.errors import DamageError, StorageError, decoding, storage_errors
+from runstore.events import Position
+from runstore.history import commit as commits
+from runstore.history import parts, salvage, tail
+from runstore.history.commit import Commit, Damage, Part
+from runstore.history.fate import Fate, Generations
+from runstore.history.reader import RunReader
+from runstore.history.snapshot import Snapshot
+from runstore.history.uses import Use, uses_in
+from runstore.storage import frames, fs, layout, regular, workers
+from runstore.storage import root as roots
+from runstore.storage.blobs import Blobs, digest_of
+from runstore.values.manifest import Manifest, blobs_of
+
+_LOOKS = 5
+_NAMED = 3  # of the things that a blob costs
+_UNREADABLE = "the run cannot be read"
+_HARMLESS = tail.lost(0, 0)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that `Store.verify` found wrong.
+
+    `fault` says what is wrong with the file at `path`, and `cost` what cannot be read because of
+    it: None if nothing is lost. It is `repaired` once a repair has nothing more to do for it. Then
+    a `cost` is a loss for good. `run_id` is None for a file that is no run's.
+    """
+
+    run_id: str | None
+    path: Path
+    fault: str
+    cost: str | None = None
+    repaired: bool = False
+
+
+# In the order in which they are applied.
+Remedy = Literal["copy", "fate", "commit", "part", "log", "blob", "note"]
+
+
+class Finding(NamedTuple):
+    problem: Problem
+    remedy: Remedy | None = None  # None where the disk may only be refusing, or nothing helps
+    run: Snapshot | None = None
+    checkpoints: tuple[Position, ...] = ()  # that it keeps from loading
+    note: Damage | None = None  # of the commit, which is no longer of use
+
+
+def verify(root: Path, shown: bool) -> list[Problem]:
+    with examining(root, "Verifying", shown) as examiner:
+        found = [f.problem for run_id in layout.run_ids(root) for f in examiner.examine(run_id)]
+        return [*marker_problems(root), *found]
+
+
+@contextmanager
+def examining(root: Path, doing: str, shown: bool) -> Iterator["Examiner"]:
+    with (
+        storage_errors(f"verify the store at {root}"),
+        progress.bar(doing, _bytes_in(root) if shown else None, shown) as advance,
+    ):
+        yield Examiner(root, advance)
+
+
+def marker_problems(root: Path) -> list[Problem]:
+    path = root / layout.MARKER
+    try:
+        roots.check(root)
+    except DamageError:
+        return [Problem(None, path, "it is damaged", "the store cannot be opened")]
+    # A store that is being made has its marker before it has a run.
+    lacks_it = layout.run_ids(root) and not fs.size_of(path)
+    return [Problem(None, path, "it is missing or empty")] if lacks_it else []
+
+
+class Examiner:
+    """It hashes a sound blob or part once, however many runs or looks need it."""
+
+    def __init__(self, root: Path, advance: Callable[[float], None]) -> None:
+        self._root, self._advance = root, advance
+        self._sound: set[Path] = set()
+
+    def examine(self, run_id: str) -> list[Finding]:
+        before: set[Problem] = set()
+        for _ in range(_LOOKS):
+            found = self._look(run_id)
+            if not (new := {f.problem for f in found if not f.problem.repaired} - before):
+                break
+            before = {finding.problem for finding in found}
+        return [finding for finding in found if finding.problem not in new]
+
+    def _look(self, run_id: str) -> list[Finding]:
+        folder, found = layout.run_folder(self._root, run_id), list[Finding]()
+        try:
+            with decoding(folder), storage_errors(f"read {folder}"):
+                found += self._findings(folder)
+        except StorageError as error:
+            found.append(Finding(Problem(run_id, folder, str(error), _UNREADABLE)))
+        return found
+
+    def _findings(self, folder: Path) -> Iterator[Finding]:
+        for number in layout.Contents.of(folder).fates[-1:]:
+            for finding in _of_copies(layout.fate(folder, number), Fate, "fate"):
+                yield finding
+                if finding.problem.cost:
+                    return
+        generations = Generations.of(folder)
+        listing = generations.contents.listing(generations.current)
+        for number in listing.commits[-1:]:
+            for finding in _of_copies(listing.files.commit(number), Commit, "commit"):
+                yield finding
+                if finding.problem.cost:
+                    return
+        try:
+            run = RunReader(self._root, folder.name).read()
+        except DamageError as error:
+            if (
+                newest := max((o.commit for o in listing.parts.values()), default=0)
+            ) <= listing.commit:
+                raise
+            path = listing.files.commit(newest)
+            yield Finding(Problem(folder.name, path, _about(path, error), _UNREADABLE), "commit")
+            return
+        if run:
+            damaged = [finding for part in run.commit.parts for finding in self._of_part(run, part)]
+            yield from damaged
+            yield from self._of_notes(run)
+            yield from self._of_blobs(run, {finding.problem.path.name for finding in damaged})
+            run.status  # noqa: B018 - raises for events that contradict each other
+            run.records.top_step()
+
+    def _of_part(self, run: Snapshot, part: Part) -> Iterator[Finding]:
+        def check() -> None:
+            data = regular.read(path)
+            if digest_of(data) != part.digest:
+                raise DamageError(f"{path} is damaged")
+            with decoding(path):
+                _check_content(run, part, data)
+
+        path = run.files.folder / part.name
+        if error := self._error_in(path, check):
+            problem = _problem(run, path, error, f"its rows ({part.rows}) cannot be read")
+            yield Finding(problem, "part" if isinstance(error, DamageError) else None, run)
+
+    def _of_notes(self, run: Snapshot) -> Iterator[Finding]:
+        """Damage that the logs show now, and what the commit has on record."""
+        for index, damage in enumerate(run.damage):
+            path = Path(os.path.normpath(run.files.folder / damage.file))
+            fault, _, cost = damage.what.partition("; ")
+            recorded, harmless = index < len(run.commit.damage), cost == _HARMLESS
+            is_over = recorded and (
+                not path.exists() if harmless else self._is_sound_again(run, path)
+            )
+            lost = None if harmless or is_over else cost
+            problem = Problem(run.run_id, path, fault, lost, recorded and not is_over)
+            if is_over:
+                yield Finding(problem, "note", run, note=damage)
+            else:
+                yield Finding(problem, None if recorded else "log", run)
+
+    def _is_sound_again(self, run: Snapshot, path: Path) -> bool:
+        is_value = layout.is_digest(path.name) and path == run.blobs.path(path.name)
+        return is_value and not self._error_of(run.blobs, path.name)
+
+    def _of_blobs(self, run: Snapshot, without: set[str]) -> Iterator[Finding]:
+        users: dict[tuple[Blobs, str], list[Use]] = {}
+        errors: dict[tuple[Blobs, str], OSError] = {}
+        for use in uses_in(run, without):
+            digests = [use.digest]
+            try:
+                if use.is_manifest:
+                    Manifest(use.blobs, use.digest)
+                    digests = blobs_of(use.blobs, use.digest)
+            except StorageError as error:
+                errors[use.blobs, use.digest] = error
+            for digest in digests:
+                users.setdefault((use.blobs, digest), []).append(use)
+
+        def check(blob: tuple[Blobs, str]) -> None:
+            if error := self._error_of(*blob):
+                errors[blob] = error
+
+        workers.each(check, users, alone=len(users) < 4)
+        recorded = {Path(damage.file).name for damage in run.commit.damage}
+        for (blobs, digest), uses in users.items():
+            checkpoints = tuple(sorted({use.checkpoint for use in uses if use.checkpoint}))
+            if (fault := errors.get((blobs, digest))) and (checkpoints or digest not in recorded):
+                problem = _problem(run, blobs.path(digest), fault, _cost_of(uses))
+                yield Finding(
+                    problem, "blob" if isinstance(fault, DamageError) else None, run, checkpoints
+                )
+
+    def _error_of(self, blobs: Blobs, digest: str) -> OSError | None:
+        return self._error_in(blobs.path(digest), lambda: blobs.get(digest))
+
+    def _error_in(self, path: Path, check: Callable[[], object]) -> OSError | None:
+        if path not in self._sound:
+            try:
+                check()
+            except FileNotFoundError:
+                return DamageError(f"{path} is missing")
+            except OSError as error:
+                return error
+            self._sound.add(path)
+            self._advance(fs.size_of(path))
+        return None
+
+
+def _check_content(run: Snapshot, part: Part, data: bytes) -> None:
+    """Only a forged part, or one that a faulty machine wrote, fails here and passes its hash."""
+    try:
+        rows, whole = salvage.sound_rows(data, part.table, run.run_id)
+    except DamageError as error:
+        raise ValueError(str(error)) from None
+    if not (whole and parts.looks_like(part, data) and salvage.are_covered(rows, run.commit)):
+        raise ValueError("its rows are not those that the commit describes")
+    for payload in rows["payload"].to_pylist() if part.table != "metrics" else ():
+        events.from_json(payload)
+
+
+def _of_copies(path: Path, kind: type[Commit | Fate], remedy: Remedy) -> Iterator[Finding]:
+    run_id = path.parent.name
+    with suppress(FileNotFoundError):  # a later one has replaced it
+        try:
+            commits.read(path) if kind is Commit else commits.read_twice(path, kind)
+        except DamageError as error:
+            yield Finding(Problem(run_id, path, _about(path, error), _UNREADABLE), remedy)
+            return
+        if (data := regular.read(path)) != as_written(data):
+            yield Finding(Problem(run_id, path, "it is damaged, but has a sound copy"), "copy")
+
+
+def as_written(data: bytes) -> bytes:
+    """A file of two copies, from the first that is sound."""
+    _, _, number, body = next(frames.scan(0, data))
+    return frames.frame_twice(0, number, body)
+
+
+def _problem(run: Snapshot, path: Path, error: OSError, cost: str) -> Problem:
+    return Problem(run.run_id, path, _about(path, error), cost)
+
+
+def _about(path: Path, error: OSError) -> str:
+    return str(error).replace(str(path), "it", 1).replace("; ", ", ")
+
+
+def _cost_of(uses: list[Use]) -> str:
+    labels = list(dict.fromkeys(use.label for use in uses))
+    more = f" and {len(labels) - _NAMED} more" if len(labels) > _NAMED else ""
+    return f"{', '.join(labels[:_NAMED])}{more} cannot be loaded"
+
+
+def _bytes_in(root: Path) -> int:
+    patterns = (f"{layout.RUNS}/*/*.parquet", f"{layout.BLOBS}/*/??/*")
+    return sum(fs.size_of(path) for pattern in patterns for path in root.glob(pattern))
