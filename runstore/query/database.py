@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from importlib.resources import files
 from pathlib import Path
@@ -25,6 +25,7 @@ Connection = duckdb.DuckDBPyConnection
 HandOver = Callable[[str, pa.Table], str]  # makes a table known, and gives what reads it
 
 _JSON_HINT = "\nText in a JSON column is read with ->>, as in (config ->> '$.name') = 'adam'."
+_RETRIES = 3
 _RAW = re.compile(r"\braw\.(\w+)")
 
 # The SELECT of each view. It reads `raw.NAME`, which is a small view's rows or a Parquet table.
@@ -52,13 +53,10 @@ class Database:
         params = _plain(params)
         with _query_errors():
             needs = needs_of(self._tree(query), params, VIEWS)
-            # What is more than a SELECT gets a database of its own, and cannot harm the next.
-            with self._own(needs) if needs.catalog else self._cursor(needs) as connection:
-                # Or else a misspelt table would be looked for among this function's variables.
-                connection.execute("set python_enable_replacements = false")
-                relation = connection.sql(query, params=params)
-                table = None if relation is None else relation.to_arrow_table()
-        return pl.DataFrame() if table is None else answers.frame_of(table)
+            for _ in range(0 if needs.catalog else _RETRIES):
+                with suppress(duckdb.IOException):  # as when gc purges a run in mid-query
+                    return self._answer(query, params, needs)
+            return self._answer(query, params, needs)
 
     def connect(self) -> Connection:
         with _query_errors():
@@ -67,6 +65,16 @@ class Database:
     @cached_property
     def _shared(self) -> Connection:
         return _new_database()
+
+    def _answer(self, query: str, params: Any, needs: Needs) -> pl.DataFrame:
+        # What is more than a SELECT gets a database of its own, and cannot harm the next.
+        with self._own(needs) if needs.catalog else self._cursor(needs) as connection:
+            # Or else a misspelt table would be looked for among this function's variables.
+            connection.execute("set python_enable_replacements = false")
+            relation = connection.sql(query, params=params)
+            if relation is None:
+                return pl.DataFrame()
+            return answers.frame_of(relation.to_arrow_table())
 
     def _parse(self, query: str) -> str:
         with self._shared.cursor() as cursor:

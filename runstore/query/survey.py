@@ -28,6 +28,7 @@ from runstore.storage import host, layout, workers
 MIN_INDEXED = 32  # runs; fewer are read as quickly as an index
 SETTLED = 2.0  # seconds; a younger folder may change again and keep its timestamp
 
+_LOOKS = 3
 _Stamp = tuple[int, int, int]
 
 
@@ -86,14 +87,17 @@ class Survey:
             every = either(every, runs)
         self._sync(every and frozenset(filter(layout.is_id, every)))
         with self._reporting():
-            self._look(every)
+            for _ in range(_LOOKS):  # a part may be gone because gc has just purged its run
+                self._problems.clear()
+                self._look(every)
+                known = len(self._problems)
+                tables = (table for table in parquet.SCHEMAS if table in wanted)
+                found: dict[str, Any] = {t: self._sources(t, wanted[t], packed) for t in tables}
+                if len(self._problems) == known:
+                    break
             if self._shelf.unsaved >= MIN_INDEXED and every is None:
                 with suppress(OSError):  # a reader needs no write access
                     self._shelf.save()
-            found: dict[str, Any] = {}
-            for table in parquet.SCHEMAS:
-                if table in wanted:
-                    found[table] = self._sources(table, wanted[table], packed)
             for name in wanted.keys() - found.keys():
                 found[name] = self._small_view(name, wanted[name])
             return found

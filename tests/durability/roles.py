@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import runstore
-from runstore.errors import NotFoundError, QueryError
+from runstore.errors import NotFoundError
 from runstore.history import compaction, garbage, inheritance  # noqa: F401  (loaded ahead)
 from runstore.history.checkpoints import Catalog
 from runstore.history.reader import RunReader
@@ -137,8 +137,7 @@ def read(root, current):
                 _check_beside_writers(root, run_id, Promised(steps=last, at_most=STEPS, last=last))
                 reads += 1
         query = "select count(*), count(distinct step), max(step) from metrics group by run_id"
-        with suppress(QueryError):  # gc has purged a deleted run in mid-query
-            assert all(rows == steps == top for rows, steps, top in store.sql(query).rows())
+        assert all(rows == steps == top for rows, steps, top in store.sql(query).rows())
         time.sleep(10 * PAUSE)
 
 

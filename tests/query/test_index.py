@@ -27,7 +27,7 @@ def indexed(init, store, monkeypatch):
 
 
 def answers(store):
-    views = store.sql("show tables")["name"]
+    views = ("runs", "params", "summary", "checkpoints", "metrics", "texts")
     found = {view: store.sql(f"from {view} order by all").rows() for view in views}
     lazy = store.scan_metrics().sort("run_id", "key", "step", "value", "time").collect()
     assert lazy.rows() == found["metrics"]

@@ -59,3 +59,22 @@ def test_it_answers_as_a_new_store_does(seed, init, store):
         new._database._shared = store._database._shared  # a database takes a while to start
         for query in QUERIES:
             assert store.sql(query).rows() == new.sql(query).rows()
+
+
+@pytest.mark.parametrize("moment", ["before its parts are checked", "after"])
+def test_a_run_that_is_purged_in_mid_query_troubles_no_other(moment, init, store, monkeypatch):
+    for run_id in ("kept", "purged"):
+        with init(id=run_id) as run:
+            run.log({"x": 1})
+    name = "gather" if moment == "after" else "_look"
+    method = getattr(store._survey, name)
+
+    def and_purge(*arguments):
+        monkeypatch.setattr(store._survey, name, method)
+        found, other = method(*arguments), runstore.open()
+        other.delete("purged")
+        other.gc()
+        return found
+
+    monkeypatch.setattr(store._survey, name, and_purge)
+    assert store.sql("select run_id from metrics").rows() == [("kept",)]
