@@ -1,5 +1,7 @@
 import math
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -71,3 +73,13 @@ def test_the_code_of_the_analysis_page_runs(sweep):
     exec("\n".join(blocks("docs/analysis.md", "python")), scope)
     assert scope["ranked"]["run_id"].to_list() == ["b", "a"]
     assert Path("best.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_examples_of_the_commands_page_run(sweep):
+    (examples,) = blocks("docs/commands.md", "sh")
+    for line, shown in zip(
+        examples.splitlines(), ("0.9", "0.85", "last 1", "finished"), strict=True
+    ):
+        command = [sys.executable, "-m", *line.split()]
+        assert shown in subprocess.check_output(command, text=True, timeout=120)

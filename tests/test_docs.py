@@ -74,6 +74,7 @@ def test_every_view_and_command_is_documented(store):
     page = (REPO / "docs/querying.md").read_text()
     for view in store.sql("show tables")["name"]:
         assert f"| `{view}` | `{', '.join(store.sql(f'from {view}').columns)}` |" in page
+    page = (REPO / "docs/commands.md").read_text()
     for command in app.registered_commands:
         assert f"| `{command.name or command.callback.__name__}" in page
     for group in app.registered_groups:
