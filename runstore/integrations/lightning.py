@@ -138,9 +138,11 @@ class RunstoreCheckpointIO(TorchCheckpointIO):
     ) -> None:
         if "://" in str(path) or storage_options is not None:
             raise InvalidError(f"cannot save {path}: use a local path, and no storage_options")
+        if "loops" not in checkpoint:  # the weights that a spawned rank hands to its parent
+            super().save_checkpoint(checkpoint, path)
+            return
         run, name = self._logger._registered(), self._name_of(path)
-        loop = checkpoint.get("loops", {}).get("fit_loop")
-        step = _last_step(loop, checkpoint["global_step"]) if loop else run.step
+        step = _last_step(checkpoint["loops"]["fit_loop"], checkpoint["global_step"])
         scored_at, score = self._logger._score
         old = _named(run, name) if os.path.exists(path) or run.resumed else None
         self._state.content = hyperparameters.storable(checkpoint)
@@ -170,12 +172,11 @@ class RunstoreCheckpointIO(TorchCheckpointIO):
         return dict(found.load()[_STATE])
 
     def remove_checkpoint(self, path: Any) -> None:
-        run, pointer = self._logger.experiment, self._pointer_at(path)
-        self._logger._loaded = None
-        is_original = pointer and not os.path.islink(path) and pointer.name == self._name_of(path)
-        if pointer and is_original and _is_in(pointer, run):
-            with suppress(KeyError):  # a rewind has abandoned it
-                run.drop_checkpoint(pointer.name)
+        self._logger._loaded, pointer = None, self._pointer_at(path)
+        if pointer and not os.path.islink(path) and pointer.name == self._name_of(path):
+            if _is_in(pointer, run := self._logger.experiment):
+                with suppress(KeyError):  # a rewind has abandoned it
+                    run.drop_checkpoint(pointer.name)
         super().remove_checkpoint(path)
 
     def _name_of(self, path: Any) -> str:

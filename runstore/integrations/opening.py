@@ -77,4 +77,6 @@ class LazyRun:
         """A copy in another process opens the run for itself."""
         if self.is_given:
             raise InvalidError("an open Run cannot go to another process: pass id= in its place")
+        if self.arguments.get("resume") == "overwrite":
+            raise InvalidError("each new process would overwrite the run: delete it beforehand")
         return {**vars(self), "current": None, "_idle": None}

@@ -48,6 +48,23 @@ def test_a_killed_training_ends_with_the_curves_of_an_unbroken_one(script, store
     assert sorted(store.runs()["run_id"]) == ["r", "whole"]
 
 
+@pytest.mark.parametrize(("saves", "never_logged"), [(3, []), (4, [("loss_epoch", 7)])])
+def test_a_kill_right_after_a_save_loses_nothing_that_was_logged(
+    script, store, saves, never_logged
+):
+    """Each epoch saves twice. Lightning logs the epoch's means only after that."""
+    script("fit", id="whole", epochs=3)
+    script("fit_and_die_after_saving", saves=saves, ending=KILLED)
+    script("fit", epochs=3)
+    ours, whole = ([p for p in points(store, run) if p[0] != "epoch"] for run in ("r", "whole"))
+    assert ours == [point for point in whole if point[:2] not in never_logged]
+
+
+def test_a_disabled_run_leaves_ordinary_checkpoint_files(script, store):
+    script("fit_disabled")
+    assert store.runs().is_empty()
+
+
 def test_the_points_are_those_of_lightnings_own_logger(script, store):
     script("fit", test=True, saving=TOP_2)
     with open("csv/r/metrics.csv") as file:
@@ -141,6 +158,11 @@ def test_hyperparameters_that_need_pickle_are_left_out(script, store):
 def test_a_cell_can_be_run_again(script):
     script("fit_twice_as_in_a_notebook")
     assert [step for step, _ in curve("loss_step")] == list(range(20))
+
+
+def test_the_parent_of_spawned_ranks_does_not_open_the_run(script, store):
+    script("hand_over_as_ddp_spawn_does")
+    assert store.runs().is_empty()
 
 
 def test_misuse_gets_a_clear_error(script):

@@ -53,7 +53,9 @@ def send(
     )  # fmt: skip
     try:
         if not theirs.alive:  # the client only logs why, and then ignores all calls
-            raise StorageError("Comet's client did not start an experiment")
+            raise StorageError(
+                "Comet's client did not start an experiment: it failed, or is disabled"
+            )
         if journal.config:
             theirs.log_parameters(dict(leaves(journal.config)))
         about = {"id": run.run_id, "status": run.status}

@@ -11,6 +11,7 @@ import struct
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ with needs_extra("tensorboard", "an export to TensorBoard"):
 
 _OURS = re.compile(r"events\.out\.tfevents\.(\d{10})\.(\d{6})\.runstore")
 _PIECE = 1 << 20  # bytes for one write
+_GRACE = 600.0  # seconds for which an emptied file stays
 _LOWEST_STEP = -(2**63)
 
 
@@ -59,7 +61,9 @@ class RunFolder:
         about = run.files.generation, events.to_json(run.journal.config)
         live = records.count(run, self._keys)
         with storage_errors(f"write to {self._folder}"):
-            new = self._news(run, live) if file and file.exists() and about == self._about else None
+            # It is empty if another export to this folder has retired it.
+            is_current = file and about == self._about and fs.size_of(file)
+            new = self._news(run, live) if is_current else None
             self.has_rewritten = new is None
             if file and new is not None:
                 with file.open("ab") as sink:
@@ -90,7 +94,7 @@ class RunFolder:
 
         fs.export(file, _framed(every()))
         for name in old:
-            fs.remove(self._folder / name)
+            _retire(self._folder / name)
         return file
 
     def _events(self, run: Snapshot, some: Iterable[Record]) -> Iterator[Any]:
@@ -111,6 +115,15 @@ class RunFolder:
                         self._left_out[kind] += 1
             self._written += len(event.summary.value)
             yield event
+
+
+def _retire(file: Path) -> None:
+    """Emptied first, because the Python loader never gets past a file that vanishes under it."""
+    with suppress(FileNotFoundError):
+        if (found := file.stat()).st_size:
+            os.truncate(file, 0)
+        elif time.time() - found.st_mtime > _GRACE:
+            fs.remove(file)
 
 
 def _opening(run: Snapshot) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from runstore.errors import needs_extra
+from runstore.errors import StorageError, needs_extra
 from runstore.events import Media, Text
 from runstore.history.snapshot import Snapshot
 from runstore.interchange.exports import records
@@ -49,6 +49,8 @@ def send(
     )
     with tempfile.TemporaryDirectory(prefix="runstore-") as folder:
         try:
+            if theirs.disabled:
+                raise StorageError("W&B's client is disabled")
             sent = _send_history(run, keys, theirs, Path(folder), left_out)
             exit_code = int(run.status in ("failed", "crashed", "interrupted"))
         finally:

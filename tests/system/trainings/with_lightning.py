@@ -1,6 +1,7 @@
 """Tiny Lightning trainings: four batches an epoch, with dropout and shuffling if `noisy`."""
 
 import os
+import pickle
 import signal
 import sys
 import warnings
@@ -110,6 +111,21 @@ def fit(
         trainer.test(model, loader(), ckpt_path="best", verbose=False)
 
 
+def fit_and_die_after_saving(saves, **arguments):
+    def count(self, _):
+        if len(done := vars(self).setdefault("saves", [])) + 1 == saves:
+            die()
+        done.append(None)
+
+    RunstoreLogger.after_save_checkpoint = count
+    fit(**arguments)
+
+
+def fit_disabled():
+    trainer_of(RunstoreLogger(id="r", disabled=True), epochs=1).fit(Model(), loader())
+    Model.load_from_checkpoint("lightning_logs/default/r/checkpoints/epoch=0-step=4.ckpt")
+
+
 def fit_forgetting_to_resume():
     with pytest.warns(runstore.RunstoreWarning, match="starts from the beginning"):
         fit(ckpt=None, epochs=1)
@@ -136,7 +152,16 @@ def fit_twice_as_in_a_notebook():
     fit(epochs=5)
 
 
+def hand_over_as_ddp_spawn_does():
+    parent = RunstoreCheckpointIO(RunstoreLogger(id="r"))
+    pickle.loads(pickle.dumps(parent)).save_checkpoint({"w": torch.ones(1)}, "out/.temp.ckpt")
+    assert parent.load_checkpoint("out/.temp.ckpt") == {"w": 1}
+    parent.remove_checkpoint("out/.temp.ckpt")
+
+
 def misuse():
+    with pytest.raises(ValueError, match="would overwrite"):
+        pickle.dumps(RunstoreLogger(id="r", resume="overwrite"))
     with pytest.raises(TypeError, match="project='digits'"):
         RunstoreLogger("digits")
     with pytest.raises(TypeError, match="did you mean 'project'"):
