@@ -1,13 +1,11 @@
 """What differs between two runs: config, results, packages and source."""
 
 import difflib
-import tempfile
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from runstore.dashboard.questions import Question
-from runstore.errors import NotFoundError, storage_errors
+from runstore.errors import NotFoundError
 from runstore.query.stored_run import StoredRun
 from runstore.store import Store
 
@@ -36,12 +34,13 @@ def code(store: Store, pair: Pair) -> dict[str, Any]:
     a, b = map(_environment, runs)
     facts = [(name, a.get(name), b.get(name)) for name in a | b if a.get(name) != b.get(name)]
     old, new = map(_source, runs)
+    found: dict[str, Any] = {"environment": facts if a and b else None, "files": [], "without": []}
     if old is None or new is None:
         without = [run.id for run, files in zip(runs, (old, new), strict=True) if files is None]
-        return {"environment": facts if a and b else None, "files": [], "without": without}
+        return found | {"without": without}
     changed = (name for name in sorted(old | new) if old.get(name) != new.get(name))
     files = [_changes(name, old.get(name), new.get(name)) for name in changed]
-    return {"environment": facts if a and b else None, "files": files, "without": []}
+    return found | {"files": files}
 
 
 def _environment(run: StoredRun) -> dict[str, Any]:
@@ -53,13 +52,9 @@ def _environment(run: StoredRun) -> dict[str, Any]:
 
 
 def _source(run: StoredRun) -> dict[str, bytes] | None:
-    with storage_errors("unpack the source"), tempfile.TemporaryDirectory() as folder:
-        try:
-            run.export_source(folder)
-        except NotFoundError:
-            return None
-        files = filter(Path.is_file, Path(folder).rglob("*"))
-        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+    with suppress(NotFoundError):
+        return run.source()
+    return None
 
 
 def _changes(name: str, old: bytes | None, new: bytes | None) -> dict[str, Any]:

@@ -30,13 +30,22 @@ def describe(run: Snapshot, number: int | None) -> dict[str, Any]:
     return {name: list(v) if isinstance(v, tuple) else v for name, v in shown.items()}
 
 
+def read_source(run: Snapshot, number: int | None) -> dict[str, bytes]:
+    files = source.read(_packs(run, number), run.blobs)
+    return {name: files[name].content for name in sorted(files)}
+
+
 def write_source(run: Snapshot, folder: Path, number: int | None) -> None:
+    source.write_out(_packs(run, number), folder, run.blobs)
+
+
+def _packs(run: Snapshot, number: int | None) -> tuple[str, ...]:
     having = [a for a in run.journal.of_rank(0) if a.inspected and a.inspected.source]
     submitted = [attempt for attempt in having if attempt.queued and number is None]
     attempt = _chosen(run, number, submitted or having)
     if not (attempt and attempt.inspected):
         raise NotFoundError(f"run {run.run_id!r} has no source snapshot{_in(number)}")
-    source.write_out(attempt.inspected.source, folder, run.blobs)
+    return attempt.inspected.source
 
 
 def _chosen(run: Snapshot, number: int | None, attempts: list[Attempt]) -> Attempt | None:

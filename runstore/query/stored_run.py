@@ -101,6 +101,10 @@ class StoredRun:
         """The command, versions, git state and source files of an attempt, or of the latest."""
         return provenance.describe(self._now(), _optional(attempt, "attempt"))
 
+    def source(self, attempt: int | None = None) -> dict[str, bytes]:
+        """The content of each file that `export_source` would write, by its name."""
+        return provenance.read_source(self._now(), _optional(attempt, "attempt"))
+
     def files(self) -> list[str]:
         """The names of the files that `Run.save` stored."""
         return sorted(self._now().journal.files)

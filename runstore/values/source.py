@@ -43,8 +43,8 @@ def store(files: Mapping[str, File], hold: Hold) -> tuple[str, ...]:
     return tuple(hold.stage(msgspec.msgpack.encode(pack), compress=True) for pack in packs if pack)
 
 
-def write_out(packs: Iterable[str], folder: Path, blobs: Blobs) -> None:
-    files: dict[Path, File] = {}
+def read(packs: Iterable[str], blobs: Blobs) -> dict[str, File]:
+    files: dict[str, File] = {}
     for digest in packs:
         try:
             pack = msgspec.msgpack.decode(blobs.get(digest), type=dict[str, File])
@@ -53,7 +53,12 @@ def write_out(packs: Iterable[str], folder: Path, blobs: Blobs) -> None:
         for name in pack:  # git would run a hook or a command in its settings
             if ".git" in PureWindowsPath(name.lower()).parts:
                 raise InvalidError(f"the name {name!r} is of git's own files, and no source")
-        files |= {layout.inside(folder, name): file for name, file in pack.items()}
+        files |= pack
+    return files
+
+
+def write_out(packs: Iterable[str], folder: Path, blobs: Blobs) -> None:
+    files = {layout.inside(folder, name): file for name, file in read(packs, blobs).items()}
     for path, file in files.items():
         fs.export(path, [file.content])
         if file.executable:
