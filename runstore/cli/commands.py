@@ -15,6 +15,7 @@ from runstore.cli import (
     importing,
     labels,
     listing,
+    remote,
     ui,
     verify,
     watching,
@@ -52,6 +53,8 @@ app.command()(listing.best)
 app.command()(listing.diff)
 app.command()(watching.plot)
 app.command()(watching.tail)
+app.command()(remote.push)
+app.command()(remote.pull)
 app.command("import")(importing.import_)
 app.command()(ui.ui)
 

@@ -35,7 +35,8 @@ class Advisor:
             )
 
     def _check_lead_is_there(self, event: Checkpointed) -> None:
-        if self._saves == 1 and event.beside == (0,):
+        may_be_elsewhere = self._recorder.request.remote is not None
+        if self._saves == 1 and event.beside == (0,) and not may_be_elsewhere:
             warn(
                 f"rank {self._recorder.request.rank} has saved its part, but a checkpoint needs "
                 "rank 0's, and rank 0 has not opened this run. For a run of its own, pass "

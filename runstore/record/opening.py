@@ -32,6 +32,7 @@ def init(
     *,
     id: str | None = None,
     store: str | os.PathLike[str] | None = None,
+    remote: str | os.PathLike[str] | None = None,
     resume: Resume = "allow",
     tags: Iterable[str] | None = None,
     group: str | None = None,
@@ -62,6 +63,8 @@ def init(
         id: Letters, digits, ".", "_" and "-". The default is $RUNSTORE_RUN_ID for the first run
             of a process, and otherwise random.
         store: A folder. The default is $RUNSTORE_DIR, or else ./runstore-data.
+        remote: Another store, a folder or "s3://bucket/prefix". The run is pulled from there if it
+            exists, and pushed there in the background.
         resume: If the id exists, "allow" opens a new attempt, "never" raises, and "overwrite"
             starts afresh. "must" raises if it does not exist. "attach" adds records beside or
             after the training, and leaves its status alone.
@@ -104,6 +107,8 @@ def init(
         timestamp,
         mask=Mask.of(checked_texts(secrets, "secrets")),
     )
+    if not disabled:
+        request = requests.with_remote(request, remote, id is not None, temporary)
     if confirm and not request.rank:
         display.confirm(request.config, may_ask=request.world_size == 1)
     if temporary and not disabled:
@@ -160,9 +165,10 @@ def _disabled(request: Request) -> Run:
 
 
 def _opened(request: Request, config: object) -> Run:
+    recorder = DiskRecorder(request)
+    recorder.syncer.fetch()
     if request.fork:
         forks.check(request, request.fork)
-    recorder = DiskRecorder(request)
     try:
         return _started(recorder, config)
     except BaseException as error:
@@ -182,7 +188,8 @@ def _started(recorder: DiskRecorder, config: object) -> Run:
     if not (request.quiet or request.rank):
         verb = "attached to" if request.resume == "attach" else "recording"
         attempt = f", attempt {recorder.attempt}" if recorder.resumed else ""
-        print(f"runstore: {verb} run {request.run_id}{attempt} in {request.root}", file=sys.stderr)
+        where = f"{request.root} and {request.remote}" if request.remote else request.root
+        print(f"runstore: {verb} run {request.run_id}{attempt} in {where}", file=sys.stderr)
     journal = now.journal
     given = news(before.journal.given.get(request.rank, {}) if before else {}, request.config)
     own_config = merged(journal.config, given)  # ranks may differ, and keep their own

@@ -14,6 +14,7 @@ from runstore.record.backlog import Backlog, CallHold
 from runstore.record.claim import claim
 from runstore.record.compactor import Compactor
 from runstore.record.request import Request
+from runstore.record.syncer import Syncer
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
 from runstore.storage.layout import Area, Log
@@ -30,6 +31,7 @@ class Recorder:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.attempt = 1
+        self.syncer = Syncer(request)
         self.lock = threading.RLock()
 
     def write(self, body: bytes) -> None:
@@ -114,6 +116,7 @@ class DiskRecorder(Recorder):
         self.has_past = before is not None or request.fork is not None
         self.workspace = after.files.workspace()
         self.write = self._writer.append  # type: ignore[method-assign]  # a call less in log()
+        self.syncer.start(log.attempt)
         return before, after
 
     def steer(self, event: Event) -> None:
@@ -194,6 +197,7 @@ class DiskRecorder(Recorder):
         self._writer.close("it is finished")
         if not self.request.temporary:
             self._compactor.finish()
+        self.syncer.finish()
 
     def abandon(self, ended: Ended) -> None:
         if writer := vars(self).get("_writer"):
@@ -206,6 +210,7 @@ class DiskRecorder(Recorder):
 
     def disown(self) -> None:
         self._closed, self._reading = True, threading.Lock()
+        self.syncer.disown()
         self._writer.disown(
             f"run {self.request.run_id!r} belongs to the parent process: in a forked child, "
             "open a run of its own, or this one with resume='attach'"

@@ -1,17 +1,22 @@
 """The arguments of init(), checked before anything is written."""
 
+import dataclasses
 import os
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from msgspec.structs import replace
 
-from runstore.errors import InvalidError, UnsupportedError, type_name
+from runstore.errors import InvalidError, UnsupportedError, needs_extra, type_name
 from runstore.events import Described, Objective
 from runstore.history.checkpoints import Checkpoint
 from runstore.history.retention import Keep
 from runstore.record.masking import Mask
+from runstore.remote import address
+from runstore.remote.address import Address
+from runstore.storage.root import StorePath
 from runstore.values.scalars import check_key, checked_text, checked_texts
 
 Resume = Literal["allow", "never", "overwrite", "must", "attach"]
@@ -40,6 +45,8 @@ class Request:
     timestamp: bool = False
     queued: bool = False
     temporary: bool = False
+    remote: Address | None = None
+    has_new_id: bool = False  # a random one, which no store can have
     mask: Mask = field(default_factory=Mask)
 
     @property
@@ -86,6 +93,21 @@ def check_fork(fork: object, resume: Resume) -> Checkpoint | None:
     if fork is not None and resume == "attach":
         raise InvalidError("an attached run only adds records, so it cannot be a fork")
     return fork
+
+
+def with_remote(request: Request, remote: StorePath, has_id: bool, temporary: bool) -> Request:
+    if remote is None:
+        return request
+    where = address.other_than(request.root, remote)
+    if temporary:
+        raise InvalidError("a temporary run is thrown away, so it takes no remote")
+    if not has_id and request.world_size != 1:
+        raise InvalidError("with remote=, ranks need an id to find their run by")
+    if not isinstance(where, Path):
+        with needs_extra("s3", "object storage"):
+            if not find_spec("boto3"):  # it is loaded only by the process that syncs
+                raise ModuleNotFoundError(name="boto3")
+    return dataclasses.replace(request, remote=where, has_new_id=not has_id)
 
 
 def check_capture(capture: object) -> frozenset[str]:

@@ -240,14 +240,16 @@ class Run:
         With no checkpoint it returns 0, and supersedes what earlier attempts logged.
         `rewind_to` ("best", a step or a name) goes further back, and abandons what came after.
         """
-        return self._resumer.restore(rewind_to)
+        with self._recorder.syncer.lending():
+            return self._resumer.restore(rewind_to)
 
     def load_state(self, which: str | int) -> int:
         """Load the registered objects from "best", "last", a step or a name. Returns the step.
 
         It changes neither history nor the global generators.
         """
-        return self._resumer.load_state(which)
+        with self._recorder.syncer.lending():
+            return self._resumer.load_state(which)
 
     def rewind(self, step: int, keys: Iterable[str] | None = None) -> None:
         """Supersede all above `step`, for scripts that keep their own checkpoint files.

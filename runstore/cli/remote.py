@@ -1,0 +1,55 @@
+"""`runstore push` and `runstore pull`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from runstore.cli.options import StoreOption
+
+if TYPE_CHECKING:
+    from runstore.remote.transfer import Copied
+
+_WHERE = "A folder, or s3://BUCKET/PREFIX."
+
+RunsOption = Annotated[
+    list[str] | None, typer.Option("--run", metavar="RUN", help="Only this run. Repeatable.")
+]
+NoCheckpointsOption = Annotated[
+    bool, typer.Option("--no-checkpoints", help="Leave the state of checkpoints out.")
+]
+
+
+def push(
+    dest: Annotated[str, typer.Argument(metavar="DEST", help=_WHERE)],
+    runs: RunsOption = None,
+    no_checkpoints: NoCheckpointsOption = False,
+    store: StoreOption = None,
+) -> None:
+    """Copy what is new to another store. Safe to interrupt and repeat."""
+    from runstore.remote import address, transfer
+
+    own = address.locate(store)
+    _print("Pushed", transfer.push(own, dest, runs or None, not no_checkpoints))
+
+
+def pull(
+    src: Annotated[str, typer.Argument(metavar="SRC", help=_WHERE)],
+    runs: RunsOption = None,
+    no_checkpoints: NoCheckpointsOption = False,
+    store: StoreOption = None,
+) -> None:
+    """Copy what is new from another store into this one, which is made if need be."""
+    from runstore.remote import address, transfer
+
+    own = address.locate(store)
+    _print("Pulled", transfer.pull(own, src, runs or None, not no_checkpoints))
+
+
+def _print(verb: str, copied: "Copied") -> None:
+    from rich.filesize import decimal
+
+    if not (count := len(copied.runs)):
+        print("Nothing is new.")
+        return
+    files = f"{copied.files:,} file{'' if copied.files == 1 else 's'}"
+    print(f"{verb} {count:,} run{'' if count == 1 else 's'}: {files}, {decimal(copied.bytes)}.")

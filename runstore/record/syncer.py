@@ -1,0 +1,224 @@
+"""`init(remote=...)`: starting the process that syncs the run, and hearing what it says."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runstore import errors
+from runstore.errors import Error, StorageError, warn
+from runstore.events import Checkpointed
+from runstore.history.reader import RunReader
+from runstore.history.snapshot import Snapshot
+from runstore.record.request import Request
+from runstore.storage import blobs, host, layout
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+PATIENCE = 300.0  # seconds for which `finish` waits for a sync that sends nothing
+WARNING_INTERVAL = 600.0  # seconds
+RESTART_DELAY = 10.0  # seconds
+
+
+class Syncer:
+    """For a run without a remote, it does nothing."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._remote = request, request.remote
+        self._attempt = 0
+        self._process: Popen[bytes] | None = None
+        self._listener: threading.Thread | None = None
+        self._ending, self._lock = threading.Event(), threading.RLock()
+        self._sent: dict[str, int] = {}  # the next seq at the remote, by attempt
+        self._outcome: dict[str, Any] = {}
+        self._heard_at = 0.0
+        self._warned_at: dict[str, float] = {}
+
+    def fetch(self) -> None:
+        """Pull what the remote has of the run. Going on without could be a false fresh start."""
+        request = self._request
+        if self._remote is None or request.has_new_id:
+            return
+        process = self._spawn("fetch", request.resume)
+        try:
+            self._hear(process)
+        finally:
+            process.kill()
+            process.wait()
+        if not (failure := self._failure()):
+            return
+        here = self._outcome.get("error") in ("UnreachableError", "NoFileError") and self._read()
+        if not (here and here.journal.newest(request.rank)):
+            kind = getattr(errors, self._outcome.get("error", ""), None)
+            kind = kind if isinstance(kind, type) and issubclass(kind, Error) else StorageError
+            raise kind(f"cannot open run {request.run_id!r} with remote={self._remote}: {failure}")
+        warn(f"run {request.run_id!r} goes on from {request.root} alone: {failure}")
+
+    def start(self, attempt: int) -> None:
+        if self._remote is not None:
+            self._attempt = attempt
+            self._listener = threading.Thread(
+                target=self._tend, name="runstore-remote", daemon=True
+            )
+            self._listener.start()
+
+    def finish(self) -> None:
+        """Wait for the last push, and say what it has left."""
+        if not (listener := self._listener):
+            return
+        with self._lock:
+            self._ending.set()
+            self._listener, self._heard_at = None, time.monotonic()
+            self._tell_to_end()
+        listener.join(2)
+        if listener.is_alive():
+            self._note(f"sending the rest of run {self._request.run_id} to {self._remote}")
+        while listener.is_alive() and time.monotonic() - self._heard_at < PATIENCE:
+            listener.join(1)
+        failure = self._failure()
+        if listener.is_alive() and self._process:
+            self._process.kill()
+            failure = f"nothing has gone through for {PATIENCE:.0f} s"
+        if failure:
+            request = self._request
+            warn(
+                f"run {request.run_id!r} is saved in {request.root}, but {self._unsent()} been "
+                f"sent: {failure}. Later: runstore push {self._remote} --run {request.run_id} "
+                f"--store {request.root}"
+            )
+
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        """Meanwhile, a blob that is not on this disk is read from the remote."""
+        remote, root = self._remote, self._request.root
+        if remote is None or root in blobs.elsewhere:
+            yield
+            return
+
+        def fetch(area: layout.Area, digest: str) -> bytes | None:
+            from runstore.remote import sides
+
+            return sides.fetch_blob(backend(), area, digest)
+
+        @cache
+        def backend() -> Any:
+            from runstore.remote import sides
+
+            sides.check_marker(found := sides.backend_at(remote))
+            return found
+
+        blobs.elsewhere[root] = fetch
+        try:
+            yield
+        finally:
+            del blobs.elsewhere[root]
+
+    def disown(self) -> None:
+        """In a forked child, which has not the thread."""
+        self._listener = None
+
+    def _tend(self) -> None:
+        """A worker that ends early is replaced, and one always sees the end of the run."""
+        while True:
+            try:
+                with self._lock:
+                    is_last = self._ending.is_set()
+                    process = self._process = self._spawn("follow", str(self._attempt))
+                    if is_last:
+                        self._tell_to_end()
+                self._hear(process)
+                process.wait()
+            except (OSError, RuntimeError) as error:
+                self._outcome = {"message": f"its process did not start: {error}"}
+            if is_last or "done" in self._outcome or (self._ending.is_set() and self._outcome):
+                return
+            self._complain(self._failure() or "its process has ended")
+            self._ending.wait(RESTART_DELAY)
+
+    def _tell_to_end(self) -> None:
+        if self._process and self._process.stdin:
+            with suppress(OSError, ValueError):
+                self._process.stdin.write(b"\n")
+
+    def _hear(self, process: Popen[bytes]) -> None:
+        assert process.stdin
+        assert process.stdout
+        self._outcome = {}
+        with process.stdin, process.stdout:
+            for line in process.stdout:
+                self._heard_at = time.monotonic()
+                with suppress(ValueError):  # not the worker's own
+                    match json.loads(line):
+                        case {"sent": sent}:
+                            self._sent = sent
+                        case {"trouble": trouble}:
+                            self._complain(trouble)
+                        case {"note": note}:
+                            self._note(note)
+                        case {"done": _} | {"error": _} as outcome:
+                            self._outcome = outcome
+
+    def _failure(self) -> str | None:
+        if "done" in self._outcome:
+            return None
+        return str(self._outcome.get("message", "the process that syncs it has died"))
+
+    def _unsent(self) -> str:
+        events, steps = 0, set()
+        with suppress(OSError):
+            run = self._read()
+            for attempt in run.journal.of_rank(self._request.rank) if run else ():
+                assert run
+                first = self._sent.get(str(attempt.log.attempt), 0)
+                events += max(run.cursors[attempt.log].seq - first, 0)
+                late = (event for seq, event in attempt.steering if seq >= first)
+                steps |= {event.step for event in late if isinstance(event, Checkpointed)}
+        if not events:
+            return "not all of it has"
+        last = f", with the checkpoint at step {max(steps)}," if steps else ""
+        return (
+            f"its last event{last} has not"
+            if events == 1
+            else f"its last {events:,} events{last} have not"
+        )
+
+    def _read(self) -> Snapshot | None:
+        return RunReader(self._request.root, self._request.run_id, steering_only=True).read()
+
+    def _complain(self, trouble: str) -> None:
+        kind = trouble.rpartition(": ")[2]  # the file that it names differs from try to try
+        if time.monotonic() - self._warned_at.get(kind, -WARNING_INTERVAL) >= WARNING_INTERVAL:
+            self._warned_at[kind] = time.monotonic()
+            with suppress(Warning):  # raised under -W error, and must not end the listening
+                warn(f"the sync of run {self._request.run_id!r} is held up: {trouble}")
+
+    def _note(self, note: str) -> None:
+        if not (self._request.quiet or self._request.rank):
+            print(f"runstore: {note}", file=sys.stderr)
+
+    def _spawn(self, task: str, detail: str) -> Popen[bytes]:
+        import subprocess
+
+        request = self._request
+        package = str(Path(__file__).parents[2])  # the script may have put us on sys.path itself
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package]))
+        arguments = [task, request.root, self._remote, request.run_id, request.rank, detail]
+        shows_progress = task == "fetch" and not (request.quiet or request.rank)
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "runstore.remote.worker", *map(str, arguments)],
+            env={**os.environ, "PYTHONPATH": path},
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if shows_progress else subprocess.DEVNULL,
+            **host.detached(),
+        )

@@ -1,0 +1,212 @@
+"""The process that syncs an open run, off its GIL. It reports in lines of JSON.
+
+`fetch` comes before the run opens. `follow` pushes until it reads from stdin, or the run's process
+is gone, and then once more.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from runstore import progress
+from runstore.errors import Error, NoFileError, StateError, StorageError
+from runstore.history.checkpoints import Catalog, assembled
+from runstore.history.liveness import Pulse
+from runstore.history.snapshot import Snapshot
+from runstore.remote import address, cargo, logs
+from runstore.remote.copier import Copier
+from runstore.remote.shipping import Route
+from runstore.remote.sides import Bucket, Side, side_at
+from runstore.storage import fs, host, layout, wal
+from runstore.storage.layout import Contents, Log, RunFiles
+
+INTERVAL = 10.0  # seconds between pushes, if no checkpoint comes
+POLL = 0.25  # seconds between looks for a checkpoint
+MAX_SEGMENTS = 200  # that are sent before the run is compacted, so that Parquet replaces them
+MAX_RUNS_TO_FREE = 1000  # beyond which freeing is left to `push`: it has to read every run
+
+
+def say(**news: object) -> None:
+    with suppress(OSError):  # the run's process is gone
+        os.write(1, json.dumps(news).encode() + b"\n")
+
+
+def fetch(local: Side, remote: Side, run_id: str, rank: int, resume: str) -> None:
+    """Pull the run, and wait out the lease of an attempt that may be running elsewhere."""
+    if _make(remote):
+        say(note=f"{remote.name} had no store, so one was made")
+    if not remote.look(run_id).top:
+        return
+    local.create()
+    fs.make_folder(folder := layout.run_folder(local.root, run_id))
+    route = Route(remote, local, (lambda _: set()) if resume == "overwrite" else _to_resume)
+    copier, first = Copier(route, run_id, lambda _: None), None
+    deadline = time.monotonic() + wal.LEASE
+    while True:
+        with host.turn_at(folder), progress.bar(f"Pulling {run_id}", 1, first is None) as advance:
+            shipper = copier.copy(advance, announce=True)
+        if not (shipper and (run := shipper.read()) and (here := shipper.there)):
+            return
+        for fault in shipper.faults:
+            say(trouble=remote.worded(fault))
+        say(sent=_of_rank(run, rank))
+        newest = here.journal.newest(rank)
+        if resume == "attach" or not newest or here.pulses.get(newest.log) is not Pulse.BEATING:
+            return
+        holder = newest.started.process.host if newest.started else "another host"
+        if first is None:
+            first = logs.heartbeat(here, newest.log)
+            waiting = f"waiting up to {wal.LEASE:.0f} s to see whether it has stopped"
+            say(note=f"run {run_id!r} was last written on {holder}; {waiting}")
+        elif logs.heartbeat(here, newest.log) != first:
+            raise StateError(
+                f"run {run_id!r} (rank {rank}) is being written on {holder}: stop it, choose "
+                "another id or rank, or pass resume='attach' to add records beside it"
+            )
+        if time.monotonic() > deadline:  # its clock is ahead of ours
+            return
+        time.sleep(wal.LEASE / 30)
+
+
+class Pusher:
+    def __init__(self, local: Side, remote: Side, run_id: str, log: Log) -> None:
+        self._local, self._remote, self._run_id, self._log = local, remote, run_id, log
+        self._copier = Copier(Route(local, remote, pins_source=True), run_id, self._count)
+        self._shipper = self._copier.shipper(local.look(run_id).current)
+        self._folder = layout.run_folder(local.root, run_id)
+        self._stop, self._is_made = threading.Event(), False
+        self._pushed_at = self._counted_at = self._free_from = -float("inf")
+        self._compacted_at = 0  # segments at the destination
+
+    def follow(self) -> None:
+        for watch in (self._keep_beating, self._await_the_end):
+            threading.Thread(target=watch, daemon=True).start()
+        due, seen, parent, stop = 0.0, None, os.getppid(), self._stop
+        while not stop.wait(POLL) and os.getppid() == parent:  # a forked child keeps the pipe open
+            try:
+                run = self._shipper.read()
+                news = run and (run.commit.number, len(run.assembly.parts))
+                if news != seen or time.monotonic() >= due:
+                    with host.turn_at(self._folder, wait=False) as ours:
+                        if ours:
+                            seen, due = news, float("inf")
+                            self.push(final=False)
+            except OSError as error:
+                if stop.is_set():
+                    raise
+                say(trouble=self._remote.worded(error))
+            due = min(due, time.monotonic() + INTERVAL)
+        stop.set()
+        while True:
+            with host.turn_at(self._folder, wait=False) as ours:
+                if ours:
+                    return self.push(final=True)
+            self._count(0)  # another rank is sending, which is progress too
+            time.sleep(POLL)
+
+    def push(self, final: bool) -> None:
+        if not (
+            self._is_made and isinstance(self._remote, Bucket)
+        ):  # a folder may have been unmounted
+            _make(self._remote)
+            self._is_made = True
+        shipper = self._copier.copy()
+        self._pushed_at = time.monotonic()
+        if shipper is not self._shipper or not (there := shipper.there):
+            raise StorageError(f"run {self._run_id!r} was deleted or overwritten")
+        say(sent=_of_rank(there, self._log.rank))
+        for fault in shipper.faults:
+            say(trouble=fault)
+        attempt = there.journal.attempts.get(self._log)
+        if attempt and attempt.fence is not None and not attempt.ended:
+            fs.publish(RunFiles(self._folder, there.files.generation).fence(self._log), [])
+            self._stop.set()
+        if shipper.has_unfreed and (final or time.monotonic() >= self._free_from):
+            self._free()
+        if not final:
+            self._compact(there)
+
+    def beat(self) -> None:
+        """A long upload must not pass for the death of the run."""
+        folder = layout.run_folder(self._remote.root, self._run_id)
+        names = frozenset(self._remote.backend.list(self._remote.key(folder)))
+        listing = Contents(folder, names).listing(self._local.look(self._run_id).current)
+        if self._shipper.there and (firsts := listing.segments.get(self._log)):
+            last = listing.files.segment(self._log, firsts[-1])
+            self._remote.backend.touch(self._remote.key(last), time.time())
+
+    def _await_the_end(self) -> None:
+        os.read(0, 1)
+        self._stop.set()
+
+    def _keep_beating(self) -> None:
+        while not self._stop.wait(logs.BEAT):
+            if time.monotonic() - self._pushed_at > logs.BEAT:
+                with suppress(OSError):
+                    self.beat()
+
+    def _free(self) -> None:
+        start = time.monotonic()
+        try:
+            if len(self._remote.run_ids()) <= MAX_RUNS_TO_FREE:
+                cargo.free(self._remote, [self._run_id])
+        except OSError as error:
+            say(trouble=self._remote.worded(f"old checkpoints are not freed: {error}"))
+        self._free_from = time.monotonic() + 10 * (time.monotonic() - start)
+
+    def _compact(self, there: Snapshot) -> None:
+        segments = sum(map(len, there.files.list().segments.values()))
+        self._compacted_at = min(self._compacted_at, segments)
+        if segments - self._compacted_at >= MAX_SEGMENTS + len(there.pulses):
+            from runstore.history.compaction import compact
+
+            self._compacted_at = segments
+            compact(self._local.root, self._run_id)
+
+    def _count(self, _: int) -> None:
+        if time.monotonic() - self._counted_at >= 5:
+            self._counted_at = time.monotonic()
+            say()
+
+
+def _make(remote: Side) -> bool:
+    """Returns whether there was no store."""
+    if not (isinstance(remote, Bucket) or remote.root.parent.is_dir()):
+        raise NoFileError(f"cannot reach {remote.name}: there is no folder {remote.root.parent}")
+    is_new = not remote.backend.has(layout.MARKER)
+    remote.create()
+    return is_new
+
+
+def _to_resume(run: Snapshot) -> set[str]:
+    """The last checkpoint and the best. A restore that needs another fetches it."""
+    catalog = Catalog(run)
+    chosen = [*catalog.all[-1:], *catalog.ranked[:1]]
+    return {part.event.state for found in chosen for part in assembled(found).parts.values()}
+
+
+def _of_rank(run: Snapshot, rank: int) -> dict[int, int]:
+    return {log.attempt: seq for log, seq in logs.progress(run).items() if log.rank == rank}
+
+
+def main(task: str, root: str, remote: str, run_id: str, rank: str, detail: str) -> None:
+    with ExitStack() as sides:
+        local = sides.enter_context(side_at(Path(root)))
+        other: Side | None = None
+        try:
+            other = sides.enter_context(side_at(address.locate(remote)))
+            if task == "fetch":
+                fetch(local, other, run_id, int(rank), resume=detail)
+            else:
+                Pusher(local, other, run_id, Log(int(rank), int(detail))).follow()
+            say(done=True)
+        except (Error, OSError) as error:
+            say(error=type(error).__name__, message=other.worded(error) if other else str(error))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
