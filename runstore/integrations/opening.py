@@ -35,16 +35,7 @@ class LazyRun:
         if not is_main:
             self._idle = self._idle or runstore.init(disabled=True)
             return self._idle
-        if self.current is None:
-            store = str(self.arguments.get("store"))
-            if earlier := _holders.pop((store, str(self.arguments.get("id"))), None):
-                earlier.end()
-            self.current = runstore.init(**{"rank": 0, "world_size": 1, **self.arguments})
-            _holders[store, self.current.id] = self
-            # If it is opened again, it is to go on, even if it began by overwriting.
-            self.arguments = {**self.arguments, "id": self.current.id}
-            if self.arguments.get("resume") != "attach":
-                self.arguments["resume"] = "allow"
+        self.current = self.current or self._open()
         return self.current
 
     def log(self, values: Any, step: int | None) -> None:
@@ -80,3 +71,16 @@ class LazyRun:
         if self.arguments.get("resume") == "overwrite":
             raise InvalidError("each new process would overwrite the run: delete it beforehand")
         return {**vars(self), "current": None, "_idle": None}
+
+    def _open(self) -> runstore.Run:
+        arguments = {"rank": 0, "world_size": 1, **self.arguments}
+        if arguments.get("resume") == "attach":
+            return runstore.init(**arguments)
+        store = str(arguments.get("store"))
+        if earlier := _holders.pop((store, str(arguments.get("id"))), None):
+            earlier.end()
+        run = runstore.init(**arguments)
+        _holders[store, run.id] = self
+        # If it is opened again, it is to go on, even if it began by overwriting.
+        self.arguments = {**self.arguments, "id": run.id, "resume": "allow"}
+        return run

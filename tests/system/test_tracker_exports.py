@@ -161,3 +161,10 @@ def test_a_missing_client_is_named(run, to, module):
     script = f"import sys; sys.modules[{module!r}] = None; from runstore.cli import main; main()"
     result = python(script, "export", "toy", "--to", to)
     assert f"needs {module}: install runstore with its extra '{to}'" in result.stderr
+
+
+@pytest.mark.parametrize("to", ["wandb", "comet"])
+def test_a_drop_in_is_not_taken_for_the_client(run, store, to):
+    script = "import runstore.cli, runstore.compat; runstore.compat.install(); runstore.cli.main()"
+    assert "a drop-in stands in" in python(script, "export", "toy", "--to", to).stderr
+    assert len(store.runs()) == 1
