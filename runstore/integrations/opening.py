@@ -4,10 +4,10 @@ import inspect
 from typing import Any
 
 import runstore
-from runstore.errors import InvalidError, UnsupportedError, suggestion, type_name, warn
+from runstore.errors import InvalidError, StateError, UnsupportedError, suggestion, type_name, warn
 
-# By store and id. A notebook's cell that is run again has no way to end the run that it opened.
-_holders: dict[tuple[str, str], "LazyRun"] = {}
+# By run id. A notebook's cell that is run again has no way to end the run that it opened.
+_holders: dict[str, "LazyRun"] = {}
 
 
 class LazyRun:
@@ -76,11 +76,14 @@ class LazyRun:
         arguments = {"rank": 0, "world_size": 1, **self.arguments}
         if arguments.get("resume") == "attach":
             return runstore.init(**arguments)
-        store = str(arguments.get("store"))
-        if earlier := _holders.pop((store, str(arguments.get("id"))), None):
+        try:
+            run = runstore.init(**arguments)
+        except StateError:
+            if not (earlier := _holders.pop(str(arguments.get("id")), None)):
+                raise
             earlier.end()
-        run = runstore.init(**arguments)
-        _holders[store, run.id] = self
+            run = runstore.init(**arguments)
+        _holders[run.id] = self
         # If it is opened again, it is to go on, even if it began by overwriting.
         self.arguments = {**self.arguments, "id": run.id, "resume": "allow"}
         return run
