@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint format schemas bench storm
+.PHONY: demo fuzz test test-all lint format schemas bench storm
 
 demo: .venv/.demo
 	$(BIN)/runstore demo
@@ -33,6 +33,13 @@ bench: .venv/.bench
 
 storm: .venv/.dev
 	$(BIN)/python -m tests.durability.storm
+
+# Each decoder for FUZZ_SECONDS. An input that finds a fault is left in build/.
+FUZZ_SECONDS ?= 60
+fuzz: .venv/.system
+	for target in segment event commit part blob manifest value; do \
+		$(BIN)/python -m tests.fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; \
+	done
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "runstore needs Python 3.11 or later: try PYTHON=python3.11")'

@@ -101,11 +101,11 @@ def storage_errors(doing: str) -> Iterator[None]:
 
 
 @contextmanager
-def decoding(what: object) -> Iterator[None]:
+def decoding(what: object, kind: type[StorageError] = StorageError) -> Iterator[None]:
     """Put it around work on stored data, which may pass its checksum and yet make no sense.
 
-    That is no `DamageError`: a lack of memory ends here too, and must not make a resume pass over
-    a sound checkpoint.
+    `kind` is `DamageError` only where the data alone can be at fault, since a resume passes over
+    a checkpoint that is damaged.
     """
     try:
         yield
@@ -113,7 +113,8 @@ def decoding(what: object) -> Iterator[None]:
         raise
     except Exception as error:
         cause = f"{type_name(error)}: {str(error)[:200]}"
-        raise StorageError(f"cannot make sense of {what} ({cause})") from error
+        kind = StorageError if isinstance(error, MemoryError) else kind
+        raise kind(f"cannot make sense of {what} ({cause})") from error
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from runstore.errors import decoding
+
 MAX_DEPTH = 100  # of the maps and lists in an event
 
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}$", description="BLAKE3 hash of a blob")]
@@ -306,4 +308,5 @@ def body_to_json(body: bytes) -> str:
 
 
 def from_json(payload: str) -> Event | None:
-    return decode(encode(json.loads(payload)))
+    with decoding("a stored event"):
+        return decode(encode(json.loads(payload)))

@@ -12,7 +12,7 @@ from runstore.storage import frames, fs, layout, regular
 
 Table = Literal["metrics", "values", "events"]
 
-_MAX_PLACE = 10**7  # ranks and attempts have seven digits at most
+MAX_PLACE = 10**7  # ranks and attempts have seven digits at most
 
 
 class Entry(Struct, frozen=True, array_like=True, order=True):
@@ -134,7 +134,8 @@ def _holds_together(commit: Commit) -> bool:
     spans = (span for part in commit.parts for span in part.spans)
     placed: list[Entry | Score | Span] = [*commit.steering, *commit.scores.values(), *spans]
     return (
-        all(0 <= number < _MAX_PLACE for log in logs for number in log)
+        bool(logs)
+        and all(0 <= number < MAX_PLACE for log in logs for number in log)
         and all(0 <= n < 2**63 for c in commit.cursors for n in (c.segment, c.offset, c.seq))
         and all((found.rank, found.attempt) in logs for found in placed)
         and len({part.name for part in commit.parts}) == len(commit.parts)

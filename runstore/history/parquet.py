@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from runstore import events
+from runstore.errors import DamageError
 from runstore.history import columns
-from runstore.history.commit import Entry, Table
+from runstore.history.commit import MAX_PLACE, Entry, Table
 from runstore.history.rows import Payload, RecordTable, Rows
 from runstore.history.tail import Batch
 from runstore.storage.root import FORMAT
@@ -132,6 +133,10 @@ def read_rows(path: Path, table: RecordTable, key: str | None = None) -> Rows:
         value = np.array([Payload(*body) for body in bodies], object)
     plain = ("rank", "step", "attempt", "seq", "time", "live")
     rows = Rows(keys, codes, value=value, **{name: columns.as_numpy(found[name]) for name in plain})
+    if len(rows) and not all(
+        0 <= n.min() <= n.max() < MAX_PLACE for n in (rows.rank, rows.attempt)
+    ):
+        raise DamageError(f"{path} has a rank or attempt that no run has")
     return rows if key is None else rows.with_key(key)
 
 

@@ -67,7 +67,7 @@ class RunReader:
         The same object comes back while nothing changes. With `limit`, reading stops at the
         first end of a segment after that many bytes.
         """
-        with storage_errors(f"read {self._folder}"), decoding(self._folder):
+        with storage_errors(f"read {self._folder}"), decoding(self._folder, DamageError):
             for tried in range(_TRIES):
                 # Put back only on success, so that a Ctrl-C cannot leave it half updated.
                 progress, self._progress = self._progress, None

@@ -23,8 +23,9 @@ from runstore.history.snapshot import Snapshot
 from runstore.history.uses import Use, uses_in
 from runstore.storage import frames, fs, layout, regular, workers
 from runstore.storage import root as roots
-from runstore.storage.blobs import Blobs, digest_of
+from runstore.storage.blobs import MAX_BLOB, Blobs, digest_of
 from runstore.values.manifest import Manifest, blobs_of
+from runstore.values.packing import MAX_MANIFEST
 
 _LOOKS = 5
 _NAMED = 3  # of the things that a blob costs
@@ -190,7 +191,7 @@ class Examiner:
                 users.setdefault((use.blobs, digest), []).append(use)
 
         def check(blob: tuple[Blobs, str]) -> None:
-            if error := self._error_of(*blob):
+            if blob not in errors and (error := self._error_of(*blob)):
                 errors[blob] = error
 
         workers.each(check, users, alone=len(users) < 4)
@@ -204,7 +205,8 @@ class Examiner:
                 )
 
     def _error_of(self, blobs: Blobs, digest: str) -> OSError | None:
-        return self._error_in(blobs.path(digest), lambda: blobs.get(digest))
+        limit = MAX_MANIFEST if blobs.area == "state" else MAX_BLOB
+        return self._error_in(blobs.path(digest), lambda: blobs.get(digest, limit=limit))
 
     def _error_in(self, path: Path, check: Callable[[], object]) -> OSError | None:
         if path not in self._sound:

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import numpy as np
 
 from runstore import events
-from runstore.errors import ExistsError, NotFoundError, storage_errors
+from runstore.errors import ExistsError, NotFoundError, decoding, storage_errors
 from runstore.events import Console, Media, Text
 from runstore.history import results
 from runstore.history import rows as rows_
@@ -29,6 +29,11 @@ def export(run: Snapshot, folder: Path) -> None:
     with storage_errors(f"export to {folder}"):
         if folder.exists() and any(folder.iterdir()):
             raise ExistsError(f"cannot export to {folder}: it is not empty")
+    with decoding(f"run {run.run_id!r}"):
+        _export(run, folder)
+
+
+def _export(run: Snapshot, folder: Path) -> None:
     about = overview.table_of("runs", overview.rows_of(run)["runs"]).to_pylist()[0]
     del about["config"]
     with suppress(NotFoundError):

@@ -20,6 +20,7 @@ Row = tuple[Any, ...]
 
 _TEXT, _INT, _LONG, _FLOAT = pa.string(), pa.int32(), pa.int64(), pa.float64()
 _TIME = pa.timestamp("us", "UTC")
+_FIRST_TIME, _LAST_TIME = -62_135_596_800 * 10**6, 253_402_300_799 * 10**6
 _NUMERIC = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?|nan)", re.I | re.ASCII)
 
 
@@ -167,9 +168,18 @@ def tables_of(run: Snapshot) -> dict[str, pa.Table]:
     return {name: table_of(name, rows) for name, rows in rows_of(run).items() if rows}
 
 
+def _if_a_date(time: int | None) -> int | None:
+    """Python has no year past 9999, and one such time would fail a listing of all runs."""
+    return time if time is not None and _FIRST_TIME <= time <= _LAST_TIME else None
+
+
 def table_of(name: str, rows: list[Row]) -> pa.Table:
     schema = VIEWS[name][1]
     if not rows:
         return pa.Table.from_batches([], schema)
-    arrays = map(columns.of_values, zip(*rows, strict=True), schema.types)
+    values = [
+        tuple(map(_if_a_date, column)) if kind == _TIME else column
+        for column, kind in zip(zip(*rows, strict=True), schema.types, strict=True)
+    ]
+    arrays = map(columns.of_values, values, schema.types)
     return pa.Table.from_arrays(list(arrays), schema=schema)

@@ -1,16 +1,18 @@
+import os
 import shutil
 
 import numpy as np
 import pytest
 
 import runstore
-from runstore.history import compaction, rebuilding
+from runstore.history import compaction
 from runstore.history.reader import RunReader
 from runstore.storage import fs
 from tests.history.harm import busy_store, contents, files_of, views
 from tests.support import blob_files, blob_of, curve, flip, weights
 
 ignoring_losses = pytest.mark.filterwarnings("ignore::runstore.RunstoreWarning")
+slow = pytest.mark.slow
 
 
 def part_of(root, table):
@@ -36,7 +38,10 @@ def kept_aside(root):
     return {path.read_bytes() for path in root.rglob("*.damaged")}
 
 
-@pytest.mark.parametrize("pattern", ["*.commit", "*.fate", "*.metrics.*", "*.values.*", "*.wal"])
+@pytest.mark.parametrize(
+    "pattern",
+    ["*.commit", "*.metrics.*", *(pytest.param(p, marks=slow) for p in ("*.fate", "*.wal"))],
+)
 def test_one_flipped_bit_is_mended_without_loss_and_its_file_is_kept(store, root, spawn, pattern):
     busy_store(spawn)
     before = views(root)
@@ -51,7 +56,7 @@ def test_one_flipped_bit_is_mended_without_loss_and_its_file_is_kept(store, root
 
 
 @ignoring_losses
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("harm", ["flip", "wipe", "halve", "remove"])
 def test_after_any_file_is_harmed_and_repaired_the_run_resumes_and_compacts(
     root, spawn, init, tmp_path, harm
@@ -84,7 +89,7 @@ def test_after_any_file_is_harmed_and_repaired_the_run_resumes_and_compacts(
         assert kept_aside(store.path) == damaged, name
 
 
-@pytest.mark.parametrize("harm", [wipe, lambda path: path.unlink()])
+@pytest.mark.parametrize("harm", [pytest.param(wipe, marks=slow), os.unlink])
 def test_a_lost_commit_is_rebuilt_from_parts_among_which_replaced_ones_linger(
     store, root, spawn, harm
 ):
@@ -100,7 +105,7 @@ def test_a_lost_commit_is_rebuilt_from_parts_among_which_replaced_ones_linger(
     assert views(root) == before
 
 
-@pytest.mark.parametrize("written", [1, 2, 3])
+@pytest.mark.parametrize("written", [1, *(pytest.param(n, marks=slow) for n in (2, 3))])
 def test_the_leftovers_of_a_dead_compaction_do_not_mislead_a_rebuild(
     store, root, spawn, monkeypatch, written
 ):
@@ -163,6 +168,7 @@ def test_a_renamed_folder_is_left_as_it_is(init, store, root):
     assert contents(root) == before
 
 
+@slow
 def test_a_repair_that_is_killed_at_any_write_is_finished_by_the_next(
     root, spawn, tmp_path, monkeypatch
 ):
@@ -180,7 +186,7 @@ def test_a_repair_that_is_killed_at_any_write_is_finished_by_the_next(
 
         with monkeypatch.context() as patch:
             patch.setattr(fs, "sync_folder", dying)
-            patch.setattr(rebuilding.compaction, "discard", lambda *_: None)
+            patch.setattr(compaction, "discard", lambda *_: None)
             with pytest.raises(KeyboardInterrupt):
                 store.verify(repair=True)
         assert not any(costs(store.verify(repair=True)))

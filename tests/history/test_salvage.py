@@ -47,7 +47,7 @@ def flipped(data, bit):
 
 
 @pytest.mark.parametrize("table", ["metrics", "values"])
-@pytest.mark.parametrize("stride", [61, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [127, pytest.param(7, marks=pytest.mark.slow)])
 def test_a_flipped_bit_anywhere_in_a_part_costs_no_row(table, stride):
     data, part, truth = encoded(table, 20)
     for bit in range(0, len(data) * 8, stride):

@@ -36,6 +36,7 @@ def test_a_flipped_bit_in_any_file_is_found_in_that_file_alone(store, root, spaw
     assert suffixes == {"", ".json", ".wal", ".commit", ".fate", ".parquet"}
 
 
+@pytest.mark.slow
 def test_any_missing_file_of_the_archive_is_named(store, root, spawn):
     busy_store(spawn)
     for path in files_of(root):
