@@ -160,8 +160,8 @@ def test_an_offline_wandb_run(store, tmp_path, monkeypatch):
         for key, value in row.items()
         if key.startswith("m/")
     ]
-    *curves, best = points(store, "abc")
-    assert (curves, len(curves), best.startswith("('summary/best', 500, 3.0")) == (
+    best, *curves = points(store, "abc")
+    assert (curves, len(curves), best.startswith("('best', 500, 3.0")) == (
         sorted(expected),
         600,
         True,
@@ -188,7 +188,7 @@ def test_mlflow(store, tmp_path, monkeypatch, uri):
     config = {"lr": 1e-05, "layers": 3, "code": "007", "decay": True, "opt/name": "sgd"}
     for name, value in config.items():
         client.log_param(run, name, value)
-    client.log_text(run, "hello", "notes/a.txt")
+    client.log_text(run, "step,x\n1,2", "notes/a.csv")
 
     def log_and_compare(values):
         for key, step, value, time in values:
@@ -208,7 +208,7 @@ def test_mlflow(store, tmp_path, monkeypatch, uri):
     found = store.sql("select project, name, tags, status, attempts from runs").rows()
     assert found == [("digits", "first", ["kind=test"], "interrupted", 1)]
     assert store.run(run).config == config
-    assert store.sql("select path, bytes from files").rows() == [("notes/a.txt", 5)]
+    assert store.sql("select path, bytes from files").rows() == [("notes/a.csv", 10)]
 
 
 def test_lightnings_csv_logger(store):

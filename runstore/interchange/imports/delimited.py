@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from pathlib import Path
 
 from runstore.errors import InvalidError
 from runstore.interchange.imports import configs, numerals, tables
@@ -17,6 +17,7 @@ from runstore.values import text_files
 SUFFIXES = (".csv", ".tsv")
 
 _SEPARATORS = (",", "\t", ";", "|")
+_INDEX = ("", "Unnamed: 0")  # what pandas calls the column that numbers its rows
 _PEEK = 1 << 18  # bytes that the header lies within
 _TOP = 50  # rows that the header lies within
 
@@ -27,43 +28,84 @@ def read(file: tables.File, reading: Reading) -> Iterator[Source]:
     path = file.path
     with path.open("rb") as source:
         refuse_pointer(content := source.read(_PEEK))
-        if not file.named and not _is_log(content, reading):  # a data set may be of any size
+        if not file.named and not _is_log(path, content, reading):  # a data set may be huge
             reading.note(path, "passed over, as it has no step column; name it to import it")
             return
         text = text_files.decode(content + source.read(), reading.encoding, "--encoding")
-    separator, start, names = _layout(text, reading)
+    if not (layout := _layout(text, reading)):
+        raise InvalidError("no row names the columns: put their names in the first line")
+    separator, start, names = layout
     lines = list(islice(_lines(text, separator), start, None))
+    if lines and text.count('"') % 2 and "\n" in lines[-1][1][-1]:
+        first = lines[-2][0] + 1 if lines[1:] else start + 1
+        raise InvalidError(f"a quote in line {first} is never closed")
     if lines and len(lines[-1][1]) < len(names) and not text.endswith(("\n", "\r")):
         reading.note(path, f"it ends in the middle of line {lines.pop()[0]}, which is left out")
-    lines = [(line, cells) for line, cells in lines if cells[: len(names)] != names]
     decimal = reading.decimal or numerals.decimal_mark(lines, separator)
-    columns = _columns(names, lines, reading)
-    rows: list[tables.Row] = []
-    words: dict[str, list[str]] = {}  # by column, the cells that are not numbers
-    for line, cells in lines:
-        row: dict[str, Any] = {}
-        for name, cell in zip(columns, cells, strict=False):
-            if cell and (value := numerals.number(cell, decimal)) is not None:
-                row[name] = value
-            elif cell.lower() not in numerals.MISSING:
-                row[name] = cell
-                words.setdefault(name, []).append(f"{cell!r} in line {line}")
-        rows.append((line, row))
-    filled = Counter(name for _, row in rows for name in row)
-    axis = tables.axis_among(columns, reading)
-    for name, found in words.items():
-        if len(found) < filled[name] and name != axis:
-            others = f"{counted(len(found), 'cell')} of {name!r}, such as {found[0]}"
-            reading.note(path, f"kept as text and not as numbers: {others}")
+    rows = list(_rows(names, lines, decimal, reading))
+    _note_words(path, rows, reading)
     yield tables.source_of(file, rows, configs.beside(path.parent, reading), reading)
 
 
-def _is_log(start: bytes, reading: Reading) -> bool:
-    text = text_files.decode_start(start, reading.encoding)
-    if not text.strip() or "\0" in text:
-        raise InvalidError("it is not text" if text.strip() else "it is empty")
-    names = _layout(text, reading, strict=False)[2]
-    return tables.axis_among(names, reading) is not None
+def _is_log(path: Path, start: bytes, reading: Reading) -> bool:
+    layout = _layout(text_files.decode_start(start, reading.encoding), reading)
+    names = layout[2] if layout else []
+    has_index = bool(names) and names[0] in _INDEX and tables.has_the_name_of_a_log(path)
+    return has_index or tables.axis_among(names, reading) is not None
+
+
+def _rows(
+    names: list[str], lines: list[_Line], decimal: str, reading: Reading
+) -> Iterator[tables.Row]:
+    columns = _columns(names, reading)
+    for line, cells in lines:
+        values = [_value(cell, decimal) for cell in cells]
+        is_text = all(isinstance(value, str | None) for value in values)
+        if cells == names or (is_text and tables.axis_among(cells, reading)):  # after a restart
+            columns = _columns(cells, reading)
+            continue
+        row = {}
+        for index, value in enumerate(values):
+            name = columns[index] if index < len(columns) else ""
+            if name == "" and value is not None:
+                raise InvalidError(
+                    f"line {line} has {cells[index]!r} in column {index + 1}, which has no name. "
+                    "If its numbers have decimal commas, save it with semicolons."
+                )
+            if name and value is not None:
+                row[name] = value
+        yield line, row
+
+
+def _value(cell: str, decimal: str) -> float | str | None:
+    if cell and (number := numerals.number(cell, decimal)) is not None:
+        return number
+    return None if cell.lower() in numerals.MISSING else cell
+
+
+def _columns(names: list[str], reading: Reading) -> list[str | None]:
+    """None stands for one that only numbers the rows, beside their steps."""
+    columns: list[str | None] = list(names)
+    if names[0] in _INDEX:
+        columns[0] = None if tables.axis_among(names, reading) else "step"
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InvalidError(f"several columns are named {repeated[0]!r}: rename all but one")
+    return columns
+
+
+def _note_words(path: Path, rows: list[tables.Row], reading: Reading) -> None:
+    """Tell of the cells that are no numbers, in columns of numbers."""
+    filled = Counter(name for _, row in rows for name in row)
+    words: dict[str, list[tuple[int, str]]] = {}
+    for line, row in rows:
+        for name, value in row.items():
+            if isinstance(value, str):
+                words.setdefault(name, []).append((line, value))
+    for name, found in words.items():
+        if len(found) < filled[name] and name != tables.axis_among(filled, reading):
+            line, cell = found[0]
+            which = f"{counted(len(found), 'cell')} of {name!r}, such as {cell!r} in line {line}"
+            reading.note(path, f"kept as text and not as numbers: {which}")
 
 
 def _lines(text: str, separator: str) -> Iterator[_Line]:
@@ -79,7 +121,7 @@ def _lines(text: str, separator: str) -> Iterator[_Line]:
         raise InvalidError(f"line {reader.line_num} is not CSV: {error}") from None
 
 
-def _layout(text: str, reading: Reading, strict: bool = True) -> tuple[str, int, list[str]]:
+def _layout(text: str, reading: Reading) -> tuple[str, int, list[str]] | None:
     """The separator, the index of the first row of values, and the header's cells."""
     if not text.strip() or "\0" in text:
         raise InvalidError("it is not text" if text.strip() else "it is empty")
@@ -89,43 +131,16 @@ def _layout(text: str, reading: Reading, strict: bool = True) -> tuple[str, int,
             top = [cells for _, cells in islice(_lines(text[:_PEEK], separator), _TOP)]
         except InvalidError:
             continue
+        is_text = [not any(map(numerals.is_number, cells)) for cells in top]
         for index, names in enumerate(top):
-            if not _is_header(names):
+            has_axis, start = tables.axis_among(names, reading) is not None, index + 1
+            # Columns may be named by numbers, such as those of classes.
+            if not (is_text[index] or (has_axis and index == 0 and len(names) > 2)):
                 continue
-            start = index + 1
-            if has_axis := tables.axis_among(names, reading) is not None:
-                # Below the names may be a row of units.
-                start += start < len(top) - 1 and _is_header(top[start])
-            if start == len(top) or not _is_header(top[start]):
-                rank = (has_axis, sum(map(bool, names)), -index)
+            if has_axis and start < len(top) - 1 and is_text[start]:  # a row of units
+                start += 1
+            if start == len(top) or not is_text[start]:
+                # Of those with an axis the first, since a restart may have written another.
+                rank = (has_axis, is_text[index], -index * has_axis, sum(map(bool, names)), -index)
                 found.append((rank, separator, start, names))
-    if not found:
-        if strict:
-            raise InvalidError("no row names the columns: put their names in the first line")
-        return ",", 0, []
-    return max(found, key=lambda candidate: candidate[0])[1:]
-
-
-def _is_header(cells: list[str]) -> bool:
-    """Columns may be named by numbers, such as those of classes, but not most of them."""
-    named = [cell for cell in cells if cell]
-    numeric = sum(map(numerals.is_number, named))
-    return not numeric or (
-        numeric < len(named) and tables.canonical(named[0]) in tables.AXES and len(named) > 2
-    )
-
-
-def _columns(names: list[str], lines: list[_Line], reading: Reading) -> list[str]:
-    columns = list(names)
-    if not columns[0] or columns[0] == "Unnamed: 0":  # the index that pandas writes
-        columns[0] = "index" if tables.axis_among(names, reading) else "step"
-    for line, cells in lines:
-        for index, cell in enumerate(cells):
-            if cell and not (index < len(columns) and columns[index]):
-                raise InvalidError(
-                    f"line {line} has {cell!r} in column {index + 1}, which has no name. If "
-                    "its numbers have decimal commas, save it with semicolons."
-                )
-    if repeated := [name for name, count in Counter(columns).items() if name and count > 1]:
-        raise InvalidError(f"several columns are named {repeated[0]!r}: rename all but one")
-    return columns
+    return max(found, key=lambda candidate: candidate[0])[1:] if found else None

@@ -23,6 +23,7 @@ from runstore.values import text_files
 
 _NO_LOGS_INSIDE = ("node_modules", "site-packages", "__pycache__", "__MACOSX")
 _DATABASES = (".db", ".sqlite", ".sqlite3")
+_SUFFIXES = (".wandb", *delimited.SUFFIXES, *json_logs.SUFFIXES, *_DATABASES)
 _PEEK = 4096  # bytes
 
 
@@ -74,11 +75,8 @@ class _Finder:
 
     def add_file(self, path: Path, top: Path, named: bool) -> None:
         suffix = path.suffix.lower()
-        file = tables.File(
-            path,
-            _name_of(path.parent if tables.is_usual(path) else path.with_suffix(""), top),
-            named,
-        )
+        namesake = path.parent if tables.is_usual(path) else path.with_suffix("")
+        file = tables.File(path, _name_of(namesake, top), named)
         if tensorboard.is_event_file(path.name):
             self._add_board(path.parent, [path.name], top)
         elif suffix == ".wandb":
@@ -113,21 +111,24 @@ class _Finder:
 
     def _add_folder(self, folder: Path, top: Path) -> list[Path]:
         """Returns the folders in it that may hold other runs."""
-        names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-        if mlflow.is_run_folder(names):
+        entries = {entry.name: entry for entry in os.scandir(folder)}
+        names = sorted(name for name in entries if not name.startswith("."))
+        if mlflow.holds_artifacts(folder, names):
+            return []
+        if mlflow.is_run_folder(folder, names):
             self._add(folder, partial(mlflow.read_folder, folder))
             return []
         if layout.MARKER in names:
             names = [name for name in names if name not in layout.TOP_LEVEL]
-        inner = [name for name in names if (folder / name).is_dir()]
-        files = [name for name in names if (folder / name).is_file()]
+        inner = [name for name in names if entries[name].is_dir()]
+        files = [name for name in names if entries[name].is_file()]
         if logs := [name for name in files if name.startswith("run-") and name.endswith(".wandb")]:
             inner = [name for name in inner if name not in ("files", "logs", "tmp")]
             files = logs if "files" in names else files
         if boards := list(filter(tensorboard.is_event_file, files)):
             self._add_board(folder, boards, top)
         for name in files:
-            if name not in boards:
+            if name.lower().endswith(_SUFFIXES):
                 with self._reading.trying(folder / name):
                     self.add_file(folder / name, top, named=False)
         return [folder / name for name in inner if name not in _NO_LOGS_INSIDE]

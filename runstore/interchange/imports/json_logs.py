@@ -9,7 +9,7 @@ from typing import Any
 
 from runstore.errors import InvalidError
 from runstore.interchange.imports import configs, numerals, tables
-from runstore.interchange.imports.report import Reading, is_pointer, refuse_pointer
+from runstore.interchange.imports.report import Reading, refuse_pointer
 from runstore.interchange.imports.source import Source
 from runstore.values import text_files
 
@@ -17,7 +17,6 @@ SUFFIXES = (".json", ".jsonl", ".ndjson")
 TRAINER_STATE = "trainer_state.json"
 
 _PEEK = 1 << 16  # bytes within which a log names its step
-_LOG_NAMES = re.compile(r"metrics|history|scalars|(?<![a-z])logs?(?![a-z])", re.IGNORECASE)
 _REMARKS = ("```", "#", "//")
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 _SETTINGS = ("num_train_epochs", "max_steps", "train_batch_size", "trial_params")
@@ -26,14 +25,15 @@ _SETTINGS = ("num_train_epochs", "max_steps", "train_batch_size", "trial_params"
 def read(file: tables.File, reading: Reading) -> Iterator[Source]:
     """In a folder, most JSON files are no logs, and are passed over without a word."""
     path = file.path
-    is_expected = file.named or bool(_LOG_NAMES.search(path.stem))
+    is_expected = file.named or tables.has_the_name_of_a_log(path)
+    is_document = path.suffix.lower() == ".json"
     with path.open("rb") as source:
         content = source.read(_PEEK)
-        if is_expected or path.suffix.lower() != ".json":
+        if is_expected or not is_document:
             refuse_pointer(content)
         start = text_files.decode_start(content, reading.encoding)
         has_axis = tables.axis_among(re.findall(r'"([^"\n]+)"\s*:', start), reading)
-        if not (is_expected or has_axis) or is_pointer(content):
+        if not (is_expected or has_axis):
             return
         text = text_files.decode(content + source.read(), reading.encoding, "--encoding")
     try:
@@ -41,7 +41,7 @@ def read(file: tables.File, reading: Reading) -> Iterator[Source]:
     except ValueError as error:
         rows, unit = _of_lines(text, error, path, reading), "line"
     else:
-        is_one_row = file.named or tables.is_usual(path) or path.suffix.lower() != ".json"
+        is_one_row = file.named or tables.is_usual(path) or not is_document
         rows, unit = list(enumerate(_of_document(document, is_one_row), start=1)), "entry"
         if _is_columns(document) and is_expected and not has_axis:  # as Keras' History has it
             rows = [(number, row | {"step": number - 1}) for number, row in rows]

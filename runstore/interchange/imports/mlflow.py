@@ -1,10 +1,9 @@
 """MLflow's runs, from the folders of its file store and from its SQLite files."""
 
 import math
-import os
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +25,7 @@ from runstore.interchange.imports.source import (
     own_id,
 )
 from runstore.values import files
-from runstore.values.scalars import as_step, as_text, check_key
+from runstore.values.scalars import as_step, check_key
 
 META = "meta.yaml"
 SQLITE = b"SQLite format 3\0"
@@ -37,6 +36,7 @@ _ENDINGS: dict[str, Ending] = {
     **dict.fromkeys(("FAILED", "4"), "failed"),
     **dict.fromkeys(("KILLED", "5"), "interrupted"),
 }
+_CLUTTER = re.compile(r"\.DS_Store|\._.*")
 _WORDS = {"True": True, "False": False, "None": None}
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[+-]\d+)?", re.ASCII)
 
@@ -55,13 +55,21 @@ class _Run:
         self.metrics.setdefault(key, []).append(point)
 
 
-def is_run_folder(names: Iterable[str]) -> bool:
-    return {META, "metrics", "params"} <= set(names) or {META, "tags", "artifacts"} <= set(names)
+def is_run_folder(folder: Path, names: list[str]) -> bool:
+    if META not in names:
+        return False
+    is_whole = "metrics" in names and "params" in names  # then a damaged meta.yaml is reported
+    return is_whole or bool(re.search(rb"(?m)^run_(uu)?id:", (folder / META).read_bytes()))
+
+
+def holds_artifacts(folder: Path, names: list[str]) -> bool:
+    """Whether it has only the files of a run or model that a database describes."""
+    return names == ["artifacts"] and bool(re.fullmatch(r"(m-)?[0-9a-f]{32}", folder.name))
 
 
 def read_folder(folder: Path, reading: Reading) -> Iterator[Source]:
     fields = _meta(folder)
-    if not fields.get("run_id", fields.get("run_uuid")) or "model_id" in fields:
+    if "model_id" in fields:
         return
     if fields.get("lifecycle_stage") == "deleted":
         reading.note(folder, "MLflow has it as deleted, so it is left out")
@@ -71,7 +79,8 @@ def read_folder(folder: Path, reading: Reading) -> Iterator[Source]:
         {name: _text_of(path) for name, path in _files_under(folder / part).items()}
         for part in ("params", "tags")
     )
-    run = _Run(fields, experiment, params, tags, [folder / "artifacts"])
+    places = _places(folder.parent.parent.parent, folder.parent.name, folder.name, fields)
+    run = _Run(fields, experiment, params, tags, [folder / "artifacts", *places])
     for key, path in _files_under(folder / "metrics").items():
         with reading.trying(path):
             *lines, rest = _text_of(path).split("\n")
@@ -95,26 +104,32 @@ def is_database(path: Path) -> bool:
 
 def read_database(path: Path, reading: Reading) -> Iterator[Source]:
     with closing(_Database(path)) as database:
-        experiments = {e["experiment_id"]: e for e in database.rows("select * from experiments")}
+        names = {e["experiment_id"]: e["name"] for e in database.rows("select * from experiments")}
         every = list(database.rows("select * from runs order by start_time, run_uuid"))
-        kept = [fields for fields in every if fields["lifecycle_stage"] != "deleted"]
+        kept = [fields for fields in every if fields.get("lifecycle_stage") != "deleted"]
         if deleted := len(every) - len(kept):
             reading.note(path, f"left out: {counted(deleted, 'run')} that MLflow has as deleted")
         for fields in kept:
-            run_id, experiment = fields["run_uuid"], fields["experiment_id"]
-            params, tags = (
-                {row["key"]: row["value"] or "" for row in database.of_run(table, run_id)}
-                for table in ("params", "tags")
-            )
-            places = [path.parent / "mlruns" / str(experiment) / run_id / "artifacts"]
-            if (uri := urlparse(fields["artifact_uri"] or "")).scheme in ("", "file"):
-                places.append(path.parent / url2pathname(uri.path))
-            places = [place for place in places if place.parts[-2:] == (run_id, "artifacts")]
-            run = _Run(fields, experiments.get(experiment, {}).get("name"), params, tags, places)
-            for row in database.of_run("metrics", run_id):
-                value = math.nan if row.get("is_nan") else row["value"]
-                run.add(row["key"], row["timestamp"] or 0, value, row.get("step") or 0)
-            yield _source(run, path, reading)
+            with reading.trying(path):
+                run_id = fields["run_uuid"]
+                params, tags = (
+                    {str(row["key"]): str(row["value"] or "") for row in database.of_run(t, run_id)}
+                    for t in ("params", "tags")
+                )
+                places = _places(path.parent, fields["experiment_id"], run_id, fields)
+                run = _Run(fields, names.get(fields["experiment_id"]), params, tags, places)
+                for row in database.of_run("metrics", run_id):
+                    value = math.nan if row.get("is_nan") else row["value"]
+                    run.add(row["key"], row["timestamp"] or 0, value, row.get("step") or 0)
+                yield _source(run, path, reading)
+
+
+def _places(top: Path, experiment: object, run_id: str, fields: dict[str, Any]) -> list[Path]:
+    """Where a run's artifacts may be. `top` holds the database, or the folder mlruns."""
+    found = [top / name / f"{experiment}/{run_id}/artifacts" for name in ("mlruns", "mlartifacts")]
+    if (uri := urlparse(fields.get("artifact_uri") or "")).scheme in ("", "file"):
+        found.append(top / url2pathname(uri.path))
+    return [place for place in found if place.parts[-2:] == (run_id, "artifacts")]
 
 
 class _Database:
@@ -150,18 +165,18 @@ def _source(run: _Run, path: Path, reading: Reading) -> Source:
         ending = Ended(ended or last_time(run.metrics, began), status)
     labels = Described(
         0,
-        name=tags.get("mlflow.runName") or fields.get("run_name") or fields.get("name"),
+        name=str(tags.get("mlflow.runName") or fields.get("run_name") or fields.get("name") or ""),
         group=tags.get("mlflow.parentRunId"),
         notes=tags.get("mlflow.note.content"),
         tags=tuple(f"{k}={v}" for k, v in sorted(tags.items()) if not k.startswith("mlflow.")),
     )
     config = {name: _typed(text) for name, text in sorted(run.params.items())}
-    artifacts = _files_under(next(filter(Path.is_dir, run.artifacts), None))
+    artifacts = next(filter(None, map(_files_under, run.artifacts)), {})
     if urlparse(fields.get("artifact_uri") or "").scheme not in ("", "file") and not artifacts:
         reading.note(path, f"any artifacts of run {given} are elsewhere, and are left out")
     attempt = Attempt("run", began, run.metrics, ending, config, labels, artifacts)
     origin = f"mlflow:{given}"
-    return Source(origin, own_id(given, origin), None, path, [attempt], run.experiment)
+    return Source(origin, own_id(given, origin), None, path, [attempt], str(run.experiment or ""))
 
 
 def _typed(text: str) -> object:
@@ -193,11 +208,10 @@ def _text_of(path: Path) -> str:
     return content.decode(errors="backslashreplace")
 
 
-def _files_under(folder: Path | None) -> dict[str, Path]:
-    found = files.under(folder) if folder and folder.is_dir() else {}
-    clutter = re.compile(r"\.DS_Store|\._.*")
+def _files_under(folder: Path) -> dict[str, Path]:
+    found = files.under(folder) if folder.is_dir() else {}
     return {
-        as_text(name): path
+        name: path
         for name, path in found.items()
-        if not (clutter.fullmatch(path.name) or os.path.islink(path))
+        if not (_CLUTTER.fullmatch(path.name) or path.is_symlink())
     }

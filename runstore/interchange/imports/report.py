@@ -90,9 +90,5 @@ def refuse_pointer(start: bytes) -> None:
         raise InvalidError("it is a Git LFS pointer, not the file: run `git lfs pull`")
 
 
-def is_pointer(start: bytes) -> bool:
-    return start.startswith(_LFS)
-
-
 def _about(path: Path, message: str) -> str:
     return message if message.startswith(str(path)) else f"{path}: {message}"

@@ -111,6 +111,10 @@ def source_of(
     return Source(origin, id_of(label, origin), file.name, path, [attempt], anonymous=True)
 
 
+def has_the_name_of_a_log(path: Path) -> bool:
+    return bool(re.search(r"metrics|history|scalars|(?<![a-z])logs?(?![a-z])", path.stem.lower()))
+
+
 def is_usual(path: Path) -> bool:
     """Whether the file has the name that a framework gives it, so that its folder names the run."""
     return path.stem.lower() in _USUAL_STEMS

@@ -50,8 +50,8 @@ def read(parts: list[Part], name: str, reading: Reading) -> Iterator[Source]:
         with reading.trying(part.path):
             if (file := EventFile(part.path, part.prefix, part.suffix).read(reading)).began:
                 read_files.append((part, file))
-    if not read_files:
-        return
+    if not any(file.items or file.hparams for _, file in read_files):
+        return  # until it holds something, it does not show which run it is a part of
     read_files.sort(key=lambda pair: pair[1].began)
     _limit_rewinds(read_files)
     folders = [part.path.parent for part, _ in read_files]

@@ -68,7 +68,8 @@ class _Log:
         self._labels: dict[str, Any] = {}
         self._files: list[str] = []
         self._exit: Message | None = None
-        self._logged: set[str] = set()
+        self._first_step = 0
+        self._logged, self._assigned = set[str](), set[str]()  # keys of history, and of summary
         self._unfinished = {"stdout": "", "stderr": ""}  # lines
         self._left_out: Counter[str] = Counter()
         readers: dict[int, Callable[[Message], None]] = {
@@ -138,17 +139,20 @@ class _Log:
         row = _unfold(history.messages(1), {})
         self._time = micros(row.get("_timestamp")) or self._time
         self._step = as_step(row.get("_step", history.message(2).integer(1)))
+        self._first_step = self._first_step if self._logged else self._step
         self._logged.update(row)
         self._add(row)
 
     def _read_summary(self, summary: Message, from_script: bool) -> None:
         """Only what the script set. Older logs have that in a last record, with all the rest."""
-        row = _unfold(summary.messages(1), {})
-        own = [
-            key for key in row if key not in _INTERNAL and (from_script or key not in self._logged)
-        ]
-        self._logged.update(own)
-        self._add({f"summary/{key}": row[key] for key in own})
+        # In that record, a resumed run also has the ends of earlier attempts' curves.
+        may_have_curve = not from_script and bool(self._first_step)
+        row, known = {}, self._logged | self._assigned
+        for key, value in _unfold(summary.messages(1), {}).items():
+            if key not in _INTERNAL and (from_script or key not in known):
+                row[f"summary/{key}" if may_have_curve or key in self._logged else key] = value
+                self._assigned.add(key)
+        self._add(row)
 
     def _add(self, row: dict[str, Any]) -> None:
         row = {key: value for key, value in row.items() if key not in _INTERNAL}

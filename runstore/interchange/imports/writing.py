@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from runstore import events
-from runstore.errors import StateError, StorageError, storage_errors
+from runstore.errors import InvalidError, StateError, StorageError, storage_errors
 from runstore.events import (
     Configured,
     Described,
@@ -164,7 +164,10 @@ class _RunWriter:
     def _media(self, value: Value) -> Media | None:
         self._make_folder()
         try:
-            return Media(value.time, value.step, value.key, *value.store(self._hold))
+            media = Media(value.time, value.step, value.key, *value.store(self._hold))
+            if len(events.encode(media)) > frames.MAX_BODY:
+                raise InvalidError(f"it is over the limit of {frames.MAX_BODY} bytes")
+            return media
         except StorageError:
             raise
         except (OSError, SyntaxError, *MALFORMED) as error:  # PIL raises SyntaxError for a bad PNG

@@ -39,7 +39,8 @@ SAVED = {
     "spaces.csv": SEMICOLONS.replace("1234.5", "1\xa0234,5"),
     "quoted.csv": CLEAN.replace("1234.5", '"1,234.5"').replace("1000", '"1,000"'),
     "units.csv": CLEAN.replace("\n", "\n,,nats,%\n", 1),
-    "appended.csv": CLEAN.replace("\n1000", "\nstep,epoch,loss,val/acc\n1000"),
+    "appended.csv": "epoch,loss,step\n0,1234.5,0\n" + CLEAN.replace("0,0,1234.5,\n", ""),
+    "pandas.csv": "," + CLEAN.replace("\n0", "\n0,0").replace("\n1000", "\n1,1000"),
     "tensors.csv": CLEAN.replace("0.25", "\"tensor(0.25, device='cuda:0')\""),
     "absent.csv": CLEAN.replace(".5,", ".5,N/A"),
     "fenced.csv": f"```csv\n{CLEAN}```\n",
@@ -86,6 +87,7 @@ def test_doubt_names_the_cause_and_the_flag_that_settles_it(
         ("a.csv", "step,a\n", "it has no values"),
         ("a.csv", b"\0\1\2\xff" * 9, "it is not text"),
         ("a.csv", "step,a\n1,0,5\n", "line 2 has '5' in column 3"),
+        ("a.csv", 'step,a\n1,2\n2,"3\n3,4\n', "a quote in line 3 is never closed"),
         ("a.csv", "step,a,a\n1,2,3\n", "several columns are named 'a'"),
         ("metrics.json", "{oops", "it is not JSON"),
         ("history.json", '{"a": [1], "b": [1, 2]}', "lists differ in length"),
@@ -135,6 +137,19 @@ def test_cells_that_are_no_numbers_are_kept_and_told_of(store):
     assert store.sql("select text from texts where key = 'loss'").item() == "#DIV/0!"
     causes = ["middle of line 6", "'#DIV/0!' in line 3", "step before: 1 row", "left out: 1 row"]
     assert all(cause in note for cause, note in zip(causes, report.notes, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("content", "key"),
+    [
+        ("unit,step,a\nepoch,0,5\nstep,1,6\n", "a"),
+        ("epoch,7,b\n0,5,\n1,6,\n", "7"),
+        (",a\n0,5\n1,6\n", "a"),
+    ],
+)
+def test_the_header_is_told_from_the_values(store, content, key):
+    write("logs/history.csv", content)
+    assert (store.import_("logs").notes, points(store)) == ([], [(key, 0, 5), (key, 1, 6)])
 
 
 def test_json_lines_with_nan_and_broken_lines(store):

@@ -89,6 +89,8 @@ def test_files_written_side_by_side_are_ranks(store):
 @pytest.mark.parametrize("folder", ["val_acc_top1", "val/acc/top1"])
 def test_the_folders_of_add_scalars_join_their_run(store, folder):
     event_file("a", 0, [])
+    event_file(f"a/{folder}", 1, [])
+    assert not store.import_("a").runs  # nothing is flushed yet
     event_file(f"a/{folder}", 1, steps(0, 2, second=1, tag="val/acc"))
     event_file("a/other", 1, steps(0, 2, second=1, tag="val/acc"))
     store.import_("a")

@@ -39,13 +39,11 @@ def test_an_old_log_with_its_media(store):
     assert store.sql("select path from files").rows() == [("media/v.mp4",)]
 
 
-def test_of_an_old_summary_only_what_history_lacks_is_kept(store):
-    summary = field(3, items(1, {"loss": 1, "best": 3, "_runtime": 9}))
-    store.import_(wandb_log("w", [history(4, loss=1), exited(0), summary]))
-    assert sorted(store.metrics().select("key", "step").rows()) == [
-        ("loss", 4),
-        ("summary/best", 4),
-    ]
+@pytest.mark.parametrize(("step", "key"), [(0, "top"), (4, "summary/top")], ids=["new", "resumed"])
+def test_of_an_old_summary_only_what_history_lacks_is_kept(store, step, key):
+    summary = field(3, items(1, {"loss": 1, "top": 3, "_runtime": 9}))
+    store.import_(wandb_log("w", [history(step, loss=1), exited(0), summary]))
+    assert sorted(store.metrics().select("key", "step").rows()) == [("loss", step), (key, step)]
 
 
 def test_a_log_cannot_name_files_outside_its_folder(store):

@@ -65,6 +65,14 @@ def test_a_growing_source_ends_as_if_imported_at_once(store):
     assert store.import_("w").unchanged == ["abc"]
 
 
+def test_a_run_that_grows_between_pushes_arrives_whole(store):
+    records = [history(0, loss=1), history(1, loss=2), exited(0)]
+    for count in (1, 2, 3):
+        store.import_(wandb_log("w", records[:count]))
+        store.push("copy")
+    assert everything(runstore.open("copy")) == at_once("w")
+
+
 def test_an_import_that_is_cut_short_anywhere_is_completed_by_the_next(monkeypatch):
     restarted_run()
     expected, link = at_once("a"), fs.link
