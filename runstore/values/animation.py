@@ -19,7 +19,7 @@ MAX_PIXELS = 1 << 30  # of all frames, at the size of the largest
 class Animation:
     """Frames for `Run.log`: a list of what `Image` takes, or a TCHW, THWC or THW array.
 
-    `range` and `layout` are as for `Image`. `frames` is a list of PIL images.
+    `range`, `layout` and `mask` are as for `Image`. `frames` is a list of PIL images.
     """
 
     def __init__(
@@ -30,9 +30,10 @@ class Animation:
         *,
         range: pixels.Range = None,
         layout: str | None = None,
+        mask: bool = False,
     ) -> None:
         self.fps, self.caption = as_positive(fps, "fps"), image.caption_of(caption)
-        self.frames = pixels.pictures_of(frames, layout, range, batch=True)
+        self.frames = pixels.pictures_of(frames, layout, range, mask, batch=True)
 
     def __repr__(self) -> str:
         return f"<Animation of {len(self.frames)} frames>"

@@ -106,6 +106,8 @@ def as_numpy(value: Any) -> Any:
         )
     if key := tensors.jax_key_parts(value):
         value = key[1]
+    elif type_name(value).startswith("open3d.") and hasattr(value, "numpy"):
+        value = value.cpu().numpy()
     array = np.asarray(value)
     if array.dtype.hasobject:
         raise UnsupportedError(f"a {type_name(value)} is not an array of numbers")

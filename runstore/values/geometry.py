@@ -11,6 +11,8 @@ from runstore.storage.holds import Hold
 from runstore.values import array, geometry_files, previews
 from runstore.values.image import caption_of
 
+# Not lines or tetrahedra, which have vertices too, and would lose what joins them.
+_SHAPES = {"HalfEdgeTriangleMesh", "PointCloud", "Scene", "TriangleMesh", "Trimesh"}
 _GREY = 200  # for the pieces that have no colours, beside some that have
 
 
@@ -60,10 +62,8 @@ class PointCloud:
 
 def _is_foreign(value: object) -> bool:
     packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-    shapes = ("vertices", "points", "to_legacy", "dump")
-    if isinstance(value, np.ndarray):  # trimesh has arrays of its own
-        return False
-    return bool(packages & {"trimesh", "open3d"}) and any(hasattr(value, a) for a in shapes)
+    names = {kind.__name__ for kind in type(value).__mro__}
+    return bool(packages & {"trimesh", "open3d"} and names & _SHAPES)
 
 
 def _pieces(source: Any, faces: Any, colors: Any) -> list[_Piece]:
@@ -85,6 +85,8 @@ def _is_several(value: Any) -> bool:
 
 
 def _of_foreign(shape: Any) -> list[_Piece]:
+    if not _is_foreign(shape):
+        raise UnsupportedError(f"a {type_name(shape)} is neither a mesh nor a point cloud")
     if hasattr(shape, "dump"):  # a trimesh scene
         return [piece for part in shape.dump() for piece in _of_foreign(part)]
     if hasattr(shape, "to_legacy"):
@@ -100,6 +102,9 @@ def _of_foreign(shape: Any) -> list[_Piece]:
 
 
 def _joined(pieces: list[_Piece], with_faces: bool) -> _Piece:
+    if any(piece.faces is not None for piece in pieces):  # points among meshes are loose vertices
+        none = np.empty((0, 3), np.int64)
+        pieces = [p._replace(faces=none) if p.faces is None else p for p in pieces]
     checked = [_checked(piece, with_faces) for piece in pieces]
     if not checked:
         raise InvalidError("there is no shape in it")
@@ -137,7 +142,11 @@ def _as_bytes(colors: Any, count: int) -> Any:
     colors = array.as_numpy(colors)
     if colors.shape not in ((3,), (4,), (count, 3), (count, 4)):
         raise InvalidError(f"colors of shape {colors.shape} are not RGB for {count} points")
-    levels = np.rint(colors * 255.0) if colors.dtype.kind == "f" else colors
+    # Integers arrive as floats in an N x 6 array, and from Open3D's tensor meshes.
+    are_levels = colors.dtype.kind != "f" or (
+        (colors > 1).any() and (colors == colors.round()).all()
+    )
+    levels = colors if are_levels else np.rint(colors * 255.0)
     if not ((levels >= 0) & (levels <= 255)).all():
         raise InvalidError("colors are floats from 0 to 1, or integers from 0 to 255")
     return np.broadcast_to(levels.astype(np.uint8), (count, colors.shape[-1]))
@@ -146,7 +155,7 @@ def _as_bytes(colors: Any, count: int) -> Any:
 def _wrapped(value: Any) -> Mesh | PointCloud:
     if isinstance(value, Mesh | PointCloud):
         return value
-    has_faces = all(piece.faces is not None for piece in _pieces(value, None, None))
+    has_faces = any(piece.faces is not None for piece in _pieces(value, None, None))
     return Mesh(value) if has_faces else PointCloud(value)
 
 

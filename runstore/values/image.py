@@ -42,6 +42,12 @@ class Image:
         mask: bool = False,
         columns: int | None = None,
     ) -> None:
+        if _are_images(data):
+            own = [image.caption or "" for image in data]
+            data, caption = (
+                [image.picture for image in data],
+                caption or (own if any(own) else None),
+            )
         self.caption = caption_of(caption)
         columns = None if columns is None else as_count(columns, "columns")
         self.picture = pixels.grid(pixels.pictures_of(data, layout, range, mask), columns)
@@ -60,7 +66,12 @@ def caption_of(caption: object) -> str | None:
 
 
 def accepts(value: Any) -> bool:
-    return isinstance(value, Image) or pixels.is_picture(value)
+    return isinstance(value, Image) or pixels.is_picture(value) or _are_images(value)
+
+
+def _are_images(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple) and bool(value)
+    return is_list and all(isinstance(item, Image) for item in value)
 
 
 def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 import sys
 from typing import Any, Literal
 
@@ -27,12 +28,19 @@ def pictures_of(
     data: Any, layout: str | None, span: Range, mask: bool = False, batch: bool = False
 ) -> list[Image.Image]:
     """Copies of the pictures in `data`. `batch` says that an array holds several."""
+    if isinstance(data, str | os.PathLike):
+        raise UnsupportedError("a path is no picture: pass PIL.Image.open(path)")
     if isinstance(data, Image.Image):
-        return [data.copy()]
+        if not mask and span is None:
+            return [data.copy()]
+        data = _array_of(data, mask)
+        layout, batch = "HWC"[: data.ndim], False
     if is_picture(data):
         data.savefig(buffer := io.BytesIO(), format="png")
         return [Image.open(buffer).copy()]
     if isinstance(data, list | tuple) and all(is_picture(x) or hasattr(x, "shape") for x in data):
+        if isinstance(span, str) and span == "auto":
+            span = _span_of_all(data)
         pictures = [picture for item in data for picture in pictures_of(item, layout, span, mask)]
     else:
         array = _as_nhwc(as_numpy(data), layout, mask, batch)
@@ -57,7 +65,8 @@ def grid(pictures: list[Image.Image], columns: int | None) -> Image.Image:
 
 def alike(pictures: list[Image.Image]) -> list[Image.Image]:
     """In one mode, and padded to one size."""
-    if len({(p.mode, bytes(p.getpalette() or ())) for p in pictures}) > 1:
+    differ = len({(p.mode, bytes(p.getpalette() or ())) for p in pictures}) > 1
+    if differ or any("transparency" in p.info for p in pictures):  # which pasting would drop
         mode = "RGBA" if any(p.has_transparency_data for p in pictures) else "RGB"
         pictures = [picture.convert(mode) for picture in pictures]
     size = max(p.width for p in pictures), max(p.height for p in pictures)
@@ -65,6 +74,21 @@ def alike(pictures: list[Image.Image]) -> list[Image.Image]:
     for canvas, picture in zip(padded, pictures, strict=True):
         canvas.paste(picture)
     return padded
+
+
+def _array_of(picture: Image.Image, mask: bool) -> Any:
+    if not mask and picture.mode not in ("1", "L", "I", "I;16", "F", "RGB", "RGBA"):
+        picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+    return np.asarray(picture)
+
+
+def _span_of_all(items: Any) -> Range:
+    """One scale for a whole list, as for a batch, or its pictures could not be compared."""
+    arrays = [as_numpy(item) for item in items if hasattr(item, "shape")]
+    arrays += [_array_of(item, False) for item in items if isinstance(item, Image.Image)]
+    known = [a[np.isfinite(a)] for a in arrays if a.dtype.kind in "fiu"]
+    ends = [float(end) for a in known if a.size for end in (a.min(), a.max())]
+    return (min(ends), max(ends)) if len(set(ends)) > 1 else "auto"
 
 
 def _blank(like: Image.Image, size: tuple[int, int]) -> Image.Image:

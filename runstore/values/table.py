@@ -3,8 +3,11 @@
 import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import date, time
+from datetime import date, time, timedelta
+from pathlib import PurePath
 from typing import Any
+
+import numpy as np
 
 from runstore import events, markup
 from runstore.errors import InvalidError, UnsupportedError, type_name
@@ -44,20 +47,26 @@ class Table:
         return markup.table(self.columns, self.rows, len(self.rows))
 
 
-def _split(data: Any, columns: Sequence[str] | None) -> tuple[list[Any], list[Any]]:
+def _split(data: Any, given: Sequence[str] | None) -> tuple[list[Any], list[Any]]:
+    columns = None if given is None else list(given)
+    if hasattr(data, "to_frame"):  # a series
+        data = data.to_frame()
     if hasattr(data, "itertuples"):  # pandas, which has several ways to say "missing"
-        named = data.reset_index() if any(data.index.names) else data
+        has_labels = any(data.index.names) or (data.index.dtype.kind != "i" and len(data))
+        named = data.reset_index() if has_labels else data
         rows = named.astype(object).where(named.notna(), None).itertuples(index=False, name=None)
-        return list(columns or named.columns), list(rows)
+        return _chosen([_name_of(levels) for levels in named.columns], rows, columns)
     if hasattr(data, "to_pydict"):
         data = data.to_pydict()
     elif hasattr(data, "iter_rows"):
-        return list(columns or data.columns), data.rows()
+        return _chosen(data.columns, data.rows(), columns)
     try:
         if isinstance(data, Mapping):
+            if any(isinstance(column, str) for column in data.values()):
+                raise InvalidError("a dict holds columns, not cells: put a single row in a list")
             if len({len(column) for column in data.values()}) > 1:
                 raise InvalidError("its columns differ in length")
-            return list(columns or data), list(zip(*data.values(), strict=True))
+            return _chosen(list(data), zip(*data.values(), strict=True), columns)
         listed = [row if isinstance(row, Mapping) else _as_row(row) for row in data]
     except TypeError:
         raise UnsupportedError(f"a {type_name(data)} like this has no rows and columns") from None
@@ -69,6 +78,20 @@ def _split(data: Any, columns: Sequence[str] | None) -> tuple[list[Any], list[An
     return list(columns), listed
 
 
+def _chosen(
+    names: list[Any], rows: Iterable[Any], columns: list[str] | None
+) -> tuple[list[Any], list[Any]]:
+    """`columns` picks by name if the data has them all, and else gives new names."""
+    if columns and all(column in names for column in columns):
+        places = [names.index(column) for column in columns]
+        return columns, [[row[place] for place in places] for row in rows]
+    return columns or names, list(rows)
+
+
+def _name_of(levels: Any) -> Any:
+    return "/".join(filter(None, map(str, levels))) if isinstance(levels, tuple) else levels
+
+
 def _as_row(row: Any) -> list[Any]:
     return [row] if isinstance(row, str) else list(row)
 
@@ -76,8 +99,14 @@ def _as_row(row: Any) -> list[Any]:
 def _cell(value: Any, column: object, depth: int = 0) -> Any:
     if isinstance(value, str):
         return as_text(value)
+    if isinstance(value, PurePath):
+        return as_text(str(value))
+    if isinstance(value, np.datetime64 | np.timedelta64):  # finer units would come as integers
+        value = value.astype(f"{value.dtype.kind}8[us]").item()
     if isinstance(value, date | time):
         return value.isoformat()
+    if isinstance(value, timedelta):
+        return value.total_seconds()
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, int) and not isinstance(value, bool):

@@ -1,13 +1,13 @@
 """Statistics of tensors. They are a dict of numbers, so they are logged as metrics."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from runstore.errors import InvalidError, suggestion
-from runstore.values import array, tensors
+from runstore.errors import InvalidError, UnsupportedError, suggestion, type_name
+from runstore.values import array, tensors, tree
 from runstore.values.scalars import checked_texts
 
 NAMES = ("mean", "std", "min", "max", "norm", "non_finite")
@@ -25,15 +25,27 @@ class Stats(dict[str, float]):
         for name in wanted:
             if name not in NAMES:
                 raise InvalidError(f"there is no statistic {name!r}{suggestion(name, NAMES)}")
-        if hasattr(values, "named_parameters"):
-            values = dict(values.named_parameters())
-        elif isinstance(values, list | tuple) and all(isinstance(v, int | float) for v in values):
-            values = np.array(values)
-        leaves = {"": values} if tensors.library_of(values) else array.named_leaves(values, "/")
-        for path, leaf in leaves.items():
-            if tensors.library_of(leaf):
+        if isinstance(values, list | tuple) and all(map(_is_number, values)):
+            values = array.from_list(values)
+        is_tree = isinstance(values, (Mapping, *tree.SEQUENCES))
+        if not (is_tree or _is_tensor(values) or hasattr(values, "named_parameters")):
+            raise UnsupportedError(f"a {type_name(values)} holds no tensors")
+        for path, leaf in (array.named_leaves(values, "/") if is_tree else {"": values}).items():
+            if hasattr(leaf, "named_parameters"):
+                inside = Stats(dict(leaf.named_parameters()), wanted).items()
+                self.update({f"{path}/{key}" if path else key: number for key, number in inside})
+            elif _is_tensor(leaf):
                 found = _of(leaf)
                 self.update({f"{path}/{n}" if path else n: found[n] for n in wanted if n in found})
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "shape", None) == ()
+
+
+def _is_tensor(value: Any) -> bool:
+    """A column of pandas or Polars counts as one."""
+    return bool(tensors.library_of(value)) or type(value).__name__ == "Series"
 
 
 def _of(value: Any) -> dict[str, float]:
@@ -43,7 +55,7 @@ def _of(value: Any) -> dict[str, float]:
         flat = (flat.abs() if flat.is_complex() else flat).to(tensors.widest_float(flat))
         finite, stack = flat[flat.isfinite()], torch.stack
     else:
-        flat = array.as_numpy(value).ravel()
+        flat = (array.as_numpy(value) if tensors.library_of(value) else np.asarray(value)).ravel()
         if flat.dtype.kind not in "bfiuc":
             return {}
         flat = (np.abs(flat) if flat.dtype.kind == "c" else flat).astype(np.float64)

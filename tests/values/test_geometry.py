@@ -48,15 +48,17 @@ def test_trimesh_objects_and_lists_of_them_need_no_wrapper(run, store):
 
 
 def test_objects_with_the_attributes_of_open3d():
-    def foreign(**attributes):
-        return type("Geometry", (), {"__module__": "open3d.cpu.pybind.geometry", **attributes})()
+    def foreign(name, **attributes):
+        return type(name, (), {"__module__": "open3d.cpu.pybind.geometry", **attributes})()
 
-    mesh = foreign(vertices=BOX.vertices, triangles=BOX.faces, vertex_colors=COLORS / 255)
-    cloud = foreign(points=BOX.vertices, colors=[])
+    mesh = foreign(
+        "TriangleMesh", vertices=BOX.vertices, triangles=BOX.faces, vertex_colors=COLORS / 255
+    )
+    cloud = foreign("PointCloud", points=BOX.vertices, colors=[])
     assert Mesh([mesh, mesh]).colors.tolist() == COLORS.tolist() * 2
     assert (
         PointCloud(cloud).colors,
-        len(PointCloud(foreign(to_legacy=lambda _: cloud)).points),
+        len(PointCloud(foreign("PointCloud", to_legacy=lambda _: cloud)).points),
     ) == (None, 8)
 
 
@@ -73,9 +75,30 @@ def test_batches_and_six_columns():
         ((BOX.vertices, BOX.faces + 1), ValueError, "index the 8 vertices"),
         ((BOX.vertices, BOX.faces / 1), ValueError, "M x 3 integers"),
         ((BOX.vertices, BOX.faces, COLORS[:5]), ValueError, "RGB for 8 points"),
-        ((BOX.vertices, BOX.faces, COLORS / 1), ValueError, "floats from 0 to 1"),
+        ((BOX.vertices, BOX.faces, COLORS / 100), ValueError, "floats from 0 to 1"),
     ],
 )
 def test_a_wrong_shape_is_named(arguments, kind, cause):
     with pytest.raises(kind, match=cause):
         Mesh(*arguments)
+
+
+def test_points_among_meshes_cost_no_faces(run, store):
+    both = [trimesh.PointCloud(np.eye(3)), BOX]
+    run.log({"list": both, "scene": trimesh.Scene(both)})
+    for mesh in store.run("r").results().values():
+        assert (len(mesh.vertices), mesh.vertices[mesh.faces].tolist()) == (
+            11,
+            BOX.triangles.tolist(),
+        )
+
+
+def test_lines_are_refused_by_name(run):
+    lines = trimesh.load_path(np.arange(12.0).reshape(2, 2, 3))
+    for value in (lines, trimesh.Scene([BOX, lines])):
+        with pytest.raises(TypeError, match=r"cannot log 'lines'.*Path3D"):
+            run.log({"lines": value})
+
+
+def test_whole_colours_may_come_as_floats():
+    assert PointCloud(np.hstack([BOX.vertices, COLORS])).colors.tolist() == COLORS.tolist()

@@ -141,3 +141,29 @@ def test_every_kind_survives_a_fork_and_gc(init, store):
         values
     )
     assert store.run("r").results().keys() == values.keys()
+
+
+@pytest.mark.parametrize("kind", [dict, pd.DataFrame, pl.DataFrame, pa.table])
+def test_a_tables_columns_pick_by_name_or_else_rename(kind):
+    data = kind({"a": [1], "b": [2]})
+    assert Table(data, ["b", "a"]).rows == [[2, 1]]
+    assert vars(Table(data, np.array(["x", "y"]))) == {"columns": ["x", "y"], "rows": [[1, 2]]}
+
+
+def test_a_table_keeps_the_labels_and_times_of_pandas_and_numpy():
+    frame = pd.DataFrame({"a": [1, 1], "b": [2, 4]})
+    assert Table(frame["b"].describe()).rows[:2] == [["count", 2], ["mean", 3]]
+    assert Table(frame.groupby("a").agg(["min", "max"])).columns == ["a", "b/min", "b/max"]
+    times = {"at": np.array(["2020-01-02"], "M8[ns]"), "took": pd.to_timedelta([90], "s")}
+    assert Table(times).rows == [["2020-01-02T00:00:00", 90]]
+    with pytest.raises(ValueError, match="single row in a list"):
+        Table({"a": "xy", "b": "zw"})
+
+
+def test_stats_see_modules_in_dicts_lists_of_scalars_and_series():
+    layer = torch.nn.Linear(2, 1, bias=False)
+    assert Stats({"net": layer}, "max") == {"net/weight/max": layer.weight.max().item()}
+    for values in ([torch.tensor(1.0), np.float32(3)], pd.Series([1, 3]), pl.Series([1, 3])):
+        assert Stats(values, "mean") == {"mean": 2}
+    with pytest.raises(TypeError, match="holds no tensors"):
+        Stats("text")

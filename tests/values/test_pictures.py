@@ -109,3 +109,33 @@ def test_an_animation_keeps_every_frame_exactly(run, settle):
                 frames[2].tobytes(),
                 250,
             )
+
+
+def test_an_automatic_range_is_one_for_a_whole_list():
+    frames = Animation([np.eye(2) * 2, np.eye(2) * 10], range="auto").frames
+    assert [frame.getextrema() for frame in frames] == [(0, 51), (0, 255)]
+
+
+def test_range_and_mask_hold_for_pil_images_and_animations_too():
+    depth, labels = np.eye(2, dtype=np.float32) * 5, np.eye(2, dtype=np.uint8)
+    assert pixels(PIL.Image.fromarray(depth), range=(0, 25)).tolist() == [[51, 0], [0, 51]]
+    masks = [Image(PIL.Image.fromarray(labels), mask=True).picture]
+    masks += Animation(labels[None], mask=True).frames
+    assert [np.asarray(mask.convert("RGB"))[0, 0].tolist() for mask in masks] == [[128, 0, 0]] * 2
+
+
+def test_a_grid_keeps_a_palettes_transparency():
+    picture = PIL.Image.new("P", (1, 1))
+    picture.putpalette([255, 0, 0])
+    picture.info["transparency"] = 0
+    assert pixels([picture, picture])[0, 0].tolist() == [255, 0, 0, 0]
+
+
+def test_a_list_of_images_is_a_grid_with_their_captions(run):
+    run.log({"pair": [Image(HWC, "a"), Image(HWC, "b")]})
+    assert (run.last("pair").size, run.last("pair").info["caption"]) == ((14, 5), "a\nb")
+
+
+def test_a_path_is_refused_with_the_way_to_open_it():
+    with pytest.raises(TypeError, match=r"PIL\.Image\.open"):
+        Image("a.png")
