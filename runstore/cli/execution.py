@@ -17,7 +17,7 @@ SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 def exec(
     arguments: Annotated[
         list[str],
-        typer.Argument(metavar="SCRIPT [ARGS]...", help="As after python: -m MODULE serves too."),
+        typer.Argument(metavar="SCRIPT ARGS", help="As after python: -m MODULE serves too."),
     ],
     store: StoreOption = None,
 ) -> None:

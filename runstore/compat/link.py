@@ -137,7 +137,7 @@ class Link:
     def log(self, values: Mapping[Any, Any], step: int) -> list[str]:
         """Returns the keys. No value raises: what has no kind of its own is kept as text."""
         numbers, others = {}, []
-        for key, value in leaves(values):
+        for key, value in _leaves(values):
             if type(value) in (float, int, bool) and key not in numbers:
                 numbers[key] = value
             else:
@@ -261,18 +261,18 @@ def as_json(value: Any) -> str:
     return json.dumps(plain_config({"value": value})["value"], ensure_ascii=False)
 
 
-def leaves(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[Any]:
+def _leaves(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[Any]:
     for name, value in values.items():
         key = f"{prefix}{name}"
         if type(value) is float:
             yield key, value
         elif isinstance(value, Media):
-            yield from leaves(value.entries(key))
+            yield from _leaves(value.entries(key))
         elif isinstance(value, Mapping) and depth < _MAX_DEPTH:
-            yield from leaves(value, f"{key}/", depth + 1)
+            yield from _leaves(value, f"{key}/", depth + 1)
         elif isinstance(value, list | tuple) and any(isinstance(item, Media) for item in value):
             several = getattr(value[0], "entries_of_list", None)
             entries = several(key, value) if several else None
-            yield from leaves(entries or {key: dict(enumerate(value))})
+            yield from _leaves(entries or {key: dict(enumerate(value))})
         elif not (value is None or isinstance(value, Nothing)):
             yield key, value

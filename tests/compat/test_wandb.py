@@ -143,7 +143,7 @@ def test_the_summary_never_bends_a_curve_after_a_resume_either(store):
                 run.log({"loss": 5, "val": {"acc": 1}})
             run.summary.update({"loss": attempt, "best": attempt})
     assert curve("loss") == [(0, 5)]
-    assert store.run("r").results() == {"loss": 5, "val/acc": 1, "summary/loss": 2, "best": 2}
+    assert curve("summary/loss") == curve("summary/best") == [(0, 2)]
     assert dict(run.summary) == {"loss": 2, "val/acc": 1, "best": 2}
     assert (run.summary["val"], store.run("r").status) == ({"acc": 1}, "finished")
 

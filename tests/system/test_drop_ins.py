@@ -93,7 +93,7 @@ def test_wandb(store):
             if isinstance(value, int | float)
             and not key.startswith(("_", *(f"{name}/" for name in typed)))
         ]
-    assert [point for point in points(store) if point[0] != "best"] == sorted(numbers)
+    assert [point for point in points(store) if point[0] != "summary/best"] == sorted(numbers)
     assert set(store.sql("select key, step from media").rows()) == kinds
 
     run, last, files = store.run("r"), rows[-1], log.with_name("files")
@@ -106,7 +106,7 @@ def test_wandb(store):
     assert (run.load("table").columns, run.load("table").rows) == (table["columns"], table["data"])
     assert run.load("cloud").points.tolist() == json.loads((files / last["cloud/path"]).read_text())
     assert ("out/a.txt" in run.files(), (files / "out/a.txt").exists()) == (True, True)
-    assert (run.load("best"), run.load("note"), run.status) == (0.75, "hello", "finished")
+    assert (run.load("summary/best"), run.load("note"), run.status) == (0.75, "hello", "finished")
 
 
 @pytest.mark.parametrize("module", ["torch.utils.tensorboard", "tensorboardX"])
@@ -159,6 +159,19 @@ def test_comet(store):
     assert np.array_equal(run.load("picture", step), PIL.Image.open(io.BytesIO(picture)))
     step, text = uploads["text-sample"]
     assert (run.load("text", step), run.files()) == (text.decode(), ["a.txt"])
+
+
+def test_the_ranks_of_torchrun_get_the_drop_ins_and_share_a_folders_run(store):
+    Path("rank.py").write_text(
+        "import os\n"
+        "from torch.utils.tensorboard import SummaryWriter\n"
+        "SummaryWriter('logs').add_scalar('loss', int(os.environ['RANK']), 0)\n"
+    )
+    words = ["-m", "runstore", "exec", "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    words += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launch(".", [*words, "rank.py"])
+    assert store.runs().select("name", "status").rows() == [("logs", "finished")]
+    assert store.sql("select rank, value from metrics order by rank").rows() == [(0, 0), (1, 1)]
 
 
 def test_frameworks_log_through_the_drop_ins_as_they_are(store):

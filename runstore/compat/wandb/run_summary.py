@@ -1,19 +1,16 @@
 """wandb.summary, and what define_metric says about it."""
 
-import json
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from runstore.compat.link import Link, leaves
+from runstore.compat.link import Link
 from runstore.compat.unsupported import warn_once
 from runstore.errors import NoAttributeError
 
-PREFIX = "summary/"  # of assigned values that would otherwise bend the curve of their key
-_ASSIGNED = "wandb-summary-keys.json"  # in the run's folder: the keys that have no curve
+PREFIX = "summary/"  # of assigned values, which would otherwise bend the curve of their key
 
 _AGGREGATES: dict[str, Callable[[list[float]], float]] = {
     "min": min,
@@ -48,31 +45,19 @@ class Metrics(dict[str, Metric]):
 
 
 class Summary(MutableMapping[str, Any]):
-    """Each key's latest value. An assigned one is logged, as `summary/KEY` beside a curve."""
+    """Each key's latest value. One that is assigned is logged as `summary/KEY`."""
 
     _link: Link
     _metrics: Metrics
     _sources: dict[str, str]  # the logged key that each is read from
     _has_past: bool
-    _assigned: set[str]
 
     def __init__(self, link: Link, metrics: Metrics, has_past: bool) -> None:
         vars(self).update(_link=link, _metrics=metrics, _sources={}, _has_past=has_past)
-        vars(self)["_assigned"] = set()
-        if has_past:
-            with suppress(OSError, ValueError):
-                self._assigned.update(json.loads(link.run.path(_ASSIGNED).read_bytes()))
 
     def update(self, d: Any = (), **more: Any) -> None:  # type: ignore[override]
-        run, before = self._link.run, set(self._assigned)
-        for key, value in leaves(dict(d, **more)):
-            has_curve = key not in self._assigned and run.last(key) is not None
-            self._sources[key] = source = PREFIX + key if has_curve else key
-            self._link.log({source: value}, run.step)
-            if not has_curve:
-                self._assigned.add(key)
-        if self._assigned != before:
-            self._keep_assigned()
+        for key in self._link.log({"summary": dict(d, **more)}, self._link.run.step):
+            self._sources[key.removeprefix(PREFIX)] = key
 
     def __getitem__(self, key: str) -> Any:
         sources = self._known()
@@ -116,17 +101,10 @@ class Summary(MutableMapping[str, Any]):
     def _note(self, logged: Iterable[str]) -> None:
         for key in logged:
             self._sources[key] = key
-            if key in self._assigned:
-                self._assigned.remove(key)
-                self._keep_assigned()
-
-    def _keep_assigned(self) -> None:
-        self._link.run.path(_ASSIGNED).write_text(json.dumps(sorted(self._assigned)))
 
     def _known(self) -> dict[str, str]:
         if self._has_past:
             past = [key for (key,) in self._link.sql(_PAST, self._link.id)]
-            curves = {PREFIX + key: key for key in past}
-            sources = {curves.get(key, key): key for key in past} | self._sources
+            sources = {key.removeprefix(PREFIX): key for key in past} | self._sources
             vars(self).update(_sources=sources, _has_past=False)
         return self._sources
