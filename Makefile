@@ -30,6 +30,7 @@ schemas: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python benchmarks/write.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/imports.py
 
 storm: .venv/.dev
 	$(BIN)/python -m tests.durability.storm

@@ -4,14 +4,17 @@ import struct
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from runstore.events import Metrics, Rewound, Text
-from runstore.interchange.imports import media, tfrecords, wire
+from runstore.interchange.imports import media, points, tfrecords, wire
+from runstore.interchange.imports.points import Points
 from runstore.interchange.imports.report import MALFORMED, Reading
 from runstore.interchange.imports.source import (
     LATEST,
@@ -22,14 +25,14 @@ from runstore.interchange.imports.source import (
     micros,
     numbers,
 )
-from runstore.interchange.imports.wire import Message, varint
+from runstore.interchange.imports.wire import Message
 from runstore.storage.holds import Hold
 from runstore.values.scalars import MAX_STEP, check_key
 
 _TIME, _STEP, _GRAPH, _SUMMARY, _SESSION_LOG = 1, 2, 4, 5, 7  # of an Event
 _TAG, _SCALAR, _IMAGE, _HISTOGRAM, _AUDIO, _TENSOR, _METADATA = 1, 2, 4, 5, 6, 8, 9  # of a Value
 _DTYPE, _SHAPE, _CONTENT, _FLOATS, _STRINGS = 1, 2, 4, 5, 8  # of a TensorProto
-_TIME_TAG, _STEP_TAG = 0x09, b"\x10"  # the bytes that those fields start with
+_TIME_TAG, _STEP_TAG, _SCALAR_TAG = 0x09, 0x10, 0x15  # the bytes that those fields start with
 _START = 1  # the status of a SessionLog
 _FLOAT32, _BFLOAT16, _FLOAT16 = 1, 14, 19
 
@@ -51,7 +54,7 @@ _TENSORS = {
 }
 _UNBOUNDED = 1e300  # TensorFlow's outermost buckets reach to the largest float
 
-_unpack_time, _pack_double = struct.Struct("<Bd").unpack_from, struct.Struct("<d").pack
+_unpack_double, _pack_double = struct.Struct("<d").unpack, struct.Struct("<d").pack
 _unpack_float = struct.Struct("<f").unpack_from
 
 
@@ -66,67 +69,109 @@ class EventFile:
         self.hparams: dict[str, Any] | None = None
         self._left_out: Counter[str] = Counter()
         self._plugins: dict[str, str] = {}  # only a tag's first value need name its plugin
-        # Most events are one float32 in a summary that repeats but for those four bytes.
-        self._scalars: dict[bytes, tuple[str]] = {}
-        self._after = 0  # bytes that follow the float32
+        self._keys: dict[str, int] = {}  # of the `Points`, with their indexes
+        # Most events are one float32 in a summary that repeats but for those four bytes. By the
+        # size of such summaries: where the four are, and each one's key with zeros in their place.
+        self._forms: dict[int, tuple[int, dict[bytes, int]]] = {}
+        self._plain: dict[bytes, str] = {}  # the keys of values that end in their float32
 
     def read(self, reading: Reading, most: int | None = None) -> "EventFile":
         """`most` limits it to about that many bytes."""
-        scalars, append = self._scalars, self.items.append
-        step, spelt, at = 0, _STEP_TAG + b"\0", 11  # the last step, its bytes, and their end
-        for start, body in tfrecords.records(self.path, reading):
-            if most is not None and start > most and self.began:
+        for block in tfrecords.blocks(self.path, reading):
+            self._read_block(block, reading)
+            if most is not None and block.offset + len(block.data) > most and self.began:
                 break
-            try:
-                if body[9:at] != spelt or at == 9:
-                    step, at = varint(body, 10) if body[9:10] == _STEP_TAG else (0, 9)
-                    spelt = body[9:at]
-                end = len(body) - self._after
-                keys = scalars.get(body[at : end - 4] + body[end:])
-                tag, seconds = _unpack_time(body) if keys else (0, 0.0)
-                if keys and tag == _TIME_TAG and 0 < seconds < LATEST and step <= MAX_STEP:
-                    value = _pack_double(_unpack_float(body, end - 4)[0])
-                    append(Metrics(round(seconds * 1e6), step, keys, value))
-                else:
-                    self._read_event(start, body, at)
-            except MALFORMED as error:
-                reading.fail(self.path, f"the event at byte {start} is left out: {error}")
         if self._left_out:
             kinds = ", ".join(f"{kind} ({count})" for kind, count in self._left_out.items())
             reading.note(self.path, f"runstore has no place for: {kinds}")
         return self
 
-    def _read_event(self, start: int, body: bytes, after_step: int) -> None:
+    def _read_block(self, block: tfrecords.Block, reading: Reading) -> None:
+        rows, summaries = self._known_in(block)
+        others: dict[int, list[Item]] = {}
+        for index in np.flatnonzero(rows["key"] < 0).tolist():
+            start, end = int(block.starts[index]), int(block.ends[index])
+            try:
+                items = self._read_event(block.offset + start, block.data[start:end])
+            except MALFORMED as error:
+                at, items = block.offset + start, []
+                reading.fail(self.path, f"the event at byte {at} is left out: {error}")
+            match items:
+                case [Metrics(time, step, [name], value)] if time and step in points.STEPS:
+                    key = self._keys.setdefault(name, len(self._keys))
+                    rows[index] = time, step, key, _unpack_double(value)[0]
+                    if summaries[index] >= 0:
+                        self._learn(block.data[summaries[index] : end], key)
+                case _:
+                    others[index] = items
+        keys, done = list(self._keys), 0
+        for index, items in [*others.items(), (len(rows), [])]:
+            if index > done:
+                self.items.append(Points(keys, rows[done:index]))
+            self.items += items
+            done = index + 1
+
+    def _known_in(self, block: tfrecords.Block) -> tuple[NDArray[np.void], NDArray[np.int64]]:
+        """A row for each event, and where its summary starts. Each has -1 for what is unknown."""
+        raw, starts = np.frombuffer(block.data + bytes(16), np.uint8), block.starts
+        rows = np.zeros(len(starts), points.ROW)
+        rows["key"] = -1
+        seconds = points.gather(raw, starts + 1, "<f8")
+        more = raw[starts + 9] == _STEP_TAG
+        steps, at = np.zeros(len(starts), np.int64), starts + 9 + more
+        for shift in range(0, 28, 7):  # a varint
+            byte = raw[at]
+            steps |= (more * (byte & 0x7F)).astype(np.int64) << shift
+            at, more = at + more, more & (byte >= 0x80)
+        usual = (raw[starts] == _TIME_TAG) & (seconds >= 1) & (seconds < LATEST) & ~more
+        rows["time"], rows["step"] = np.rint(np.where(usual, seconds, 0) * 1e6), steps
+        sizes = np.where(usual, block.ends - at, 0)
+        for size in self._forms.keys() & np.unique(sizes).tolist():
+            own, (place, keys) = np.flatnonzero(sizes == size), self._forms[size]
+            with np.errstate(invalid="ignore"):  # a signalling NaN
+                rows["value"][own] = points.gather(raw, at[own] + place, "<f4")
+            summaries = sliding_window_view(raw, size)[at[own]]
+            summaries[:, place : place + 4] = 0
+            found = map(keys.get, points.as_bytes(summaries), repeat(-1))
+            rows["key"][own] = np.fromiter(found, np.int32, len(own))
+        return rows, np.where(usual, at, -1)
+
+    def _learn(self, summary: bytes, key: int) -> None:
+        event = Message(summary)
+        values = event.message(_SUMMARY).messages(1)
+        if list(event.fields) != [_SUMMARY] or len(values) != 1:
+            return
+        raw, tensor = values[0].raw(_SCALAR), values[0].message(_TENSOR)
+        if tensor.integer(_DTYPE) == _FLOAT32:
+            raw = tensor.raw(_CONTENT) or tensor.packed(_FLOATS)
+        if len(raw) == 4 and (at := summary.find(raw)) == summary.rfind(raw) >= 0:
+            place, keys = self._forms.setdefault(len(summary), (at, {}))
+            if place == at:
+                keys[summary[:at] + bytes(4) + summary[at + 4 :]] = key
+
+    def _read_event(self, start: int, body: bytes) -> list[Item]:
         event = Message(body)
         time, step = micros(event.double(_TIME)), max(event.integer(_STEP), -MAX_STEP)
         self.began = self.began or time
-        if event.message(_SESSION_LOG).integer(1) == _START:  # as purge_step writes it
-            self.items.append(Rewound(time, step - 1))
+        if _SESSION_LOG in event and event.message(_SESSION_LOG).integer(1) == _START:
+            return [Rewound(time, step - 1)]  # as purge_step writes it
         if _GRAPH in event:
             self._left_out["graphs"] += 1
-        values = event.message(_SUMMARY).messages(1)
-        for index, value in enumerate(values):
+        items: list[Item] = []
+        for index, raw in enumerate(event.message(_SUMMARY).fields.get(1, ())):
+            if key := self._plain.get(raw[:-4]):  # TF1 puts many in one event
+                items.append(Metrics(time, step, (key,), _pack_double(*_unpack_float(raw[-4:]))))
+                continue
+            value = Message(raw)
             tag = value.text(_TAG)
             if _METADATA in value:
                 self._plugins.setdefault(tag, value.message(_METADATA).message(1).text(1))
             self.tags.add(tag)
             store = partial(_store, self.path, start, len(body), index)
-            items = self._items(value, tag, time, step, store)
-            self.items += items
-            if items and isinstance(items[0], Metrics) and len(values) == 1:
-                if body[0] == _TIME_TAG:
-                    self._remember(body[after_step:], value, items[0].keys[0])
-
-    def _remember(self, summary: bytes, value: Message, key: str) -> None:
-        raw, tensor = value.raw(_SCALAR), value.message(_TENSOR)
-        if tensor.integer(_DTYPE) == _FLOAT32:
-            raw = tensor.raw(_CONTENT) or tensor.packed(_FLOATS)
-        at = summary.find(raw)
-        if len(raw) == 4 and at == summary.rfind(raw) and _STEP not in Message(summary):
-            if (after := len(summary) - at - 4) != self._after:
-                self._scalars.clear()
-                self._after = after
-            self._scalars[summary[:at] + summary[at + 4 :]] = (key,)
+            items += self._items(value, tag, time, step, store)
+            if list(value.fields) == [_TAG, _SCALAR] and raw[-5] == _SCALAR_TAG:
+                self._plain[raw[:-4]] = self._prefix + tag + self._suffix
+        return items
 
     def _items(
         self, value: Message, tag: str, time: int, step: int, store: Callable[..., Stored]

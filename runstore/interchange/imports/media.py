@@ -62,8 +62,9 @@ def store_sound(file: bytes, caption: str | None, hold: Hold) -> Stored:
 def histogram(
     time: int, step: int, key: str, edges: Sequence[float], counts: Sequence[float]
 ) -> Media:
-    if len(edges) != len(counts) + 1 or not all(map(math.isfinite, [*edges, *counts])):
-        raise InvalidError(f"the histogram {key!r} has edges that do not fit its counts")
+    are_counts = all(0 <= count < 2**63 for count in counts)
+    if not (are_counts and len(edges) == len(counts) + 1 and all(map(math.isfinite, edges))):
+        raise InvalidError(f"the histogram {key!r} has impossible edges or counts")
     if edges[0] == edges[-1]:  # all values are alike, and a bin must have width
         pad = max(0.5, abs(edges[0]) * 1e-9)
         edges, counts = [edges[0] - pad, edges[0] + pad], [sum(counts)]

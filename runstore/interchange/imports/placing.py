@@ -12,12 +12,11 @@ from runstore.errors import InvalidError, StateError
 from runstore.events import Imported
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
-from runstore.interchange.imports.source import Item, Source
+from runstore.interchange.imports.points import Points
+from runstore.interchange.imports.source import Item, Source, size_of, split
 from runstore.storage import layout
 from runstore.storage.layout import Log
 from runstore.values.scalars import as_text
-
-CHUNK = 1000  # items that are handled at a time
 
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda _: None).encode  # the hook gets `Value.store`
 
@@ -29,10 +28,9 @@ class Progress:
         self.count = 0
         self._hash = blake3()
 
-    def add(self, items: list[Item]) -> None:
-        for start in range(0, len(items), CHUNK):
-            self._hash.update(b"".join(map(_encode, items[start : start + CHUNK])))
-        self.count += len(items)
+    def add(self, item: Item) -> None:
+        self._hash.update(item.rows.tobytes() if isinstance(item, Points) else _encode(item))
+        self.count += size_of(item)
 
     @property
     def mark(self) -> tuple[int, str]:
@@ -84,8 +82,9 @@ def _progress(run: Snapshot, source: Source) -> dict[str, Progress] | None:
             if name not in taken:
                 continue
             found[name] = progress = Progress()
-            progress.add(items[: taken[name][0]])
-            is_older_copy = len(items) < taken[name][0] and not source.anonymous
+            for item in split(items, taken[name][0])[0]:
+                progress.add(item)
+            is_older_copy = progress.count < taken[name][0] and not source.anonymous
             if progress.mark != taken[name] and not is_older_copy:
                 if source.anonymous:
                     return None

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from runstore.events import Described, Ended, Event, Metrics
+from runstore.interchange.imports.points import Points
 from runstore.storage import layout
 from runstore.storage.blobs import digest_of
 from runstore.storage.holds import Hold
@@ -29,7 +30,7 @@ class Value(msgspec.Struct):
     store: Callable[[Hold], Stored]
 
 
-Item = Event | Value
+Item = Event | Value | Points
 
 
 @dataclass
@@ -93,3 +94,20 @@ def modified(path: Path) -> int:
 
 def last_time(streams: dict[str, list[Item]], began: int) -> int:
     return max([began, *(items[-1].time for items in streams.values() if items)])
+
+
+def size_of(item: Item) -> int:
+    """How many of a stream's records it stands for."""
+    return len(item.rows) if isinstance(item, Points) else 1
+
+
+def split(items: list[Item], count: int) -> tuple[list[Item], list[Item]]:
+    """The first `count` records of a stream, and the rest."""
+    for index, item in enumerate(items):
+        if count < size_of(item):
+            if not (count and isinstance(item, Points)):
+                return items[:index], items[index:]
+            head, rest = Points(item.keys, item.rows[:count]), Points(item.keys, item.rows[count:])
+            return [*items[:index], head], [rest, *items[index + 1 :]]
+        count -= size_of(item)
+    return items, []

@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from runstore.events import Ended, Media, Metrics, Rewound, Text
 from runstore.interchange.imports import configs
 from runstore.interchange.imports.event_files import EventFile
+from runstore.interchange.imports.points import Points
 from runstore.interchange.imports.report import Reading
-from runstore.interchange.imports.source import Attempt, Source, Value, id_of, last_time
+from runstore.interchange.imports.source import Attempt, Source, Value, id_of, last_time, split
 from runstore.values.config import merged
 from runstore.values.scalars import as_text
 
@@ -59,7 +60,7 @@ def read(parts: list[Part], name: str, reading: Reading) -> Iterator[Source]:
     attempts = _attempts([file for part, file in read_files if part.path.parent == lead], folder)
     for part, file in read_files:
         if part.path.parent != lead:
-            first = file.items[0].time if file.items else file.began
+            first = split(file.items, 1)[0][0].time if file.items else file.began
             owners = [a for a in attempts if not a.rank and a.began <= first] or attempts[:1]
             owners[-1].streams[_name_of(file, folder)] = file.items
             owners[-1].config |= file.hparams or {}
@@ -93,6 +94,8 @@ def _limit_rewinds(files: list[tuple[Part, EventFile]]) -> None:
             for index, item in enumerate(file.items):
                 if isinstance(item, Rewound):
                     file.items[index] = replace(item, keys=tuple(sorted(known)))
+                elif isinstance(item, Points):
+                    known.update(item.keys[key] for key in set(item.rows["key"].tolist()))
                 elif isinstance(item, Metrics):
                     known.update(item.keys)
                 elif isinstance(item, Value | Text | Media):

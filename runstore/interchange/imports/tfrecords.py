@@ -2,63 +2,105 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from struct import Struct
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import numpy as np
 from google_crc32c import value as crc32c
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from runstore.errors import InvalidError
+from runstore.interchange.imports.points import as_bytes, gather
 from runstore.interchange.imports.report import Reading, refuse_pointer
 
 _HEADER = Struct("<QI")
 _CHECK = 4  # bytes
+_LEAST, _MOST = 1 << 10, 1 << 20  # bytes in a block, but for a record that is larger
 _SEARCHED = 1 << 20  # bytes at a time
 
 
-def records(path: Path, reading: Reading) -> Iterator[tuple[int, bytes]]:
-    """Where each sound record's body starts, and the body."""
-    lengths: dict[bytes, int] = {}  # by the headers found sound, of which a file has few
+@dataclass(frozen=True)
+class Block:
+    """Sound records. Their bodies lie in `data`, which stands at `offset` in the file."""
+
+    offset: int
+    data: bytes
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
+
+
+def blocks(path: Path, reading: Reading) -> Iterator[Block]:
+    """The first are small, for the sake of a reader that stops early or learns as it goes."""
+    sizes: dict[bytes, int] = {}  # of whole records, by their headers, of which a file has few
     with path.open("rb") as file:
-        read, at, size = file.read, 0, os.fstat(file.fileno()).st_size
-        while at < size:
-            header = read(_HEADER.size)
-            length = lengths.get(header)
-            if length is None:
-                length = _length(header)
-            if length is None:
-                if at == 0:
-                    refuse_pointer(header + read(100))
-                if (found := _next_header(file, at + 1)) is None:
-                    _report_end(path, file, at, reading)
+        offset, wanted, size = 0, _LEAST, os.fstat(file.fileno()).st_size
+        while offset < size:
+            file.seek(offset)
+            data = file.read(wanted)
+            if len(edges := _edges(data, sizes)) > 1:
+                yield _sound(
+                    Block(offset, data, edges[:-1] + _HEADER.size, edges[1:] - _CHECK),
+                    path,
+                    reading,
+                )
+                offset, wanted = offset + int(edges[-1]), min(2 * wanted, _MOST)
+            elif whole := sizes.get(data[: _HEADER.size]):
+                if offset + whole > size or len(data) < wanted:
+                    reading.note(path, "it ends in the middle of a record, which is left out")
                     return
-                reading.fail(path, f"bytes {at} to {found} are damaged; the rest is imported")
-                at = file.seek(found)
-                continue
-            lengths[header] = length
-            start = at + _HEADER.size
-            if start + length + _CHECK > size:
-                reading.note(path, "it ends in the middle of a record, which is left out")
-                return
-            body = read(length)
-            if _masked(body) == int.from_bytes(read(_CHECK), "little"):
-                yield start, body
+                wanted = whole
             else:
-                reading.fail(path, f"the record at byte {at} is damaged; the rest is imported")
-            at = start + length + _CHECK
+                if offset == 0:
+                    refuse_pointer(data)
+                if (found := _next_header(file, offset + 1)) is None:
+                    _report_end(path, file, offset, reading)
+                    return
+                reading.fail(path, f"bytes {offset} to {found} are damaged; the rest is imported")
+                offset = found
+
+
+def _edges(data: bytes, sizes: dict[bytes, int]) -> NDArray[np.int64]:
+    """Where the whole records at the front of `data` start, and where the last one ends."""
+    edges, at = [], 0
+    while True:
+        try:
+            while True:
+                edges.append(at)
+                at += sizes[data[at : at + 12]]
+        except KeyError:
+            if (length := _length(header := data[at : at + _HEADER.size])) is None:
+                return np.array(edges[:-1] if at > len(data) else edges, np.int64)
+            sizes[header] = _HEADER.size + length + _CHECK
+            edges.pop()
+
+
+def _sound(block: Block, path: Path, reading: Reading) -> Block:
+    raw, lengths = np.frombuffer(block.data, np.uint8), block.ends - block.starts
+    sums = np.zeros(len(lengths), np.int64)
+    for length in np.unique(lengths[lengths > 0]).tolist():
+        own = np.flatnonzero(lengths == length)
+        bodies = as_bytes(sliding_window_view(raw, length)[block.starts[own]])
+        sums[own] = np.fromiter(map(crc32c, bodies), np.int64, len(own))
+    sound = _masked(sums) == gather(raw, block.ends, "<u4")
+    for start in block.starts[~sound].tolist():
+        at = block.offset + start - _HEADER.size
+        reading.fail(path, f"the record at byte {at} is damaged; the rest is imported")
+    return Block(block.offset, block.data, block.starts[sound], block.ends[sound])
 
 
 def body_at(path: Path, start: int, length: int) -> bytes:
     with path.open("rb") as file:
         file.seek(start)
         body = file.read(length)
-        if _masked(body) != int.from_bytes(file.read(_CHECK), "little"):
+        if _masked(crc32c(body)) != int.from_bytes(file.read(_CHECK), "little"):
             raise InvalidError(f"{path} has changed while it was imported")
     return body
 
 
-def _masked(data: bytes) -> int:
-    crc: int = crc32c(data)
+def _masked(crc: Any) -> Any:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -66,7 +108,7 @@ def _length(header: bytes) -> int | None:
     if len(header) < _HEADER.size:
         return None
     length, checksum = _HEADER.unpack(header)
-    return length if _masked(header[:8]) == checksum else None
+    return length if _masked(crc32c(header[:8])) == checksum else None
 
 
 def _next_header(file: BinaryIO, start: int) -> int | None:

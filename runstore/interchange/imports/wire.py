@@ -15,11 +15,11 @@ class Message:
         at, size = 0, len(data)
         value: int | bytes
         while at < size:
-            tag, at = varint(data, at)
+            tag, at = _varint(data, at)
             if (kind := tag & 7) == _VARINT:
-                value, at = varint(data, at)
+                value, at = _varint(data, at)
             else:
-                length, at = varint(data, at) if kind == _LENGTH else (_FIXED_SIZES[kind], at)
+                length, at = _varint(data, at) if kind == _LENGTH else (_FIXED_SIZES[kind], at)
                 value, at = data[at : at + length], at + length
             self.fields.setdefault(tag >> 3, []).append(value)
         if at != size:
@@ -63,12 +63,12 @@ class Message:
                 continue
             at = 0
             while at < len(entry):
-                value, at = varint(entry, at)
+                value, at = _varint(entry, at)
                 found.append(value)
         return list(map(signed, found))
 
 
-def varint(data: bytes, at: int) -> tuple[int, int]:
+def _varint(data: bytes, at: int) -> tuple[int, int]:
     """The number that starts at `at`, and where it ends."""
     value = data[at]
     if value < 0x80:

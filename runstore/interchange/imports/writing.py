@@ -27,9 +27,10 @@ from runstore.history import compaction, journal
 from runstore.history.fate import Generations
 from runstore.history.liveness import this_process
 from runstore.history.reader import RunReader
-from runstore.interchange.imports.placing import CHUNK, Place, Progress, place_of
+from runstore.interchange.imports.placing import Place, Progress, place_of
+from runstore.interchange.imports.points import Points
 from runstore.interchange.imports.report import MALFORMED, Reading, counted
-from runstore.interchange.imports.source import UNTIMED, Attempt, Item, Source, Value
+from runstore.interchange.imports.source import UNTIMED, Attempt, Item, Source, Value, split
 from runstore.record.claim import seen_of
 from runstore.storage import frames, fs, layout, wal
 from runstore.storage import root as roots
@@ -107,13 +108,13 @@ class _RunWriter:
             segments.add(self._started(attempt.began, log))
         for event in self._settings(attempt, had):
             segments.add(event)
-        taken: dict[str, tuple[int, str]] = {}
+        taken: dict[str, Progress] = {}
         for name, items in attempt.streams.items():
             progress = self._place.progress.setdefault(name, Progress())
-            while chunk := items[progress.count : progress.count + CHUNK]:
-                self._add(segments, chunk, end)
-                progress.add(chunk)
-                taken[name] = progress.mark
+            for item in split(items, progress.count)[1]:
+                self._add(segments, item, end)
+                progress.add(item)
+                taken[name] = progress
                 if segments.size >= wal.SEGMENT_BYTES:
                     self._publish(segments, attempt.name, taken)
                     taken = {}
@@ -153,13 +154,11 @@ class _RunWriter:
             found.append(Configured(attempt.began, config))
         return found
 
-    def _add(self, segments: "_Segments", items: list[Item], end: int) -> None:
-        for item in items:
-            if isinstance(item, Value):
-                if not (media := self._media(item)):
-                    continue
-                item = media
-            segments.add(replace(item, time=end) if item.time == UNTIMED else item)
+    def _add(self, segments: "_Segments", item: Item, end: int) -> None:
+        if isinstance(item, Points):
+            segments.add_points(item)
+        elif event := self._media(item) if isinstance(item, Value) else item:
+            segments.add(replace(event, time=end) if event.time == UNTIMED else event)
 
     def _media(self, value: Value) -> Media | None:
         self._make_folder()
@@ -188,12 +187,12 @@ class _RunWriter:
             fs.make_folder(self._files.folder)
             self._has_folder = True
 
-    def _publish(self, segments: "_Segments", part: str, taken: dict[str, tuple[int, str]]) -> None:
+    def _publish(self, segments: "_Segments", part: str, taken: dict[str, Progress]) -> None:
         self._make_folder()
         self._hold.settle()
         path, points = as_text(str(self._source.path)), segments.points
-        mark = Imported(segments.time, self._source.origin, path, part, taken)
-        segments.add(mark)
+        marks = {name: progress.mark for name, progress in taken.items()}
+        segments.add(Imported(segments.time, self._source.origin, path, part, marks))
         commit = self._run.commit.number if self._run else 0
         segments.publish(lambda: self._files.list().commit == commit or self._counts(segments))
         self._reading.report.points += points
@@ -234,8 +233,15 @@ class _Segments:
                 self.landmarks.append((self._seq, event))
         self._frames.append(frame(self._salt, self._seq, body))
         self._seq += 1
-        self.size += len(body)
+        self.size += len(self._frames[-1])
         self.time = event.time
+
+    def add_points(self, points: Points) -> None:
+        self._frames.append(points.framed(self._salt, self._seq))
+        self._seq += len(points.rows)
+        self.points += len(points.rows)
+        self.size += len(self._frames[-1])
+        self.time = points.time
 
     def publish(self, counts: Callable[[], bool]) -> None:
         path = self._files.segment(self.log, self._first)

@@ -1,4 +1,5 @@
 import math
+import random
 import shutil
 import struct
 from datetime import UTC, datetime
@@ -39,6 +40,34 @@ def test_scalars_keep_their_steps_values_and_times(store):
     assert found == [(*point, time) for point, time in zip(points, times, strict=True)]
     run = store.sql("select project, name, status, started_at, ended_at from runs").row(0)
     assert run == ("old", "a", "finished", datetime.fromtimestamp(T0, UTC), times[-1])
+
+
+def test_thousands_of_scalars_read_the_same_in_bulk_and_as_the_file_grows(store):
+    draw, events, expected = random.Random(0), [], []
+    for n in range(6000):
+        step = draw.choice([n, n, n, 0, 200, 2**14, 2**28 - 1, 2**28, 2**32, -1])
+        tag = draw.choice(["a", "b", "val/loss", "x" * 200])
+        value = draw.choice([0.0, math.inf, *[draw.randrange(9999) / 8] * 4])
+        content = tensor(1, field(4, struct.pack("<f", value)))
+        in_tensor = event(n / 4, step, summary(tag, content, "scalars"))
+        events.append(in_tensor if tag == "b" else scalar(n / 4, step, value, tag))
+        expected.append((tag, step, value, T0 * 10**6 + n * 250_000))
+    query = "select key, step, value, epoch_us(time) from metrics order by seq"
+    for count in (5, 2500, 6000):
+        event_file(
+            "a", 0, [*events[:2000][:count], *[picture(1, 1)] * (count > 5), *events[2000:count]]
+        )
+        assert not store.import_("a").failures
+        assert store.sql(query).rows() == expected[:count]
+
+
+def test_one_event_may_hold_many_scalars(store):
+    def value(tag, number):
+        return field(1, field(1, tag) + b"\x15" + struct.pack("<f", number))
+
+    event_file("a", 0, [event(1, n, field(5, value("a", n) + value("b", -n))) for n in range(3)])
+    (run,) = store.import_("a").runs
+    assert (curve("a", run)[2], curve("b", run)) == ((2, 2), [(0, 0), (1, -1), (2, -2)])
 
 
 def test_scalars_in_tensors_are_metrics(store):

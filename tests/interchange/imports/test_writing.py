@@ -77,7 +77,6 @@ def test_an_import_that_is_cut_short_anywhere_is_completed_by_the_next(monkeypat
     restarted_run()
     expected, link = at_once("a"), fs.link
     monkeypatch.setattr(wal, "SEGMENT_BYTES", 1)
-    monkeypatch.setattr(writing, "CHUNK", 2)
     for allowed in itertools.count():
         calls = itertools.count()
 
