@@ -21,7 +21,7 @@ class _Asset(NamedTuple):
     tag: str
 
 
-def serve(request: Request) -> Response:
+async def serve(request: Request) -> Response:
     name = request.path_params.get("name", "index.html")
     if name not in (assets := load()):
         raise HTTPException(404)

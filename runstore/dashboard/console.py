@@ -21,6 +21,5 @@ def ask(store: Store, query: Query) -> sandbox.Answer:
 
 def views(store: Store, _: Question) -> dict[str, Any]:
     """The columns of each view."""
-    with store.duckdb() as connection:
-        names = [name for (name,) in connection.sql("show tables").fetchall()]
-        return {name: connection.sql(f'from "{name}"').columns for name in names}
+    names = store.sql("show tables")["name"]
+    return {name: store.sql(f"from {name} where run_id = ''").columns for name in names}

@@ -67,8 +67,8 @@ def fields(store: Store, asked: InProject) -> dict[str, Any]:
         select
             (select list({'name': project, 'runs': n} order by project)
              from (select project, count(*) as n from runs group by all)) as projects,
-            (select list({'key': key, 'values': n} order by key)
-             from (select key, count(distinct text) as n
+            (select list({'key': key, 'values': n, 'numeric': is_numeric} order by key)
+             from (select key, count(distinct text) as n, count(number) = count(text) as is_numeric
                    from params semi join own using (run_id) group by all)) as config,
             (select list({'key': key, 'runs': n} order by key)
              from (select key, count(*) as n

@@ -96,7 +96,7 @@ def test_cells_keep_their_meaning(ask):
 def test_the_fields_are_those_of_the_project(ask):
     found = ask("fields", project="p")
     assert found["projects"] == [{"name": "p", "runs": 3}, {"name": "q", "runs": 1}]
-    assert {"key": "lr", "values": 3} in found["config"]
+    assert {"key": "lr", "values": 3, "numeric": True} in found["config"]
     assert found["metrics"] == [{"key": "val/acc", "runs": 3}]
     assert found["objective"] == {"key": "val/acc", "mode": "max"}
     assert ask("fields", project="q")["metrics"] == []

@@ -62,7 +62,9 @@ def own(store):
 @pytest.fixture
 def page(browser):
     """It must raise nothing, ask no other host, and break no policy but with Plotly's styles."""
-    context = browser.new_context(viewport={"width": 1440, "height": 1100})
+    context = browser.new_context(
+        viewport={"width": 1440, "height": 1100}, timezone_id="Asia/Tokyo"
+    )
     context.set_default_timeout(PATIENCE)
     page, faults, hosts = context.new_page(), [], set()
     page.on("pageerror", lambda error: faults.append(error.stack))
@@ -83,7 +85,7 @@ def card(page, key):
 
 def wait_for_traces(page, key, test):
     """Until `test`, which is JavaScript, holds for the `traces` that are drawn."""
-    script = f"(plot) => {{ const traces = plot.data; return Boolean(traces && ({test})) }}"
+    script = f"(plot) => {{ const traces = plot.data; try {{ return {test} }} catch {{}} }}"
     plot = card(page, key).locator(".plot")
     for _ in range(PATIENCE // 50):
         if plot.evaluate(script):
@@ -128,7 +130,11 @@ def test_a_zoom_fetches_detail_and_the_view_survives_a_reload(page, sweep):
 
     page.reload()
     wait_for_traces(page, "train/loss", smoothed)
-    loss.get_by_role("button", name="Reset zoom").click()
+    expect(loss.get_by_role("button", name="Reset zoom")).to_be_visible()
+    loss.locator(".nsewdrag").evaluate(
+        "(area) => (area.closest('.plot')._context.doubleClickDelay = 6e4)"
+    )
+    loss.locator(".nsewdrag").dblclick()
     wait_for_traces(page, "train/loss", "traces[0].x.at(-1) === 2000")
     loss.locator(".nsewdrag").hover()
     expect(page.get_by_role("tooltip")).to_contain_text(RESUMED)
@@ -144,17 +150,24 @@ def test_marks_tails_bands_and_other_axes(page, sweep):
     wait_for_traces(page, "val/loss", "traces[1].line?.dash === 'dot' && traces[1].x[0] === 550")
 
     page.get_by_label("Show all runs of this page").click()
+    wait_for_traces(page, "val/loss", "traces.length > 18")
+    page.locator(".run-list").get_by_text("sgd-lr0.001-s0").hover()
+    expect(page.locator(".scatterlayer .trace:not(.faded)")).to_have_count(1)
     page.get_by_label("Bands").select_option("seeds")
     expect(page.locator(".legend > span")).to_have_count(6)
     wait_for_traces(page, "val/loss", "traces.filter((t) => t.fill === 'tonexty').length === 6")
     page.get_by_label("Bands").select_option("")
     page.get_by_label("X axis").select_option("time")
     wait_for_traces(page, "val/loss", "plot.layout.xaxis.type === 'date' && traces.length > 17")
-    drag(page, card(page, "val/loss").locator(".nsewdrag"), (0.4, 0.5), (0.6, 0.5))
-    wait_for_traces(page, "val/loss", "traces.length > 0 && traces.length < 17")
+    plot = card(page, "val/loss").locator(".plot")
+    first, last = plot.evaluate("(plot) => plot.layout.xaxis.range")
+    drag(page, plot.locator(".nsewdrag"), (0.4, 0.5), (0.6, 0.5))
+    wait_for_traces(page, "val/loss", "traces.length < 18")
+    start, end = plot.evaluate("(plot) => plot.layout.xaxis.range")
+    assert first < start < end < last
 
 
-def test_the_table_sorts_filters_and_leads_to_a_run(page, sweep, store):
+def test_the_table_sorts_filters_and_leads_to_a_run(page, sweep):
     page.goto(f"{sweep}#view=runs")
     rows = page.locator(".runs tbody tr")
     page.get_by_role("button", name="val/accuracy").first.click()
@@ -231,16 +244,16 @@ def test_logged_markup_stays_text_in_every_view(page, own, init):
             run.checkpoint(name=MARKUP)
             run.save("<img src=x>.html")
     views = {
-        "by=run:group": ".legend span >> nth=0",
         "": ".card[data-points] >> nth=1",
-        "view=runs": "tbody",
+        "by=run:group": ".legend span >> nth=0",
+        "view=runs": ".runs tbody",
         "view=media": "figure img >> nth=1",
         "view=sweep": ".parallel",
         "view=compare": ".mark >> nth=0",
-        "view=sql&sql=from+texts": "tbody",
+        "view=sql&sql=from+texts": ".answer tbody",
         "view=run&run=r0": "dl >> nth=0",
         "view=run&run=r0&tab=console": ".line",
-        "view=run&run=r0&tab=files": "tbody >> nth=1",
+        "view=run&run=r0&tab=files": "a[href*='download/file']",
     }
     for view, last in views.items():
         page.goto(f"{own}#{view}")

@@ -4,10 +4,12 @@ import { Unreachable, ask } from "./api.js";
 import { changes, fill, h, iconButton, note, whenSeen } from "./dom.js";
 import * as format from "./format.js";
 import { drawLines, stress } from "./lines.js";
+import { loadPlotly } from "./plot.js";
 import * as state from "./state.js";
 import * as theme from "./theme.js";
 
 const POINTS = 30_000; // in one chart, shared among its runs
+const RETRY = 5000; // milliseconds after an error
 
 let queue = Promise.resolve(); // one request at a time, so that the top chart comes first
 
@@ -40,7 +42,6 @@ export function chart(key, colorGroups) {
   let held = { question: null, versions: new Map(), lines: [], serial: 0, error: null };
   let [visible, busy] = [false, false];
 
-  plot.addEventListener("dblclick", () => setZoom(null));
   whenSeen(node, (seen) => {
     visible = seen;
     sync();
@@ -66,11 +67,12 @@ export function chart(key, colorGroups) {
       widest,
       Math.floor(POINTS / 2 ** Math.ceil(Math.log2(scene.runs.length))),
     );
+    const isThinned = scene.runs.some((run) => run.keys.get(key).count > points);
     const question = {
       key,
       ...settings(),
       points,
-      between: low == null ? null : [low - spare, high + spare],
+      between: low == null || !isThinned ? null : [low - spare, high + spare],
     };
     const version = (run) =>
       JSON.stringify([
@@ -84,6 +86,7 @@ export function chart(key, colorGroups) {
     let stale = [...versions.keys()].filter((id) => versions.get(id) !== held.versions.get(id));
     const whole =
       JSON.stringify(question) !== held.question ||
+      (held.error && stale.length > 0) ||
       (question.by && (stale.length > 0 || versions.size !== held.versions.size));
     if (whole) stale = [...versions.keys()];
     return { question, versions, stale, whole };
@@ -94,17 +97,21 @@ export function chart(key, colorGroups) {
     if (!stale.length || !visible) return;
     let [lines, error] = [[], null];
     try {
-      lines = await ask("curves", { ...question, runs: stale });
+      node.classList.toggle("loading", Boolean(whole));
+      [lines] = await Promise.all([ask("curves", { ...question, runs: stale }), loadPlotly()]);
     } catch (failure) {
       if (failure instanceof Unreachable) return;
       error = failure.message;
+      setTimeout(() => held.error && held.versions.clear(), RETRY);
+    } finally {
+      node.classList.remove("loading");
     }
     const kept = whole
       ? []
       : held.lines.filter((line) => versions.has(line.id) && !stale.includes(line.id));
     held = {
       question: JSON.stringify(question),
-      versions: error ? new Map() : versions,
+      versions,
       lines: [...kept, ...lines],
       serial: held.serial + 1,
       error,
@@ -179,7 +186,8 @@ export function chart(key, colorGroups) {
     const asked = scene;
     try {
       if (!isSingle() && wanted().stale.length) await (queue = queue.then(fetchStale, fetchStale));
-      if (held.question || isSingle()) await show();
+      // A redraw would end the drag of a zoom.
+      if ((held.question || isSingle()) && !plot.matches(":active")) await show();
     } finally {
       busy = false;
     }

@@ -50,14 +50,14 @@ function results(names, rows) {
     Number.isFinite(a) && Number.isFinite(b) && a !== b
       ? `${b > a ? "+" : ""}${format.number(b - a, 3)}`
       : "";
-  const columns = ["", ...[...names, "Difference"].map((label) => ({ label, number: true }))];
   const row = ([key, a, b]) => [
     key,
     format.number(a),
-    format.number(b),
-    h("span.muted", change(a, b)),
+    [format.number(b), h("span.change", change(a, b))],
   ];
-  return rows.length ? h(".even", grid(columns, rows.map(row))) : note("Neither run has a metric.");
+  return rows.length
+    ? h(".even", grid(["", ...names], rows.map(row)))
+    : note("Neither run has a metric.");
 }
 
 function code({ files, without }) {

@@ -92,7 +92,10 @@ export function sorter(fields) {
   ];
 }
 
-/** A menu of config entries and metrics. `current()` gives `{fields, shown}`, and `name` is the list in the address. */
+/**
+ * A menu of config entries and metrics. `current()` gives `{fields, shown}`, and `name` is the list
+ * in the address.
+ */
 export function fieldPicker(text, name, current) {
   return menu([icon("columns"), text], () => {
     const options = h(".options");

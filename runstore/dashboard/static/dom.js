@@ -16,7 +16,9 @@ const ICONS = {
   theme: "M13.5 9.5A6 6 0 016.5 2.5a6 6 0 107 7z",
 };
 
-/** `h("td.number", {title, onclick}, "text", child)`. Children that are null or false are left out. */
+/**
+ * `h("td.number", {title, onclick}, "text", child)`. Children that are null or false are left out.
+ */
 export function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
   return build(document.createElement(tag || "div"), classes, rest);
@@ -41,15 +43,24 @@ function build(node, classes, rest) {
   return fill(node, rest);
 }
 
+/** Replaces the children. The keyboard's focus moves to the new control of the same name. */
 export function fill(node, ...children) {
   const present = document.createDocumentFragment();
   for (const child of children.flat(Infinity))
     if (child != null && child !== false) present.append(child);
+  const focused = node.contains(document.activeElement) && document.activeElement;
   node.replaceChildren(present);
+  if (focused && !focused.isConnected) {
+    const nameOf = (control) => control.getAttribute("aria-label") ?? control.textContent;
+    const twin = [...node.querySelectorAll(focused.tagName)].find(
+      (each) => nameOf(each) === nameOf(focused),
+    );
+    twin?.focus({ preventScroll: true });
+  }
   return node;
 }
 
-/** Gives a test of whether its arguments differ from the last ones. Redrawing loses focus and selection. */
+/** Gives a test of whether its arguments differ from the last ones. */
 export function changes() {
   let last;
   return (...values) => last !== (last = JSON.stringify(values));

@@ -57,6 +57,10 @@ export function anything(value) {
   return typeof value === "object" && value !== null ? JSON.stringify(value) : number(value, 6);
 }
 
-export const shorten = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
+/** In the middle, since names tend to differ at their ends. */
+export function shorten(text, most) {
+  const half = Math.floor(most / 2);
+  return text.length > most ? `${text.slice(0, half - 1)}…${text.slice(-half)}` : text;
+}
 
 export const naturally = new Intl.Collator("en", { numeric: true }).compare;

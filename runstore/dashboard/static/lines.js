@@ -1,18 +1,18 @@
 // Turning curves into Plotly's traces, and into a tooltip.
 //
-// A line is `{name, color, x, value}`, with `raw` if it is smoothed, `tail` if it is superseded, and
-// `std` and `count` if it is a mean. A value that is not finite is null.
+// A line is `{name, color, x, value}`, with `raw` if it is smoothed, `tail` if it is superseded,
+// and `std` and `count` if it is a mean. A value that is not finite is null.
 
 import { h, swatch } from "./dom.js";
 import * as format from "./format.js";
 import { axis, draw, hideTip, showTip } from "./plot.js";
 import { ink } from "./theme.js";
 
-const FEW_POINTS = 25;
+const FEW_POINTS = 12;
 const MANY_LINES = 20;
 const TIP_ROWS = 12;
 const MARKS = {
-  checkpoint: { symbol: "diamond", size: 5.5, text: "checkpoint" },
+  checkpoint: { symbol: "diamond", size: 6.5, text: "checkpoint" },
   best: { symbol: "star", size: 11, text: "best checkpoint" },
   resume: { symbol: "triangle-right", size: 12, text: "resumed" },
 };
@@ -23,16 +23,21 @@ const X_FORMATS = new Map([
   ["step", format.count],
 ]);
 
-/** `look` has the axis `x`, and may have `log`, `fromZero`, `unit`, `marks`, `onzoom` and a `zoom` of four bounds or nulls. */
-export function drawLines(node, lines, look) {
+/**
+ * `look` has the axis `x`, and may have `log`, `fromZero`, `unit`, `marks`, `onzoom` and a `zoom`
+ * of four bounds or nulls.
+ */
+export function drawLines(node, whole, look) {
+  const [x0, x1, y0, y1] = look.zoom ?? [];
+  const lines = x0 == null ? whole : whole.flatMap((line) => within(line, x0, x1));
+  const isAlone = new Set(whole.map((line) => line.id)).size === 1; // so colour need not tell whose
   const place = look.x === "time" ? (x) => x.map((each) => format.time(each, 23)) : (x) => x;
   const under = lines.flatMap((line) => shadow(line, lines.length));
   const traces = [
     ...under,
-    ...lines.map((line) => stroke(line, lines.length)),
-    ...marked(lines, look.marks ?? []),
+    ...lines.map((line) => stroke(line, lines.length, isAlone)),
+    ...marked(lines, look.marks ?? [], isAlone),
   ];
-  const [x0, x1, y0, y1] = look.zoom ?? [];
   const hasY = y0 != null && !(look.log && y0 <= 0);
   const layout = {
     hovermode: "x",
@@ -44,22 +49,25 @@ export function drawLines(node, lines, look) {
       minexponent: 3,
       showgrid: false,
       showline: true,
-      ...{
-        showspikes: true,
-        spikemode: "across",
-        spikesnap: "cursor",
-        spikethickness: -1,
-        spikedash: "solid",
-        spikecolor: ink("muted"),
-      },
+      tickangle: 0,
+      automargin: look.x === "time",
+      nticks: look.x === "time" ? 4 : 7,
+      showspikes: true,
+      spikemode: "across",
+      spikesnap: "cursor",
+      spikethickness: -1,
+      spikedash: "solid",
+      spikecolor: ink("muted"),
     }),
     yaxis: axis({
       type: look.log ? "log" : "linear",
       range: hasY ? [y0, y1].map((y) => (look.log ? Math.log10(y) : y)) : undefined,
-      tickformat: look.unit === "B" ? ".3~s" : ".4~g",
+      tickformat: look.unit === "B" ? ".3~s" : ".6~g",
+      automargin: true,
       ticksuffix: look.unit ?? "",
       rangemode: look.fromZero ? "tozero" : "normal",
       ticklabelstandoff: 6,
+      dtick: look.log && !hasY ? logTicks(lines) : undefined,
       minorloglabels: "complete",
     }),
     dragmode: look.onzoom ? "zoom" : false,
@@ -68,11 +76,12 @@ export function drawLines(node, lines, look) {
   const events = {
     hover: (e) => hover(node.shown, e),
     unhover: hideTip,
+    doubleclick: () => node.shown.look.onzoom?.(null),
     relayout: (e) => zoomed(node.shown.look, e),
   };
   return draw(
     node,
-    traces.map((trace) => ({ hoverinfo: "skip", ...trace, x: place(trace.x) })),
+    traces.map((trace, at) => ({ uid: `n${at}`, hoverinfo: "skip", ...trace, x: place(trace.x) })),
     layout,
     events,
   );
@@ -80,13 +89,38 @@ export function drawLines(node, lines, look) {
 
 /** Fades all lines but those of one run. With null, none. */
 export function stress(node, id) {
-  const strokes = node.querySelectorAll(".scatterlayer .trace");
   const any = node.data?.some((trace) => trace.meta === id);
-  strokes.forEach((path, at) => path.classList.toggle("faded", any && node.data[at]?.meta !== id));
+  for (const { uid, meta } of node.data ?? []) {
+    node.querySelector(`.trace${uid}`)?.classList.toggle("faded", any && meta !== id);
+  }
 }
 
-function stroke(line, among) {
+/** Over about one decade Plotly would label every digit, and they overlap. "D2" is 1, 2 and 5. */
+function logTicks(lines) {
+  const positive = lines.flatMap((line) => line.value.filter((value) => value > 0));
+  const [low, high] = [Math.min, Math.max].map((pick) =>
+    positive.reduce((a, b) => pick(a, b), positive[0]),
+  );
+  return high / low >= 6 && high / low < 100 ? "D2" : undefined;
+}
+
+/** The part of a line that crosses a range, if any. The y axis then fits what is in sight. */
+function within(line, low, high) {
+  const crosses = (x, at) => {
+    const next = line.x[at + 1] ?? x;
+    return Math.max(x, next) >= low && Math.min(x, next) <= high;
+  };
+  const [first, last] = [line.x.findIndex(crosses), line.x.findLastIndex(crosses)];
+  const cut = ([name, value]) => [
+    name,
+    Array.isArray(value) ? value.slice(first, last + 2) : value,
+  ];
+  return first < 0 ? [] : [Object.fromEntries(Object.entries(line).map(cut))];
+}
+
+function stroke(line, among, isAlone) {
   const isTail = line.tail != null;
+  const color = isTail && isAlone ? ink("bad") : line.color;
   const isLonely = (at) => line.value[at - 1] == null && line.value[at + 1] == null;
   const dotted =
     line.x.length <= FEW_POINTS || line.value.some((value, at) => value != null && isLonely(at));
@@ -95,9 +129,9 @@ function stroke(line, among) {
     y: line.value,
     meta: line.id,
     mode: dotted ? "lines+markers" : "lines",
-    marker: { size: 4, color: line.color },
+    marker: { size: 4, color },
     line: {
-      color: line.color,
+      color,
       width: among > MANY_LINES ? 1 : 1.6,
       dash: isTail ? "dot" : "solid",
     },
@@ -139,7 +173,7 @@ function heightAt({ x: xs, value }, x) {
 }
 
 /** One trace with the checkpoints, the resumes, and a cross where a curve stops being finite. */
-function marked(lines, marks) {
+function marked(lines, marks, isAlone) {
   const points = [];
   for (const line of lines.filter((line) => line.tail == null)) {
     for (const mark of marks.filter((mark) => mark.run_id === line.id)) {
@@ -159,7 +193,7 @@ function marked(lines, marks) {
   const shown = points.filter((point) => point.y != null);
   const each = (name) => shown.map((point) => point[name]);
   const marker = {
-    color: each("color"),
+    color: isAlone ? ink("text") : each("color"),
     symbol: each("symbol"),
     size: each("size"),
     opacity: 1,

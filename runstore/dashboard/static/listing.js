@@ -7,6 +7,7 @@ import { colors } from "./theme.js";
 export const PAGE = 50;
 export const MAX_CHOSEN = 200;
 const CHOSEN_AT_FIRST = 10;
+const MAX_CHOICES = 20; // text with more values than that is a path or a name, not a setting
 
 const askFields = polled("fields", 5);
 const askRuns = polled("runs", 0.7);
@@ -31,7 +32,10 @@ export function matching() {
 
 export const pageNumber = () => Math.max(0, Math.floor(state.numberOf("page")));
 
-/** One page of runs, and the colours of the chosen ones by id. Until some are picked, they are the first. */
+/**
+ * One page of runs, and the colours of the chosen ones by id. Until some are picked, they are the
+ * first.
+ */
 export async function load(columns = []) {
   const offset = pageNumber() * PAGE;
   const picked = state.has("show") ? state.list("show") : null;
@@ -47,7 +51,9 @@ export const isFiltered = () => ["project", "search", "filter"].some(state.has) 
 
 /** The fields that a table or a sweep starts with: the settings that vary, and the objective. */
 export function interesting({ config, metrics, objective }, settings, others) {
-  const varying = config.filter((entry) => entry.values > 1).slice(0, settings);
+  const varying = config
+    .filter(({ values, numeric }) => values > 1 && (numeric || values <= MAX_CHOICES))
+    .slice(0, settings);
   const telling = ({ key }) => /loss|acc|err|score|reward/i.test(key);
   const common = metrics
     .filter(({ key }) => key !== objective?.key)

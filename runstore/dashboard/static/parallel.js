@@ -15,7 +15,9 @@ const RAMP = [
   [247, 171, 22],
 ];
 
-/** From a value to its height, 0 to 1, or null if it has none. Wide positive ranges are logarithmic. */
+/**
+ * From a value to its height, 0 to 1, or null if it has none. Wide positive ranges are logarithmic.
+ */
 export function scaleOf(values) {
   const given = values.filter(
     (value) => value != null && !["NaN", "Infinity", "-Infinity"].includes(value),
@@ -53,10 +55,14 @@ export function colorAt(share) {
   if (share == null) return "#8a93a6";
   const at = Math.min(Math.floor(share * (RAMP.length - 1)), RAMP.length - 2);
   const rest = share * (RAMP.length - 1) - at;
-  return `rgb(${RAMP[at].map((channel, n) => Math.round(channel + (RAMP[at + 1][n] - channel) * rest))})`;
+  const mix = (channel, n) => Math.round(channel + (RAMP[at + 1][n] - channel) * rest);
+  return `rgb(${RAMP[at].map(mix)})`;
 }
 
-/** `axes` have a `field`, a `scale` and perhaps a `brush` of two heights. `runs` have `cells`, a `color` and `inside`. */
+/**
+ * `axes` have a `field`, a `scale` and perhaps a `brush` of two heights. `runs` have `cells`, a
+ * `color` and `inside`.
+ */
 export function parallel(parent, axes, runs, { onbrush, onpick }) {
   const width = Math.max(parent.clientWidth, 2 * SIDE + LEAST_GAP * (axes.length - 1));
   const span = HEIGHT - TOP - BOTTOM;
@@ -70,11 +76,11 @@ export function parallel(parent, axes, runs, { onbrush, onpick }) {
       xOf(at),
       yOf(scale.place(run.cells[at])) - (field.startsWith("config:") ? spread : 0),
     ]);
-    const d = points.map(([x, y], at) =>
-      at
-        ? `C${(x + points[at - 1][0]) / 2},${points[at - 1][1]} ${(x + points[at - 1][0]) / 2},${y} ${x},${y}`
-        : `M${x},${y}`,
-    );
+    const d = points.map(([x, y], at) => {
+      if (!at) return `M${x},${y}`;
+      const [middle, before] = [(x + points[at - 1][0]) / 2, points[at - 1][1]];
+      return `C${middle},${before} ${middle},${y} ${x},${y}`;
+    });
     const rows = () =>
       axes.map(({ field }, at) =>
         h("tr", h("td.muted", format.label(field)), h("td.number", format.number(run.cells[at]))),

@@ -3,20 +3,25 @@
 import { fill, h } from "./dom.js";
 import { ink } from "./theme.js";
 
+const SOURCE = "static/plotly.min.js";
+
 let loading = null;
+const early = h("link", { rel: "preload", as: "script", href: SOURCE });
 const drawn = new Set();
 const tip = h(".tooltip", { hidden: true, role: "tooltip" });
 
 const resizing = new ResizeObserver((entries) => {
-  for (const {
-    target,
-    contentRect: { width, height },
-  } of entries) {
-    const differs =
-      Math.abs(width - target.layout.width) >= 1 || Math.abs(height - target.layout.height) >= 1;
+  for (const { target } of entries) {
+    const [width, height] = [target.clientWidth, target.clientHeight];
+    const differs = width !== target.layout.width || height !== target.layout.height;
     if (width && height && differs) window.Plotly.relayout(target, { width, height });
   }
 });
+
+/** Fetches it without running it, which would hold up the requests for the first chart. */
+export function prefetchPlotly() {
+  if (!loading && !early.isConnected) document.head.append(early);
+}
 
 export function loadPlotly() {
   loading ??= new Promise((resolve, reject) => {
@@ -24,7 +29,7 @@ export function loadPlotly() {
       loading = null;
       reject(new Error("plotly.js did not load."));
     };
-    document.head.append(h("script", { src: "static/plotly.min.js", onload: resolve, onerror }));
+    document.head.append(h("script", { src: SOURCE, onload: resolve, onerror }));
   });
   return loading;
 }
@@ -57,6 +62,7 @@ export async function draw(node, traces, layout, events = {}) {
   if (drawn.has(node)) return;
   drawn.add(node);
   resizing.observe(node);
+  node.addEventListener("mouseleave", hideTip); // after a redraw Plotly forgets to say so
   for (const [name, listener] of Object.entries(events)) node.on(`plotly_${name}`, listener);
 }
 

@@ -43,7 +43,10 @@ export function sidebar(onhover = () => {}) {
       const [sort] = listing.sorting();
       const page = await listing.load(sort.startsWith("run:") ? [] : [sort]);
       const shown = page.runs.map((run) => [run.run_id, run.name, run.status, run.cells]);
-      if (pageChanged(shown, page.total, [...page.chosen], state.text())) {
+      if (
+        !list.matches(":active") &&
+        pageChanged(shown, page.total, [...page.chosen], state.text())
+      ) {
         fill(picked, checkAll(page), `${count(page.chosen.size)} shown`);
         fill(
           list,

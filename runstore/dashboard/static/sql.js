@@ -8,15 +8,25 @@ import * as state from "./state.js";
 const EXAMPLES = [
   [
     "Runs by status",
-    "select project, status, count(*) as runs\nfrom runs\ngroup by all\norder by all",
+    `select project, status, count(*) as runs
+from runs
+group by all
+order by all`,
   ],
   [
     "Extremes of each metric",
-    "select key, min(min) as least, arg_min(run_id, min) as least_in,\n       max(max) as most, arg_max(run_id, max) as most_in\nfrom summary\ngroup by key\norder by key",
+    `select key, min(min) as least, arg_min(run_id, min) as least_in,
+       max(max) as most, arg_max(run_id, max) as most_in
+from summary
+group by key
+order by key`,
   ],
   [
     "Attempts that died",
-    "select run_id, attempt, status, error, ended_at\nfrom attempts\nwhere status in ('failed', 'crashed')\norder by ended_at desc",
+    `select run_id, attempt, status, error, ended_at
+from attempts
+where status in ('failed', 'crashed')
+order by ended_at desc`,
   ],
 ];
 const NUMERIC = /^(U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(.*\))$/;
@@ -53,7 +63,8 @@ export function sqlView() {
       number: NUMERIC.test(types[at]),
     }));
     const cells = rows.map((row) => row.map((cell) => cell ?? h("span.muted", "null")));
-    summary.textContent = `${more ? "The first " : ""}${format.plural(rows.length, "row")}, ${Math.round(performance.now() - started)} ms`;
+    const size = (more ? "The first " : "") + format.plural(rows.length, "row");
+    summary.textContent = `${size}, ${Math.round(performance.now() - started)} ms`;
     fill(outcome, grid(heads, cells), !rows.length && note("No rows."));
   }
 

@@ -11,6 +11,12 @@ import * as state from "./state.js";
 
 const LISTED = 50;
 
+function isLowGood(field, objective) {
+  const [kind, key] = format.split(field);
+  if (kind !== "last") return kind === "min";
+  return key === objective?.key ? objective.mode === "min" : /loss|err/i.test(key);
+}
+
 export function sweepView() {
   let current = { fields: { config: [], metrics: [] }, shown: [] };
   const bar = filters(fieldPicker("Axes", "axis", () => current));
@@ -79,9 +85,7 @@ export function sweepView() {
       grid(["Name", ...columns], inside.slice(0, LISTED).map(row)),
       inside.length > LISTED && note(`The table has the first ${LISTED}.`),
       total > runs.length &&
-        note(
-          `Of ${format.count(total)} runs, the first ${format.count(runs.length)} along the last axis are drawn.`,
-        ),
+        note(`Of ${format.count(total)} runs, those that lead on the last axis are drawn.`),
     );
   }
 
@@ -95,9 +99,7 @@ export function sweepView() {
       current = { fields, shown };
       bar.show(fields);
       const sort = shown.at(-1) ?? "run:started";
-      const lowIsGood =
-        sort.startsWith("min:") ||
-        (sort === `last:${fields.objective?.key}` && fields.objective.mode === "min");
+      const lowIsGood = isLowGood(sort, fields.objective);
       const found = await askSweep({
         ...listing.matching(),
         columns: shown,

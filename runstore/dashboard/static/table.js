@@ -88,6 +88,7 @@ export function tableView() {
       current = { fields, shown };
       bar.show(fields);
       const page = await listing.load(shown);
+      if (body.matches(":active")) return; // a redraw would swallow the click
       if (changed(page, [...page.chosen], shown, state.text())) draw(page, current);
     },
   };

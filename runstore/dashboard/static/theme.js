@@ -40,7 +40,9 @@ export function start(onchange) {
   };
 }
 
-/** Gives a function from names to their colours. A name keeps its colour for as long as it is given. */
+/**
+ * Gives a function from names to their colours. A name keeps its colour for as long as it is given.
+ */
 export function colors() {
   let slots = new Map();
   return (names) => {

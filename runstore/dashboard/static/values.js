@@ -110,7 +110,7 @@ function shape(node, { points: [x, y, z], faces, colors }) {
     yaxis: side(),
     zaxis: side(),
     aspectmode: "data",
-    camera: { eye: { x: 1.7, y: 1.7, z: 1.4 } },
+    camera: { eye: { x: 1.5, y: 1.5, z: 1.25 } },
     hovermode: false,
   };
   return draw(node, [{ ...trace, x, y, z, hoverinfo: "skip" }], {
@@ -120,10 +120,28 @@ function shape(node, { points: [x, y, z], faces, colors }) {
   });
 }
 
+function bars(node, edges, shares) {
+  const x = shares.map((_, at) => edges[at] / 2 + edges[at + 1] / 2);
+  const trace = { type: "bar", x, y: shares, marker: { color: ink("accent") }, hoverinfo: "skip" };
+  const layout = {
+    xaxis: axis({ showline: true }),
+    yaxis: { visible: false },
+    bargap: 0.1,
+    dragmode: false,
+  };
+  return draw(
+    node,
+    [trace],
+    { ...layout, margin: { l: 32, r: 32, t: 8, b: 28 } },
+    { hover, unhover: hideTip },
+  );
+}
+
 /** Histograms over time: a column for each step, darkest where most values lie. */
 export function heatMap(parent, { steps, edges, shares }) {
   const node = parent.querySelector(".plot.heat") ?? h(".plot.heat");
   fill(parent, node);
+  if (steps.length === 1) return bars(node, edges, shares[0]);
   const colorscale = [
     [0, `${ink("accent")}00`],
     [0.15, `${ink("accent")}44`],
@@ -148,19 +166,21 @@ export function heatMap(parent, { steps, edges, shares }) {
     yaxis: axis({ ticklabelstandoff: 6 }),
     dragmode: false,
   };
-  const hover = ({ event, points: [point] }) => {
-    const { x, y, z } = node.data[0];
-    const column = z[x.indexOf(point.x)] ?? [];
-    const bars = h(
-      ".spark",
-      column.map((share) => h("span", { style: { height: `${100 * share}%` } })),
-    );
-    showTip(
-      event,
-      h("h4", `step ${format.count(point.x)}`),
-      bars,
-      h(".ends", h("span", format.number(y[0])), h("span", format.number(y.at(-1)))),
-    );
-  };
   return draw(node, [trace], layout, { hover, unhover: hideTip });
+}
+
+/** A node keeps its first listeners, and may be bars before it is a heat map. */
+function hover({ event, points: [point] }) {
+  const { x, y, z } = point.data;
+  const column = z[x.indexOf(point.x)] ?? [];
+  const spark = h(
+    ".spark",
+    column.map((share) => h("span", { style: { height: `${100 * share}%` } })),
+  );
+  showTip(
+    event,
+    h("h4", `step ${format.count(point.x)}`),
+    spark,
+    h(".ends", h("span", format.number(y[0])), h("span", format.number(y.at(-1)))),
+  );
 }
