@@ -4,7 +4,7 @@ Frames of one shape differ only in checksum, seq, time, step and values, at fixe
 finds nothing wrong itself: whatever it does not take is left to the reader of single frames.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -23,6 +23,8 @@ _BEFORE_TIME = b"\x85\xa4type\xa7metrics\xa4time\xcf\x00"
 _TIME = HEADER_SIZE + len(_BEFORE_TIME) - 1
 _STEP_MARK = _TIME + 8 + len(b"\xa4step")
 _STEP_WIDTHS = {0xCC: 1, 0xCD: 2, 0xCE: 4}
+_KEYS = _STEP_MARK + 5  # past the widest step
+_ONE = b"\xa6values\xc4\x08"  # what stands before a single number
 
 # For a sound `Metrics` body, the number of its shape and the count of its values.
 ShapeOf = Callable[[bytes], tuple[int, int] | None]
@@ -53,13 +55,8 @@ def find(data: bytes, salt: int, until: int | None, shape_of: ShapeOf) -> dict[i
     calls, counts = np.zeros((len(starts), 4), np.int64), np.zeros(len(starts), np.int64)
     calls[:, 0] = seqs
     numbers = []
-    distinct, frequency = np.unique(sizes[fits], return_counts=True)
-    for size in distinct[frequency >= _MIN_FRAMES].tolist():
-        group = np.flatnonzero(fits & (sizes == size))
-        frames, misses = sliding_window_view(raw, size)[starts[group]], 0
-        sound = _are_sound(frames, salt)
-        if not sound.all():
-            group, frames = group[sound], frames[sound]
+    for group, frames in _candidates(raw, starts, sizes, fits, salt):
+        size, misses = frames.shape[1], 0
         while len(group) >= _MIN_FRAMES and misses < _MAX_MISSES:
             first = frames[0].tobytes()
             width = _STEP_WIDTHS.get(first[_STEP_MARK])
@@ -94,6 +91,35 @@ def find(data: bytes, salt: int, until: int | None, shape_of: ShapeOf) -> dict[i
         int(starts[a]): Stretch(int(ends[b - 1]), calls[a:b], values[edges[a] : edges[b]])
         for a, b in zip(firsts, stops, strict=True)
     }
+
+
+def _candidates(
+    raw: NDArray[np.uint8],
+    starts: NDArray[np.intp],
+    sizes: NDArray[np.int64],
+    fits: NDArray[np.bool_],
+    salt: int,
+) -> Iterator[tuple[NDArray[np.intp], NDArray[np.uint8]]]:
+    """Groups of sound frames that may be of one shape: their indexes, and their bytes."""
+    distinct, frequency = np.unique(sizes[fits], return_counts=True)
+    for size in distinct[frequency >= _MIN_FRAMES].tolist():
+        group = np.flatnonzero(fits & (sizes == size))
+        frames = sliding_window_view(raw, size)[starts[group]]
+        sound = _are_sound(frames, salt)
+        if not sound.all():
+            group, frames = group[sound], frames[sound]
+        if not (len(group) and size > _KEYS + 8 and frames[0, :-8].tobytes().endswith(_ONE)):
+            yield group, frames
+            continue
+        # With a call for each number, hundreds of keys may share a size. Each would take a pass.
+        keys = frames[:, _KEYS:-8].view(f"V{size - _KEYS - 8}")[:, 0].tolist()
+        marks = np.fromiter(map(crc32, keys), np.uint32, len(keys))
+        order = np.argsort(marks, kind="stable")
+        counts = np.unique(marks, return_counts=True)[1]
+        is_common = counts >= _MIN_FRAMES
+        common = np.split(order[np.repeat(is_common, counts)], np.cumsum(counts[is_common])[:-1])
+        for own in (*common, order[np.repeat(~is_common, counts)]):
+            yield group[own], frames[own]
 
 
 def _is_usual(frame: bytes) -> bool:
