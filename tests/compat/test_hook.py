@@ -86,7 +86,9 @@ def test_exec_runs_a_script_as_python_would_and_its_children_get_the_drop_ins(tm
 @pytest.mark.parametrize(
     "opening",
     [
-        "wandb.login(sys.argv[2]); log = wandb.init(config=config).log",
+        pytest.param(
+            "wandb.login(sys.argv[2]); log = wandb.init(config=config).log", marks=pytest.mark.slow
+        ),
         pytest.param(
             f"log = wandb.init(config=config).log; comet_ml.login(api_key='{KEYS[0]}')",
             marks=pytest.mark.slow,

@@ -14,20 +14,12 @@ import numpy as np
 import PIL.Image
 import pytest
 
+from tests.system.offline import FORBID_NETWORK
+
 SCRIPTS = Path(__file__).with_name("scripts")
-OFFLINE = """
-import os, runpy, socket, sys
-
-def forbid(event, arguments):
-    is_remote = event == "socket.connect" and arguments[0].family != socket.AF_UNIX
-    if is_remote or event == "socket.getaddrinfo":
-        print("it has tried the network:", arguments, file=sys.stderr, flush=True)
-        os._exit(9)
-
-sys.addaudithook(forbid)
-del sys.argv[0]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
+OFFLINE = (
+    FORBID_NETWORK + "import runpy; del sys.argv[0]; runpy.run_path(sys.argv[0], None, '__main__')"
+)
 
 
 def launch(folder, words):

@@ -13,21 +13,10 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 import runstore
 from tests.support import python
+from tests.system.offline import FORBID_NETWORK
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
-COMMAND = """
-    import os, socket, sys
-
-    def forbid(event, arguments):
-        is_remote = event == "socket.connect" and arguments[0].family != socket.AF_UNIX
-        if is_remote or event == "socket.getaddrinfo":
-            print("it has tried the network:", arguments, file=sys.stderr, flush=True)
-            os._exit(9)
-
-    sys.addaudithook(forbid)
-    from runstore.cli import main
-    main()
-"""
+COMMAND = FORBID_NETWORK + "from runstore.cli import main; main()"
 
 
 @pytest.fixture
