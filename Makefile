@@ -1,6 +1,8 @@
 # Each target sets up .venv by itself. Choose an interpreter with PYTHON=python3.13.
 PYTHON ?= python3
 BIN := .venv/bin
+# The S3 server of the tests.
+WEED := $(or $(shell command -v weed),.seaweedfs/bin/weed)
 
 .PHONY: demo fuzz test test-all lint format schemas bench storm
 
@@ -10,7 +12,7 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow" --ignore tests/system
 
-test-all: test .venv/.system
+test-all: test .venv/.system $(WEED)
 	$(BIN)/pytest -n auto --maxprocesses 4 -m slow --ignore tests/system
 	$(BIN)/pytest -n 2 --dist loadfile tests/system
 
@@ -30,6 +32,7 @@ schemas: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python benchmarks/write.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/imports.py
 
 storm: .venv/.dev
@@ -41,6 +44,11 @@ fuzz: .venv/.system
 	for target in segment event commit part blob manifest value; do \
 		$(BIN)/python -m tests.fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
+
+.seaweedfs/bin/weed:
+	@command -v micromamba >/dev/null || { echo "The S3 tests need SeaweedFS: put weed on PATH, or micromamba to install it." >&2; exit 1; }
+	rm -rf .seaweedfs
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.seaweedfs" --channel conda-forge seaweedfs=4.18
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "runstore needs Python 3.11 or later: try PYTHON=python3.11")'

@@ -79,6 +79,8 @@ class References:
                 idle = False
                 if self._blobs.area == "state":
                     self._readers[name] = reader
+            if run.files.omitted(self._blobs.area).name in found.contents.names:
+                idle = False  # a manifest may yet arrive, with no change of the names here
             pieces += [_marks(pinned) for log, pinned in pins if log in open_logs]
             pieces += self._named_in(run, remember=bool(open_logs))
         marks = np.unique(_joined(pieces))

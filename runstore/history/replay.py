@@ -11,7 +11,7 @@ from runstore import events
 from runstore.errors import DamageError
 from runstore.history.commit import Cursor, Entry, Part, Table
 from runstore.history.snapshot import Snapshot
-from runstore.storage import frames
+from runstore.storage import frames, regular
 from runstore.storage.blobs import digest_of
 from runstore.storage.layout import Log
 
@@ -49,9 +49,9 @@ def logged(run: Snapshot, log: Log, first: int, hint: Cursor | None = None) -> l
     firsts = [s for s in listing.segments.get(log, ()) if start.segment <= s <= end.segment]
     for segment, until in zip(firsts, [*firsts[1:], end.seq], strict=False):
         if until > expected:
-            with run.files.segment(log, segment).open("rb") as file:
+            with regular.open_file(run.files.segment(log, segment)) as file:
                 file.seek(start.offset if segment == start.segment else 0)
-                data = file.read()
+                data = file.readall()
             for _, _, seq, body in frames.scan(run.files.salt(log), data):
                 if expected <= seq < until:
                     found.append((seq, body))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runstore.errors import warn
-from runstore.storage import host
+from runstore.record import processes
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -41,16 +39,4 @@ class Compactor:
             warn(f"the run is saved in its log, but was not compacted: {error}")
 
     def _spawn(self) -> Popen[bytes]:
-        import subprocess
-
-        package = str(Path(__file__).parents[2])  # the script may have put us on sys.path itself
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package]))
-        arguments = [os.fspath(self._root), self._run_id]
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "runstore.history.upkeep", *arguments],
-            env={**os.environ, "PYTHONPATH": path},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            **host.detached(),
-        )
+        return processes.start("runstore.history.upkeep", self._root, self._run_id)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from runstore import errors
@@ -18,8 +16,9 @@ from runstore.errors import Error, StorageError, warn
 from runstore.events import Checkpointed
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
+from runstore.record import processes
 from runstore.record.request import Request
-from runstore.storage import blobs, host, layout
+from runstore.storage import blobs, layout
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -104,19 +103,15 @@ class Syncer:
             yield
             return
 
-        def fetch(area: layout.Area, digest: str) -> bytes | None:
-            from runstore.remote import sides
-
-            return sides.fetch_blob(backend(), area, digest)
-
         @cache
-        def backend() -> Any:
+        def fetcher() -> Callable[[layout.Area, str], bytes | None]:
             from runstore.remote import sides
 
-            sides.check_marker(found := sides.backend_at(remote))
-            return found
+            # Or a folder that is not mounted would pass for one whose blobs are lost.
+            sides.check_marker(backend := sides.backend_at(remote))
+            return partial(sides.fetch_blob, backend)
 
-        blobs.elsewhere[root] = fetch
+        blobs.elsewhere[root] = lambda area, digest: fetcher()(area, digest)
         try:
             yield
         finally:
@@ -173,23 +168,19 @@ class Syncer:
         return str(self._outcome.get("message", "the process that syncs it has died"))
 
     def _unsent(self) -> str:
-        events, steps = 0, set()
+        events, steps, run = 0, set[int](), None
         with suppress(OSError):
             run = self._read()
-            for attempt in run.journal.of_rank(self._request.rank) if run else ():
-                assert run
-                first = self._sent.get(str(attempt.log.attempt), 0)
-                events += max(run.cursors[attempt.log].seq - first, 0)
-                late = (event for seq, event in attempt.steering if seq >= first)
-                steps |= {event.step for event in late if isinstance(event, Checkpointed)}
-        if not events:
-            return "not all of it has"
+        for log, cursor in run.cursors.items() if run else ():
+            if run and log.rank == self._request.rank:
+                first = self._sent.get(str(log.attempt), 0)
+                events += max(cursor.seq - first, 0)
+                late = (event for seq, event in run.journal.attempts[log].steering if seq >= first)
+                steps.update(event.step for event in late if isinstance(event, Checkpointed))
+        if events < 2:
+            return "its end has not"
         last = f", with the checkpoint at step {max(steps)}," if steps else ""
-        return (
-            f"its last event{last} has not"
-            if events == 1
-            else f"its last {events:,} events{last} have not"
-        )
+        return f"its last {events:,} events{last} have not"
 
     def _read(self) -> Snapshot | None:
         return RunReader(self._request.root, self._request.run_id, steering_only=True).read()
@@ -206,19 +197,14 @@ class Syncer:
             print(f"runstore: {note}", file=sys.stderr)
 
     def _spawn(self, task: str, detail: str) -> Popen[bytes]:
-        import subprocess
+        from subprocess import DEVNULL, PIPE
 
         request = self._request
-        package = str(Path(__file__).parents[2])  # the script may have put us on sys.path itself
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package]))
-        arguments = [task, request.root, self._remote, request.run_id, request.rank, detail]
         shows_progress = task == "fetch" and not (request.quiet or request.rank)
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "runstore.remote.worker", *map(str, arguments)],
-            env={**os.environ, "PYTHONPATH": path},
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=None if shows_progress else subprocess.DEVNULL,
-            **host.detached(),
+        return processes.start(
+            "runstore.remote.worker",
+            *(task, request.root, self._remote, request.run_id, request.rank, detail),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=None if shows_progress else DEVNULL,
         )

@@ -1,12 +1,13 @@
 """Files by key, which is all that a copy asks of the place where a store lies."""
 
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from runstore.errors import StorageError, storage_errors
-from runstore.storage import fs, layout
+from runstore.storage import fs, layout, regular
 
 
 class UnreachableError(StorageError):
@@ -28,8 +29,8 @@ class Backend(Protocol):
 
     name: str
 
-    def list(self, folder: str) -> dict[str, Listed]:
-        """Every file under a folder, by its path from there."""
+    def list(self, folder: str, enough: float = math.inf) -> dict[str, Listed]:
+        """Every file under a folder, by its path from there. It may stop once it has `enough`."""
 
     def has(self, key: str) -> bool: ...
 
@@ -50,7 +51,7 @@ class Folder:
     def __init__(self, root: Path) -> None:
         self._root, self.name = root, str(root)
 
-    def list(self, folder: str) -> dict[str, Listed]:
+    def list(self, folder: str, enough: float = math.inf) -> dict[str, Listed]:
         top, found = self._root / folder, {}
         with storage_errors(f"read {top}"):
             for path in top.rglob("*"):
@@ -67,8 +68,12 @@ class Folder:
 
     def get(self, key: str) -> Fetched | None:
         path = self._root / key
-        with storage_errors(f"read {path}"), suppress(FileNotFoundError), path.open("rb") as file:
-            return Fetched(file.read(), os.fstat(file.fileno()).st_mtime)
+        with (
+            storage_errors(f"read {path}"),
+            suppress(FileNotFoundError),
+            regular.open_file(path) as file,
+        ):
+            return Fetched(file.readall(), os.fstat(file.fileno()).st_mtime)
         return None
 
     def put(self, key: str, data: bytes) -> None:

@@ -69,9 +69,9 @@ class BucketHold:
         return False
 
 
-def sweep(backend: Backend, candidates: set[str], needed: Needed) -> bool:
-    """Remove the candidates that are not needed. False if time ran out first."""
-    if not (doomed := candidates - needed(candidates)):
+def sweep(backend: Backend, chunks: set[str], manifests: set[str], needed: Needed) -> bool:
+    """Remove those that are not needed. False if time ran out first."""
+    if not (doomed := (chunks | manifests) - needed(chunks | manifests)):
         return True
     notice, deadline = f"{_NOTICES}/{os.urandom(8).hex()}.notice", time.time() + ACTING
     backend.put(notice, _lines(doomed))
@@ -86,7 +86,8 @@ def sweep(backend: Backend, candidates: set[str], needed: Needed) -> bool:
         backend.delete(notice)
         raise
     # After a failure the notice stays, since a removal may still be on its way.
-    workers.each(remove, doomed)
+    workers.each(remove, doomed - manifests)
+    workers.each(remove, doomed & manifests)  # last, since they say what is left to remove
     backend.delete(notice)
     return time.time() < deadline
 

@@ -139,11 +139,12 @@ class Carrier:
 
 def free(side: Side, run_ids: Iterable[str]) -> None:
     """Remove the checkpoints that copies have marked as unfreed, in one sweep."""
-    marks, digests = [], set[str]()
+    marks: dict[str, str] = {}
+    chunks: set[str] = set()
     for contents in (side.look(run_id).contents for run_id in run_ids):
         for name, manifest in contents.unfreed.items():
-            marks.append(side.key(contents.folder / name))
+            marks[side.key(contents.folder / name)] = manifest
             with suppress(DamageError):  # it has been freed, or never came
-                digests.update(blobs_of(Blobs(side.root, "state"), manifest))
-    if not digests or side.free(digests):
+                chunks.update(blobs_of(Blobs(side.root, "state"), manifest))
+    if not chunks or side.free(chunks, set(marks.values())):
         workers.each(side.backend.delete, marks, alone=len(marks) < 4)

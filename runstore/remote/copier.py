@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from runstore.errors import ExistsError, StorageError, storage_errors
+from runstore.errors import ExistsError, StorageError, decoding, storage_errors
 from runstore.history.fate import Fate, Generations
 from runstore.history.snapshot import Snapshot
 from runstore.remote import fates
@@ -34,7 +34,7 @@ class Copier:
         With `revive`, a run that the destination has deleted comes back. With `announce`, a
         deletion goes even to a destination that never had the run. `advance` gets shares of 1.
         """
-        with storage_errors(f"copy to {self._dest.name}"):
+        with decoding("its history"), storage_errors(f"copy to {self._dest.name}"):
             for _ in range(_TRIES):
                 with suppress(StaleError):
                     return self._copy(advance, revive, announce)

@@ -60,7 +60,8 @@ def covers(run: Snapshot, there: Snapshot | None) -> bool:
     """Whether the run's commit holds all that the copy's does, and more."""
     ours = {cursor.log: cursor.seq for cursor in run.commit.cursors}
     theirs = {cursor.log: cursor.seq for cursor in there.commit.cursors} if there else {}
-    if there and not set(run.commit.damage) <= set(there.commit.damage):
+    of_events = {damage for damage in run.commit.damage if "/" not in damage.file}  # not of blobs
+    if there and not of_events <= set(there.commit.damage):
         return False  # the copy may have events that were lost here
     return ours != theirs and all(seq <= ours.get(log, 0) for log, seq in theirs.items())
 
@@ -140,9 +141,10 @@ class Writer:
         over = (log not in run.pulses or run.is_over(log)) and not is_open
         if ends and (over or run.journal.attempts[log].ended):
             return replace(cursor, segment=cursor.seq, offset=0)
-        # Its writer may be here, with that segment open. With none, leave a name for an empty one.
+        # Its writer may be here, with that segment open, or another copy may be adding one.
         firsts = (first for first in self._listing.segments.get(log, ()) if first <= cursor.seq)
-        return replace(cursor, segment=max(firsts, default=max(cursor.seq - 1, 0)), offset=0)
+        unused = min(progress(there).get(log, 0), max(cursor.seq - 1, 0))  # for an empty one
+        return replace(cursor, segment=max(firsts, default=unused), offset=0)
 
     def _cut(
         self, log: Log, first: int, numbered: Iterable[Numbered], twice: set[int]
@@ -198,7 +200,7 @@ def tidy(side: Side, run: Snapshot) -> None:
         ),
         *(files.folder / name for name, at in listing.parts.items() if at.commit <= commit.number),
         *(files.commit(number) for number in listing.commits if number < commit.number),
-        *(files.arriving(number) for number in range(1, commit.number + 1)),
+        *(files.arriving(n) for n in contents.arriving(files.generation) if n <= commit.number),
         *(p for area in layout.AREAS for p in contents.copy_pins(area) if fs.age_of(p) > GIVE_UP),
     ]
     if keys := [side.key(p) for p in useless if p.name in contents.names and p.name not in kept]:

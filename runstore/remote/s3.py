@@ -55,7 +55,7 @@ class S3:
             raise UnreachableError(f"cannot reach {url}: {reason}") from None
         self.server: str = urlsplit(self._client.meta.endpoint_url).netloc.rpartition("@")[2]
 
-    def list(self, folder: str) -> dict[str, Listed]:
+    def list(self, folder: str, enough: float = math.inf) -> dict[str, Listed]:
         prefix, found = f"{self._prefix}{folder}/", {}
         where = {"Bucket": self._bucket, "Prefix": prefix}
         while True:
@@ -64,7 +64,7 @@ class S3:
             for entry in page.get("Contents", ()):
                 time = entry["LastModified"].timestamp()
                 found[entry["Key"].removeprefix(prefix)] = Listed(time, f"{entry['ETag']}/{time}")
-            if not page.get("IsTruncated"):
+            if not page.get("IsTruncated") or len(found) >= enough:
                 return found
             where["ContinuationToken"] = page["NextContinuationToken"]
 

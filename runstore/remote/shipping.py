@@ -166,7 +166,7 @@ class Shipper:
         """What Keep had to leave while it was pinned."""
         with suppress(StorageError):
             if pinned and manifests - cargo.needed_by(self.read()):
-                self._source.free(pinned)
+                self._source.free(pinned, manifests)
 
     def _compared(self, run: Snapshot) -> Snapshot | None:
         if there := self._theirs.read():

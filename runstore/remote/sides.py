@@ -46,10 +46,12 @@ class Side:
             fs.make_folder(folder)
         return Hold(Blobs(self.root, area), layout.new_copy_pin(folder, area))
 
-    def free(self, digests: set[str]) -> bool:
+    def free(self, chunks: set[str], manifests: set[str]) -> bool:
         """Remove those blobs of checkpoints that no run needs. False if it must be done again."""
         with storage_errors(f"free the old checkpoints in {self.root}"):
-            trash.sweep(Blobs(self.root, "state"), digests, self._references.among)
+            trash.sweep(
+                Blobs(self.root, "state"), [*chunks - manifests, *manifests], self._references.among
+            )
         return True
 
     def key(self, path: Path) -> str:
@@ -95,12 +97,12 @@ class Bucket(Side):
     def hold(self, run_id: str, area: layout.Area) -> BucketHold:
         return BucketHold(self.backend, run_id, area)
 
-    def free(self, digests: set[str]) -> bool:
+    def free(self, chunks: set[str], manifests: set[str]) -> bool:
         def needed(some: set[str]) -> set[str]:
             self._mirror.refresh()
             return self._references.among(some)
 
-        return bucket_blobs.sweep(self.backend, digests, needed)
+        return bucket_blobs.sweep(self.backend, chunks, manifests, needed)
 
 
 def check_marker(backend: Backend) -> None:

@@ -67,7 +67,7 @@ def _transfer(
 
 def _existing(side: Side, named: list[str]) -> list[str]:
     for run_id in named:
-        if not (layout.is_id(run_id) and side.backend.list(f"{layout.RUNS}/{run_id}")):
+        if not (layout.is_id(run_id) and side.backend.list(f"{layout.RUNS}/{run_id}", 1)):
             raise not_found(f"there is no run {run_id!r} in {side.name}", run_id, side.run_ids())
     return sorted(set(named))
 

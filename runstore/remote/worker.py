@@ -27,7 +27,7 @@ from runstore.storage.layout import Contents, Log, RunFiles
 INTERVAL = 10.0  # seconds between pushes, if no checkpoint comes
 POLL = 0.25  # seconds between looks for a checkpoint
 MAX_SEGMENTS = 200  # that are sent before the run is compacted, so that Parquet replaces them
-MAX_RUNS_TO_FREE = 1000  # beyond which freeing is left to `push`: it has to read every run
+MAX_FILES = 10_000  # of the runs in a bucket, beyond which `push` is left to free: that reads all
 
 
 def say(**news: object) -> None:
@@ -78,9 +78,10 @@ class Pusher:
         self._copier = Copier(Route(local, remote, pins_source=True), run_id, self._count)
         self._shipper = self._copier.shipper(local.look(run_id).current)
         self._folder = layout.run_folder(local.root, run_id)
+        self._is_bucket = isinstance(remote, Bucket)
         self._stop, self._is_made = threading.Event(), False
         self._pushed_at = self._counted_at = self._free_from = -float("inf")
-        self._compacted_at = 0  # segments at the destination
+        self._compacted_at = 0  # the remote's segments beyond its commit
 
     def follow(self) -> None:
         for watch in (self._keep_beating, self._await_the_end):
@@ -109,9 +110,7 @@ class Pusher:
             time.sleep(POLL)
 
     def push(self, final: bool) -> None:
-        if not (
-            self._is_made and isinstance(self._remote, Bucket)
-        ):  # a folder may have been unmounted
+        if not (self._is_made and self._is_bucket):  # a folder may have been unmounted
             _make(self._remote)
             self._is_made = True
         shipper = self._copier.copy()
@@ -152,14 +151,18 @@ class Pusher:
     def _free(self) -> None:
         start = time.monotonic()
         try:
-            if len(self._remote.run_ids()) <= MAX_RUNS_TO_FREE:
+            runs = self._remote.backend.list(layout.RUNS, MAX_FILES) if self._is_bucket else ()
+            if len(runs) < MAX_FILES:
                 cargo.free(self._remote, [self._run_id])
         except OSError as error:
             say(trouble=self._remote.worded(f"old checkpoints are not freed: {error}"))
         self._free_from = time.monotonic() + 10 * (time.monotonic() - start)
 
     def _compact(self, there: Snapshot) -> None:
-        segments = sum(map(len, there.files.list().segments.values()))
+        archived = {cursor.log: cursor.seq for cursor in there.commit.cursors}
+        listed = there.files.list().segments.items()
+        segments = sum(first >= archived.get(log, 0) for log, firsts in listed for first in firsts)
+        # Counted from the last try, since one node's commit may not stand for them there.
         self._compacted_at = min(self._compacted_at, segments)
         if segments - self._compacted_at >= MAX_SEGMENTS + len(there.pulses):
             from runstore.history.compaction import compact

@@ -273,6 +273,11 @@ class Contents:
         """The manifest that each such file names."""
         return {match[0]: match[1] for match in map(_UNFREED.fullmatch, self.names) if match}
 
+    def arriving(self, generation: int) -> list[int]:
+        """The commits that are marked so."""
+        matches = map(_ARRIVING.fullmatch, self.names)
+        return [int(match[2]) for match in matches if match and int(match[1]) == generation]
+
     def copy_pins(self, area: Area) -> list[Path]:
         matches = map(_COPY_PIN.fullmatch, self.names)
         return [self.folder / match[0] for match in matches if match and match[1] == area]

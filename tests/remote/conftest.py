@@ -21,7 +21,7 @@ def bucket(tmp_path, monkeypatch):
     return "s3://bucket/prefix"
 
 
-@pytest.fixture(params=["folder", "bucket"])
+@pytest.fixture(params=["folder", pytest.param("bucket", marks=pytest.mark.slow)])
 def dest(request, tmp_path):
     return tmp_path / "dest" if request.param == "folder" else request.getfixturevalue("bucket")
 

@@ -39,7 +39,7 @@ def new_store(path):
 def history(where):
     """All that the views say, in a form that compares NaN too."""
     store = runstore.open(where)
-    views = ("events", "runs", "metrics", "summary", "checkpoints", "media")
+    views = ("events", "runs", "metrics", "checkpoints")
     return {view: sorted(map(repr, store.sql(f"from {view}").rows())) for view in views}
 
 

@@ -1,6 +1,7 @@
 """Copies beside the writers and collectors of either store."""
 
 import os
+import sys
 import threading
 
 import pytest
@@ -42,15 +43,16 @@ def test_gc_at_the_destination_spares_what_is_ahead_of_its_commit(store, root, t
     dest = new_store(tmp_path / "dest")
     before(logs.Writer, "_create", lambda: (dest.gc(), dest.compact(), history(dest.path)))
     store.push(dest.path)
+    assert dest.verify() == []
     assert has_weights(dest.path, 4)
 
 
 def test_the_pin_of_a_dead_copy_lapses(store, root, tmp_path, before, monkeypatch):
     trained(root)
     dest = new_store(tmp_path / "dest")
-    before(logs.Writer, "_create", lambda: 1 / 0)
+    before(logs.Writer, "_create", sys.exit)
     monkeypatch.setattr("runstore.storage.holds.Hold.release", lambda _: None)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(SystemExit):
         store.push(dest.path)
     assert dest.gc().files == 0
     for pin in dest.path.glob("runs/r/*.pin"):
@@ -66,6 +68,7 @@ def test_a_compaction_at_the_destination_may_take_the_number(store, root, tmp_pa
     before(logs.Writer, "_create", dest.compact)
     store.push(dest.path)
     assert history(dest.path) == history(root)
+    assert dest.verify() == []
 
 
 def test_the_source_may_be_compacted_in_mid_push(store, root, dest, before):
@@ -122,7 +125,7 @@ def test_a_push_waits_for_a_collector_that_has_missed_its_pin(
     twin = threading.Thread(target=runstore.open(tmp_path / "twin").push, args=[bucket])
     waiting = threading.Event()
 
-    def sweep(backend, candidates, needed, real=bucket_blobs.sweep):
+    def sweep(backend, chunks, manifests, needed, real=bucket_blobs.sweep):
         def then_a_push_begins(digests):
             found = needed(digests)
             if files(bucket, "blobs/state/trash"):
@@ -131,7 +134,7 @@ def test_a_push_waits_for_a_collector_that_has_missed_its_pin(
                 wait_until(lambda: waiting.is_set() or not twin.is_alive())
             return found
 
-        return real(backend, candidates, then_a_push_begins)
+        return real(backend, chunks, manifests, then_a_push_begins)
 
     monkeypatch.setattr(sides.bucket_blobs, "sweep", sweep)
     store.push(bucket)

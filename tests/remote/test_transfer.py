@@ -38,6 +38,7 @@ def test_a_copy_reads_as_its_source_and_so_does_a_copy_of_that(store, root, dest
         assert copy.run("live").load("row").tolist() == [0, 1, 2]
         copy.run("r").export_file("notes.txt", "out.txt")
         assert Path("out.txt").read_text() == "hello"
+    assert other.verify() == []
     assert has_weights(dest, 6)
     assert has_weights(other.path, 2, "fork")
     assert (store.push(dest).files, other.pull(dest).files, store.pull(dest).files) == (0, 0, 0)
@@ -176,6 +177,7 @@ def test_a_copy_without_checkpoints_says_so_and_can_be_completed(store, root, de
     other = new_store(tmp_path / "other")
     other.pull(dest)
     assert history(other.path) == history(root)
+    assert other.verify() == []
     for copy in (other, runstore.open(dest)):
         with pytest.raises(NoFileError, match=r"step 4.* was left out"):
             copy.run("r").checkpoint().load()
