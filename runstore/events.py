@@ -17,6 +17,7 @@ from runstore.errors import decoding
 MAX_DEPTH = 100  # of the maps and lists in an event
 
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}$", description="BLAKE3 hash of a blob")]
+_Int64 = Annotated[int, Meta(le=2**63 - 1)]
 Ending = Literal["finished", "failed", "interrupted"]
 Mode = Literal["max", "min"]
 
@@ -24,8 +25,8 @@ Mode = Literal["max", "min"]
 class Position(Struct, frozen=True, order=True):
     """A place in one rank's logs."""
 
-    attempt: int
-    seq: int
+    attempt: _Int64
+    seq: _Int64
 
 
 class Process(Struct, frozen=True):
@@ -33,7 +34,7 @@ class Process(Struct, frozen=True):
 
     host: str
     scope: str
-    pid: int
+    pid: Annotated[int, Meta(ge=0, lt=2**31)]
     birth: int
 
 

@@ -31,7 +31,7 @@ def verify(
     problems = soundness.verify(store, repair, progress=True)
     if form is Format.table:  # the cells are sentences, which a table would cut
         for found in problems:
-            state = "damaged" if not found.repaired else "lost" if found.cost else "repaired"
+            state = "found" if not found.repaired else "lost" if found.cost else "repaired"
             print(inert(f"{state}: {found.path}: {found.fault}; {found.cost or 'nothing is lost'}"))
     else:
         texts = dict.fromkeys(["run_id", "path", "fault", "cost"], pl.String)
