@@ -75,6 +75,7 @@ def test_the_deepest_config_cell_and_state_are_read_back(init, store):
     assert stored.checkpoint().load() == {"state": nested(100)}
 
 
+@pytest.mark.slow
 def test_the_size_of_an_event_and_of_a_blob(run, store, hold):
     with pytest.raises(ValueError, match=f"limit of {64 << 20}"):
         run.log({"t": "x" * (64 << 20), "x": 1})

@@ -128,9 +128,8 @@ class Examiner:
         try:
             run = RunReader(self._root, folder.name).read()
         except DamageError as error:
-            if (
-                newest := max((o.commit for o in listing.parts.values()), default=0)
-            ) <= listing.commit:
+            newest = max((origin.commit for origin in listing.parts.values()), default=0)
+            if newest <= listing.commit:
                 raise
             path = listing.files.commit(newest)
             yield Finding(Problem(folder.name, path, _about(path, error), _UNREADABLE), "commit")
@@ -154,7 +153,7 @@ class Examiner:
         path = run.files.folder / part.name
         if error := self._error_in(path, check):
             problem = _problem(run, path, error, f"its rows ({part.rows}) cannot be read")
-            yield Finding(problem, "part" if isinstance(error, DamageError) else None, run)
+            yield Finding(problem, "part" if _is_for_good(path, error) else None, run)
 
     def _of_notes(self, run: Snapshot) -> Iterator[Finding]:
         """Damage that the logs show now, and what the commit has on record."""
@@ -200,9 +199,8 @@ class Examiner:
             checkpoints = tuple(sorted({use.checkpoint for use in uses if use.checkpoint}))
             if (fault := errors.get((blobs, digest))) and (checkpoints or digest not in recorded):
                 problem = _problem(run, blobs.path(digest), fault, _cost_of(uses))
-                yield Finding(
-                    problem, "blob" if isinstance(fault, DamageError) else None, run, checkpoints
-                )
+                is_for_good = _is_for_good(problem.path, fault)
+                yield Finding(problem, "blob" if is_for_good else None, run, checkpoints)
 
     def _error_of(self, blobs: Blobs, digest: str) -> OSError | None:
         limit = MAX_MANIFEST if blobs.area == "state" else MAX_BLOB
@@ -249,6 +247,12 @@ def as_written(data: bytes) -> bytes:
     """A file of two copies, from the first that is sound."""
     _, _, number, body = next(frames.scan(0, data))
     return frames.frame_twice(0, number, body)
+
+
+def _is_for_good(path: Path, error: OSError) -> bool:
+    """A disk may refuse for a while, and a link may lead to one that is not mounted."""
+    dangles = any(p.is_symlink() and not p.exists() for p in (path, *path.parents[:3]))
+    return isinstance(error, DamageError) and not dangles
 
 
 def _problem(run: Snapshot, path: Path, error: OSError, cost: str) -> Problem:

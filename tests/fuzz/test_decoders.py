@@ -39,7 +39,9 @@ def places_in(value):
             yield from places_in(value[key])
 
 
-@pytest.mark.parametrize("name", ["event", "commit", "manifest", "value"])
+@pytest.mark.parametrize(
+    "name", ["event", pytest.param("commit", marks=pytest.mark.slow), "manifest", "value"]
+)
 @given(data=st.data())
 def test_a_hostile_value_in_any_field_does_no_harm(targets, name, data):
     plain = msgspec.msgpack.decode(data.draw(st.sampled_from(targets.seeds[name])))

@@ -105,7 +105,8 @@ def test_a_lost_commit_is_rebuilt_from_parts_among_which_replaced_ones_linger(
     assert views(root) == before
 
 
-@pytest.mark.parametrize("written", [1, *(pytest.param(n, marks=slow) for n in (2, 3))])
+@pytest.mark.parametrize("written", [1, 2, 3])
+@slow
 def test_the_leftovers_of_a_dead_compaction_do_not_mislead_a_rebuild(
     store, root, spawn, monkeypatch, written
 ):
@@ -129,6 +130,7 @@ def test_the_leftovers_of_a_dead_compaction_do_not_mislead_a_rebuild(
     assert views(root) == before
 
 
+@slow
 def test_a_commit_is_rebuilt_for_a_fork_and_beside_a_live_rank(init, store, root):
     with init(id="parent") as run:
         run.log({"x": 1}, 1)
@@ -193,6 +195,7 @@ def test_a_repair_that_is_killed_at_any_write_is_finished_by_the_next(
         assert views(store.path, ["events"]) == before
 
 
+@slow
 def test_the_steering_events_of_a_lost_part_come_back_from_the_commit(store, root, spawn):
     busy_store(spawn)
     before = views(root)
@@ -202,6 +205,7 @@ def test_the_steering_events_of_a_lost_part_come_back_from_the_commit(store, roo
 
 
 @ignoring_losses
+@slow
 def test_a_damaged_part_blocks_compaction_and_gc_only_until_it_is_repaired(store, root, spawn):
     busy_store(spawn)
     best = store.run("r").checkpoint(2).score
@@ -241,6 +245,16 @@ def test_a_checkpoint_that_cannot_load_is_dropped_and_the_one_before_is_last(ini
         run.register(state=state)
         assert run.restore() == 1
     assert np.array_equal(state["w"], weights(1))
+
+
+def test_blobs_behind_a_link_to_a_disk_that_is_away_are_not_given_up(init, store, root, tmp_path):
+    with init() as run:
+        run.checkpoint(1)
+    away = (root / "blobs").rename(tmp_path / "away")
+    (root / "blobs").symlink_to(tmp_path / "mounted")
+    assert [problem.repaired for problem in store.verify(repair=True)] == [False]
+    away.rename(tmp_path / "mounted")
+    assert (store.verify(), store.run("r").checkpoint().step) == ([], 1)
 
 
 def test_a_lost_value_is_on_record_until_its_blob_is_put_back(init, store, root):

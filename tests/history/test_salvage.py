@@ -76,6 +76,7 @@ def test_a_part_without_its_footer_is_whole_and_one_that_is_cut_keeps_its_first_
     assert salvaged(data[: groups[2].chunks[3].end], part, truth) == groups[0].rows + groups[1].rows
 
 
+@pytest.mark.slow
 def test_no_wiped_moved_or_dropped_stretch_gives_a_wrong_value(large):
     data, part, truth = large
     draw = random.Random(0)

@@ -16,6 +16,7 @@ from tests.history.harm import busy_store, contents, files_of
 from tests.support import blob_files, blob_of, flip, weights
 
 
+@pytest.mark.slow
 def test_a_sound_store_has_no_problem_and_verifying_writes_nothing(store, root, spawn):
     assert store.verify() == []
     busy_store(spawn)
