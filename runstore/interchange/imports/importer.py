@@ -42,6 +42,7 @@ def import_into(
                     writing.write(root, source, project, reading)
     if report.runs:
         Survey(root).reindex()
+    report.failures = list(dict.fromkeys(report.failures))  # several runs may share a config
     report.runs = list(dict.fromkeys(report.runs))
     report.unchanged = sorted(set(report.unchanged) - set(report.runs))
     if not (report.runs or report.unchanged or report.failures):

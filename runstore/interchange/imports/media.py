@@ -50,8 +50,8 @@ def store_sound(file: bytes, caption: str | None, hold: Hold) -> Stored:
     try:
         with wave.open(io.BytesIO(file)) as sound:
             form, content = sound.getparams(), sound.readframes(sound.getnframes())
-    except (wave.Error, EOFError) as error:
-        raise InvalidError(f"it is not a plain WAV file ({error})") from None
+    except (wave.Error, EOFError, RuntimeError):
+        raise InvalidError("it is not a WAV file of whole-number samples") from None
     if form.sampwidth not in (2, 4):
         raise InvalidError(f"its samples have {8 * form.sampwidth} bits, not 16 or 32")
     samples = np.frombuffer(content, f"<i{form.sampwidth}")

@@ -1,6 +1,7 @@
 """What an import is asked, and what it has to tell."""
 
 import struct
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,10 +16,12 @@ MALFORMED = (
     TypeError,
     AttributeError,
     ArithmeticError,
-    RecursionError,
+    RuntimeError,
+    EOFError,
     struct.error,
 )
 
+_MAX_FAILURES = 10  # that are listed for one file
 _LFS = b"version https://git-lfs"
 
 
@@ -64,13 +67,17 @@ class Reading:
     decimal: str | None = None
     encoding: str | None = None
     report: Report = field(default_factory=Report)
+    _failures: Counter[Path] = field(default_factory=Counter)
 
     def note(self, path: Path, message: str) -> None:
         self.report.notes.append(_about(path, message))
 
     def fail(self, path: Path, message: str) -> None:
-        if (failure := _about(path, message)) not in self.report.failures:
-            self.report.failures.append(failure)
+        self._failures[path] += 1
+        if self._failures[path] <= _MAX_FAILURES:
+            self.report.failures.append(_about(path, message))
+        elif self._failures[path] == _MAX_FAILURES + 1:
+            self.report.failures.append(_about(path, "there are more, which are not listed"))
 
     @contextmanager
     def trying(self, path: Path) -> Iterator[None]:

@@ -189,6 +189,18 @@ def test_pictures_text_and_what_has_no_place(store):
     assert "'broken' at step 2: it is no picture" in report.failures[0]
 
 
+def test_events_that_make_no_sense_cost_only_themselves(store):
+    huge = field(5, field(6, struct.pack("<d", 1)) + field(7, struct.pack("<d", 1e30)))
+    sound = field(6, field(4, b"RIFF\x10\0\0\0WAVEjunk\xff\xff\0\0"))
+    odd = [event(1, 1, summary("x", content)) for content in (huge, sound)]
+    event_file("a", 0, [*odd, *[b"\x0f\xff"] * 30, *steps(1, 3)])
+    report = store.import_("a")
+    assert (report.points, len(report.failures)) == (2, 12)
+    assert "impossible edges or counts" in report.failures[0]
+    assert "there are more" in report.failures[-2]
+    assert "not a WAV file" in report.failures[-1]
+
+
 @pytest.mark.parametrize(
     ("limits", "counts", "expected"),
     [
