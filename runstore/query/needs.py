@@ -41,9 +41,8 @@ def needs_of(tree: str, params: Any, views: Collection[str]) -> Needs:
     bounds: dict[int, Runs] = {}
     for node in nodes:
         if node.get("type") == "SELECT_NODE" and "sample" not in node:
-            for table in _joined(node.get("from_table", {})):
-                name = (table.get("alias") or table["table_name"]).lower()
-                bounds[id(table)] = _bound(node.get("where_clause", {}), name, params or {})
+            for table, spellings in _filtered(node.get("from_table", {})):
+                bounds[id(table)] = _bound(node.get("where_clause", {}), spellings, params or {})
     defined = {entry["key"].lower() for n in nodes for entry in n.get("cte_map", {}).get("map", ())}
     found: dict[str, Runs] = {}
     nothing: dict[str, Runs] = dict.fromkeys(views, frozenset())
@@ -81,6 +80,20 @@ def _walk(value: Any) -> Iterator[_Node]:
                 yield from _walk(inner)
 
 
+def _filtered(source: _Node) -> Iterator[tuple[_Node, list[list[str]]]]:
+    """The tables that a WHERE filters, each with the ways in which it can name their run_id.
+
+    Once USING has merged that column, a bare run_id is the merged one, and no other table's.
+    """
+    joins = [node for node in _walk(source) if node.get("type") == "JOIN"]
+    using = [join for join in joins if "run_id" in map(str.lower, join.get("using_columns", ()))]
+    merged = {id(join[side]) for join in using for side in ("left", "right")}
+    any_merged = using or any(join.get("ref_type") == "NATURAL" for join in joins)
+    for table in _joined(source):
+        bare = [["run_id"]] if id(table) in merged or not any_merged else []
+        yield table, [*bare, [(table.get("alias") or table["table_name"]).lower(), "run_id"]]
+
+
 def _joined(source: _Node) -> Iterator[_Node]:
     """The tables whose rows reach the WHERE unchanged, and each regardless of the others."""
     if "sample" in source or "column_name_alias" in source:
@@ -96,11 +109,11 @@ def _joined(source: _Node) -> Iterator[_Node]:
                 yield from _joined(source["right"])
 
 
-def _bound(test: _Node, table: str, params: Mapping[str, Any]) -> Runs:
-    """The only runs of `table` that can pass."""
+def _bound(test: _Node, spellings: list[list[str]], params: Mapping[str, Any]) -> Runs:
+    """The only runs that can pass."""
     match test.get("type"):
         case "CONJUNCTION_AND":
-            each = (_bound(part, table, params) for part in test["children"])
+            each = (_bound(part, spellings, params) for part in test["children"])
             return next((runs for runs in each if runs is not None), None)
         case "COMPARE_EQUAL":
             column, *values = sorted(
@@ -110,10 +123,7 @@ def _bound(test: _Node, table: str, params: Mapping[str, Any]) -> Runs:
             column, *values = test["children"]
         case _:
             return None
-    if [name.lower() for name in column.get("column_names", ())] not in (
-        ["run_id"],
-        [table, "run_id"],
-    ):
+    if [name.lower() for name in column.get("column_names", ())] not in spellings:
         return None
     texts = [_text_of(value, params) for value in values]
     return frozenset(texts) if all(isinstance(text, str) for text in texts) else None

@@ -13,6 +13,21 @@ BOUNDS = [
     ("from METRICS m where key = ? and ? = M.RUN_ID", ["x", "a"], {"metrics": A}),
     ("from metrics where run_id in ($r, 'b')", {"r": "a"}, {"metrics": AB}),
     ("from metrics join runs using (run_id) where run_id = 'a'", None, {"metrics": A, "runs": A}),
+    (
+        "from runs join summary s using (run_id) join metrics m on m.key = s.key where run_id='a'",
+        None,
+        {"runs": A, "summary": A, "metrics": ALL},
+    ),
+    (
+        "from metrics, (runs full join summary using (RUN_ID)) where run_id = 'a'",
+        None,
+        {"runs": ALL, "summary": ALL, "metrics": ALL},
+    ),
+    (
+        "from metrics, (runs natural join summary) where run_id = 'a'",
+        None,
+        {"runs": ALL, "summary": ALL, "metrics": ALL},
+    ),
     ("from metrics m, runs r where r.run_id = 'a'", None, {"metrics": ALL, "runs": A}),
     (
         "from metrics where run_id = 'a' union all from metrics where run_id = 'b'",
