@@ -91,13 +91,26 @@ def encode(table: pa.Table, metadata: dict[str, str] | None = None) -> memoryvie
         compression="zstd",
         use_dictionary=[n for n in names if n not in _ENCODINGS and n != "payload"],
         column_encoding={name: _ENCODINGS[name] for name in names if name in _ENCODINGS},
-        write_statistics=[name for name in names if name != "payload"],
+        write_statistics=[name for name in bounded(table) if name != "payload"],
         write_page_checksum=True,
         store_schema=False,
     ) as writer:
         writer.write_table(table, min(max(len(table) // 16, MIN_ROW_GROUP), MAX_ROW_GROUP))
         writer.add_key_value_metadata({"runstore.format": str(FORMAT), **(metadata or {})})
     return memoryview(sink.getvalue()).cast("B")
+
+
+def bounded(table: pa.Table) -> list[str]:
+    """The columns that may have statistics. Those leave NaN out, and engines then skip its rows."""
+    return [
+        name
+        for name, column in zip(table.column_names, table.columns, strict=True)
+        if not (column.type == pa.float64() and any(map(_may_hold_nan, column.chunks)))
+    ]
+
+
+def _may_hold_nan(floats: pa.Array) -> bool:
+    return bool(np.isnan(columns.as_numpy(floats)).any())
 
 
 def read_events(path: Path) -> pa.Table:

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from runstore.errors import UnsupportedError, needs_extra, type_name
+from runstore.history.parquet import bounded
 from runstore.query import database
 from runstore.query.sources import METRICS_COLUMNS, Sources
 from runstore.query.survey import Survey
@@ -87,7 +88,9 @@ def _read(session: "SparkSession", paths: list[str]) -> "DataFrame":
 
 def _encoded(table: pa.Table) -> memoryview:
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd", store_schema=False)
+    pq.write_table(
+        table, sink, compression="zstd", store_schema=False, write_statistics=bounded(table)
+    )
     return memoryview(sink.getvalue()).cast("B")
 
 

@@ -72,7 +72,9 @@ def _jsonl(batches: Iterable[pa.Table]) -> Iterator[bytes]:
 
 def _parquet(batches: Iterable[pa.Table]) -> Iterator[bytes]:
     sink, rest = io.BytesIO(), iter(batches)
-    with pq.ParquetWriter(sink, next(rest).schema, compression="zstd") as writer:
+    schema = next(rest).schema
+    bounded = [name for name in schema.names if name != "value"]  # statistics would hide NaN
+    with pq.ParquetWriter(sink, schema, compression="zstd", write_statistics=bounded) as writer:
         for batch in rest:
             writer.write_table(batch)
             yield sink.getvalue()
