@@ -179,6 +179,10 @@ def _query_errors() -> Iterator[None]:
     except duckdb.Error as error:
         hint = _JSON_HINT if "Malformed JSON" in str(error) else ""
         raise QueryError(f"{error}{hint}") from None
+    except RuntimeError as error:
+        if str(error) == "Query interrupted":  # which is what DuckDB makes of Ctrl-C
+            raise KeyboardInterrupt from None
+        raise
 
 
 def _plain(params: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from runstore.errors import StorageError, decoding, not_found, storage_errors, warn
+from runstore.errors import Error, StorageError, decoding, not_found, storage_errors, warn
 from runstore.history import deletion, parquet
 from runstore.history.commit import Part, Table
 from runstore.history.parts import Checker
@@ -39,16 +39,14 @@ class Survey:
         self._root, self._sync = root, sync or (lambda _: None)
         self._runs = f"{root / layout.RUNS}{os.sep}"
         self._checker = Checker()
-        self._shelf, self._packs = Shelf(root), packs.Packs(root, self._checker)
-        self._active: dict[str, Active] = {}
+        self._packs = packs.Packs(root, self._checker)
         self._reader = lru_cache(64)(lambda run_id: RunReader(root, run_id, checker=self._checker))
-        self._has_index = False
         self._trusts_stamps = host.is_local(root)
-        self._stamps: dict[str, _Stamp | None] = {}  # of the idle runs that were checked
         self._listed: tuple[_Stamp | None, list[str]] = None, []
         self._problems: list[str] = []
         self._reported: set[str] = set()
         self._lock = threading.RLock()
+        self._start_afresh()
 
     def run_ids(self) -> list[str]:
         self._sync(None)
@@ -104,7 +102,7 @@ class Survey:
 
     def reindex(self, *, strict: bool = False) -> None:
         """Bring the index and the packs up to date. With `strict`, they keep no removed run."""
-        with self._lock, storage_errors(f"index {self._root}"):
+        with self._updating(), storage_errors(f"index {self._root}"):
             self._look(None)
             self._problems.clear()
             runs = self._shelf.runs
@@ -118,10 +116,27 @@ class Survey:
             }
             self._packs.renew(small, strict=strict)
 
+    def _start_afresh(self) -> None:
+        self._shelf, self._has_index = Shelf(self._root), False
+        self._active: dict[str, Active] = {}
+        self._stamps: dict[str, _Stamp | None] = {}  # of the sound idle runs that were checked
+
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except Error:
+                raise
+            except BaseException:  # a Ctrl-C may have left a run both idle and active, or neither
+                self._start_afresh()
+                raise
+
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         with self._lock:
-            yield
+            with self._updating():
+                yield
             problems, self._problems = self._problems, []
             for problem in problems:
                 if problem not in self._reported:
@@ -196,7 +211,7 @@ class Survey:
             idle = _idle(snapshot, names, folder)
             self._shelf.put(run_id, idle, overview.tables_of(snapshot) if snapshot else {})
             self._active.pop(run_id, None)
-        self._stamps[run_id] = stamp
+        self._stamps[run_id] = None if idle.damage else stamp  # so that each look tells of it
         self._problems += (f"{folder}{os.sep}{found.file}: {found.what}" for found in idle.damage)
 
     def _forget(self, run_id: str) -> None:
