@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import json
 import math
-import re
 import sys
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
@@ -14,6 +13,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from runstore.errors import QueryError
+from runstore.values import spreadsheet
 
 if TYPE_CHECKING:
     import polars as pl
@@ -24,9 +24,6 @@ _CONTROLS |= {ord("\n"): "\\n", ord("\t"): "\\t"}
 _DIRECTIONS = (*range(0x202A, 0x202F), *range(0x2066, 0x206A))  # they reorder the rest of a line
 _CONTROLS |= {code: f"\\u{code:04x}" for code in _DIRECTIONS}
 _JSON_CONTROLS = {code: f"\\u{code:04x}" for code in _CONTROLS if code >= 0x20}
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # some spreadsheets split at a semicolon or a tab
 
 
 class Format(enum.StrEnum):
@@ -100,18 +97,15 @@ def _print_aligned(frame: pl.DataFrame, numbers: Callable[[Any], str]) -> None:
 
 
 def _print_csv(frame: pl.DataFrame) -> None:
-    """By hand, because the csv module of Python 3.11 does not quote a carriage return."""
     on_terminal = sys.stdout.isatty()
 
     def field(value: object) -> str:
         text = "" if value is None else str(_flat(value))
         if isinstance(value, str):
-            if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
-                text = f"'{text}"
+            text = spreadsheet.guarded(text)
         elif not isinstance(value, list | dict):
             return text
-        text = inert(text) if on_terminal else text
-        return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+        return spreadsheet.quoted(inert(text) if on_terminal else text)
 
     for row in chain([frame.columns], frame.iter_rows()) if frame.width else ():
         sys.stdout.write((",".join(map(field, row)) or '""') + "\n")

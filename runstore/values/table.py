@@ -1,7 +1,5 @@
 """Tables. Their rows live in the event, which is what lets SQL read them."""
 
-import csv
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time, timedelta
 from pathlib import PurePath
@@ -14,6 +12,7 @@ from runstore.errors import InvalidError, UnsupportedError, type_name
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
+from runstore.values import spreadsheet
 from runstore.values.scalars import as_number, as_text, key_part
 
 _MAX_DEPTH = 32
@@ -140,9 +139,12 @@ def suffixes(event: Media) -> tuple[str, ...]:
 
 
 def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
-    def written(row: Iterable[Any]) -> list[Any]:
-        return [events.to_json(cell) if isinstance(cell, list | dict) else cell for cell in row]
+    def field(cell: Any) -> str:
+        if isinstance(cell, list | dict):
+            return spreadsheet.quoted(events.to_json(cell))
+        if isinstance(cell, str):
+            return spreadsheet.quoted(spreadsheet.guarded(cell))
+        return "" if cell is None else str(cell)
 
-    text = io.StringIO()
-    csv.writer(text).writerows(map(written, [event.meta["columns"], *event.meta["rows"]]))
-    return text.getvalue().encode()
+    rows = [event.meta["columns"], *event.meta["rows"]]
+    return "".join((",".join(map(field, row)) or '""') + "\r\n" for row in rows).encode()
