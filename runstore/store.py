@@ -104,8 +104,10 @@ class Store:
         `config`, where a list offers choices: `config={"lr": [0.1, 0.01], "opt.name": "adam"}`.
         Every `runs=` takes the result, or an id, or a list of ids.
         """
-        every = frames.runs(self._database)
-        return selection.matching(self, every, project, tag, status, config)
+        tests = project, tag, status, config
+        if all(test is None for test in tests):
+            return frames.runs(self._database, None)
+        return frames.runs(self._database, lambda every: selection.matching(self, every, *tests))
 
     def metrics(
         self,
@@ -136,8 +138,8 @@ class Store:
         self, key: str, mode: Literal["max", "min"] = "max", *, runs: Runs | None = None
     ) -> pl.DataFrame:
         """Each run's best value of `key`, its step and the config, best first. NaN is ignored."""
-        every = frames.best(self._database, checked_text(key, "key"), mode)
-        return selection.only(every, selection.known_ids(self, runs))
+        run_ids = selection.known_ids(self, runs)
+        return frames.best(self._database, checked_text(key, "key"), mode, run_ids)
 
     def at_best(
         self, key: str, mode: Literal["max", "min"] = "max", *, runs: Runs | None = None

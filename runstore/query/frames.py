@@ -1,7 +1,7 @@
 """The ready-made tables: runs, metrics and the best value of each run."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -9,8 +9,9 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from runstore.errors import InvalidError, suggestion, warn
+from runstore.errors import InvalidError
 from runstore.history import columns
+from runstore.query import selection
 from runstore.query.database import Database
 from runstore.query.overview import text_of
 from runstore.query.sources import METRICS_COLUMNS
@@ -18,13 +19,17 @@ from runstore.values.config import leaves
 from runstore.values.config_files import EXPONENT
 
 
-def runs(database: Database) -> pl.DataFrame:
+def runs(database: Database, choose: Callable[[pl.DataFrame], pl.DataFrame] | None) -> pl.DataFrame:
+    """`choose` goes first, so that the runs left out have no say in the config's columns."""
     table = database.survey.gather({"runs": None})["runs"]
     order = pc.sort_indices(table, [("started_at", "ascending"), ("run_id", "ascending")])
+    if choose:
+        chosen = choose(pl.DataFrame(table.drop_columns("config")))["run_id"]
+        table, order = _only(table, order, chosen.to_list())
     return _with_config(table.drop_columns("config"), table["config"], order)
 
 
-def best(database: Database, key: str, mode: str) -> pl.DataFrame:
+def best(database: Database, key: str, mode: str, run_ids: list[str] | None) -> pl.DataFrame:
     """Not in SQL: this is the query that is asked most, and planning would be most of its time."""
     if mode not in ("max", "min"):
         raise InvalidError(f"mode must be 'max' or 'min', not {mode!r}")
@@ -33,21 +38,19 @@ def best(database: Database, key: str, mode: str) -> pl.DataFrame:
     logged = pc.is_in(found["summary"]["key"], columns.of_texts([key], pa.string()))
     table = summary.filter(logged).rename_columns(["run_id", "value", "step"])
     if not len(table):
-        _warn_if_misspelt(database, [key])
-    configs = every["config"].take(pc.index_in(table["run_id"], every["run_id"]))
+        selection.warn_if_misspelt(database, [key])
     by_value = "value", "descending" if mode == "max" else "ascending"
-    return _with_config(table, configs, pc.sort_indices(table, [by_value, ("run_id", "ascending")]))
+    order = pc.sort_indices(table, [by_value, ("run_id", "ascending")])
+    if run_ids is not None:
+        table, order = _only(table, order, run_ids)
+    configs = every["config"].take(pc.index_in(table["run_id"], every["run_id"]))
+    return _with_config(table, configs, order)
 
 
 def metrics(
     database: Database, keys: list[str] | None, run_ids: list[str] | None, wide: bool
 ) -> pl.DataFrame:
-    tests, params = ["true"], list[str]()
-    for column, wanted in (("key", keys), ("run_id", run_ids)):
-        if wanted is not None:  # as constants, which reach the Parquet scan
-            tests.append(f"{column} in ({', '.join('?' * len(wanted))})" if wanted else "false")
-            params += wanted
-    where = " and ".join(tests)
+    where, params = selection.where(key=keys, run_id=run_ids)
     query = f"from metrics where {where} order by run_id, key, rank, step, attempt, seq"
     if wide:
         query = f"""
@@ -58,7 +61,7 @@ def metrics(
         """
     long = database.sql(query, params)
     if keys and long["key"].n_unique() < len(keys):
-        _warn_if_misspelt(database, keys)
+        selection.warn_if_misspelt(database, keys)
     return _pivot(long, keys) if wide else long
 
 
@@ -68,12 +71,11 @@ def scan_metrics(database: Database, run_ids: list[str] | None) -> pl.LazyFrame:
     return every.filter("live").select(METRICS_COLUMNS)
 
 
-def _warn_if_misspelt(database: Database, keys: list[str]) -> None:
-    """Not an error, because a live run may have yet to log them."""
-    known = set(database.sql("select distinct key from summary")["key"])
-    for key in keys:
-        if key not in known and (hint := suggestion(key, known)):
-            warn(f"no run has a metric {key!r}{hint}")
+def _only(table: pa.Table, order: pa.Array, run_ids: list[str]) -> tuple[pa.Table, pa.Array]:
+    """With no run left the table stays, so that the empty frame has every column."""
+    ordered = table.take(order)
+    kept = ordered.filter(pc.is_in(ordered["run_id"], columns.of_texts(run_ids, pa.string())))
+    return kept if len(kept) else table, columns.of_numbers(range(len(kept)), pa.int64())
 
 
 def _pivot(long: pl.DataFrame, keys: list[str] | None) -> pl.DataFrame:

@@ -20,10 +20,12 @@ DIED = ("crashed", "failed")
 STATS = ("last", "min", "max")
 
 
-class Tables(Protocol):
-    """What the queries need of a store."""
-
+class Views(Protocol):
     def sql(self, query: str, params: Sequence[Any] | None = None) -> pl.DataFrame: ...
+
+
+class Tables(Views, Protocol):
+    """What the queries need of a store."""
 
     def runs(self) -> pl.DataFrame: ...
 
@@ -59,17 +61,14 @@ def where(**wanted: Sequence[str | int] | None) -> tuple[str, list[Any]]:
     return " and ".join(tests) or "true", [value for values in given.values() for value in values]
 
 
-def metric_keys(store: Tables) -> set[str]:
+def metric_keys(store: Views) -> set[str]:
     return set(store.sql("select distinct key from summary")["key"])
 
 
-def warn_if_misspelt(store: Tables, keys: Iterable[str]) -> None:
+def warn_if_misspelt(store: Views, keys: Iterable[str]) -> None:
     """Not an error, because a live run may have yet to log them."""
     if missing := list(keys):
-        known = metric_keys(store)
-        for key in missing:
-            if key not in known and (hint := suggestion(key, known)):
-                warn(f"no run has a metric {key!r}{hint}")
+        _warn_if_near("a metric", missing, metric_keys(store))
 
 
 def only(frame: pl.DataFrame, run_ids: Iterable[str] | None) -> pl.DataFrame:
