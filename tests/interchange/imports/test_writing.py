@@ -181,14 +181,14 @@ def test_bad_arguments_raise(store, arguments, kind):
 def test_the_command_makes_the_store_and_its_exit_code_tells_of_failures():
     def command(*paths):
         result = CliRunner().invoke(app, ["import", *paths, "--store", "new/store"])
-        return result.exit_code, result.stdout, result.stderr
+        return result.exit_code, result.stdout, result.stderr.strip()  # of a progress bar
 
     restarted_run()
     write("b/metrics.csv", "")
     assert command("a") == (0, "Imported 7 points into 1 run.\n", "")
     code, out, error = command("a", "b")
     assert (code, "up to date: 1 run. 1 failure." in out) == (1, True)
-    assert error == f"failed: {Path('b/metrics.csv').resolve()}: it is empty\n"
+    assert error == f"failed: {Path('b/metrics.csv').resolve()}: it is empty"
     shutil.rmtree("b")
     Path("b").mkdir()
     assert "nothing that runstore imports" in command("b")[2]
