@@ -347,14 +347,14 @@ class Store:
         root.check_writable(self._root)
         deletion.undelete(self._root, id, replace)
 
-    def gc(self, *, dry_run: bool = False) -> garbage.Collected:
+    def gc(self, *, dry_run: bool = False, progress: bool = False) -> garbage.Collected:
         """Remove deleted and overwritten runs for good, and every blob that nothing needs.
 
         It is safe beside writers. The result has the ids in `runs`, and counts of `files` and
         `bytes`. With `dry_run` it only says what would go.
         """
         root.check_writable(self._root)
-        collected = garbage.collect(self._root, dry_run)
+        collected = garbage.collect(self._root, dry_run, progress)
         if collected.runs and not dry_run:
             with suppress(StorageError):  # it is derived, and the disk may still be full
                 self._survey.reindex(strict=True)

@@ -1,7 +1,11 @@
-"""`runstore du` and `rm`."""
+"""`runstore du`, `compact`, `rm`, `undelete` and `gc`."""
+
+from typing import Annotated
+
+import typer
 
 import runstore
-from runstore.cli.options import FormatOption, RunsArgument, StoreOption
+from runstore.cli.options import FormatOption, RunArgument, RunsArgument, StoreOption
 from runstore.cli.tables import Format, print_table
 
 
@@ -19,6 +23,12 @@ def du(store: StoreOption = None, form: FormatOption = Format.table) -> None:
     print(f"\n{total} in all. Deduplication has saved {saved}.")
 
 
+def compact(store: StoreOption = None) -> None:
+    """Move every run's log into Parquet. Safe while runs are being written."""
+    moved = runstore.open(store).compact(progress=True)
+    print(f"Compacted {moved:,} event{'' if moved == 1 else 's'}.")
+
+
 def rm(runs: RunsArgument, store: StoreOption = None) -> None:
     """Delete runs. Until gc, undelete brings them back."""
     opened = runstore.open(store)
@@ -26,3 +36,29 @@ def rm(runs: RunsArgument, store: StoreOption = None) -> None:
         opened.delete(run)
         print(f"Deleted run {run}.")
     print("Until gc frees the disk, undelete brings a run back.")
+
+
+def undelete(
+    run: RunArgument,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Delete the run that has the id now.")
+    ] = False,
+    store: StoreOption = None,
+) -> None:
+    """Bring back a run that was deleted or overwritten."""
+    runstore.open(store).undelete(run, replace=replace)
+    print(f"Run {run} is back.")
+
+
+def gc(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    store: StoreOption = None,
+) -> None:
+    """Remove deleted runs for good, and every blob that nothing needs."""
+    from rich.filesize import decimal
+
+    found = runstore.open(store).gc(dry_run=dry_run, progress=True)
+    verb = "Would remove" if dry_run else "Removed"
+    print(f"{verb} {found.files:,} file{'' if found.files == 1 else 's'}, {decimal(found.bytes)}.")
+    if found.runs:
+        print(f"Deleted or overwritten runs: {', '.join(found.runs)}")

@@ -1,4 +1,4 @@
-"""`runstore export`."""
+"""`runstore export` and `source`."""
 
 from pathlib import PurePath
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import runstore
-from runstore.cli.options import StoreOption
+from runstore.cli.options import FolderArgument, RunArgument, StoreOption
 from runstore.errors import InvalidError
 
 _TABLES = (".csv", ".parquet", ".jsonl")
@@ -51,3 +51,16 @@ def export(
     which = f"run {done.runs[0]}" if len(done.runs) == 1 else f"{len(done.runs)} runs"
     what = "1 record" if done.records == 1 else f"{done.records:,} records"
     print(f"Exported {what} of {which} to {target}.")
+
+
+def source(
+    run: RunArgument,
+    folder: FolderArgument,
+    attempt: Annotated[
+        int | None, typer.Option(help="[default: as it was submitted, else the latest]")
+    ] = None,
+    store: StoreOption = None,
+) -> None:
+    """Write out a run's source snapshot, over any files of the same names."""
+    runstore.open(store).run(run).export_source(folder, attempt)
+    print(f"Wrote the source of run {run} to {folder}.")

@@ -14,8 +14,11 @@ from runstore.cli.tables import Format, print_table
 if TYPE_CHECKING:
     import polars as pl
 
+    from runstore.store import Store
+
 _LABELS = ["run_id", "project", "name", "status", "step", "attempts", "started_at"]
 _MAX_CONFIG = 6  # columns of it, in a table
+_MAX_ASKED = 20  # runs that are read for their objective
 
 LimitOption = Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the first N rows.")]
 
@@ -59,7 +62,9 @@ def ls(
 
 def best(
     key: Annotated[str, typer.Argument(metavar="KEY", help="The metric.")],
-    mode: Annotated[Mode, typer.Option(help="min for a loss.")] = Mode.max,
+    mode: Annotated[
+        Mode | None, typer.Option(help="[default: min if the runs minimize KEY, else max]")
+    ] = None,
     by: options.ByOption = None,
     crashed: options.CrashedOption = False,
     metrics: Annotated[
@@ -81,6 +86,7 @@ def best(
     opened = runstore.open(store)
     listing.check_logged(opened, [key])
     runs = options.chosen(opened, None, options.filters(project, tag, status, config))
+    mode = mode or (Mode.min if _is_minimized(opened, key, runs) else Mode.max)
     if by:
         found = opened.seeds(key, by, stat=mode.value, runs=runs, crashed=crashed)
         found = listing.ordered(found, found["mean"], reverse=mode is Mode.max)
@@ -99,6 +105,16 @@ def diff(
 ) -> None:
     """Show the config entries in which runs differ."""
     print_table(runstore.open(store).diff(runs), form)
+
+
+def _is_minimized(store: Store, key: str, among: list[str] | None) -> bool:
+    """By the newest run that has the key as its objective."""
+    from runstore.query import recent
+
+    for run_id in recent.runs_with(store, key, among)[::-1][:_MAX_ASKED]:
+        if (objective := store.run(run_id).objective) and objective[0] == key:
+            return objective[1] == "min"
+    return False
 
 
 def _with_what_varies(ranked: pl.DataFrame) -> pl.DataFrame:

@@ -1,11 +1,16 @@
-"""The sections of `runstore show`."""
+"""`runstore show`."""
+
+from __future__ import annotations
 
 import json
+from typing import TYPE_CHECKING
 
-import polars as pl
-
+import runstore
+from runstore.cli.options import FormatOption, RunArgument, StoreOption
 from runstore.cli.tables import Format, cell, json_rows, print_json, print_table
-from runstore.store import Store
+
+if TYPE_CHECKING:
+    import polars as pl
 
 _SECTIONS = {
     "config": "select key, text as value from params where run_id = ? order by key",
@@ -20,25 +25,27 @@ _SECTIONS = {
     """,
     "values": """
         select key, kind, count(*) as count, max(step) as max_step
-        from (select run_id, key, step, kind from media
-              union all select run_id, key, step, 'text' from texts)
-        where run_id = ? group by all order by all
+        from (select key, step, kind from media where run_id = $1
+              union all select key, step, 'text' from texts where run_id = $1)
+        group by all order by all
     """,
     "files": "select path, bytes from files where run_id = ? order by path",
 }
 
 
-def print_run(store: Store, run_id: str, form: Format) -> None:
-    config = store.run(run_id).config
-    run = store.sql("select * exclude (config) from runs where run_id = ?", [run_id])
-    sections = {name: store.sql(query, [run_id]) for name, query in _SECTIONS.items()}
+def show(run: RunArgument, store: StoreOption = None, form: FormatOption = Format.table) -> None:
+    """Show one run: its status, config, attempts, metrics and checkpoints."""
+    opened = runstore.open(store)
+    config = opened.run(run).config
+    about = opened.sql("select * exclude (config) from runs where run_id = ?", [run])
+    sections = {name: opened.sql(query, [run]) for name, query in _SECTIONS.items()}
     if form is Format.json:
         parts = {name: json_rows(section) for name, section in sections.items()}
-        print_json({**json_rows(run)[0], **parts, "config": config})
+        print_json({**json_rows(about)[0], **parts, "config": config})
     elif form is Format.csv:
-        print_table(_as_cells({"run": run, **sections}), form)
+        print_table(_as_cells({"run": about, **sections}), form)
     else:
-        for field, value in run.row(0, named=True).items():
+        for field, value in about.row(0, named=True).items():
             if value not in (None, []):
                 print(f"{field:<13}{cell(value)}")
         for name, section in sections.items():
@@ -49,6 +56,8 @@ def print_run(store: Store, run_id: str, form: Format) -> None:
 
 def _as_cells(sections: dict[str, pl.DataFrame]) -> pl.DataFrame:
     """The sections as one table, with a row for each of their cells."""
+    import polars as pl
+
     cells = [
         (name, number, field, value if isinstance(value, str) else json.dumps(value))
         for name, section in sections.items()

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from runstore import progress
 from runstore.errors import DamageError, StorageError, storage_errors, warn
 from runstore.history import deletion
 from runstore.history.compaction import GRACE
@@ -25,22 +26,24 @@ class Collected:
     bytes: int
 
 
-def collect(root: Path, dry_run: bool) -> Collected:
+def collect(root: Path, dry_run: bool, shown: bool = False) -> Collected:
     """A run that cannot be purged stops nothing else, and is raised for at the end."""
     runs, sizes = list[str](), list[int]()
     with storage_errors(f"collect the garbage of {root}"):
-        refusals = _collect(root, dry_run, runs, sizes)
+        refusals = _collect(root, dry_run, shown, runs, sizes)
         if refusals and sizes:  # a purge has to write first, and now there may be room
-            refusals = _collect(root, dry_run, runs, sizes)
+            refusals = _collect(root, dry_run, shown, runs, sizes)
     if refusals:
         raise refusals[0]
     return Collected(tuple(sorted(set(runs))), len(sizes), sum(sizes))
 
 
-def _collect(root: Path, dry_run: bool, runs: list[str], sizes: list[int]) -> list[StorageError]:
+def _collect(
+    root: Path, dry_run: bool, shown: bool, runs: list[str], sizes: list[int]
+) -> list[StorageError]:
     doomed, refusals = set[tuple[str, int]](), []
     sizes += _remove_drafts(Contents.of(root), dry_run)
-    for run_id in layout.run_ids(root):
+    for run_id in progress.each("Looking for deleted runs", layout.run_ids(root), shown):
         try:
             found = Generations.of(layout.run_folder(root, run_id))
         except (DamageError, PermissionError):  # which the sweep reports
@@ -63,7 +66,7 @@ def _collect(root: Path, dry_run: bool, runs: list[str], sizes: list[int]) -> li
     for area in layout.AREAS:
         blobs = Blobs(root, area)
         try:
-            sizes += _sweep(blobs, References(blobs, doomed), dry_run)
+            sizes += _sweep(blobs, References(blobs, doomed, shown), dry_run, shown)
         except StorageError as error:
             what = "checkpoints" if area == "state" else "logged values"
             warn(f"no blob of {what} is removed, since not all runs can be read: {error}")
@@ -95,7 +98,7 @@ def _remove_dead_pins(root: Path, run_id: str) -> None:
                     fs.remove(pin)
 
 
-def _sweep(blobs: Blobs, references: References, dry_run: bool) -> list[int]:
+def _sweep(blobs: Blobs, references: References, dry_run: bool, shown: bool) -> list[int]:
     paths = [Path(entry.path) for entry in trash.shelves(blobs)]
     stored = {path: path.name for path in paths if layout.is_digest(path.name)}
     drafts = [path for path in paths if layout.is_draft(path.name) and fs.age_of(path) > GRACE]
@@ -106,4 +109,4 @@ def _sweep(blobs: Blobs, references: References, dry_run: bool) -> list[int]:
         return sizes + [fs.size_of(path) for path, digest in stored.items() if digest not in needed]
     for path in drafts:
         fs.remove(path)
-    return sizes + trash.sweep(blobs, stored.values(), references.among)
+    return sizes + trash.sweep(blobs, stored.values(), references.among, shown)

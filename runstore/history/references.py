@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from runstore import events
+from runstore import events, progress
 from runstore.errors import DamageError, decoding, storage_errors
 from runstore.history.fate import Generations
 from runstore.history.liveness import Pulse
@@ -27,9 +27,11 @@ _DIGEST = re.compile(r"[0-9a-f]{64}")
 class References:
     """Looks at every run each time, but reads only what has changed."""
 
-    def __init__(self, blobs: Blobs, without: Collection[tuple[str, int]] = ()) -> None:
+    def __init__(
+        self, blobs: Blobs, without: Collection[tuple[str, int]] = (), shown: bool = False
+    ) -> None:
         """`without` names runs and generations to leave out, as if they were purged."""
-        self._blobs, self._without = blobs, without
+        self._blobs, self._without, self._shown = blobs, without, shown
         self._idle: dict[str, tuple[int, _Marks]] = {}  # with the hash of the folder's names
         self._readers: dict[tuple[str, int], RunReader] = {}  # of runs that are being written
         self._manifests: dict[str, _Marks] = {}  # of those runs
@@ -39,7 +41,8 @@ class References:
         """Raises if some run cannot be read, since it might need any of them."""
         self._earlier, self._manifests = self._manifests, {}
         marks = []
-        for run_id in layout.run_ids(self._blobs.root):
+        run_ids = layout.run_ids(self._blobs.root)
+        for run_id in progress.each("Finding what runs need", run_ids, self._shown):
             with decoding(f"run {run_id!r}"), storage_errors(f"read run {run_id!r}"):
                 marks.append(self._of_run(run_id))
         ordered = list(digests)

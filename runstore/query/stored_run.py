@@ -51,6 +51,12 @@ class StoredRun:
         return self._now().journal.tags
 
     @property
+    def objective(self) -> tuple[str, str] | None:
+        """What `init` was told to maximize or minimize, as in `("val/loss", "min")`."""
+        found = self._now().journal.objective
+        return (found.key, found.mode) if found else None
+
+    @property
     def status(self) -> str:
         """One of "queued", "running", "finished", "failed", "interrupted" and "crashed"."""
         return self._now().status

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from runstore import progress
 from runstore.storage import fs, layout
 from runstore.storage.blobs import Blobs
 
@@ -12,7 +13,9 @@ from runstore.storage.blobs import Blobs
 Needed = Callable[[set[str]], set[str]]
 
 
-def sweep(blobs: Blobs, candidates: Iterable[str], needed: Needed) -> list[int]:
+def sweep(
+    blobs: Blobs, candidates: Iterable[str], needed: Needed, shown: bool = False
+) -> list[int]:
     """Remove the candidates that are not needed, in their order. Returns their sizes."""
     ordered = list(dict.fromkeys(candidates))
     spared = needed(set(ordered)) if ordered else set()
@@ -30,7 +33,7 @@ def sweep(blobs: Blobs, candidates: Iterable[str], needed: Needed) -> list[int]:
         for path, digest in trashed.items():
             _put_back(path, blobs.path(digest))
         raise
-    for path, digest in trashed.items():
+    for path, digest in progress.each("Removing", trashed.items(), shown):
         if digest in spared:
             _put_back(path, blobs.path(digest))
             continue

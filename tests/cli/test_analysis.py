@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import io
 import json
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import warnings
 
+import duckdb
 import pytest
 
 from runstore.cli import main
@@ -246,3 +248,39 @@ def test_help_loads_nothing_heavy():
     )
     assert result.stdout.startswith("Usage: runstore")
     assert result.stdout.endswith("set()\n")
+
+
+def test_best_puts_the_lowest_first_where_the_runs_minimize_the_key(cli, init):
+    for run_id, objective, loss in (("a", "loss", 2), ("b", "loss", 1), ("c", None, 3)):
+        with init(id=run_id, minimize=objective) as run:
+            run.log({"loss": loss, "acc": loss})
+    assert ids(cli("best", "loss")) == "bac"
+    assert ids(cli("best", "loss", "--mode", "max")) == ids(cli("best", "acc")) == "cab"
+
+
+def test_views_writes_a_file_for_plain_duckdb(cli, sweep, tmp_path):
+    assert str(tmp_path / "out/views.sql") in cli("views", "out")
+    bare = duckdb.connect()
+    bare.execute((tmp_path / "out/views.sql").read_text())
+    assert bare.sql("select max(max) from summary where key = 'val/acc'").fetchall() == [(0.9,)]
+
+
+def test_gc_counts_off_its_runs_and_files(cli, init, monkeypatch):
+    @contextlib.contextmanager
+    def bar(doing, total, shown):
+        steps = []
+        yield steps.append
+        if shown and total:
+            counted[doing] = sum(steps), total
+
+    for seed, run_id in enumerate("ab"):
+        with init(id=run_id) as run:
+            run.register(state={"w": weights(seed)})
+            run.checkpoint(1)
+    cli("rm", "a")
+    counted = {}
+    monkeypatch.setattr("runstore.progress.bar", bar)
+    cli("gc")
+    done, total = counted.pop("Removing")
+    assert done == total >= 2
+    assert counted == {"Looking for deleted runs": (2, 2), "Finding what runs need": (2, 2)}
