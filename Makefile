@@ -3,6 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The S3 server of the tests.
 WEED := $(or $(shell command -v weed),.seaweedfs/bin/weed)
+# The other Python that the wheel is tried on.
+NEWER := $(or $(shell python3.13 -c 'import sys; print(sys.executable)' 2>/dev/null),.python3.13/bin/python3.13)
+# The tests start Python hundreds of times, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo fuzz test test-all lint format schemas bench storm
 
@@ -12,9 +16,9 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow" --ignore tests/system
 
-test-all: test .venv/.system $(WEED)
+test-all: test .venv/.system $(WEED) $(NEWER)
 	$(BIN)/pytest -n auto --maxprocesses 4 -m slow --ignore tests/system
-	$(BIN)/pytest -n 2 --dist loadfile tests/system
+	NEWER_PYTHON="$(abspath $(NEWER))" $(BIN)/pytest -n 2 --dist loadfile tests/system
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,11 +33,11 @@ format: .venv/.dev
 schemas: .venv/.dev
 	$(BIN)/python schemas/generate.py
 
+# The first time, it installs five other trackers and makes its stores, in BENCH_DIR or .bench/.
 bench: .venv/.bench
-	$(BIN)/python benchmarks/write.py
-	$(BIN)/python benchmarks/checkpoints.py
-	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/imports.py
+	for name in peers write long_run read checkpoints imports scale; do \
+		$(BIN)/python benchmarks/$$name.py || exit; \
+	done
 
 storm: .venv/.dev
 	$(BIN)/python -m tests.durability.storm
@@ -49,6 +53,11 @@ fuzz: .venv/.system
 	@command -v micromamba >/dev/null || { echo "The S3 tests need SeaweedFS: put weed on PATH, or micromamba to install it." >&2; exit 1; }
 	rm -rf .seaweedfs
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.seaweedfs" --channel conda-forge seaweedfs=4.18
+
+.python3.13/bin/python3.13:
+	@command -v micromamba >/dev/null || { echo "The wheel's test needs Python 3.13: put python3.13 on PATH, or micromamba to install it." >&2; exit 1; }
+	rm -rf .python3.13
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.python3.13" --channel conda-forge python=3.13
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "runstore needs Python 3.11 or later: try PYTHON=python3.11")'

@@ -11,7 +11,7 @@ _Item = TypeVar("_Item")
 @contextmanager
 def bar(doing: str, total: float | None, shown: bool) -> Iterator[Callable[[float], None]]:
     """Gives a function that adds to the work done. Any thread may call it."""
-    if not (shown and ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty()))):
+    if not (shown and (_is_notebook() or (sys.stderr and sys.stderr.isatty()))):
         yield lambda _: None
         return
     from rich.console import Console
@@ -28,3 +28,8 @@ def each(doing: str, items: Iterable[_Item], shown: bool) -> Iterator[_Item]:
         for item in listed:
             yield item
             advance(1)
+
+
+def _is_notebook() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return hasattr(shell, "kernel")

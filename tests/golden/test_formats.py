@@ -1,0 +1,71 @@
+"""Every release must open these stores, which earlier ones wrote. Never change them."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import runstore
+from tests.golden.reading import read
+from tests.support import curve
+
+HERE = Path(__file__).parent
+TYPES_OF_FORMAT_1 = """checkpointed configured console described dropped ended forked imported
+inspected launched media metrics restored rewound saved started system text"""
+
+
+@pytest.fixture(params=["format-1"])
+def expected(request, root):
+    shutil.copytree(HERE / request.param / "store", root, dirs_exist_ok=True)
+    for segment in root.glob("runs/*/*.wal"):
+        os.utime(segment, (0, 0))  # a checkout's time would pass for a heartbeat
+    return json.loads((HERE / request.param / "reads-as.json").read_text())
+
+
+def within(found, expected):
+    """`found`, less the columns, views and fields that were added since."""
+    if isinstance(found, dict) and isinstance(expected, dict):
+        return {name: within(found[name], expected[name]) for name in expected if name in found}
+    if isinstance(found, list) and isinstance(expected, list) and len(found) == len(expected):
+        return list(map(within, found, expected))
+    return found
+
+
+@pytest.mark.parametrize("tidied", [False, True])
+def test_it_reads_as_it_was_written(expected, store, root, tidied):
+    if tidied:
+        store.compact()
+        store.gc()
+    assert within(read(root), expected) == expected
+    assert store.verify() == []
+
+
+def test_it_holds_all_that_format_1_can(expected, store, root):
+    assert sorted(set(store.sql("from events")["type"])) == TYPES_OF_FORMAT_1.split()
+    suffixes = {path.suffix for path in root.glob("runs/*/*")}
+    assert suffixes >= {".wal", ".parquet", ".commit", ".fate"}
+    statuses = store.sql("select run_id, status from runs where run_id not like '%-%'")
+    assert dict(statuses.rows()) == {
+        "resumed": "finished",
+        "fork": "finished",
+        "001234567": "failed",
+        "again": "finished",
+        "crashed": "crashed",
+    }
+    assert curve("train/loss", "resumed") == [(step, 1 / step) for step in range(1, 9)]
+    assert store.run("resumed").checkpoint("best").step == 4
+
+
+def test_its_runs_go_on(expected, init, store):
+    state = {}
+    with init(project="golden", id="fork") as run:
+        run.register(state=state)
+        with pytest.warns(runstore.RunstoreWarning, match="not registered"):
+            assert run.restore() == state["plain"][0] == 6
+    with init(project="golden", id="crashed") as run:
+        run.log({"x": 2.5})
+    assert curve("x", "crashed") == [(2, 1.5), (3, 2.5)]
+    store.undelete("deleted")
+    assert store.run("deleted").results() == {"allow": 1}
