@@ -50,13 +50,16 @@ class Syncer:
         process = self._spawn("fetch", request.resume)
         try:
             self._hear(process)
-        finally:
+        except BaseException:
             process.kill()
+            raise
+        finally:
             process.wait()
         if not (failure := self._failure()):
             return
         here = self._outcome.get("error") in ("UnreachableError", "NoFileError") and self._read()
-        if not (here and here.journal.newest(request.rank)):
+        # Of several ranks, the others' parts of a checkpoint may be only there.
+        if not (here and here.journal.newest(0) and request.world_size == 1):
             kind = getattr(errors, self._outcome.get("error", ""), None)
             kind = kind if isinstance(kind, type) and issubclass(kind, Error) else StorageError
             raise kind(f"cannot open run {request.run_id!r} with remote={self._remote}: {failure}")
@@ -65,6 +68,7 @@ class Syncer:
     def start(self, attempt: int) -> None:
         if self._remote is not None:
             self._attempt = attempt
+            self._start_worker()  # here, where the script cannot fork between its pipes
             self._listener = threading.Thread(
                 target=self._tend, name="runstore-remote", daemon=True
             )
@@ -123,21 +127,25 @@ class Syncer:
 
     def _tend(self) -> None:
         """A worker that ends early is replaced, and one always sees the end of the run."""
+        is_last = False
         while True:
-            try:
-                with self._lock:
-                    is_last = self._ending.is_set()
-                    process = self._process = self._spawn("follow", str(self._attempt))
-                    if is_last:
-                        self._tell_to_end()
+            if process := self._process:
                 self._hear(process)
                 process.wait()
-            except (OSError, RuntimeError) as error:
-                self._outcome = {"message": f"its process did not start: {error}"}
             if is_last or "done" in self._outcome or (self._ending.is_set() and self._outcome):
                 return
             self._complain(self._failure() or "its process has ended")
             self._ending.wait(RESTART_DELAY)
+            with self._lock:
+                self._start_worker()
+                if is_last := self._ending.is_set():
+                    self._tell_to_end()
+
+    def _start_worker(self) -> None:
+        try:
+            self._process = self._spawn("follow", str(self._attempt))
+        except (OSError, RuntimeError) as error:
+            self._process, self._outcome = None, {"message": f"its process did not start: {error}"}
 
     def _tell_to_end(self) -> None:
         if self._process and self._process.stdin:
@@ -161,6 +169,7 @@ class Syncer:
                             self._note(note)
                         case {"done": _} | {"error": _} as outcome:
                             self._outcome = outcome
+                            return
 
     def _failure(self) -> str | None:
         if "done" in self._outcome:

@@ -55,6 +55,11 @@ def needed_by(run: Snapshot | None) -> set[str]:
     return {part.event.state for part in run.assembly.needed} if run else set()
 
 
+def nothing(run: Snapshot) -> set[str]:
+    """In place of `needed_by`, to leave checkpoints out."""
+    return set()
+
+
 def wanted_by(there: Snapshot | None, run: Snapshot) -> set[str]:
     """Those that `run` needs, less the ones that its copy has seen the end of."""
     reached = {(log.rank, log.attempt): c.seq for log, c in there.cursors.items()} if there else {}

@@ -54,6 +54,7 @@ class Shipper:
         self._hints: dict[Log, Cursor] = {}
         self._lacks_values: bool | None = None  # None until all of them have been looked for
         self.there: Snapshot | None = None  # the copy, as it was last seen
+        self.had_news = False  # it lacked some events
         self.has_unfreed = False  # it has blobs of checkpoints that were given up
         self.faults: list[str] = []  # what is damaged, and therefore not in the copy
 
@@ -64,6 +65,7 @@ class Shipper:
     def ship(self, run: Snapshot, advance: Callable[[float], None]) -> None:
         before, pinned = self._compared(run), set[str]()
         firsts, archive = logs.behind(before, run), replay.Archive(run, self._part)
+        self.had_news = bool(firsts)
         if firsts:
             with suppress(OSError):  # or a power cut could leave the copy ahead of its source
                 run.sync_logs()

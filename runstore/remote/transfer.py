@@ -59,9 +59,7 @@ def _transfer(
         ours.check()
         run_ids = ours.run_ids() if named is None else _existing(ours, named)
         theirs.create()
-        route = Route(
-            ours, theirs, cargo.needed_by if checkpoints else lambda _: set(), pins_source
-        )
+        route = Route(ours, theirs, cargo.needed_by if checkpoints else cargo.nothing, pins_source)
         return _copy(route, run_ids, revive=named is not None)
 
 

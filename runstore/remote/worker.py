@@ -6,6 +6,7 @@ is gone, and then once more.
 
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -16,6 +17,7 @@ from runstore import progress
 from runstore.errors import Error, NoFileError, StateError, StorageError
 from runstore.history.checkpoints import Catalog, assembled
 from runstore.history.liveness import Pulse
+from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
 from runstore.remote import address, cargo, logs
 from runstore.remote.copier import Copier
@@ -43,31 +45,40 @@ def fetch(local: Side, remote: Side, run_id: str, rank: int, resume: str) -> Non
         return
     local.create()
     fs.make_folder(folder := layout.run_folder(local.root, run_id))
-    route = Route(remote, local, (lambda _: set()) if resume == "overwrite" else _to_resume)
-    copier, first = Copier(route, run_id, lambda _: None), None
-    deadline = time.monotonic() + wal.LEASE
+    resumes = resume in ("allow", "must")
+    route = Route(remote, local, _to_resume if resumes else cargo.nothing)
+    copier = Copier(route, run_id, lambda _: None)
+    before = RunReader(local.root, run_id, steering_only=True).read()
+    heard: dict[float, float] = {}  # when each heartbeat was first seen
     while True:
-        with host.turn_at(folder), progress.bar(f"Pulling {run_id}", 1, first is None) as advance:
+        with host.turn_at(folder), progress.bar(f"Pulling {run_id}", 1, not heard) as advance:
             shipper = copier.copy(advance, announce=True)
         if not (shipper and (run := shipper.read()) and (here := shipper.there)):
             return
         for fault in shipper.faults:
             say(trouble=remote.worded(fault))
         say(sent=_of_rank(run, rank))
+        # With news at the remote, the other ranks do not write to this disk.
+        if resumes and shipper.had_news and len(here.journal.ranks) > 1 and _is_ahead(before, run):
+            Copier(Route(local, remote), run_id, lambda _: None).copy()
+            raise StateError(
+                f"{local.name} had a checkpoint that ranks on other disks cannot have seen. It is "
+                "sent now: start the job again"
+            )
         newest = here.journal.newest(rank)
         if resume == "attach" or not newest or here.pulses.get(newest.log) is not Pulse.BEATING:
             return
         holder = newest.started.process.host if newest.started else "another host"
-        if first is None:
-            first = logs.heartbeat(here, newest.log)
+        if not heard:
             waiting = f"waiting up to {wal.LEASE:.0f} s to see whether it has stopped"
             say(note=f"run {run_id!r} was last written on {holder}; {waiting}")
-        elif logs.heartbeat(here, newest.log) != first:
+        since = heard.setdefault(logs.heartbeat(here, newest.log), time.monotonic())
+        if len(heard) > 2:  # one more may come with the last push of a job that was killed
             raise StateError(
                 f"run {run_id!r} (rank {rank}) is being written on {holder}: stop it, choose "
                 "another id or rank, or pass resume='attach' to add records beside it"
             )
-        if time.monotonic() > deadline:  # its clock is ahead of ours
+        if time.monotonic() - since > wal.LEASE:  # its clock is ahead of ours
             return
         time.sleep(wal.LEASE / 30)
 
@@ -162,12 +173,16 @@ class Pusher:
         archived = {cursor.log: cursor.seq for cursor in there.commit.cursors}
         listed = there.files.list().segments.items()
         segments = sum(first >= archived.get(log, 0) for log, firsts in listed for first in firsts)
-        # Counted from the last try, since one node's commit may not stand for them there.
+        # Counted from the last try, since that may not have replaced them.
         self._compacted_at = min(self._compacted_at, segments)
         if segments - self._compacted_at >= MAX_SEGMENTS + len(there.pulses):
             from runstore.history.compaction import compact
 
             self._compacted_at = segments
+            if there.journal.newest(0) is there.journal.attempts.get(self._log):
+                # With what other nodes have sent, so that our commit can stand for theirs.
+                back = Route(self._remote, self._local, cargo.nothing)
+                Copier(back, self._run_id, self._count).copy()
             compact(self._local.root, self._run_id)
 
     def _count(self, _: int) -> None:
@@ -192,11 +207,21 @@ def _to_resume(run: Snapshot) -> set[str]:
     return {part.event.state for found in chosen for part in assembled(found).parts.values()}
 
 
+def _is_ahead(here: Snapshot | None, there: Snapshot) -> bool:
+    """Whether a checkpoint's part was saved here and never sent."""
+    sent, parts = logs.progress(there), here.assembly.needed if here else ()
+    return any(part.at.seq >= sent.get(Log(part.rank, part.at.attempt), 0) for part in parts)
+
+
 def _of_rank(run: Snapshot, rank: int) -> dict[int, int]:
     return {log.attempt: seq for log, seq in logs.progress(run).items() if log.rank == rank}
 
 
 def main(task: str, root: str, remote: str, run_id: str, rank: str, detail: str) -> None:
+    # A scheduler signals every process of the job. This one has until the end to send the rest.
+    for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if task == "follow" else ():
+        if number := getattr(signal, name, None):
+            signal.signal(number, signal.SIG_IGN)
     with ExitStack() as sides:
         local = sides.enter_context(side_at(Path(root)))
         other: Side | None = None

@@ -4,8 +4,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from starlette.testclient import TestClient
 
 import runstore
+from runstore.dashboard.guard import Access
+from runstore.dashboard.routes import create_app
 from runstore.errors import DamageError, InvalidError, NoFileError, StateError, UnsupportedError
 from runstore.remote import cache
 from tests.remote.support import backend_of, files, has_weights, history, opened, train, trained
@@ -86,6 +89,19 @@ def test_a_run_can_fork_from_a_bucket(store, root, bucket, tmp_path):
     parent = runstore.open(bucket).run("r").checkpoint()
     opened(tmp_path / "here", "child", fork=parent).finish()
     assert has_weights(tmp_path / "here", 2, "child")
+
+
+def test_the_dashboard_reads_a_bucket(store, root, bucket):
+    trained(root, 2)
+    store.push(bucket)
+    client = TestClient(create_app(runstore.open(bucket), Access(), ""), "http://localhost")
+    assert "finished" in client.post("/api/run", json={"run": "r"}).text
+    answer = client.post(
+        "/api/sql", json={"sql": "select max(value) from metrics where step = 2 and key = 'loss'"}
+    )
+    assert answer.json()["rows"] == [["0.5"]]
+    assert client.post("/api/value", json={"run": "r", "key": "row", "step": 2}).status_code == 200
+    assert blob_files(runstore.open(bucket).path, "values")
 
 
 def test_what_writes_is_refused(store, root, bucket):

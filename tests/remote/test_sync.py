@@ -70,10 +70,11 @@ def test_a_run_resumes_on_an_empty_disk(root, remote, spawn, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_sync_of_a_killed_run_sends_the_rest_and_ends(root, remote, spawn):
+def test_the_sync_of_a_killed_job_sends_the_rest_and_ends(root, remote, spawn):
     job = spawn(id="r", remote=remote)
-    wait_until(lambda: workers_of(job.pid))
+    wait_until(lambda: files(remote))
     (syncing,) = workers_of(job.pid)
+    syncing.terminate()  # as a scheduler does to every process
     job("run.log({'x': 1})")
     job.kill()
     wait_until(lambda: is_gone(syncing))
@@ -165,6 +166,13 @@ def test_ranks_sync_from_separate_disks_and_each_resumes_with_its_own_part(remot
 
 
 @pytest.mark.slow
+def test_one_of_several_ranks_does_not_start_without_the_remote(root, tmp_path):
+    trained(root, 1, rank=0, world_size=2)
+    with pytest.raises(NoFileError, match="cannot reach"):
+        opened(root, rank=0, world_size=2, remote=tmp_path / "not" / "mounted")
+
+
+@pytest.mark.slow
 def test_the_trainer_loads_nothing_heavy_for_it(root, remote):
     trained(remote, 2)
     script = """
@@ -207,9 +215,18 @@ def old_machine(root, dest, monkeypatch):
         yield run, pusher
 
 
-def fetch(path, dest):
+def fetch(path, dest, resume="allow"):
     with side_at(path) as local, side_at(dest) as remote:
-        worker.fetch(local, remote, "r", 0, "allow")
+        worker.fetch(local, remote, "r", 0, resume)
+
+
+def test_a_checkpoint_that_other_nodes_cannot_have_seen_is_sent_first(root, remote, tmp_path):
+    opened(remote, rank=1, world_size=2).finish()
+    trained(root, 2, rank=0, world_size=2)
+    with pytest.raises(StateError, match="start the job again"):
+        fetch(root, remote)
+    assert has_weights(remote, 2)
+    fetch(root, remote)
 
 
 def test_a_run_that_is_alive_elsewhere_is_not_taken_over(old_machine, dest, tmp_path, monkeypatch):
@@ -247,8 +264,11 @@ def test_a_copy_is_running_only_while_its_heartbeat_comes(old_machine, root, des
     assert runstore.open(dest).run("r").status == "running"
 
 
-def test_small_segments_give_way_to_parquet(old_machine, root, dest, monkeypatch):
+def test_small_segments_give_way_to_parquet(old_machine, root, dest, tmp_path, monkeypatch):
     run, pusher = old_machine
+    fetch(tmp_path / "evaluator", dest, "attach")
+    opened(tmp_path / "evaluator", resume="attach").finish()
+    runstore.open(tmp_path / "evaluator").push(dest)  # a commit that ours does not cover
     monkeypatch.setattr(worker, "MAX_SEGMENTS", 3)
     for step in range(4, 13):
         run.log({"loss": 0}, step=step)
