@@ -9,6 +9,7 @@ from runstore.dashboard.questions import OfRuns, one_of
 from runstore.store import Store
 
 _MAX_MARKS = 40  # checkpoints of a run, beside its best and named ones
+_LAST_TIME = 1e14  # milliseconds: the year 5138
 
 
 class Curves(OfRuns):
@@ -46,7 +47,9 @@ def curves(store: Store, asked: Curves) -> list[dict[str, Any]]:
     by = None if asked.by is None else _grouping(store, asked.runs, asked.by)
     between: Any = asked.between
     if between and asked.x == "time":
-        between = tuple(pl.Series(between).cast(pl.Int64).cast(pl.Datetime("ms", "UTC")))
+        between = tuple(
+            pl.Series(between).clip(0, _LAST_TIME).cast(pl.Int64).cast(pl.Datetime("ms", "UTC"))
+        )
     frame = store.curves(
         asked.key,
         asked.runs,

@@ -104,7 +104,8 @@ def _sign_in(request: Request, token: str) -> Response | None:
     if _same(request.query_params.get("token", ""), token):
         page = "" if request.scope["path"].endswith("/") else request.scope["path"].split("/")[-1]
         answer = RedirectResponse(f"./{page}", 303)
-        answer.set_cookie(cookie, token, httponly=True, samesite="lax")
+        # With no path, it goes only to the folder that the browser sees, under a shared proxy too.
+        answer.set_cookie(cookie, token, path=None, httponly=True, samesite="lax")
         return answer
     message = "This dashboard needs its token. Open the address that runstore ui printed."
     return PlainTextResponse(message, 401)

@@ -47,7 +47,6 @@ class Server:
             ws="none",
             proxy_headers=False,
             server_header=False,
-            timeout_graceful_shutdown=2,
         )
         self._server = uvicorn.Server(config)
 

@@ -42,6 +42,8 @@ def test_wall_time_is_in_milliseconds_both_ways(run, ask, monkeypatch):
         run.log({"loss": step}, step=step)
     (line,) = ask("curves", runs=["r"], key="loss", x="time", between=[1e12 + 500, 1e12 + 1500])
     assert (line["x"], line["value"]) == ([1e12 + 1000], [1])
+    (line,) = ask("curves", runs=["r"], key="loss", x="time", between=[-1e300, 1e300])
+    assert line["value"] == [0, 1, 2]
 
 
 def test_a_resume_is_marked_and_its_tail_is_a_line_of_its_own(init, ask):

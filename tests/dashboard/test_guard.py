@@ -81,6 +81,7 @@ def test_the_token_is_needed_everywhere_and_moves_from_the_address_into_a_cookie
     entered = client.get(f"/?token={access.token}", follow_redirects=False)
     assert entered.headers["location"] == "./"
     assert "HttpOnly" in entered.headers["set-cookie"]
+    assert "Path" not in entered.headers["set-cookie"]
     assert client.post("/api/runs", json={}).status_code == 200
     assert client.get("/", headers={"host": "other.example"}).status_code == 403
 
