@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 from playwright.sync_api import sync_playwright
 
@@ -19,11 +20,14 @@ _FLAGS = [
 
 
 @contextmanager
-def chromium():
+def chromium(profile=None):
+    """With the folder of a `profile` it gives a context that caches as a user's browser does."""
     path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
     assert path, "Chromium is not on the PATH"
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=_FLAGS)
+        kind = playwright.chromium
+        launch = partial(kind.launch_persistent_context, profile) if profile else kind.launch
+        browser = launch(executable_path=path, args=_FLAGS)
         try:
             yield browser
         finally:
