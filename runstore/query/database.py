@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from importlib.resources import files
@@ -26,6 +26,7 @@ HandOver = Callable[[str, pa.Table], str]  # makes a table known, and gives what
 
 _JSON_HINT = "\nText in a JSON column is read with ->>, as in (config ->> '$.name') = 'adam'."
 _RETRIES = 3
+_WHOLE = (str, bytes, bytearray, memoryview)  # sequences that are one value
 _RAW = re.compile(r"\braw\.(\w+)")
 
 # The SELECT of each view. It reads `raw.NAME`, which is a small view's rows or a Parquet table.
@@ -51,6 +52,8 @@ class Database:
         if as_text(query) != query:
             raise QueryError("the query is not valid UTF-8")
         params = _plain(params)
+        if not isinstance(params, list | dict | None):
+            raise UnsupportedError(f"params must be a list or a dict, not {type_name(params)}")
         with _query_errors():
             needs = needs_of(self._tree(query), params, VIEWS)
             for _ in range(0 if needs.catalog else _RETRIES):
@@ -189,9 +192,12 @@ def _plain(params: Any) -> Any:
     """DuckDB refuses NumPy's scalars, which is what frames and arrays hand out."""
     if isinstance(params, Mapping):
         return {name: _plain(value) for name, value in params.items()}
-    if isinstance(params, list | tuple):
+    if isinstance(params, pl.Series):
+        return params.to_list()
+    is_array = getattr(params, "ndim", 0) and hasattr(params, "tolist")
+    if is_array or (isinstance(params, Sequence) and not isinstance(params, _WHOLE)):
         return [_plain(value) for value in params]
-    return params.to_list() if isinstance(params, pl.Series) else item_of(params)
+    return item_of(params)
 
 
 def scan_of(paths: Iterable[str]) -> str:

@@ -127,7 +127,7 @@ def seeds_among(store: Tables, runs: Runs | None, crashed: bool) -> pl.DataFrame
 def _configured(store: Tables, config: Mapping[str, Any]) -> set[str] | None:
     if not isinstance(config, Mapping):
         raise UnsupportedError(f"config must be a dict, not {type_name(config)}")
-    wanted = dict(leaves(plain_config(config)))
+    wanted = dict(leaves(plain_config(_with_lists(config))))
     test, params = where(key=list(wanted))
     found = store.sql(f"select run_id, key, number, text from params where {test}", params)
     if unknown := wanted.keys() - set(found["key"]):
@@ -140,6 +140,13 @@ def _configured(store: Tables, config: Mapping[str, Any]) -> set[str] | None:
         ):
             passing[key].add(run_id)
     return set.intersection(*passing.values()) if passing else None
+
+
+def _with_lists(value: Any) -> Any:
+    """A config would keep a column or a range as text, and here they offer choices."""
+    if isinstance(value, Mapping):
+        return {key: _with_lists(inner) for key, inner in value.items()}
+    return list(value) if isinstance(value, pl.Series | range) else value
 
 
 def _same(value: object, number: float | None, text: str | None) -> bool:

@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import polars as pl
 import pytest
 
@@ -48,6 +49,23 @@ def test_runs_that_are_left_out_have_no_say_in_the_columns(init, store):
     none = store.runs(status="crashed")
     assert (len(none), none.columns) == (0, store.runs().columns)
     assert store.best("x", runs=none).shape == (0, 5)
+
+
+def test_columns_ranges_and_arrays_offer_choices(init, store):
+    for seed, run_id in enumerate("abc"):
+        init(id=run_id, config={"data": {"seed": seed}}).finish()
+    for choices in (store.runs()["data.seed"][:2], range(2), np.arange(2)):
+        assert store.runs(config={"data": {"seed": choices}})["run_id"].to_list() == ["a", "b"]
+        assert (
+            store.sql("select sum(number + 1) from params where number in ?", [choices]).item() == 3
+        )
+    assert store.sql("select run_id from runs where run_id in ?", [np.array(["b"])]).item() == "b"
+
+
+@pytest.mark.parametrize("params", [3, "a"])
+def test_params_that_are_one_value_are_refused(store, params):
+    with pytest.raises(runstore.Error, match="params must be a list or a dict"):
+        store.sql("select ?", params)
 
 
 def test_ctrl_c_in_duckdb_is_a_keyboard_interrupt(store):
