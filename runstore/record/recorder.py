@@ -173,10 +173,10 @@ class DiskRecorder(Recorder):
     def sync(self) -> None:
         if not self._closed:
             self._check_fence()
-            self._writer.sync()
             if self._writer.waiting:
+                self._writer.sync()  # the numbers, whether or not the values fit
                 self.catch_up()
-                self._writer.sync()
+            self._writer.sync()
 
     def end(self, ended: Ended) -> None:
         if self._closed:
