@@ -211,6 +211,32 @@ def test_workers_attach_to_their_parents_run_and_leave_it_running(store, method)
     assert store.sql("select status from attempts")["status"].to_list() == ["finished"] * 4
 
 
+def test_a_worker_forked_right_after_init_can_import_what_the_capture_imports():
+    result = python("""
+        import os, signal, sys, threading, runstore
+        importing, forked = threading.Event(), threading.Event()
+        class Slow:
+            def find_spec(self, name, *_):
+                if name == "psutil._common":  # inside psutil, whose lock is held
+                    importing.set()
+        def hold_up(frame, event, argument):
+            if importing.is_set() and "psutil" in frame.f_code.co_filename:
+                sys.setprofile(None)
+                forked.wait(0.3)
+        sys.meta_path.insert(0, Slow())
+        threading.setprofile(hold_up)
+        run = runstore.init(capture=["system"])
+        assert importing.wait(60)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            import psutil
+            os._exit(0)
+        forked.set()
+        os._exit(bool(os.waitpid(child, 0)[1]))
+    """)
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize("send", [pickle.dumps, copy.deepcopy])
 def test_a_run_that_is_sent_to_a_worker_says_what_to_do_instead(run, send):
     with pytest.raises(TypeError, match=r"init\('default', id='r', resume='attach'\)"):

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,9 @@ from runstore.record.recorder import Recorder
 
 TICK = 1.0  # seconds
 SAMPLE_INTERVAL = 15.0  # seconds
+FORK_PATIENCE = 20.0  # seconds
+
+_starting: set[threading.Event] = set()  # each is set once a thread has done its imports
 
 
 class Launch(NamedTuple):
@@ -42,6 +45,7 @@ class Watcher:
         self._recorder = recorder
         self._wanted = frozenset() if recorder.disabled else recorder.request.capture
         self._stop, self._task = threading.Event(), Task(recorder.lock, "runstore-watch")
+        self._started = threading.Event()
 
     def start(self) -> None:
         if not self._wanted:
@@ -50,6 +54,8 @@ class Watcher:
             from runstore.record.capture.console import tap
 
             tap.add(self._hear)
+        _make_forks_wait()
+        _starting.add(self._started)
         self._task.start(partial(self._watch, Launch.now(), threading.current_thread()))
 
     def stop(self) -> None:
@@ -80,10 +86,17 @@ class Watcher:
         self._recorder.write(events.encode(System(events.now(), "system", values, tag)))
 
     def _watch(self, launch: Launch, caller: threading.Thread) -> None:
-        if self._wanted & {"provenance", "source"}:
-            _guarded("its provenance", lambda: self._inspect(launch))
-        if self._wanted & {"system", "console"} and threading.current_thread() is not caller:
-            _guarded("its system metrics", self._go_on)
+        try:
+            if self._wanted & {"provenance", "source"}:
+                _guarded("its provenance", lambda: self._inspect(launch))
+            if self._wanted & {"system", "console"} and threading.current_thread() is not caller:
+                _guarded("its system metrics", self._go_on)
+        finally:
+            self._allow_forks()
+
+    def _allow_forks(self) -> None:
+        self._started.set()
+        _starting.discard(self._started)
 
     def _inspect(self, launch: Launch) -> None:
         from runstore.record.capture import provenance
@@ -103,10 +116,25 @@ class Watcher:
                 due = time.monotonic() + SAMPLE_INTERVAL
                 with suppress(OSError):  # the disk is full, which the run says itself
                     self._record(sampler.sample())
+            self._allow_forks()
             if self._stop.wait(TICK):
                 return
             self._recorder.check_open()
             console.tap.tick()
+
+
+@cache
+def _make_forks_wait() -> None:
+    """A child that is forked while our thread imports a module hangs when it imports that one."""
+    import logging  # noqa: F401  (so that its hook takes its lock only after we have waited)
+
+    def wait() -> None:
+        for started in list(_starting):
+            started.wait(FORK_PATIENCE)
+            _starting.discard(started)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=wait)
 
 
 def _guarded(what: str, work: Callable[[], None]) -> None:
