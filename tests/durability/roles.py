@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import runstore
 from runstore.errors import NotFoundError
-from runstore.history import compaction, garbage, inheritance  # noqa: F401  (loaded ahead)
+from runstore.history import compaction, garbage
 from runstore.history.checkpoints import Catalog
 from runstore.history.reader import RunReader
 from runstore.record.compactor import Compactor

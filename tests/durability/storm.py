@@ -4,6 +4,7 @@
 """
 
 import argparse
+import multiprocessing
 import random
 import tempfile
 import time
@@ -25,6 +26,16 @@ from tests.support import Remote
 WRITERS = ("a", "b")  # each names a series of runs
 FUSES = {"a": 400, "b": 400, "compaction": 40, "gc": 30}  # changes to the store, at most
 LIFETIME = 1.0  # seconds at most, for a process that is killed from outside
+
+# What each new process would otherwise spend most of its life importing.
+_LAZY = [
+    "PIL.PngImagePlugin",
+    "runstore.history.inheritance",
+    "runstore.history.loading",
+    "runstore.history.upkeep",
+    "runstore.storage.planes",
+    "zstandard",
+]
 
 
 class Storm:
@@ -149,6 +160,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=30, help="after which it fails")
     arguments, started = parser.parse_args(), time.monotonic()
     warnings.simplefilter("error", runstore.RunstoreWarning)
+    multiprocessing.set_forkserver_preload(["tests.durability.roles", "tests.support", *_LAZY])
     with tempfile.TemporaryDirectory(prefix="runstore-") as folder:
         storm = Storm(Path(folder), arguments.seed)
         storm.rage(arguments.kills, 60 * arguments.minutes)

@@ -164,6 +164,25 @@ def test_a_compaction_that_fails_halfway_without_hard_links_harms_nothing(run, s
     assert curve("x") == [(0, 1)]
 
 
+def test_a_commit_that_a_kill_left_empty_without_hard_links_is_repaired(spawn, store):
+    writer = spawn(id="r")
+    writer.start("""
+        import os
+        from runstore.storage import fs
+        def no_link(source, target):
+            fs.rename = lambda source, target: os.kill(os.getpid(), 9)
+            raise OSError(1, "Operation not permitted")
+        fs.link = no_link
+        run.log({"x": 1})
+        run.finish()
+    """)
+    with pytest.raises(EOFError):
+        writer.result()
+    assert (store.path / "runs/r/g1-c1.commit").read_bytes() == b""
+    store.verify(repair=True)
+    assert (store.verify(), curve("x")) == ([], [(0, 1)])
+
+
 def on_a_small_disk(script, options="size=3m"):
     """Run a script whose store is on a file system of its own. `fill()` fills that."""
     (disk := Path("disk").absolute()).mkdir()
@@ -177,10 +196,10 @@ def on_a_small_disk(script, options="size=3m"):
         saving.RETRY_DELAYS = ()
         os.environ["RUNSTORE_DIR"] = "disk/store"
         def fill():
-            os.mkdir("disk/ballast")
+            os.makedirs("disk/ballast", exist_ok=True)
             with contextlib.suppress(OSError):
                 for number in itertools.count():
-                    with open(f"disk/ballast/{number}", "wb", buffering=0) as file:
+                    with open(f"disk/ballast/{number}", "ab", buffering=0) as file:
                         file.write(bytes(4096))
         def refused(call):
             try:
@@ -230,6 +249,7 @@ def test_a_script_that_ends_on_a_real_full_disk_says_how_much_is_lost():
             run.log({"x": step})
     """)
     last_word = re.search(r"No space left on device\): (\d+) events are not saved$", result.stderr)
+    assert runstore.open().run("r").status == "crashed"
     saved = curve("x")
     assert saved == [(step, step) for step in range(len(saved))]
     assert 3000 < len(saved) + int(last_word[1]) < 3100  # some were written, and not yet synced
@@ -255,9 +275,7 @@ def test_a_real_full_disk_can_be_queried_and_cleared():
         assert store.metrics()["run_id"].to_list() == ["older"]
         refused(lambda: store.delete("older"))
         shutil.rmtree("disk/store/runs/older")
-        fill = open("disk/more", "wb", buffering=0)
-        with contextlib.suppress(OSError):
-            while fill.write(bytes(4096)): pass
+        fill()
         assert store.gc().runs == ("old",)
         assert shutil.disk_usage("disk").free > 1_000_000
     """)
