@@ -8,7 +8,7 @@ NEWER := $(or $(shell python3.13 -c 'import sys; print(sys.executable)' 2>/dev/n
 # The tests start Python hundreds of times, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo fuzz test test-all lint format schemas bench storm
+.PHONY: demo fuzz test test-all lint format schemas reference bench storm
 
 demo: .venv/.demo
 	$(BIN)/runstore demo
@@ -32,6 +32,9 @@ format: .venv/.dev
 
 schemas: .venv/.dev
 	$(BIN)/python schemas/generate.py
+
+reference: .venv/.dev
+	$(BIN)/python -m docs.reference
 
 # The first time, it installs five other trackers and makes its stores, in BENCH_DIR or .bench/.
 bench: .venv/.bench

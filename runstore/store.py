@@ -361,7 +361,7 @@ class Store:
         return collected
 
     def push(
-        self, dest: str | os.PathLike[str], *, runs: Texts | None = None, checkpoints: bool = True
+        self, dest: str | os.PathLike[str], *, runs: Runs | None = None, checkpoints: bool = True
     ) -> "Copied":
         """Copy what is new to another store: a folder, or "s3://bucket/prefix".
 
@@ -372,15 +372,15 @@ class Store:
         """
         from runstore.remote import transfer
 
-        return transfer.push(self._address, dest, runs, checkpoints)
+        return transfer.push(self._address, dest, selection.ids_in(runs), checkpoints)
 
     def pull(
-        self, src: str | os.PathLike[str], *, runs: Texts | None = None, checkpoints: bool = True
+        self, src: str | os.PathLike[str], *, runs: Runs | None = None, checkpoints: bool = True
     ) -> "Copied":
         """Copy what is new from another store into this one. It is `push` the other way."""
         from runstore.remote import transfer
 
-        return transfer.pull(self._address, src, runs, checkpoints)
+        return transfer.pull(self._address, src, selection.ids_in(runs), checkpoints)
 
     def __repr__(self) -> str:
         return f"<Store at {self._address}>"

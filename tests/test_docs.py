@@ -3,6 +3,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import jsonschema
@@ -87,3 +88,11 @@ def test_the_public_names():
     names = f"{names} RunstoreWarning Stats Store Table cycle init open prepare".split()
     assert runstore.__all__ == names
     assert all(getattr(runstore, name).__doc__ for name in names)
+
+
+def test_the_architecture_page_has_the_layers_that_are_enforced():
+    settings = tomllib.loads((REPO / "pyproject.toml").read_text())
+    enforced = settings["tool"]["importlinter"]["contracts"][0]["layers"][:0:-1]
+    table = (REPO / "docs/architecture.md").read_text().split("## Layers")[1].split("##")[0]
+    rows = [re.findall(r"`(\w+)`", row) for row in re.findall(r"^\| (`.*?) \|", table, re.M)]
+    assert list(map(sorted, rows)) == [sorted(layer.split(" | ")) for layer in enforced]
