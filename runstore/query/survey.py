@@ -24,6 +24,7 @@ from runstore.query.needs import Runs, either
 from runstore.query.shelf import Shelf
 from runstore.query.sources import Sources
 from runstore.storage import host, layout, workers
+from runstore.storage.root import caches
 
 MIN_INDEXED = 32  # runs; fewer are read as quickly as an index
 SETTLED = 2.0  # seconds; a younger folder may change again and keep its timestamp
@@ -61,7 +62,7 @@ class Survey:
                 if snapshot := self._reader_of(run_id).read():
                     self._problems += snapshot.damage_reports()
                     return snapshot
-        message = f"there is no run {run_id!r} in {self._root}"
+        message = f"there is no run {run_id!r} in {caches.get(self._root, self._root)}"
         raise not_found(message, run_id, deletion.run_ids(self._root))
 
     def check_exist(self, run_ids: Collection[str]) -> None:

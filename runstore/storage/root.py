@@ -39,7 +39,12 @@ def locate(path: StorePath) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise UnsupportedError(f"a store's path is text or a Path, not {type_name(path)}")
     text = os.fsdecode(path)
-    if not text or "\0" in text or "://" in text:
+    if "://" in text:  # which is not repeated, since it may hold credentials
+        raise InvalidError(
+            "invalid store path: name a folder, not a URL. A store in a bucket is reached "
+            "by push, pull, open and init(remote=...)"
+        )
+    if not text or "\0" in text:
         raise InvalidError(f"invalid store path {text!r}: name a folder")
     root = Path(os.path.abspath(os.path.expanduser(text)))
     if os.path.exists(root) and not os.path.isdir(root):

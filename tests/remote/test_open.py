@@ -31,6 +31,8 @@ def test_an_open_bucket_shows_what_is_pushed_later(store, root, bucket):
     for name in files(bucket):
         backend_of(bucket).delete(f"runs/r/{name}")
     assert remote.runs().is_empty()
+    with pytest.raises(KeyError, match=f"no run 'r' in {bucket}"):
+        remote.run("r")
     assert repr(remote) == f"<Store at {bucket}>"
 
 
@@ -138,6 +140,9 @@ def test_a_url_with_credentials_is_not_repeated(store, root, bucket, url):
         with pytest.raises(InvalidError, match="takes no credentials") as caught:
             use(url)
         assert "hunter2" not in str(caught.value)
+    with pytest.raises(InvalidError, match="name a folder") as caught:
+        opened(url)
+    assert "hunter2" not in str(caught.value)
 
 
 def test_other_bad_arguments_are_refused(store, root):

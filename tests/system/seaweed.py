@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
 
 import boto3
@@ -27,11 +27,7 @@ class Server:
         self._program = shutil.which("weed") or shutil.which("weed", path=_INSTALLED)
         assert self._program, "SeaweedFS is not installed: make test-all does that"
         self._folder, self._process = folder, None
-        with ExitStack() as held:
-            sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in _PORTS]
-            self._ports = {
-                flag: s.getsockname()[1] for flag, s in zip(_PORTS, sockets, strict=True)
-            }
+        self._ports = dict(zip(_PORTS, _free_ports(), strict=False))
         self.endpoint = f"http://127.0.0.1:{self._ports['-s3.port']}"
 
     def use(self, setenv, delenv):
@@ -79,6 +75,17 @@ class Server:
         if self._process:
             self._process.kill()
             self._process.wait()
+        for port in self._ports.values():  # no flag says where these go
+            for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                path.unlink(missing_ok=True)
+
+
+def _free_ports():
+    """Below those that the system hands out, so that none is taken while the server is down."""
+    for port in range(20_000 + os.getpid() % 1000 * 10, 32_000):
+        with suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
 
 
 def _takes_writes(client):

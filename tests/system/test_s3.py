@@ -107,37 +107,6 @@ def test_a_body_that_changes_on_its_way_is_refused(backend, monkeypatch):
     assert not backend.has("a/b")
 
 
-def test_a_push_and_a_run_outlast_the_death_of_the_server(server, store, root, bucket, monkeypatch):
-    trained(root, 12)
-    live = train(opened(root, "live", remote=bucket), 2)
-    wait_until(lambda: files(bucket, "runs/live"))
-    calls, before = itertools.count(), random.getstate()
-
-    def put(*arguments, real=s3.S3.put):
-        if next(calls) == 6:
-            server.kill()
-        return real(*arguments)
-
-    monkeypatch.setattr(s3.S3, "put", put)
-    monkeypatch.setattr(s3, "RETRY_DELAYS", (0.01,))
-    try:
-        with pytest.raises(StorageError, match=f"{bucket}.* does not answer"):
-            store.push(bucket, runs="r")
-        assert random.getstate() == before
-        train(live, 4)
-        with pytest.raises(StorageError, match="does not answer"):
-            opened("empty", remote=bucket)
-        assert not os.path.exists("empty")
-    finally:
-        server.kill()
-        server.start()
-    live.finish()
-    assert runstore.open(bucket).runs()["run_id"].to_list() == ["live"]
-    store.push(bucket)
-    assert history(bucket) == history(root)
-    assert all(has_weights(bucket, step) for step in range(2, 13, 2))
-
-
 SCRIPT = """
     import random, sys, numpy as np, runstore
     store, remote, die_at = sys.argv[1], sys.argv[2] or None, int(sys.argv[3])
@@ -223,3 +192,34 @@ def test_the_commands_take_a_bucket(root, bucket):
     assert (refused.returncode, "read-only" in refused.stderr) == (1, True)
     assert command("pull", bucket, "--store", "new").stdout.startswith("Pulled 1 run: ")
     assert history("new") == history(root)
+
+
+def test_a_push_and_a_run_outlast_the_death_of_the_server(server, store, root, bucket, monkeypatch):
+    trained(root, 12)
+    live = train(opened(root, "live", remote=bucket), 2)
+    wait_until(lambda: files(bucket, "runs/live"))
+    calls, before = itertools.count(), random.getstate()
+
+    def put(*arguments, real=s3.S3.put):
+        if next(calls) == 6:
+            server.kill()
+        return real(*arguments)
+
+    monkeypatch.setattr(s3.S3, "put", put)
+    monkeypatch.setattr(s3, "RETRY_DELAYS", (0.01,))
+    try:
+        with pytest.raises(StorageError, match=f"{bucket}.* does not answer"):
+            store.push(bucket, runs="r")
+        assert random.getstate() == before
+        train(live, 4)
+        with pytest.raises(StorageError, match="does not answer"):
+            opened("empty", remote=bucket)
+        assert not os.path.exists("empty")
+    finally:
+        server.kill()
+        server.start()
+    live.finish()
+    assert runstore.open(bucket).runs()["run_id"].to_list() == ["live"]
+    store.push(bucket)
+    assert history(bucket) == history(root)
+    assert all(has_weights(bucket, step) for step in range(2, 13, 2))
