@@ -98,8 +98,7 @@ class Link:
         if alone:
             self._lasting["world_size"] = 1
         api_keys.note_those_in_the_script()
-        if "config" in arguments:
-            arguments["config"] = api_keys.hidden(arguments["config"])
+        arguments = api_keys.hidden(arguments)
         try:
             self._run: runstore.Run | None = self._open(id=run_id, **arguments)
         except InvalidError:
@@ -152,7 +151,7 @@ class Link:
         return [*numbers, *(key for key, _ in others)]
 
     def last(self, key: str) -> Any:
-        """This and `numbers` work after `finish` too, and leave the run finished."""
+        """This, `numbers` and `top_step` work after `finish` too, and leave the run finished."""
         if self.is_open or self.disabled:
             return self.run.last(key)
         with suppress(KeyError):
@@ -169,8 +168,13 @@ class Link:
         self._folder = self._folder or self.run.path()
         return self._folder
 
-    def rename(self, name: str) -> None:
-        self.run.edit(name=name)
+    def top_step(self) -> int:
+        if self.is_open or self.disabled:
+            return self.run.step
+        return self.sql("select step from runs where run_id = ?", self.id)[0][0] or 0
+
+    def edit(self, **labels: Any) -> None:
+        self.run.edit(**api_keys.hidden(labels))
         self.name = self.run.name
 
     def configure(self, values: object) -> None:
@@ -234,7 +238,7 @@ class Link:
             return
         try:
             value = _adapted(value)
-            run.log({key: api_keys.hidden(value) if isinstance(value, str) else value}, step)
+            run.log({key: api_keys.hidden(value, key) if isinstance(value, str) else value}, step)
         except (InvalidError, UnsupportedError):
             warn_once(f"{key!r} is a {type(value).__name__} that is kept only as text")
             run.log({key: api_keys.hidden(as_json(value))}, step, skip_invalid=True)

@@ -48,6 +48,7 @@ class SummaryWriter:
         if "://" not in self._place:
             self._place = os.path.abspath(self._place)
         self._link: Link | None = None
+        self._curves: set[str] = set()
         if purge_step is None:
             self._open()
         else:
@@ -65,6 +66,7 @@ class SummaryWriter:
         new_style: bool = False,
         double_precision: bool = False,
     ) -> None:
+        self._curves.add(tag)
         self._log({tag: scalar_value}, global_step, walltime)
 
     def add_scalars(
@@ -75,6 +77,7 @@ class SummaryWriter:
         walltime: float | None = None,
     ) -> None:
         """Each is a metric `main_tag/tag` of this run."""
+        self._curves.update(f"{main_tag}/{tag}" for tag in tag_scalar_dict)
         self._log({main_tag: tag_scalar_dict}, global_step, walltime)
 
     def add_text(
@@ -97,7 +100,8 @@ class SummaryWriter:
     ) -> None:
         """They are the run's config, and the metrics go to its latest step.
 
-        With `run_name`, or if the config has other values already, they make a run of their own.
+        A metric that has a curve goes to `summary/KEY`. With `run_name`, or if the config has other
+        values already, they make a run of their own.
         """
         link, config = self._open(), api_keys.hidden(plain_config(hparam_dict))
         have = link.run.config
@@ -105,6 +109,8 @@ class SummaryWriter:
             run_name = str(time.time())
         if run_name and not link.disabled:
             with SummaryWriter(os.path.join(self._place, run_name)) as own:
+                if own._link is link:  # as with run_name="."
+                    own._curves = self._curves
                 own._add_hparams(config, metric_dict, global_step)
         else:
             self._add_hparams(config, metric_dict, global_step)
@@ -275,6 +281,10 @@ class SummaryWriter:
     def file_writer(self) -> "_FileWriter":
         return _FileWriter(self)
 
+    @property
+    def all_writers(self) -> dict[str, "_FileWriter"]:
+        return {self.get_logdir(): self.file_writer}
+
     def _get_file_writer(self) -> "_FileWriter":
         return self.file_writer
 
@@ -294,6 +304,7 @@ class SummaryWriter:
     def _add_hparams(self, config: object, metrics: Mapping[str, Any], step: Step) -> None:
         link = self._open()
         link.configure(config)
+        metrics = {f"summary/{k}" if k in self._curves else k: v for k, v in metrics.items()}
         self._log(metrics, link.run.step if step is None else step, None)
 
 

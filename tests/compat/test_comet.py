@@ -35,6 +35,12 @@ def test_a_metric_goes_to_the_latest_step_or_else_the_epoch():
     assert (curve("a"), curve("epoch")) == ([(2, 1), (50, 2), (50, 3)], [(2, 2), (50, 3)])
 
 
+def test_an_epoch_that_is_also_among_the_metrics_is_logged_once():
+    experiment = comet.Experiment(experiment_key="r")
+    experiment.log_metrics({"epoch": 2, "a": 1}, epoch=2)
+    assert (curve("a"), curve("epoch")) == ([(2, 1)], [(2, 2)])
+
+
 def test_start_gives_the_running_experiment_or_ends_it_and_late_values_are_kept(store):
     first = comet.start(experiment_config=comet.ExperimentConfig(name="n", tags=["t"]))
     assert comet.start() is first is comet.get_running_experiment()

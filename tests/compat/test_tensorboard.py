@@ -115,6 +115,15 @@ def test_hparams_are_the_config_and_other_values_make_a_run_of_their_own(store):
     assert store.runs()["name"][-1] == "logs/third"
 
 
+@pytest.mark.parametrize("run_name", [None, "."])
+def test_the_metrics_of_hparams_leave_a_curve_of_their_name_alone(run_name, store):
+    with SummaryWriter("logs") as writer:
+        writer.add_scalar("loss", 3, 9)
+        writer.add_hparams({"lr": 1}, {"loss": 2, "acc": 1}, run_name=run_name)
+    assert curve("loss", only(store).id) == [(9, 3)]
+    assert only(store).results() == {"loss": 3, "summary/loss": 2, "acc": 1}
+
+
 def test_each_kind_of_value_is_stored(store):
     grey, writer = np.arange(20, dtype=np.uint8).reshape(4, 5), SummaryWriter()
     writer.add_images("batch", np.stack([grey] * 9)[..., None], dataformats="NHWC")

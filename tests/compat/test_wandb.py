@@ -157,6 +157,45 @@ def test_define_metric_repeats_the_step_metric_and_shapes_the_summary():
     assert wandb.summary["val/acc"] == {"max": 3, "mean": 2}
 
 
+def test_a_step_metric_that_comes_later_in_its_step_is_not_also_repeated():
+    wandb.init(id="r")
+    wandb.define_metric("*", step_metric="epoch")
+    for epoch in (5, 6):
+        wandb.log({"acc": 0}, commit=False)
+        wandb.log({"epoch": epoch})
+    for step, key, value in ((10, "acc", 0), (10, "epoch", 7), (20, "acc", 0), (30, "epoch", 8)):
+        wandb.log({key: value}, step=step)
+    wandb.log({"acc": 0}, step=40)
+    wandb.finish()
+    assert curve("epoch") == [(0, 5), (1, 6), (10, 7), (20, 7), (30, 8), (40, 8)]
+
+
+def test_the_summary_has_the_last_step_for_a_script_to_resume_from():
+    assert wandb.init(id="r").summary.get("_step") is None
+    wandb.log({"a": 1}, step=7)
+    wandb.finish()
+    with wandb.init(id="r", resume="must") as run:
+        assert run.summary["_step"] == 7
+    assert run.summary["_step"] == 7
+
+
+def test_settings_may_have_the_names_of_a_dicts_methods():
+    config = wandb.init(config={"pop": 10, "values": [1]}).config
+    assert (config.pop, config.values, config.setdefault("lr", 2)) == (10, [1], 2)
+
+
+def test_api_keys_stay_out_of_labels_and_the_summary(store, monkeypatch):
+    keys = [f"{n}-0123456789abcdef" for n in range(4)]
+    monkeypatch.setattr("sys.argv", ["a.py", "--wandb-key", keys[0], f"comet.api_key={keys[1]}"])
+    text = " ".join(keys[:3])
+    run = wandb.init(notes=text, tags=[text], config={"command": text, "api_key": keys[2]})
+    run.name = run.notes = text
+    run.tags += (f"again {text}",)
+    run.summary["other_api_key"] = keys[3]
+    assert store.runs()["name"].item() == "<hidden> <hidden> <hidden>"
+    assert "0123456789abcdef" not in "".join(store.sql("select payload from events")["payload"])
+
+
 def test_what_has_no_kind_of_its_own_is_kept_as_text(store):
     wandb.init(id="r")
     with pytest.warns(RunstoreWarning, match="kept only as text") as caught:

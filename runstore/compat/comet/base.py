@@ -84,7 +84,7 @@ class CometExperiment:
         return self.name
 
     def set_name(self, name: str) -> None:
-        self._link.rename(str(name))
+        self._link.edit(name=str(name))
 
     def add_tag(self, tag: str) -> None:
         self.add_tags([tag])
@@ -92,7 +92,7 @@ class CometExperiment:
     def add_tags(self, tags: Iterable[str]) -> None:
         if new := [str(tag) for tag in ([tags] if isinstance(tags, str) else tags)]:
             self._tags = list(dict.fromkeys([*self._tags, *new]))
-            self._link.run.edit(tags=self._tags)
+            self._link.edit(tags=self._tags)
 
     def get_tags(self) -> list[str]:
         return list(self._tags)
@@ -131,8 +131,10 @@ class CometExperiment:
         epoch: Any = None,
         include_context: bool = True,
     ) -> None:
-        self.log_epoch_end(epoch, step)
         values = dic if prefix is None else {f"{prefix}_{k}": v for k, v in dic.items()}
+        if epoch is not None and "epoch" in values and not (include_context and self.context):
+            self.curr_epoch = epoch  # the script logs it itself
+        self.log_epoch_end(epoch, step)
         self._log(values, in_context=include_context)
 
     def get_metric(self, name: str) -> Any:

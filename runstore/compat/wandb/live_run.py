@@ -58,6 +58,7 @@ class Run:
         self._step = self.starting_step = step  # of the next log() that names none
         self._metrics, self._watches = Metrics(), Watches(self._log_now)
         self._axes: dict[str, int] = {}  # the step at which each step metric was last logged
+        self._owed: dict[str, int] = {}  # the step that lacks each, and that may yet be given it
         self._saved: dict[tuple[str, Path], dict[Path, object]] = {}  # by glob and base: stamps
         self._finished = False
         self.config, self.summary = Config(config, link), Summary(link, self._metrics, resumed)
@@ -87,7 +88,7 @@ class Run:
 
     @name.setter
     def name(self, name: str) -> None:
-        self._live().rename(str(name))
+        self._live().edit(name=str(name))
 
     @property
     def notes(self) -> str | None:
@@ -95,7 +96,7 @@ class Run:
 
     @notes.setter
     def notes(self, notes: str) -> None:
-        self._live().run.edit(notes=notes)
+        self._live().edit(notes=notes)
         self._labels = replace(self._labels, notes=notes)
 
     @property
@@ -105,7 +106,7 @@ class Run:
     @tags.setter
     def tags(self, tags: Iterable[str]) -> None:
         self._labels = replace(self._labels, tags=tuple(map(str, tags)))
-        self._live().run.edit(tags=[*self.tags, *filter(None, [self.job_type])])
+        self._live().edit(tags=[*self.tags, *filter(None, [self.job_type])])
 
     @property
     def step(self) -> int:
@@ -146,6 +147,7 @@ class Run:
         self._record(data, at)
         if at >= self._step:
             self._step = at + bool(step is None if commit is None else commit)
+        self._repeat_axes(self._step)
 
     def define_metric(
         self,
@@ -165,6 +167,7 @@ class Run:
         if (old := self._metrics.get(name)) and not overwrite:
             axis, wanted = axis or old.step_metric, tuple(dict.fromkeys(old.summary + wanted))
         self._metrics[name] = Metric(name, axis, step_sync is not False, wanted)
+        self._catch_up_at_exit()
         return self._metrics[name]
 
     def watch(
@@ -211,8 +214,7 @@ class Run:
         stamps = self._saved.get(where, {})
         if policy != "now":
             self._saved[where] = stamps
-            atexit.unregister(self._save_again)
-            atexit.register(self._save_again)  # it runs before the run's own, which came first
+            self._catch_up_at_exit()
         return self._save(*where, stamps)
 
     def restore(
@@ -309,15 +311,22 @@ class Run:
 
     def _record(self, data: Mapping[str, Any], step: int) -> None:
         link = self._live()
+        self._repeat_axes(step)
         self.summary._note(keys := link.log(data, step))
         if not self._metrics:
             return
-        defined = filter(None, map(self._metrics.of, keys))
-        for axis in {m.step_metric for m in defined if m.step_metric and m.step_sync}:
-            if axis not in keys and self._axes.get(axis) != step:
-                link.log({axis: link.run.last(axis)}, step)
-            self._axes[axis] = step
         self._axes |= {m.step_metric: step for m in self._metrics.values() if m.step_metric in keys}
+        defined = filter(None, map(self._metrics.of, keys))
+        self._owed |= {m.step_metric: step for m in defined if m.step_metric and m.step_sync}
+
+    def _repeat_axes(self, open_step: int | None) -> None:
+        """Not at the open step, for which the script may yet log a newer value."""
+        for axis, step in list(self._owed.items()):
+            if step != open_step:
+                del self._owed[axis]
+                if self._axes.get(axis) != step:
+                    self._link.log({axis: self._link.last(axis)}, step)
+                    self._axes[axis] = step
 
     def _save(self, pattern: str, base: Path, stamps: dict[Path, object]) -> list[str]:
         matches = map(Path, sorted(globs.glob(pattern, recursive=True, include_hidden=True)))
@@ -328,8 +337,14 @@ class Run:
                 stamps[file] = stamp
         return list(map(str, files))
 
-    def _save_again(self) -> None:
-        atexit.unregister(self._save_again)
+    def _catch_up_at_exit(self) -> None:
+        atexit.unregister(self._catch_up)
+        atexit.register(self._catch_up)  # it runs before the run's own, which came first
+
+    def _catch_up(self) -> None:
+        atexit.unregister(self._catch_up)
+        if self._link.is_open:
+            self._repeat_axes(None)
         while self._saved and self._link.is_open:
             (pattern, base), stamps = self._saved.popitem()
             if not (self._save(pattern, base, stamps) or stamps):
@@ -340,7 +355,7 @@ class Run:
         if current.get() is self:
             current.choose(None)
         try:
-            self._save_again()
+            self._catch_up()
         finally:
             self._finished = True
 

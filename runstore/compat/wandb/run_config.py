@@ -7,6 +7,8 @@ from runstore.compat.link import Link
 from runstore.errors import NoAttributeError, StateError
 from runstore.values.config import plain_config
 
+_NOT_IN_WANDB = ("clear", "pop", "popitem", "setdefault", "values")  # methods of any other mapping
+
 
 class Config(MutableMapping[str, Any]):
     """A run's config, by key or by attribute. Changes are recorded, and are always allowed.
@@ -47,6 +49,11 @@ class Config(MutableMapping[str, Any]):
         self.update({key: value})
 
     __setattr__ = __setitem__
+
+    def __getattribute__(self, key: str) -> Any:
+        if key in _NOT_IN_WANDB and key in self._items:
+            return self._items[key]
+        return super().__getattribute__(key)
 
     def __getattr__(self, key: str) -> Any:
         if key not in self._items:

@@ -62,6 +62,8 @@ class Summary(MutableMapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         sources = self._known()
         if key not in sources:
+            if key == "_step" and sources:  # scripts resume from it
+                return self._link.top_step()
             inner = [name.removeprefix(f"{key}/") for name in sources if name.startswith(f"{key}/")]
             if not inner:
                 raise KeyError(key)
