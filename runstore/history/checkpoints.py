@@ -119,7 +119,7 @@ def refreshed(checkpoint: Checkpoint) -> tuple[Snapshot, Checkpoint]:
             if found._saved.lead.event == checkpoint._saved.lead.event:
                 return run, found
     raise NotFoundError(
-        f"{checkpoint!r} is gone: Keep has freed it, it was superseded, or its run was removed"
+        f"{checkpoint!r} is gone: Keep has freed it, or it was dropped, superseded or deleted"
     )
 
 
@@ -196,8 +196,8 @@ class Catalog:
                 return best
             left = next((checkpoint for checkpoint in self.ranked if checkpoint in self.all), None)
             raise NotFoundError(
-                f"Keep has freed the best checkpoint of {run}, at step {best.step}"
-                + (f"; the best that is left is at step {left.step}" if left else "")
+                f"Keep or drop_checkpoint() has freed the best checkpoint of {run}, at step "
+                f"{best.step}" + (f"; the best that is left is at step {left.step}" if left else "")
             )
         for checkpoint in reversed(self.all):
             if which in (checkpoint.name, checkpoint.step):

@@ -29,6 +29,14 @@ def test_a_dropped_checkpoint_is_gone_and_its_disk_is_freed(run, save, store, ro
     assert [blob_of(root, weights(step)).exists() for step in (1, 2)] == [False, True]
 
 
+def test_asking_for_a_best_that_was_dropped_names_the_call(run, save, store):
+    save(1, score=0.9)
+    save(2, score=0.1)
+    run.drop_checkpoint(1)
+    with pytest.raises(KeyError, match=r"drop_checkpoint\(\) has freed the best.*is at step 2"):
+        store.run("r").checkpoint("best")
+
+
 def test_the_one_that_lost_its_name_is_dropped_and_not_its_twin(run, save, store):
     save(1, name="latest", score=0.9)
     save(1, name="top", score=0.9)
