@@ -39,12 +39,15 @@ def read(file: tables.File, reading: Reading) -> Iterator[Source]:
     if lines and text.count('"') % 2 and "\n" in lines[-1][1][-1]:
         first = lines[-2][0] + 1 if lines[1:] else start + 1
         raise InvalidError(f"a quote in line {first} is never closed")
-    if lines and len(lines[-1][1]) < len(names) and not text.endswith(("\n", "\r")):
+    is_open = not text.endswith(("\n", "\r"))
+    if is_open and lines and len(lines[-1][1]) < len(names):
         reading.note(path, f"it ends in the middle of line {lines.pop()[0]}, which is left out")
+        is_open = False
     decimal = reading.decimal or numerals.decimal_mark(lines, separator)
     rows = list(_rows(names, lines, decimal, reading))
     _note_words(path, rows, reading)
-    yield tables.source_of(file, rows, configs.beside(path.parent, reading), reading)
+    config = configs.beside(path.parent, reading)
+    yield tables.source_of(file, rows, config, reading, is_open=is_open)
 
 
 def _is_log(path: Path, start: bytes, reading: Reading) -> bool:

@@ -115,6 +115,9 @@ class _Finder:
         names = sorted(name for name in entries if not name.startswith("."))
         if mlflow.holds_artifacts(folder, names):
             return []
+        if note := mlflow.left_out_in(folder, names):
+            self._reading.note(folder, note)
+            return []
         if mlflow.is_run_folder(folder, names):
             self._add(folder, partial(mlflow.read_folder, folder))
             return []

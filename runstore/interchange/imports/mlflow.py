@@ -36,6 +36,7 @@ _ENDINGS: dict[str, Ending] = {
     **dict.fromkeys(("FAILED", "4"), "failed"),
     **dict.fromkeys(("KILLED", "5"), "interrupted"),
 }
+_LEFT_OUT = {"logged_models": "logged model", "trace_info": "trace"}  # by table
 _CLUTTER = re.compile(r"\.DS_Store|\._.*")
 _WORDS = {"True": True, "False": False, "None": None}
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[+-]\d+)?", re.ASCII)
@@ -65,6 +66,16 @@ def is_run_folder(folder: Path, names: list[str]) -> bool:
 def holds_artifacts(folder: Path, names: list[str]) -> bool:
     """Whether it has only the files of a run or model that a database describes."""
     return names == ["artifacts"] and bool(re.fullmatch(r"(m-)?[0-9a-f]{32}", folder.name))
+
+
+def left_out_in(folder: Path, names: list[str]) -> str | None:
+    """What it holds, if it is an experiment's folder of logged models or of traces."""
+    table = {"models": "logged_models", "traces": "trace_info"}.get(folder.name)
+    if not (table and names and (folder.parent / META).is_file()):
+        return None
+    if "experiment_id" not in _text_of(folder.parent / META):
+        return None
+    return f"left out: {counted(len(names), _LEFT_OUT[table])}"
 
 
 def read_folder(folder: Path, reading: Reading) -> Iterator[Source]:
@@ -109,6 +120,10 @@ def read_database(path: Path, reading: Reading) -> Iterator[Source]:
         kept = [fields for fields in every if fields.get("lifecycle_stage") != "deleted"]
         if deleted := len(every) - len(kept):
             reading.note(path, f"left out: {counted(deleted, 'run')} that MLflow has as deleted")
+        tables = {row["name"] for row in database.rows("select name from sqlite_master")}
+        for table in filter(tables.__contains__, _LEFT_OUT):
+            if count := next(database.rows(f"select count(*) as n from {table}"))["n"]:
+                reading.note(path, f"left out: {counted(count, _LEFT_OUT[table])}")
         for fields in kept:
             with reading.trying(path):
                 run_id = fields["run_uuid"]

@@ -18,15 +18,24 @@ from runstore.storage import layout
 from runstore.storage.layout import Log
 from runstore.values.scalars import as_text
 
+SETTLED = " (settled)"  # after a stream's name: the mark of the part that is sure to stay
+
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda _: None).encode  # the hook gets `Value.store`
 
 
 class Progress:
-    """How much of a stream has been imported."""
+    """How much of a stream has been imported. What the run has of an `outdated` one is void."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, outdated: bool = False) -> None:
+        self.count, self.outdated = 0, outdated
         self._hash = blake3()
+
+    @classmethod
+    def over(cls, items: list[Item], count: int) -> "Progress":
+        progress = cls()
+        for item in split(items, count)[0]:
+            progress.add(item)
+        return progress
 
     def add(self, item: Item) -> None:
         self._hash.update(item.rows.tobytes() if isinstance(item, Points) else _encode(item))
@@ -73,26 +82,36 @@ def _progress(run: Snapshot, source: Source) -> dict[str, Progress] | None:
     marks = [mark for _, mark in _marks(run)]
     if not marks or marks[0].origin != source.origin:
         return None
-    if source.anonymous and _has_another_source(marks, source):
-        return None
+    if source.anonymous:
+        return _progress_of_table(marks, source)
     taken = dict(sorted(pair for mark in marks for pair in mark.taken.items()))  # the highest
     found = {}
     for attempt in source.attempts:
         for name, items in attempt.streams.items():
             if name not in taken:
                 continue
-            found[name] = progress = Progress()
-            for item in split(items, taken[name][0])[0]:
-                progress.add(item)
-            is_older_copy = progress.count < taken[name][0] and not source.anonymous
+            found[name] = progress = Progress.over(items, taken[name][0])
+            is_older_copy = progress.count < taken[name][0]
             if progress.mark != taken[name] and not is_older_copy:
-                if source.anonymous:
-                    return None
                 raise InvalidError(
                     f"{name} has changed since run {run.run_id!r} was imported from it: delete "
                     "that run to import it afresh"
                 )
     return found
+
+
+def _progress_of_table(marks: list[Imported], source: Source) -> dict[str, Progress] | None:
+    if _has_another_source(marks, source):
+        return None
+    ((name, items),) = source.attempts[0].streams.items()
+    if not (taken := next((mark.taken for mark in reversed(marks) if mark.taken), None)):
+        return {}
+    if (progress := Progress.over(items, taken[name][0])).mark == taken[name]:
+        return {name: progress}
+    settled = taken.get(name + SETTLED)
+    if settled and Progress.over(items, settled[0]).mark == settled:  # its last line was cut short
+        return {name: Progress(outdated=True)}
+    return None
 
 
 def _has_another_source(marks: list[Imported], source: Source) -> bool:

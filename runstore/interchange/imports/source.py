@@ -39,6 +39,8 @@ class Attempt:
 
     Each of `streams` grows only at its end, so a count says how much of it has been imported.
     Its name is unique in the run, as the attempt's is. `ending` is None if the process died.
+    The one exception is a table whose last line has no end: only the first `settled` records of
+    its stream are sure to stay as they are.
     """
 
     name: str
@@ -49,6 +51,7 @@ class Attempt:
     labels: Described = field(default_factory=lambda: Described(0))
     files: dict[str, Path] = field(default_factory=dict)
     rank: int = 0
+    settled: int | None = None
 
 
 @dataclass

@@ -62,8 +62,12 @@ def source_of(
     reading: Reading,
     unit: str = "line",
     label: str | None = None,
+    is_open: bool = False,
 ) -> Source:
-    """`unit` is what the rows' numbers count, and `label` what the run's id starts with."""
+    """`unit` is what the rows' numbers count, and `label` what the run's id starts with.
+
+    With `is_open`, the last row may have been caught while it was being written.
+    """
     if not rows:
         raise InvalidError("it has no values")
     path, columns = file.path, list(dict.fromkeys(name for _, row in rows for name in row))
@@ -83,8 +87,9 @@ def source_of(
     if len(set(keys.values())) < len(keys):
         keys = {column: column for column in keys}
     items: list[Item] = []
-    step, carried, unplaced = 0, [], []
+    step, before, carried, unplaced = 0, 0, [], []
     for index, (line, row) in enumerate(rows):
+        before = len(items)
         given = index if axis is None else row.get(axis)
         if isinstance(given, str):
             unplaced.append(line)
@@ -104,6 +109,7 @@ def source_of(
     times = [item.time for item in items if item.time != UNTIMED] or [modified(path)]
     ending = events.Ended(max(times), "finished")
     attempt = Attempt("rows", min(times), {"rows": items}, ending, config)
+    attempt.settled = before if is_open else None
     if label is None:
         label = path.parent.name if is_usual(path) else f"{path.parent.name}/{path.stem}"
     first = next((item for item in items if isinstance(item, events.Event)), None)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from runstore.events import Ended, Media, Metrics, Rewound, Text
@@ -55,6 +56,7 @@ def read(parts: list[Part], name: str, reading: Reading) -> Iterator[Source]:
         return  # until it holds something, it does not show which run it is a part of
     read_files.sort(key=lambda pair: pair[1].began)
     _limit_rewinds(read_files)
+    _spare_curves([file for _, file in read_files])
     folders = [part.path.parent for part, _ in read_files]
     lead = next((path for path in (folder / _TRAIN, folder) if path in folders), folders[0])
     attempts = _attempts([file for part, file in read_files if part.path.parent == lead], folder)
@@ -100,6 +102,20 @@ def _limit_rewinds(files: list[tuple[Part, EventFile]]) -> None:
                     known.update(item.keys)
                 elif isinstance(item, Value | Text | Media):
                     known.add(item.key)
+
+
+def _spare_curves(files: list[EventFile]) -> None:
+    """add_hparams puts its results at step 0 of a file of their own, often under a curve's tag."""
+    curves: set[str] = set()
+    for file in files:
+        every = [item for item in file.items if isinstance(item, Points)]
+        if file.hparams is not None and not any(item.rows["step"].any() for item in every):
+            for item in every:
+                item.keys[:] = [f"summary/{key}" if key in curves else key for key in item.keys]
+        elif file is not files[-1]:
+            for item in every:
+                keys = item.rows["key"][item.rows["step"] > 0]
+                curves.update(item.keys[key] for key in np.unique(keys).tolist())
 
 
 def _name_of(file: EventFile, folder: Path) -> str:

@@ -20,6 +20,7 @@ from runstore.events import (
     Imported,
     Media,
     Metrics,
+    Rewound,
     Saved,
     Started,
 )
@@ -27,10 +28,18 @@ from runstore.history import compaction, journal
 from runstore.history.fate import Generations
 from runstore.history.liveness import this_process
 from runstore.history.reader import RunReader
-from runstore.interchange.imports.placing import Place, Progress, place_of
+from runstore.interchange.imports.placing import SETTLED, Place, Progress, place_of
 from runstore.interchange.imports.points import Points
 from runstore.interchange.imports.report import MALFORMED, Reading, counted
-from runstore.interchange.imports.source import UNTIMED, Attempt, Item, Source, Value, split
+from runstore.interchange.imports.source import (
+    UNTIMED,
+    Attempt,
+    Item,
+    Source,
+    Value,
+    modified,
+    split,
+)
 from runstore.record.claim import seen_of
 from runstore.storage import frames, fs, layout, wal
 from runstore.storage import root as roots
@@ -39,7 +48,7 @@ from runstore.storage.holds import Hold
 from runstore.storage.layout import Log, RunFiles
 from runstore.values import files
 from runstore.values.config import news, plain_config
-from runstore.values.scalars import as_text
+from runstore.values.scalars import MAX_STEP, as_text
 
 _TRIES = 100
 
@@ -111,12 +120,14 @@ class _RunWriter:
         taken: dict[str, Progress] = {}
         for name, items in attempt.streams.items():
             progress = self._place.progress.setdefault(name, Progress())
+            if progress.outdated:
+                segments.add(Rewound(end, -MAX_STEP))
             for item in split(items, progress.count)[1]:
                 self._add(segments, item, end)
                 progress.add(item)
                 taken[name] = progress
                 if segments.size >= wal.SEGMENT_BYTES:
-                    self._publish(segments, attempt.name, taken)
+                    self._publish(segments, attempt, taken)
                     taken = {}
         for name, path in attempt.files.items():
             with self._reading.trying(path):
@@ -125,7 +136,7 @@ class _RunWriter:
         if attempt.ending and (segments.size or segments.published or not _same(attempt, had)):
             segments.add(attempt.ending)
         if segments.size:
-            self._publish(segments, attempt.name, taken)
+            self._publish(segments, attempt, taken)
 
     def _started(self, time: int, log: Log) -> Started:
         return Started(
@@ -175,10 +186,12 @@ class _RunWriter:
 
     def _saved(self, name: str, path: Path, had: journal.Attempt) -> Saved | None:
         earlier = [e for _, e in had.steering if isinstance(e, Saved) and e.path == name]
-        if earlier and earlier[-1].bytes == path.stat().st_size:
+        last = earlier[-1] if earlier else None
+        if last and last.bytes == path.stat().st_size and modified(path) <= last.time:
             return None
         self._make_folder()
-        return files.store(name, path, self._hold)
+        saved = files.store(name, path, self._hold)  # weights that are saved again keep their size
+        return None if last and last.blobs == saved.blobs else saved
 
     def _make_folder(self) -> None:
         if not self._has_folder:
@@ -187,12 +200,15 @@ class _RunWriter:
             fs.make_folder(self._files.folder)
             self._has_folder = True
 
-    def _publish(self, segments: "_Segments", part: str, taken: dict[str, Progress]) -> None:
+    def _publish(self, segments: "_Segments", attempt: Attempt, taken: dict[str, Progress]) -> None:
         self._make_folder()
         self._hold.settle()
         path, points = as_text(str(self._source.path)), segments.points
         marks = {name: progress.mark for name, progress in taken.items()}
-        segments.add(Imported(segments.time, self._source.origin, path, part, marks))
+        for name, progress in taken.items():
+            if attempt.settled is not None and progress.count >= attempt.settled:
+                marks[name + SETTLED] = Progress.over(attempt.streams[name], attempt.settled).mark
+        segments.add(Imported(segments.time, self._source.origin, path, attempt.name, marks))
         commit = self._run.commit.number if self._run else 0
         segments.publish(lambda: self._files.list().commit == commit or self._counts(segments))
         self._reading.report.points += points

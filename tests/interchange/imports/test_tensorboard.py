@@ -127,6 +127,18 @@ def test_the_folders_of_add_scalars_join_their_run(store, folder):
     assert found.rows() == [("a", "val/acc/top1"), ("other", "val/acc")]
 
 
+@pytest.mark.parametrize("folder", ["run", f"run/{T0 + 9}.5"])
+def test_the_results_of_add_hparams_leave_a_curve_of_their_name_alone(store, folder):
+    start = field(3, field(1, field(1, "lr") + field(2, field(2, 0.5))))
+    hparams = field(9, field(1, field(1, "hparams") + field(2, start)))
+    event_file("run", 0, [scalar(1, 0, 8), scalar(2, 1, 4)])
+    results = [event(9, 0, summary("start", hparams)), scalar(9, 0, 2), scalar(9, 0, 1, "acc")]
+    event_file(folder, 9, results)
+    (run,) = store.import_("run").runs
+    assert curve("loss", run) == [(0, 8), (1, 4)]
+    assert store.run(run).results() == {"loss": 4, "summary/loss": 2, "acc": 1}
+
+
 def test_keras_folders_are_one_run_however_they_are_reached(store):
     event_file("fit/train", 0, steps(0, 3), ".v2")
     (run,) = store.import_("fit").runs
