@@ -20,13 +20,13 @@ QUIET = 2 * wal.HEARTBEAT  # seconds; a log that was touched since is not worth 
 def tidy(root: Path, own_id: str) -> None:
     """Compact one run, and then the others that need it."""
     compaction.compact(root, own_id)
-    deadline, run_ids = time.monotonic() + PATIENCE, layout.run_ids(root)
+    deadline, run_ids = time.monotonic() + PATIENCE, os.listdir(root / layout.RUNS)
     start = int.from_bytes(os.urandom(4)) % max(len(run_ids), 1)
     for run_id in (run_ids[start:] + run_ids[:start])[:MAX_LOOKS]:
         if time.monotonic() > deadline:
             return
         with suppress(OSError):  # another user's, or damaged, which readers report
-            if run_id != own_id and _is_untidy(root, run_id):
+            if run_id != own_id and layout.is_id(run_id) and _is_untidy(root, run_id):
                 compaction.compact(root, run_id)
 
 
