@@ -1,0 +1,100 @@
+"""The pages on analysis, the commands, and moving runs about."""
+
+import re
+
+import httpx
+import pytest
+from safetensors.numpy import load_file
+
+import runstore
+from tests.docs.pages import reading
+from tests.remote.conftest import bucket  # noqa: F401
+from tests.support import flip
+
+
+@pytest.fixture
+def sweep(trained):
+    for seed, (run_id, accs) in enumerate({"a": (0.5, 0.8, 0.6), "b": (0.4, 0.6, 0.9)}.items()):
+        config = {"lr": 0.01, "seed": seed, "opt": {"name": "adam"}}
+        trained(run_id, accs, project="digits", config=config)
+
+
+def runs_on_dashboard(page):
+    with page.process("--port", "0") as server:
+        url = re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline())[0]
+        answer = httpx.post(f"{url}api/runs", json={}, trust_env=False, timeout=120)
+    return answer.raise_for_status().text
+
+
+def test_from_a_sweep_to_its_best_weights(sweep):
+    with reading("docs/analysis.md", "Analysis") as page:
+        assert page.python()["ranked"]["run_id"].to_list() == ["b", "a"]
+    assert load_file("best.safetensors")["model.w"].tolist() == [3, 3]
+
+
+def test_following(run, store, capsys):
+    class Training:
+        def follow(self, *arguments, **options):
+            events = store.follow(*arguments, **options)
+            run.log({"loss": 0.5}, step=7)
+            run.finish()
+            return events
+
+    with reading("docs/analysis.md", "Following") as page:
+        page.python(store=Training(), runs=["r"])
+    assert capsys.readouterr().out == "r 7 {'loss': 0.5}\n"
+
+
+def test_the_commands(sweep):
+    with reading("docs/commands.md") as page:
+        assert re.search(r"^b .* 0\.9\s+a .* 0\.8", page.command(), re.M)
+        assert "0.85" in page.command()
+        assert "last 1" in page.command()
+        assert "finished" in page.command()
+
+
+def test_verify_and_repair(sweep, root, store):
+    flip(next(root.glob("runs/a/*.commit")), 40)
+    with reading("docs/repair.md") as page:
+        assert ".commit" in page.command(code=3)
+        page.command()
+    assert store.verify() == []
+
+
+@pytest.mark.slow
+def test_the_dashboard(trained):
+    trained("lr3e-4")
+    with reading("docs/dashboard.md") as page:
+        assert "lr3e-4" in runs_on_dashboard(page)
+
+
+@pytest.mark.slow
+def test_push_pull_and_look(trained, tmp_path, monkeypatch):
+    trained("lr3e-4")
+    with reading("docs/remote.md", "Other machines and object storage", bucket="bucket") as page:
+        page.command()
+        monkeypatch.setenv("RUNSTORE_DIR", str(tmp_path / "laptop"))
+        page.command()
+        assert runstore.open().best("val/acc")["value"].item() == 0.8
+        with pytest.raises(FileNotFoundError):
+            runstore.open().run("lr3e-4").checkpoint().load()
+        assert "lr3e-4" in runs_on_dashboard(page)
+
+
+def test_reading_a_bucket(trained, model, store, bucket):  # noqa: F811
+    trained("lr3e-4")
+    store.push(bucket)
+    with reading("docs/remote.md", "Reading a bucket", bucket=bucket) as page:
+        page.python(runstore=runstore, model=model)
+    assert model["w"].tolist() == [2, 2]
+
+
+@pytest.mark.slow
+def test_the_readme(store):
+    with reading("README.md") as page:
+        while page.left:
+            if page.left[0].language == "python":
+                page.python()
+            else:
+                assert "first" in page.command()
+    assert store.run("first").results()["val/loss"] < 0.01
