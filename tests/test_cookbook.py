@@ -1,14 +1,11 @@
 import math
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import runstore
-from tests.test_docs import REPO, blocks
+from tests.test_docs import REPO
 
 NAN = pytest.approx(math.nan, nan_ok=True)
 EXPECTED = {
@@ -66,20 +63,3 @@ def test_each_recipe_gives_the_right_rows(sweep, store):
     recipes = re.findall(r"^### (.*?)\n\n```sql\n(.*?)```", page, re.S | re.M)
     assert len(recipes) == page.count("```sql")
     assert {title: store.sql(query).rows() for title, query in recipes} == EXPECTED
-
-
-def test_the_code_of_the_analysis_page_runs(sweep):
-    scope = {}
-    exec("\n".join(blocks("docs/analysis.md", "python")), scope)
-    assert scope["ranked"]["run_id"].to_list() == ["b", "a"]
-    assert Path("best.safetensors").exists()
-
-
-@pytest.mark.slow
-def test_the_examples_of_the_commands_page_run(sweep):
-    (examples,) = blocks("docs/commands.md", "sh")
-    for line, shown in zip(
-        examples.splitlines(), ("0.9", "0.85", "last 1", "finished"), strict=True
-    ):
-        command = [sys.executable, "-m", *line.split()]
-        assert shown in subprocess.check_output(command, text=True, timeout=120)

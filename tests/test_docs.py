@@ -1,8 +1,5 @@
 import json
 import re
-import shlex
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -14,7 +11,6 @@ import runstore
 from runstore import events
 from runstore.cli.commands import app
 from schemas.generate import HERE, generate
-from tests.support import python
 
 REPO = HERE.parent
 
@@ -60,15 +56,6 @@ def test_the_worked_example_is_what_log_writes(run, root, monkeypatch):
     monkeypatch.setattr("runstore.record.series.time_ns", lambda: 1_800_000_000 * 10**9)
     run.log({"loss": 0.5}, step=7)
     assert (root / "runs/r/g1-r0-a1-s0.wal").read_bytes().endswith(expected)
-
-
-def test_the_readme_runs(store):
-    result = python("\n".join(blocks("README.md", "python")))
-    assert result.returncode == 0, result.stderr
-    assert store.run("first").results()["val/loss"] < 0.01
-    for line in blocks("README.md", "sh")[1].splitlines():
-        command = [sys.executable, "-m", *shlex.split(line)]
-        assert "first" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def test_every_view_and_command_is_documented(store):

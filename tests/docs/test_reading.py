@@ -89,7 +89,6 @@ def test_reading_a_bucket(trained, model, store, bucket):  # noqa: F811
     assert model["w"].tolist() == [2, 2]
 
 
-@pytest.mark.slow
 def test_the_readme(store):
     with reading("README.md") as page:
         while page.left:
