@@ -15,6 +15,16 @@ settings.register_profile("quick", derandomize=True, max_examples=60, **_COMMON)
 settings.register_profile("long", max_examples=1000, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+# With no credentials to be found, boto3 asks nobody. A test that has a server brings its own.
+for _name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[_name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    BOTO_CONFIG=os.devnull,
+)
+
 
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch):

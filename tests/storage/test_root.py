@@ -34,7 +34,7 @@ def test_the_store_ignores_itself_in_git_and_nothing_else(init, folder):
         ("file", ValueError, "it is a file"),
         ("file/below", OSError, "file"),
         ("", ValueError, "name a folder"),
-        ("s3://bucket", ValueError, "name a folder"),
+        ("gs://bucket", ValueError, "name a folder"),
         (3, TypeError, "not int"),
     ],
 )
