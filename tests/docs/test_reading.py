@@ -1,4 +1,4 @@
-"""The pages on analysis, the commands, and moving runs about."""
+"""The pages on analysis, the commands, repair and the dashboard, and the README."""
 
 import re
 
@@ -6,9 +6,7 @@ import httpx
 import pytest
 from safetensors.numpy import load_file
 
-import runstore
 from tests.docs.pages import reading
-from tests.remote.conftest import bucket  # noqa: F401
 from tests.support import flip
 
 
@@ -66,27 +64,6 @@ def test_the_dashboard(trained):
     trained("lr3e-4")
     with reading("docs/dashboard.md") as page:
         assert "lr3e-4" in runs_on_dashboard(page)
-
-
-@pytest.mark.slow
-def test_push_pull_and_look(trained, tmp_path, monkeypatch):
-    trained("lr3e-4")
-    with reading("docs/remote.md", "Other machines and object storage", bucket="bucket") as page:
-        page.command()
-        monkeypatch.setenv("RUNSTORE_DIR", str(tmp_path / "laptop"))
-        page.command()
-        assert runstore.open().best("val/acc")["value"].item() == 0.8
-        with pytest.raises(FileNotFoundError):
-            runstore.open().run("lr3e-4").checkpoint().load()
-        assert "lr3e-4" in runs_on_dashboard(page)
-
-
-def test_reading_a_bucket(trained, model, store, bucket):  # noqa: F811
-    trained("lr3e-4")
-    store.push(bucket)
-    with reading("docs/remote.md", "Reading a bucket", bucket=bucket) as page:
-        page.python(runstore=runstore, model=model)
-    assert model["w"].tolist() == [2, 2]
 
 
 def test_the_readme(store):

@@ -101,15 +101,3 @@ def test_an_evaluator_beside_the_training(init, model, store):
         given = {"project": "default", "run_id": "r", "evaluate": first_weight}
         page.python(runstore=runstore, model=model, **given)
     assert (store.run("r").status, store.run("r").checkpoint().score) == ("running", 0.75)
-
-
-@pytest.mark.slow
-def test_a_synced_run_resumes_on_an_empty_disk(trained, model, tmp_path):
-    trained("lr3e-4", store="old disk")
-    runstore.open("old disk").push(bucket := tmp_path / "bucket")
-    with reading("docs/remote.md", "Syncing while training", bucket=bucket) as page:
-        page.python(runstore=runstore, model=model, optimizer={}, steps=5)
-    assert first_weight(model) == 3
-    assert runstore.open(bucket).sql("select attempts, status from runs").rows() == [
-        (2, "finished")
-    ]

@@ -1,4 +1,6 @@
-"""The pages whose code needs other tools."""
+"""The pages whose code needs other tools, or an S3 server."""
+
+# ruff: noqa: F811 - fixtures of other modules
 
 from pathlib import Path
 
@@ -7,11 +9,14 @@ import polars as pl
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.docs.conftest import trained  # noqa: F401
+import runstore
+from tests.docs.conftest import model, trained  # noqa: F401
 from tests.docs.pages import reading
+from tests.docs.test_reading import runs_on_dashboard
 from tests.interchange.imports.files import event_file, history, scalar, wandb_log, write
 from tests.support import curve, wait_until
 from tests.system.test_notebooks import execute  # noqa: F401
+from tests.system.test_s3 import bucket, server  # noqa: F401
 from tests.system.trainings.forking import Scripts
 
 TRAIN = """
@@ -57,7 +62,7 @@ def test_importing(old_logs, store):
     assert store.runs(project="digits")["run_id"].item() == run_id
 
 
-def test_exporting(trained, init):  # noqa: F811
+def test_exporting(trained, init):
     for run_id in "abc":
         trained(run_id)
     with reading("docs/exporting.md") as page:
@@ -98,7 +103,7 @@ def test_a_script_runs_as_it_is(store, spawn, monkeypatch):
     assert names.to_list() == ["--lr 3e-4", "one line", *(f"rank {n}" for n in range(4))]
 
 
-def test_jupysql(run, execute):  # noqa: F811
+def test_jupysql(run, execute):
     run.log({"val/acc": 0.75})
     with reading("docs/analysis.md", "In a notebook") as page:
         # JupySQL fails to load beside a PySpark that lacks its extra "connect".
@@ -132,3 +137,27 @@ def test_accelerate_starts_and_resumes(script, store):
 def test_each_framework_takes_its_hook(script):
     with reading("docs/switching.md", "Use a framework's own hook") as page:
         script("with_all", block=page.take("python").code)
+
+
+def test_push_pull_and_look(trained, bucket, tmp_path, monkeypatch):
+    trained("lr3e-4")
+    with reading("docs/remote.md", "Other machines and object storage", bucket=bucket) as page:
+        page.command()
+        monkeypatch.setenv("RUNSTORE_DIR", str(tmp_path / "laptop"))
+        page.command()
+        assert runstore.open().best("val/acc")["value"].item() == 0.8
+        with pytest.raises(FileNotFoundError):
+            runstore.open().run("lr3e-4").checkpoint().load()
+        assert "lr3e-4" in runs_on_dashboard(page)
+
+
+def test_a_synced_run_resumes_on_an_empty_disk_and_is_read_in_the_bucket(trained, model, bucket):
+    trained("lr3e-4", store="old disk")
+    runstore.open("old disk").push(bucket)
+    with reading("docs/remote.md", "Syncing while training", bucket=bucket) as page:
+        page.python(runstore=runstore, model=model, optimizer={}, steps=5)
+    assert model["w"].tolist() == [3, 3]
+    with reading("docs/remote.md", "Reading a bucket", bucket=bucket) as page:
+        store = page.python(runstore=runstore, model=model)["store"]
+    assert model["w"].tolist() == [2, 2]
+    assert store.sql("select attempts, status from runs").rows() == [(2, "finished")]
