@@ -3,9 +3,7 @@
 import csv
 import itertools
 import math
-import signal
 import sys
-import traceback
 from pathlib import Path
 
 import duckdb
@@ -68,21 +66,14 @@ def test_params_that_are_one_value_are_refused(store, params):
         store.sql("select ?", params)
 
 
-def test_ctrl_c_in_duckdb_is_a_keyboard_interrupt(store):
-    def interrupt(_, frame):
-        # Only once DuckDB is at work, which is when it would catch it.
-        if any("relation" in caller.f_locals for caller, _ in traceback.walk_stack(frame)):
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-            raise KeyboardInterrupt
+def test_ctrl_c_in_duckdb_is_a_keyboard_interrupt(store, monkeypatch):
+    def as_duckdb_does(_):  # a real signal is not seen while the calling thread runs a task
+        raise RuntimeError("Query interrupted")
 
-    before = signal.signal(signal.SIGVTALRM, interrupt)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 0.05, 0.05)
-    try:
+    with monkeypatch.context() as patch:
+        patch.setattr(duckdb.DuckDBPyRelation, "to_arrow_table", as_duckdb_does)
         with pytest.raises(KeyboardInterrupt):
-            store.sql("select sum(hash(range)) from range(100000000000)")
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, before)
+            store.sql("from runs")
     assert store.sql("select 1").item() == 1
 
 
