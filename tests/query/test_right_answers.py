@@ -67,7 +67,7 @@ def test_params_that_are_one_value_are_refused(store, params):
 
 
 def test_ctrl_c_in_duckdb_is_a_keyboard_interrupt(store, monkeypatch):
-    def as_duckdb_does(_):  # a real signal is not seen while the calling thread runs a task
+    def as_duckdb_does(_):  # it does not always see a real signal before the query ends
         raise RuntimeError("Query interrupted")
 
     with monkeypatch.context() as patch:
