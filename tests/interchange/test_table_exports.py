@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from runstore.cli.commands import app
 from runstore.interchange.exports import tables
+from runstore.interchange.exports.request import Exported
 
 KINDS = ["csv", "parquet", "jsonl"]
 COLUMNS = ["run_id", "key", "step", "value", "time", "rank", "attempt", "seq"]
@@ -56,7 +57,9 @@ def test_every_live_point_is_exported_exactly(init, settle, kind):
         run.log({"loss": step}, step)
     run.rewind(4)
     store = settle()
-    assert store.export(f"out/m.{kind}") == (["001234567", "r"], len(NUMBERS) * len(KEYS) + 3)
+    assert store.export(f"out/m.{kind}") == Exported(
+        ("001234567", "r"), len(NUMBERS) * len(KEYS) + 3
+    )
     assert read(f"out/m.{kind}") == list(map(typed, store.metrics().to_dicts()))
 
 
@@ -84,14 +87,16 @@ def test_no_text_in_a_csv_is_a_formula(run, store):
 def test_runs_and_keys_can_be_chosen(init, store):
     for run_id in "abc":
         init(id=run_id).log({"x": 1, "y": 2})
-    assert store.export("m.txt", to="csv", runs=["c", "a", "a"], keys="y") == (["a", "c"], 2)
+    assert store.export("m.txt", to="csv", runs=["c", "a", "a"], keys="y") == Exported(
+        ("a", "c"), 2
+    )
     assert pl.read_csv("m.txt").select("run_id", "key").rows() == [("a", "y"), ("c", "y")]
-    assert store.export("m.CSV", runs=store.runs().head(1)) == (["a"], 2)
+    assert store.export("m.CSV", runs=store.runs().head(1)) == Exported(("a",), 2)
 
 
 def test_an_empty_store_gives_a_table_with_its_columns(store):
     for kind in KINDS:
-        assert store.export(f"m.{kind}") == ([], 0)
+        assert store.export(f"m.{kind}") == Exported((), 0)
     assert pl.read_csv("m.csv").columns == pl.read_parquet("m.parquet").columns == COLUMNS
     assert Path("m.jsonl").read_bytes() == b""
 

@@ -21,6 +21,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 import runstore
 from runstore.interchange.exports import mirror
+from runstore.interchange.exports.request import Exported
 from runstore.query.survey import Survey
 from tests.support import blob_files, curve, flip, wait_until
 
@@ -114,7 +115,7 @@ def test_both_of_tensorboards_loaders_read_each_kind(init, settle, server):
     run.log(values | {"array": np.zeros(3)}, 3)
     store = settle()
     with pytest.warns(runstore.RunstoreWarning, match=r"TensorBoard: array \(1\)"):
-        assert store.export("tb", to="tensorboard") == (["r"], len(values))
+        assert store.export("tb", to="tensorboard") == Exported(("r",), len(values))
 
     loader = PythonLoader()
     only = {tag: loader.values(tag)[0][1] for tag in values}

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from runstore import progress
 from runstore.errors import (
@@ -24,10 +25,11 @@ from runstore.values.scalars import as_path, checked_text, checked_texts
 TRACKERS = {"tensorboard": "TensorBoard", "wandb": "W&B", "comet": "Comet"}
 
 
-class Exported(NamedTuple):
+@dataclass(frozen=True)
+class Exported:
     """The ids of the runs that were exported, and the number of their records."""
 
-    runs: list[str]
+    runs: tuple[str, ...]
     records: int
 
 
@@ -54,13 +56,15 @@ def export(
         from runstore.interchange.exports import mirror
 
         counts = mirror.follow(store.path, survey, as_path(target), selection.ids_in(runs), wanted)
-        return Exported(list(counts), sum(counts.values()))
+        return Exported(tuple(counts), sum(counts.values()))
     named = selection.known_ids(store, runs)
     _check_keys(store, named, wanted)
     run_ids = sorted(store.sql("select run_id from runs")["run_id"] if named is None else {*named})
     if to in tables.WRITERS:
         with store.duckdb() as connection:
-            return Exported(run_ids, tables.write(connection, as_path(target), to, named, wanted))
+            return Exported(
+                tuple(run_ids), tables.write(connection, as_path(target), to, named, wanted)
+            )
     return _each_run(survey, run_ids, TRACKERS[to], _sender(to, target, wanted))
 
 
@@ -122,4 +126,4 @@ def _each_run(survey: Survey, run_ids: list[str], tracker: str, send: _Send) -> 
     if left_out:
         counts = ", ".join(f"{what} ({count:,})" for what, count in sorted(left_out.items()))
         warn(f"left out of the export to {tracker}: {counts}")
-    return Exported(run_ids, records)
+    return Exported(tuple(run_ids), records)
