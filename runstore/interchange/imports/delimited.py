@@ -29,9 +29,10 @@ def read(file: tables.File, reading: Reading) -> Iterator[Source]:
     with path.open("rb") as source:
         refuse_pointer(content := source.read(_PEEK))
         if not file.named and not _is_log(path, content, reading):  # a data set may be huge
-            reading.note(path, "passed over, as it has no step column; name it to import it")
+            reading.note(path, "passed over: it has no step column; use --step, or name the file")
             return
         text = text_files.decode(content + source.read(), reading.encoding, "--encoding")
+    text = _mended(text)
     if not (layout := _layout(text, reading)):
         raise InvalidError("no row names the columns: put their names in the first line")
     separator, start, names = layout
@@ -51,10 +52,22 @@ def read(file: tables.File, reading: Reading) -> Iterator[Source]:
 
 
 def _is_log(path: Path, start: bytes, reading: Reading) -> bool:
-    layout = _layout(text_files.decode_start(start, reading.encoding), reading)
+    layout = _layout(_mended(text_files.decode_start(start, reading.encoding)), reading)
     names = layout[2] if layout else []
     has_index = bool(names) and names[0] in _INDEX and tables.has_the_name_of_a_log(path)
     return has_index or tables.axis_among(names, reading) is not None
+
+
+def _mended(text: str) -> str:
+    """Without what power cuts, joined files and confused spreadsheets leave."""
+    text = text.rstrip("\0").replace("\ufeff", "") or text
+    text = re.sub(r"\A# (?=(?:step|epoch|iter))", "", text, flags=re.I)  # NumPy's header
+    if text.startswith('"'):
+        rows = [row for row in text.splitlines() if row]
+        if all(row[0] == row[-1] == '"' and '"' not in row[1:-1].replace('""', "") for row in rows):
+            if any(separator in rows[0] for separator in _SEPARATORS):  # each row is one cell
+                return "".join(row[1:-1].replace('""', '"') + "\n" for row in rows)
+    return text
 
 
 def _rows(
@@ -66,6 +79,8 @@ def _rows(
         is_text = all(isinstance(value, str | None) for value in values)
         if cells == names or (is_text and tables.axis_among(cells, reading)):  # after a restart
             columns = _columns(cells, reading)
+            continue
+        if is_text and cells[0].startswith("# "):  # a remark
             continue
         row = {}
         for index, value in enumerate(values):
@@ -128,22 +143,32 @@ def _layout(text: str, reading: Reading) -> tuple[str, int, list[str]] | None:
     """The separator, the index of the first row of values, and the header's cells."""
     if not text.strip() or "\0" in text:
         raise InvalidError("it is not text" if text.strip() else "it is empty")
-    found = []
-    for separator in _SEPARATORS:
+    found: list[tuple[tuple[int, ...], str, int, list[str]]] = []
+    for separator in (*_SEPARATORS, " "):
+        if separator == " " and any(rank[0] for rank, *_ in found):  # spaces are in any text
+            break
         try:
             top = [cells for _, cells in islice(_lines(text[:_PEEK], separator), _TOP)]
         except InvalidError:
             continue
         is_text = [not any(map(numerals.is_number, cells)) for cells in top]
         for index, names in enumerate(top):
-            has_axis, start = tables.axis_among(names, reading) is not None, index + 1
+            width, start = sum(map(bool, names)), index + 1
+            has_axis = width > 1 and tables.axis_among(names, reading) is not None  # or is a title
             # Columns may be named by numbers, such as those of classes.
             if not (is_text[index] or (has_axis and index == 0 and len(names) > 2)):
                 continue
             if has_axis and start < len(top) - 1 and is_text[start]:  # a row of units
                 start += 1
+            if separator == " " and not (has_axis and _is_aligned(top[start:], width)):
+                continue
             if start == len(top) or not is_text[start]:
                 # Of those with an axis the first, since a restart may have written another.
-                rank = (has_axis, is_text[index], -index * has_axis, sum(map(bool, names)), -index)
+                rank = (has_axis, is_text[index], -index * has_axis, width, -index)
                 found.append((rank, separator, start, names))
     return max(found, key=lambda candidate: candidate[0])[1:] if found else None
+
+
+def _is_aligned(rows: list[list[str]], width: int) -> bool:
+    """The last may be cut short."""
+    return bool(rows) and all(sum(map(bool, row)) == width for row in rows[:-1] or rows)

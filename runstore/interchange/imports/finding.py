@@ -23,7 +23,8 @@ from runstore.values import text_files
 
 _NO_LOGS_INSIDE = ("node_modules", "site-packages", "__pycache__", "__MACOSX")
 _DATABASES = (".db", ".sqlite", ".sqlite3")
-_SUFFIXES = (".wandb", *delimited.SUFFIXES, *json_logs.SUFFIXES, *_DATABASES)
+_LINES = "log.txt"  # which has JSON lines in much vision code, and prose elsewhere
+_SUFFIXES = (".wandb", _LINES, *delimited.SUFFIXES, *json_logs.SUFFIXES, *_DATABASES)
 _PEEK = 4096  # bytes
 
 
@@ -90,7 +91,7 @@ class _Finder:
         elif suffix in json_logs.SUFFIXES:
             if named or path.name.lower() not in configs.NAMES:
                 self._add(path, partial(json_logs.read, file))
-        elif named or suffix in _DATABASES:
+        elif named or suffix in _DATABASES or path.name == _LINES:
             self._add_by_content(file)
 
     def _add(self, path: Path, read: Callable[[Reading], Iterator[Source]]) -> None:
@@ -99,10 +100,15 @@ class _Finder:
     def _add_by_content(self, file: tables.File) -> None:
         path = file.path
         with path.open("rb") as source:
-            refuse_pointer(start := source.read(_PEEK))
+            start = source.read(_PEEK)
+        if file.named or path.name != _LINES:
+            refuse_pointer(start)
         if start.startswith(mlflow.SQLITE) and mlflow.is_database(path):
             self._add(path, partial(mlflow.read_database, path))
-        elif file.named:
+        elif not file.named:
+            if path.name == _LINES and start.startswith(b'{"'):
+                self._add(path, partial(json_logs.read, file))
+        else:
             text = text_files.decode_start(start, self._reading.encoding)
             if "\0" in text or path.suffix.lower() in (".yaml", ".yml", ".toml"):
                 raise InvalidError("it is in none of the formats that runstore imports")

@@ -18,6 +18,7 @@ TRAINER_STATE = "trainer_state.json"
 
 _PEEK = 1 << 16  # bytes within which a log names its step
 _REMARKS = ("```", "#", "//")
+_OBJECT = re.compile(r"\s*(?=\{)")
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 _SETTINGS = ("num_train_epochs", "max_steps", "train_batch_size", "trial_params")
 
@@ -37,7 +38,7 @@ def read(file: tables.File, reading: Reading) -> Iterator[Source]:
             return
         text = text_files.decode(content + source.read(), reading.encoding, "--encoding")
     try:
-        document = text_files.from_json(text)
+        document = _with_lists(text_files.from_json(text))
     except ValueError as error:
         rows, unit = _of_lines(text, error, path, reading), "line"
     else:
@@ -108,6 +109,8 @@ def _of_lines(text: str, error: ValueError, path: Path, reading: Reading) -> lis
             elif line not in ("[", "]"):
                 bad.append(number)
     if len(bad) > len(rows) or not rows:
+        if joined := _of_objects(text):
+            return joined
         raise InvalidError(f"it is not JSON: {error}" if text.strip() else "it is empty")
     if bad and bad[-1] == len(lines):
         reading.note(path, f"it ends in the middle of line {bad.pop()}, which is left out")
@@ -115,6 +118,28 @@ def _of_lines(text: str, error: ValueError, path: Path, reading: Reading) -> lis
         more = f" and {len(bad) - 1} more are" if bad[1:] else " is"
         reading.fail(path, f"line {bad[0]}{more} no JSON object; the rest is imported")
     return rows
+
+
+def _of_objects(text: str) -> list[tables.Row]:
+    """Objects one after another, as `json.dump` appends them. Only if that is all it holds."""
+    rows, at, line, decode = [], 0, 1, json.JSONDecoder().raw_decode
+    while start := _OBJECT.match(text, at):
+        try:
+            row, end = decode(text, start.end())
+        except (ValueError, RecursionError):
+            return []
+        rows.append((line + start[0].count("\n"), row))
+        at, line = end, line + text.count("\n", at, end)
+    return [] if text[at:].strip() else rows
+
+
+def _with_lists(document: Any) -> Any:
+    """pandas writes each column as a dict by the number of the row."""
+    if isinstance(document, dict) and document:
+        columns = document.values()
+        if all(isinstance(c, dict) and c and [*c] == [*map(str, range(len(c)))] for c in columns):
+            return {name: list(column.values()) for name, column in document.items()}
+    return document
 
 
 def _of_document(document: Any, is_one_row: bool) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from decimal import Decimal
 
 from runstore.errors import InvalidError
 
@@ -29,6 +30,9 @@ def number(cell: str, decimal: str) -> int | float | None:
             return int(cell) if cell.isdecimal() and len(cell) < 20 else float(cell)
         except ValueError:
             pass
+    if cell.endswith("%"):  # as a spreadsheet shows a fraction
+        shown = number(cell.rstrip("%").rstrip(), decimal)
+        return None if shown is None else float(Decimal(repr(shown)).scaleb(-2))
     text = _tidied(cell)
     if _UNMARKED.fullmatch(text):
         return float(text)
@@ -52,7 +56,7 @@ def decimal_mark(rows: Iterable[tuple[int, list[str]]], separator: str) -> str:
         for cell in cells:
             if "," not in cell and ("." not in cell or ("." in shown and separator == ",")):
                 continue
-            text = _tidied(cell)
+            text = _tidied(cell.rstrip("%").rstrip())
             marks = [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(text)]
             if len(marks) == 1:
                 shown.setdefault(marks[0], f"{cell!r} in line {line}")

@@ -72,6 +72,12 @@ def source_of(
         raise InvalidError("it has no values")
     path, columns = file.path, list(dict.fromkeys(name for _, row in rows for name in row))
     axis, clock = axis_among(columns, reading), _clock_of(rows, columns)
+    if axis and (others := [c for c in columns if c != axis and canonical(c) == canonical(axis)]):
+        spelling = dict.fromkeys(others, axis)  # as where two files were joined
+        rows = [
+            (line, row if axis in row else {spelling.get(c, c): v for c, v in row.items()})
+            for line, row in rows
+        ]
     if reading.step and canonical(axis or "") != canonical(reading.step):
         missing = f"it has no column {reading.step!r}"
         if file.named:

@@ -44,6 +44,17 @@ SAVED = {
     "tensors.csv": CLEAN.replace("0.25", "\"tensor(0.25, device='cuda:0')\""),
     "absent.csv": CLEAN.replace(".5,", ".5,N/A"),
     "fenced.csv": f"```csv\n{CLEAN}```\n",
+    "percent.csv": SEMICOLONS.replace("0.25", "25 %").replace("1e-05", "0,001%").replace(".", ","),
+    "remarks.csv": "# " + CLEAN.replace("\n1000", "\n# again, and, again, and, again\n1000"),
+    "one word.csv": "Epoch\n" + CLEAN,
+    "aligned.csv": CLEAN.replace(".5,", ".5,-").replace(",", "   "),
+    "markdown.csv": CLEAN.replace(",", " | ").replace("\n", "\n--- | --- | --- | ---\n", 1),
+    "joined.csv": CLEAN.replace("\n1000", "\n\ufeffStep,epoch,loss,val/acc\n1000"),
+    "wrapped.csv": "".join(f'"{line}"\r\n' for line in CLEAN.splitlines()),
+    "power cut.csv": CLEAN + "\0" * 4,
+    "log.txt": LINES,
+    "dumped.json": "".join(json.dumps(row, indent=1) for row in ROWS),
+    "frame.json": json.dumps({key: {n: ROWS[n][key] for n in (0, 1)} for key in ROWS[0]}),
     "lines.jsonl": "# a run\n" + LINES.replace("\n", "\r\n\r\n"),
     "metrics.json": LINES.replace("0.25", '"0.25"').encode("utf-16"),
     "list.json": json.dumps(ROWS, indent=2)[:-2] + ", // the end\n]",
@@ -119,6 +130,7 @@ def test_a_bad_file_is_named_and_does_not_stop_the_others(store, name, content, 
 def test_other_files_in_a_folder_are_not_runs(store):
     write("package.json", '{"name": "x", "dependencies": {}}')
     write("all_results.json", '{"epoch": 3.0, "loss": 1}')
+    write("log.txt", "epoch 1\n2 3\n")
     write("tsconfig.json", "not even JSON")
     write("labels.csv", "file,label\na.png,1\n")
     write(".hidden/metrics.csv", CLEAN)
