@@ -165,9 +165,10 @@ def test_a_step_metric_that_comes_later_in_its_step_is_not_also_repeated():
         wandb.log({"epoch": epoch})
     for step, key, value in ((10, "acc", 0), (10, "epoch", 7), (20, "acc", 0), (30, "epoch", 8)):
         wandb.log({key: value}, step=step)
-    wandb.log({"acc": 0}, step=40)
+    for step, key, value in ((40, "acc", 0), (35, "acc", 0), (35, "epoch", 9), (50, "acc", 0)):
+        wandb.log({key: value}, step=step)
     wandb.finish()
-    assert curve("epoch") == [(0, 5), (1, 6), (10, 7), (20, 7), (30, 8), (40, 8)]
+    assert curve("epoch") == [(0, 5), (1, 6), (10, 7), (20, 7), (30, 8), (35, 9), (40, 9), (50, 9)]
 
 
 def test_the_summary_has_the_last_step_for_a_script_to_resume_from():

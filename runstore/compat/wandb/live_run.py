@@ -57,8 +57,8 @@ class Run:
         self._link, self._labels, self.resumed = link, labels, resumed
         self._step = self.starting_step = step  # of the next log() that names none
         self._metrics, self._watches = Metrics(), Watches(self._log_now)
-        self._axes: dict[str, int] = {}  # the step at which each step metric was last logged
-        self._owed: dict[str, int] = {}  # the step that lacks each, and that may yet be given it
+        self._given: set[tuple[int, str]] = set()  # the step metrics that open steps have
+        self._owed: set[tuple[int, str]] = set()  # steps that lack one, and may yet be given it
         self._saved: dict[tuple[str, Path], dict[Path, object]] = {}  # by glob and base: stamps
         self._finished = False
         self.config, self.summary = Config(config, link), Summary(link, self._metrics, resumed)
@@ -145,9 +145,11 @@ class Run:
             raise UnsupportedError(f"wandb.log() takes a dict, not {type(data).__name__}")
         at = self._step if step is None else int(step)
         self._record(data, at)
+        commits = bool(step is None if commit is None else commit)
         if at >= self._step:
-            self._step = at + bool(step is None if commit is None else commit)
-        self._repeat_axes(self._step)
+            self._step = at + commits
+        if commits and self._metrics:
+            self._repeat_axes(self._step)
 
     def define_metric(
         self,
@@ -311,22 +313,23 @@ class Run:
 
     def _record(self, data: Mapping[str, Any], step: int) -> None:
         link = self._live()
-        self._repeat_axes(step)
+        if self._metrics:
+            self._repeat_axes(step, max(step, self._step))
         self.summary._note(keys := link.log(data, step))
         if not self._metrics:
             return
-        self._axes |= {m.step_metric: step for m in self._metrics.values() if m.step_metric in keys}
+        axes = (m.step_metric for m in self._metrics.values())
+        self._given |= {(step, axis) for axis in axes if axis and axis in keys}
         defined = filter(None, map(self._metrics.of, keys))
-        self._owed |= {m.step_metric: step for m in defined if m.step_metric and m.step_sync}
+        self._owed |= {(step, m.step_metric) for m in defined if m.step_metric and m.step_sync}
 
-    def _repeat_axes(self, open_step: int | None) -> None:
-        """Not at the open step, for which the script may yet log a newer value."""
-        for axis, step in list(self._owed.items()):
-            if step != open_step:
-                del self._owed[axis]
-                if self._axes.get(axis) != step:
-                    self._link.log({axis: self._link.last(axis)}, step)
-                    self._axes[axis] = step
+    def _repeat_axes(self, *open_steps: int) -> None:
+        """Not at an open step, for which the script may yet log a newer value."""
+        for step, axis in sorted(self._owed - self._given):
+            if step not in open_steps:
+                self._link.log({axis: self._link.last(axis)}, step)
+        self._owed = {pair for pair in self._owed if pair[0] in open_steps}
+        self._given = {pair for pair in self._given if pair[0] in open_steps}
 
     def _save(self, pattern: str, base: Path, stamps: dict[Path, object]) -> list[str]:
         matches = map(Path, sorted(globs.glob(pattern, recursive=True, include_hidden=True)))
@@ -344,7 +347,7 @@ class Run:
     def _catch_up(self) -> None:
         atexit.unregister(self._catch_up)
         if self._link.is_open:
-            self._repeat_axes(None)
+            self._repeat_axes()
         while self._saved and self._link.is_open:
             (pattern, base), stamps = self._saved.popitem()
             if not (self._save(pattern, base, stamps) or stamps):
