@@ -1,7 +1,9 @@
 """Keeping known secrets out of what a run records unasked."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -9,8 +11,22 @@ from runstore import events
 from runstore.events import Console, Ended
 
 HIDDEN = "<hidden>"
+SHORTEST_KEY = 6  # a shorter API key is a placeholder, which would be found inside ordinary words
 
+_API_KEY = re.compile(r"api[-_]?key$|(wandb|comet)[-_.]?(key|token)$", re.I)
 _Text = TypeVar("_Text", str, str | None)
+
+
+def api_keys_in(value: Any, name: str = "") -> Iterator[str]:
+    """The texts of a plain config that are named as API keys."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from api_keys_in(item, key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from api_keys_in(item, name)
+    elif isinstance(value, str) and _API_KEY.search(name) and len(value.strip()) >= SHORTEST_KEY:
+        yield value.strip()
 
 
 @dataclass(frozen=True)
@@ -25,6 +41,16 @@ class Mask:
         for secret in self.secrets:
             text = text and text.replace(secret, HIDDEN)
         return text
+
+    def config(self, value: Any, name: str = "") -> Any:
+        """A plain config, in which whatever is named as an API key is hidden too."""
+        if isinstance(value, dict):
+            return {key: self.config(item, key) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.config(item, name) for item in value]
+        if isinstance(value, str):
+            return HIDDEN if value and _API_KEY.search(name) else self.text(value)
+        return value
 
     def content(self, content: bytes) -> bytes:
         for secret in self.secrets:

@@ -15,6 +15,7 @@ from runstore import events
 from runstore.errors import InvalidError, StateError, StorageError, storage_errors
 from runstore.events import (
     Configured,
+    Console,
     Described,
     Event,
     Imported,
@@ -23,6 +24,7 @@ from runstore.events import (
     Rewound,
     Saved,
     Started,
+    Text,
 )
 from runstore.history import compaction, journal
 from runstore.history.fate import Generations
@@ -41,6 +43,7 @@ from runstore.interchange.imports.source import (
     split,
 )
 from runstore.record.claim import seen_of
+from runstore.record.masking import Mask, api_keys_in
 from runstore.storage import frames, fs, layout, wal
 from runstore.storage import root as roots
 from runstore.storage.blobs import Blobs
@@ -97,6 +100,7 @@ class _RunWriter:
         self._hold = Hold(Blobs(root, "values"), layout.new_copy_pin(folder, "values"))
         self._has_folder = run is not None
         self._unread: list[str] = []
+        self._mask = Mask.of([*api_keys_in([plain_config(a.config) for a in source.attempts])])
 
     def write(self) -> None:
         try:
@@ -154,6 +158,7 @@ class _RunWriter:
         labels = {name: v for name, v in asdict(attempt.labels).items() if v and name != "time"}
         if attempt is self._source.attempts[0] and not (self._run and self._run.journal.trainings):
             labels.setdefault("name", self._source.name and as_text(self._source.name))
+        labels = self._mask.config(labels)
         known: dict[str, object] = {}
         for _, event in had.steering:
             if isinstance(event, Described):
@@ -161,7 +166,7 @@ class _RunWriter:
         found: list[Event] = []
         if labels := {name: v for name, v in labels.items() if v != known.get(name)}:
             found.append(Described(attempt.began, **labels))
-        if config := news(had.config, plain_config(attempt.config)):
+        if config := news(had.config, self._mask.config(plain_config(attempt.config))):
             found.append(Configured(attempt.began, config))
         return found
 
@@ -169,6 +174,8 @@ class _RunWriter:
         if isinstance(item, Points):
             segments.add_points(item)
         elif event := self._media(item) if isinstance(item, Value) else item:
+            if self._mask.secrets and isinstance(event, Console | Text):
+                event = replace(event, text=self._mask.text(event.text))
             segments.add(replace(event, time=end) if event.time == UNTIMED else event)
 
     def _media(self, value: Value) -> Media | None:

@@ -103,3 +103,14 @@ def test_output_is_kept_as_the_screen_showed_it(store):
     wandb_log("w", [field(13, field(1, 1) + field(3, piece)) for piece in pieces])
     store.import_("w")
     assert store.sql("select text from console order by seq")["text"].to_list() == ["done", "next"]
+
+
+def test_an_api_key_in_the_config_is_hidden_there_and_in_the_output(store):
+    key = "0123456789abcdef"
+    about = field(4, items(1, {"lr": 1, "wandb_api_key": key})) + field(9, f"--key {key}")
+    wandb_log("w", [field(13, field(3, f"key={key}\n")), history(0, args=key)], extra=about)
+    store.import_("w")
+    assert store.run("abc").config == {"lr": 1, "wandb_api_key": "<hidden>"}
+    assert store.sql("select text from console").item() == "key=<hidden>"
+    assert key not in "".join(store.sql("select payload from events")["payload"])
+    assert store.import_("w").unchanged == ["abc"]
