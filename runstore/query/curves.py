@@ -17,7 +17,7 @@ from runstore.values.scalars import as_count, as_number, checked_text, checked_t
 Bound = float | datetime | str | None
 Between = tuple[Bound, Bound]
 
-BATCH_ROWS = 12_000_000  # fetched at once, give or take a run: this bounds memory
+BATCH_ROWS = 2_500_000  # fetched at once, give or take a run. More is slower, and takes memory.
 
 # A number for each row's series, at half the cost of its texts or of a join.
 _SERIES = "hash(run_id, key, rank::int) as series"
@@ -109,7 +109,7 @@ def _of_runs(store: Tables, request: _Request, run_ids: list[str] | None) -> Ite
     listed = _listed(store, request, run_ids)
     listed = listed.with_columns(batch=pl.col("count").cum_sum() // BATCH_ROWS)
     for batch in listed.with_columns(pl.col("batch").min().over("run_id")).partition_by("batch"):
-        fetched = dict(_fetched(store, request, batch))
+        fetched = _fetched(store, request, batch)
         for run_id, key, started in batch.select("run_id", "key", "started").iter_rows():
             if key in request.keys and (run_id, key) in fetched:
                 axis = fetched.get((run_id, request.x))
@@ -143,30 +143,38 @@ def _place_among(column: str, names: list[str]) -> pl.Expr:
 
 
 def _fetched(
-    store: Tables, request: _Request, series: pl.DataFrame
-) -> Iterator[tuple[tuple[str, str], _Curve]]:
-    """Each series by step, and in the order logged where steps repeat."""
+    store: Tables, request: _Request, series: pl.DataFrame, with_order: bool = False
+) -> dict[tuple[str, str], _Curve]:
+    """Each series by step, and in the order logged where steps repeat.
+
+    That order is a third of the cost and seldom needed, so it is fetched only on a second try.
+    """
     test, params = selection.where(**{c: sorted(set(series[c])) for c in ("run_id", "key", "rank")})
     if request.x == "step" and not request.smooth:  # else earlier points count too
         for sign, end in ((">=", request.low), ("<=", request.high)):
             if end is not None and abs(end) < 2**53:
                 test += f" and step {sign} {int(end)}"
-    columns = "step, value, (attempt::bigint << 40) + seq as place"
+    columns = "step, value"
+    columns += ", (attempt::bigint << 40) + seq as place" if with_order else ""
     columns += ", epoch_us(time) as time" if request.x in _CLOCKS else ""
     columns += ", live, attempt" if request.superseded else ""
     view = "all_metrics" if request.superseded else "metrics"
     found = store.sql(f"select {_SERIES}, {columns} from {view} where {test}", params)
     whole = {column.name: column.to_numpy() for column in found.iter_columns()}
     stretches = _stretches(whole.pop("series"), whole["step"])
+    fetched = {}
     for number, run_id, key in series.select("series", "run_id", "key").iter_rows():
         if number not in stretches:
             continue
         own = {name: _joined(column, stretches[number]) for name, column in whole.items()}
         curve, steps = _Curve(run_id, key, own), own["step"]
         if not (steps[1:] > steps[:-1]).all():
+            if not with_order:
+                return _fetched(store, request, series, with_order=True)
             curve = curve.take(np.lexsort([own["place"], steps]))
-        del curve.columns["place"]
-        yield (curve.owner, curve.key), curve
+        curve.columns.pop("place", None)
+        fetched[run_id, key] = curve
+    return fetched
 
 
 def _stretches(series: Numbers, steps: Numbers) -> dict[int, list[slice]]:
