@@ -16,7 +16,7 @@ class Query(Question):
 
 def ask(store: Store, query: Query) -> sandbox.Answer:
     with _turn, store.duckdb() as connection:
-        return sandbox.ask(connection, store.path, query.sql)
+        return sandbox.ask(connection, query.sql)
 
 
 def views(store: Store, _: Question) -> dict[str, Any]:

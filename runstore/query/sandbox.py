@@ -4,9 +4,9 @@ There are two walls: the parsed statement is checked, and the connection is lock
 """
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -26,6 +26,7 @@ _REFUSED_FUNCTIONS = {
     *("json_serialize_plan", "nextval", "pg_get_constraintdef", "pg_get_viewdef", "pg_sleep"),
     *("setval", "sleep_ms", "write_log"),
 }
+_TEXT = re.compile(r"(?:'[^']*')+")
 _ONE_SELECT = "only one SELECT can be run here, and a PIVOT must list its values with IN"
 
 
@@ -37,10 +38,10 @@ class Answer:
     more: bool  # whether rows were left out
 
 
-def ask(connection: duckdb.DuckDBPyConnection, folder: Path, query: str) -> Answer:
-    """Run `query` on a connection of the store in `folder`, which is locked down for good."""
+def ask(connection: duckdb.DuckDBPyConnection, query: str) -> Answer:
+    """Run `query` on a connection of a store, and lock that connection down for good."""
     try:
-        lock_down(connection, folder)
+        lock_down(connection)
         check(connection, query)
         return _fetch(connection.sql(_without_semicolons(query)))
     except duckdb.InterruptException:
@@ -51,18 +52,26 @@ def ask(connection: duckdb.DuckDBPyConnection, folder: Path, query: str) -> Answ
         raise QueryError(str(error)) from None
 
 
-def lock_down(connection: duckdb.DuckDBPyConnection, folder: Path) -> None:
-    quoted = str(folder).replace("'", "''")
+def lock_down(connection: duckdb.DuckDBPyConnection) -> None:
+    """Of all files, it can then open only those that its views name."""
     connection.execute(f"""
         set python_enable_replacements = false;
         set autoload_known_extensions = false;
         set memory_limit = '{_MEMORY}';
         set max_execution_time = {round(MAX_SECONDS * 1000)};
         set temp_directory = '';
-        set allowed_directories = ['{quoted}'];
+        set allowed_paths = [{", ".join(_files_in_views(connection))}];
         set enable_external_access = false;
         set lock_configuration = true;
     """)
+
+
+def _files_in_views(connection: duckdb.DuckDBPyConnection) -> set[str]:
+    """As SQL. A path with one of *?[ stands there as a pattern, and both forms must be allowed."""
+    views = connection.sql("select sql from duckdb_views() where not internal").fetchall()
+    texts = (text for (sql,) in views for text in _TEXT.findall(sql))
+    patterns = {text for text in texts if text.endswith(".parquet'")}
+    return patterns | {re.sub(r"\[([*?[])]", r"\1", pattern) for pattern in patterns}
 
 
 def _without_semicolons(query: str) -> str:

@@ -28,7 +28,7 @@ def shared(store):
 def ask(store):
     def answer(query):
         with store.duckdb() as connection:
-            return sandbox.ask(connection, store.path, query)
+            return sandbox.ask(connection, query)
 
     return answer
 
@@ -103,10 +103,12 @@ def test_a_misspelt_view_suggests_the_nearest(ask):
 def test_the_connection_holds_even_without_the_check(store):
     Path("private.csv").write_text("a\n1\n")
     with store.duckdb() as connection:
-        sandbox.lock_down(connection, store.path)
+        sandbox.lock_down(connection)
         for statement in (
             "from 'private.csv'",
             f"""from read_text('{str(store.path).replace("'", "''")}/../*')""",
+            f"""from read_text('{str(store.path).replace("'", "''")}/runstore.json')""",
+            f"""copy runs to '{str(store.path).replace("'", "''")}/runs/r/new.parquet'""",
             "copy runs to 'out.csv'",
             "set enable_external_access = true",
             "set memory_limit = '100GB'",
@@ -114,6 +116,14 @@ def test_the_connection_holds_even_without_the_check(store):
             with pytest.raises(duckdb.Error, match=r"Permission|locked"):
                 connection.sql(statement).fetchall()
     assert not Path("out.csv").exists()
+
+
+@pytest.mark.parametrize("name", ["a[1]", "why?*", "损失 it's"])
+def test_the_views_can_be_read_whatever_the_folder_is_called(tmp_path, name):
+    with runstore.init(store=tmp_path / name, quiet=True, capture=False) as run:
+        run.log({"loss": 2})
+    with runstore.open(tmp_path / name).duckdb() as connection:
+        assert sandbox.ask(connection, "select value from metrics").rows == [("2.0",)]
 
 
 def test_rows_and_cells_are_cut(ask):
