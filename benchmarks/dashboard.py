@@ -3,8 +3,9 @@
 python benchmarks/dashboard.py LONG MANY
 
 LONG is a store of 100 runs of 100,000 steps, and MANY one of 10,000 runs. Chromium runs headless,
-on the same cores. It keeps plotly.js compiled only after a second visit, so that one is the
-slowest of the repeats.
+on the same cores. A chart is first drawn as plain SVG, with its real lines and axes, and then by
+plotly.js, which adds zoom and tooltips: both are timed. Chromium keeps plotly.js compiled only
+after a second visit. A new server is first visited a second after it has printed its address.
 """
 
 import random
@@ -24,7 +25,9 @@ sys.path.append(str(Path(__file__).parents[1]))
 from tests.system.browser import chromium, dashboard
 
 REPEATS = 5
-CHART, ROW = ".card[data-points]", ".runs tbody tr"
+ROW = ".runs tbody tr"
+PLOTLY = ".card .scatterlayer .js-line"
+LINES = f'.card .sketch .curve[d*="L"], {PLOTLY}'
 
 Timings = Iterator[tuple[str, list[float]]]
 
@@ -58,14 +61,22 @@ def load(page: Page, address: str, selector: str) -> float:
     return until(page, selector, start)
 
 
+def first_chart(page: Page, address: str, case: str, repeats: int) -> Timings:
+    lines, plotly = [], []
+    for _ in range(repeats):
+        lines.append(load(page, address, LINES))
+        plotly.append(until(page, PLOTLY, page.evaluate("performance.timeOrigin") / 1000))
+    yield f"First chart's lines and axes, {case}", lines
+    yield f"The same with zoom and tooltips, {case}", plotly
+
+
 def charts(browser: BrowserContext, folder: str) -> Timings:
     run_ids = runstore.open(folder).sql("select run_id from runs")["run_id"]
     every = "&".join(f"show={run_id}" for run_id in run_ids)
     with dashboard(folder) as address, new_page(browser) as page:
-        yield "First chart, new server and empty cache", [load(page, address, CHART)]
-        yield "First chart, 10 runs shown", [load(page, address, CHART) for _ in range(REPEATS)]
-        times = [load(page, f"{address}#{every}", CHART) for _ in range(REPEATS)]
-        yield f"First chart, all {len(run_ids)} runs shown", times
+        yield from first_chart(page, address, "new server and empty cache", 1)
+        yield from first_chart(page, address, "10 runs shown", REPEATS)
+        yield from first_chart(page, f"{address}#{every}", f"{len(run_ids)} runs shown", REPEATS)
 
 
 def table(browser: BrowserContext, folder: str) -> Timings:
@@ -87,7 +98,7 @@ def live(browser: BrowserContext) -> Timings:
         for _ in range(2):
             run.log({"loss": 1.0})
         with dashboard(folder) as address, new_page(browser) as page:
-            load(page, address, CHART)
+            load(page, address, PLOTLY)
             times = []
             for points in range(3, 3 + 4 * REPEATS):
                 time.sleep(random.random())  # so that it falls anywhere between two polls

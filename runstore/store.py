@@ -387,3 +387,7 @@ class Store:
 
     def _repr_html_(self) -> str:
         return cards.of_store(self, str(self._address))
+
+
+def survey_of(store: Store) -> Survey:
+    return store._survey

@@ -11,9 +11,10 @@ from msgspec import Meta
 from runstore.dashboard.questions import MAX_RUNS, Question
 from runstore.errors import InvalidError
 from runstore.query.overview import number_in
-from runstore.store import Store
+from runstore.store import Store, survey_of
 
 MAX_SWEEP = 2000  # lines in the parallel coordinates
+MAX_REPORTS = 50  # of damage
 
 _DURATION = "epoch(coalesce(ended_at, now()) - started_at)"
 _COLUMNS = {  # as a number and as text
@@ -79,6 +80,12 @@ def fields(store: Store, asked: InProject) -> dict[str, Any]:
     newest = found.pop("newest")
     lists = {name: entries or [] for name, entries in found.items()}
     return lists | {"store": store.path.name, "objective": newest and objective(store, newest)}
+
+
+def damage(store: Store, _: Question) -> dict[str, Any]:
+    """What the answers so far had to leave out."""
+    reports = survey_of(store).reported()
+    return {"total": len(reports), "reports": reports[:MAX_REPORTS]}
 
 
 def objective(store: Store, run_id: str) -> Any:

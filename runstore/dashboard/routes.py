@@ -38,6 +38,7 @@ Sender = Callable[[Store, Mapping[str, str]], Response]
 # Each takes the store and a `Question`, whose type is that of its second parameter.
 _API: dict[str, Answerer] = {
     "fields": listing.fields,
+    "damage": listing.damage,
     "runs": listing.runs,
     "sweep": listing.sweep,
     "outline": charts.outline,

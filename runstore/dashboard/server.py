@@ -2,6 +2,7 @@
 
 import errno
 import socket
+import threading
 from collections.abc import Iterable
 from urllib.parse import quote
 
@@ -12,7 +13,7 @@ with needs_extra("ui", "runstore ui"):
     import plotly  # noqa: F401
     import uvicorn
 
-    from runstore.dashboard import assets, routes
+    from runstore.dashboard import assets, routes, warming
     from runstore.dashboard.guard import Access
 
 _PORTS = range(6116, 6136)  # tried in turn, when none is given
@@ -49,11 +50,16 @@ class Server:
             server_header=False,
         )
         self._server = uvicorn.Server(config)
+        self._warming = threading.Thread(target=warming.warm_up, args=[store])
 
     def run(self) -> None:
         """Until Ctrl-C, or `stop`."""
-        with self._socket:
-            self._server.run([self._socket])
+        self._warming.start()
+        try:
+            with self._socket:
+                self._server.run([self._socket])
+        finally:
+            self._warming.join()
 
     def stop(self) -> None:
         self._server.should_exit = True

@@ -101,6 +101,10 @@ class Survey:
                 found[name] = self._small_view(name, wanted[name])
             return found
 
+    def reported(self) -> list[str]:
+        """The damage that it has warned of. It does not wait for a look that is under way."""
+        return sorted(self._reported.copy())
+
     def reindex(self, *, strict: bool = False) -> None:
         """Bring the index and the packs up to date. With `strict`, they keep no removed run."""
         with self._updating(), storage_errors(f"index {self._root}"):

@@ -156,6 +156,20 @@ def test_a_checkpoint_downloads_and_a_damaged_one_does_not(run, client, root):
     assert client.get(address).status_code == 500
 
 
+def test_each_checkpoint_of_one_step_downloads_its_own_state(run, client):
+    weights = np.zeros(1)
+    run.register(model={"w": weights})
+    for step, name in ((7, "moved"), (7, "tuned"), (8, "moved")):  # the first loses its name
+        weights += 1
+        run.checkpoint(step, name=name)
+    address = "/download/checkpoint?run=r&step=7&suffix=.safetensors"
+    for more, file, value in (("", "r-7.", 1), ("&name=tuned", "r-7-tuned.", 2)):
+        response = client.get(address + more)
+        assert file in response.headers["content-disposition"]
+        assert safetensors.numpy.load(response.content)["model.w"].tolist() == [value]
+    assert client.get(f"{address}&name=moved").status_code == 404
+
+
 def test_the_sql_console_answers_and_leaves_the_store_usable(run, ask, client, store):
     run.log({"loss": 0.5})
     assert ask("sql", sql="select key, value from metrics")["rows"] == [["loss", "0.5"]]

@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 
 import runstore
 from runstore.dashboard.server import Server
+from tests.support import flip
 from tests.system.browser import chromium, dashboard
 
 EXAMPLE = Path(__file__).parents[2] / "examples/dashboard_store.py"
@@ -114,6 +115,61 @@ def test_an_empty_store_helps_and_a_run_appears_grows_and_dies_without_a_reload(
     expect(card(page, "val/acc")).to_contain_text("0.5")
     process.kill()
     expect(page.locator(".run-list .status")).to_have_text("crashed")
+
+
+def test_the_real_lines_show_before_plotly_has_loaded_and_it_then_takes_over(page, own, run):
+    for value in (10, 30, float("nan"), 20, 10):
+        run.log({"loss": value})
+    held = []
+    page.route("**/plotly.min.js", lambda route: held.append(route))
+    with page.expect_request("**/plotly.min.js"):
+        page.goto(own, wait_until="commit")
+    curve = card(page, "loss").locator(".sketch .curve")
+    expect(curve).to_have_attribute("d", re.compile("^M[^ML]+L[^ML]+M[^ML]+L[^ML]+$"))
+    points = np.array(re.findall(r"([\d.]+),([\d.]+)", curve.get_attribute("d")), float)
+    shares = (points - points.min(0)) / np.ptp(points, axis=0)
+    assert shares == pytest.approx(np.array([[0, 1], [0.25, 0], [0.75, 0.5], [1, 1]]), abs=0.01)
+    label = card(page, "loss").locator(".label", has_text="20")
+    assert float(label.get_attribute("y")) == pytest.approx(points[2, 1], abs=0.1)
+
+    run.log({"loss": 15})
+    expect(card(page, "loss")).to_have_attribute("data-points", "6")
+    held[0].continue_()
+    wait_for_traces(page, "loss", "traces[0].y.at(-1) === 15")
+    expect(page.locator(".sketch")).to_have_count(0)
+
+
+def test_odd_values_are_explained_and_never_drawn_as_something_else(page, own, init):
+    for run_id, reward in (("loser", -3), ("winner", 1)):
+        with init(id=run_id) as run:
+            for _ in range(2):
+                run.log({"nan": float("nan"), "huge": 1e308, "zero": 0, "损失": 5})
+            run.log({"reward": reward})
+    page.goto(f"{own}#log=1")
+    expect(card(page, "nan")).to_contain_text("Every value is NaN or infinite.")
+    expect(card(page, "huge")).to_contain_text("too large")
+    expect(card(page, "zero")).to_contain_text("No value is above zero")
+    expect(card(page, "损失").locator(".xtick")).to_have_text(["0", "1"])
+    expect(card(page, "损失").locator(".ytick")).to_have_text(
+        ["0.5", "1", "2", "5", "10", "20", "50"]
+    )
+    up, down = (bar.bounding_box() for bar in card(page, "reward").locator(".bar").all())
+    assert down["x"] + down["width"] == pytest.approx(up["x"], abs=1)
+    assert down["width"] == pytest.approx(3 * up["width"], abs=1)
+
+
+def test_damage_is_told_in_the_page_and_the_other_runs_are_drawn(page, init, root):
+    for run_id in ("sound", "rotten"):
+        with init(id=run_id) as run:
+            for value in (1, 2):
+                run.log({"loss": value})
+    (part,) = root.glob("runs/rotten/*.metrics.parquet")
+    flip(part, 10)
+    with dashboard(root) as address:
+        page.goto(address)
+        wait_for_traces(page, "loss", "traces.length === 1 && traces[0].meta === 'sound'")
+        page.get_by_text("Some data could not be read").click()
+        expect(page.get_by_text(f"{part.name} is damaged")).to_be_visible()
 
 
 def test_a_zoom_fetches_detail_and_the_view_survives_a_reload(page, sweep):

@@ -6,7 +6,6 @@ import { arrange, changes, fill, h, searchBox, select, swatch } from "./dom.js";
 import { empty } from "./empty.js";
 import { count, naturally } from "./format.js";
 import * as listing from "./listing.js";
-import { prefetchPlotly } from "./plot.js";
 import * as state from "./state.js";
 import { colors } from "./theme.js";
 
@@ -152,7 +151,6 @@ export function board(mayGroup) {
   const [groupColors, legendChanged, messageChanged] = [colors(), changes(), changes()];
   let [cards, sections, groups] = [new Map(), new Map(), new Map()];
   let marked = { version: null, marks: [] };
-  prefetchPlotly();
 
   function showLegend() {
     const all = groupColors([...new Set([...groups.values()].flat())]);

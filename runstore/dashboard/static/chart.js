@@ -3,20 +3,40 @@
 import { Unreachable, ask } from "./api.js";
 import { changes, fill, h, iconButton, note, whenSeen } from "./dom.js";
 import * as format from "./format.js";
-import { drawLines, stress } from "./lines.js";
-import { loadPlotly } from "./plot.js";
+import { drawLines, sketchLines, stress } from "./lines.js";
+import { hasPlotly, loadPlotly } from "./plot.js";
 import * as state from "./state.js";
 import * as theme from "./theme.js";
 
 const POINTS = 30_000; // in one chart, shared among its runs
 const RETRY = 5000; // milliseconds after an error
+const LARGEST = 1e304; // that plotly.js can place
+const HEAD_START = 1000; // milliseconds that other charts get for their sketches
 
 let queue = Promise.resolve(); // one request at a time, so that the top chart comes first
+
+/** Starting plotly.js holds up the page, so the charts that wait for their lines go first. */
+async function loadPlotlyNext() {
+  await Promise.race([queue, new Promise((resolve) => setTimeout(resolve, HEAD_START))]);
+  await loadPlotly();
+}
 
 export function settings() {
   const by = (state.get("view") !== "run" && state.get("by")) || null;
   const smooth = Math.min(Math.max(state.numberOf("smooth"), 0), 0.999);
   return { x: state.get("x", "step"), smooth, by, superseded: !by && state.has("superseded") };
+}
+
+/** With nothing to draw, plotly.js would make up an axis. */
+function whyEmpty(lines, by, log) {
+  const any = (test) => lines.some((line) => line.value.some((y) => y != null && test(y)));
+  if (!lines.length)
+    return note(
+      by ? "Crashed and failed runs are left out of bands." : "No points along this axis.",
+    );
+  if (!any(Number.isFinite)) return note("Every value is NaN or infinite.");
+  if (!any((y) => Math.abs(y) < LARGEST)) return note("Every value is too large to draw.");
+  return log && !any((y) => y > 0) && note("No value is above zero, as a log scale needs.");
 }
 
 /** `colorGroups` gives the colours of bands by their labels. */
@@ -98,7 +118,7 @@ export function chart(key, colorGroups) {
     let [lines, error] = [[], null];
     try {
       node.classList.toggle("loading", Boolean(whole));
-      [lines] = await Promise.all([ask("curves", { ...question, runs: stale }), loadPlotly()]);
+      lines = await ask("curves", { ...question, runs: stale });
     } catch (failure) {
       if (failure instanceof Unreachable) return;
       error = failure.message;
@@ -120,13 +140,16 @@ export function chart(key, colorGroups) {
 
   function bars() {
     const values = scene.runs.map((run) => run.keys.get(key).last);
-    const most = Math.max(...values.filter(Number.isFinite).map(Math.abs)) || 1;
+    const lengths = values.map((value) => (Number.isFinite(value) ? value : 0));
+    const [low, high] = [Math.min(0, ...lengths), Math.max(0, ...lengths)];
+    const share = (length) => `${100 * (length / (high - low || 1))}%`;
     const bar = (run, at) => [
       h("span", { title: run.name }, run.name),
       h("span.bar", {
         style: {
           "--color": run.color,
-          width: `${Number.isFinite(values[at]) ? (100 * Math.abs(values[at])) / most : 0}%`,
+          "margin-left": share(Math.min(0, lengths[at]) - low),
+          width: share(Math.abs(lengths[at])),
         },
       }),
       h("span.number", format.number(values[at])),
@@ -167,16 +190,13 @@ export function chart(key, colorGroups) {
       run.color,
       isSingle() && run.keys.get(key),
     ]);
-    if (!needsDrawing(held.serial, look, labels, theme.current())) return;
+    if (!needsDrawing(held.serial, look, labels, theme.current(), hasPlotly())) return;
     const lines = isSingle() ? [] : styled(by);
-    const nothing =
-      !lines.length &&
-      !look.zoom &&
-      note(by ? "Crashed and failed runs are left out of bands." : "No points along this axis.");
+    const nothing = !look.zoom && whyEmpty(lines, by, look.log);
     const instead = isSingle() ? bars() : held.error ? h("p.note.error", held.error) : nothing;
     fill(other, instead);
     plot.hidden = Boolean(instead);
-    if (!instead) await drawLines(plot, lines, look);
+    if (!instead) await (hasPlotly() ? drawLines : sketchLines)(plot, lines, look);
     node.dataset.points = lines.reduce((sum, line) => sum + line.x.length, 0);
   }
 
@@ -192,6 +212,8 @@ export function chart(key, colorGroups) {
       busy = false;
     }
     if (scene !== asked) sync();
+    // If it fails to load, the sketch stays, and the next refresh tries again.
+    else if (!hasPlotly() && plot.firstChild) loadPlotlyNext().then(sync, () => {});
   }
 
   return {

@@ -6,6 +6,7 @@
 import { h, swatch } from "./dom.js";
 import * as format from "./format.js";
 import { axis, draw, hideTip, showTip } from "./plot.js";
+import { sketch } from "./sketch.js";
 import { ink } from "./theme.js";
 
 const FEW_POINTS = 12;
@@ -23,29 +24,53 @@ const X_FORMATS = new Map([
   ["step", format.count],
 ]);
 
+const short = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 6 });
+const X_TICKS = new Map([
+  ["time", (x) => format.time(x).slice(5)],
+  ["step", (x) => (Number.isInteger(x) ? short.format(x).replace("K", "k") : "")],
+]);
+
+function compose(whole, look) {
+  const [x0, x1, y0, y1] = look.zoom ?? [];
+  const lines = x0 == null ? whole : whole.flatMap((line) => within(line, x0, x1));
+  const isAlone = new Set(whole.map((line) => line.id)).size === 1; // so colour need not tell whose
+  const traces = [
+    ...lines.flatMap((line) => shadow(line, lines.length)),
+    ...lines.map((line) => stroke(line, lines.length, isAlone)),
+    ...marked(lines, look.marks ?? [], isAlone),
+  ];
+  const xRange = x0 == null ? undefined : [x0, x1];
+  const yRange = y0 == null || (look.log && y0 <= 0) ? undefined : [y0, y1];
+  return { lines, traces, xRange, yRange };
+}
+
+/** What `drawLines` would, at once, but with no zoom or tooltip. */
+export function sketchLines(node, whole, look) {
+  const { traces, xRange, yRange } = compose(whole, look);
+  const label = (value) => format.number(value, 6);
+  sketch(
+    node,
+    traces,
+    { label: X_TICKS.get(look.x) ?? label, range: xRange, ticks: look.x === "time" ? 3 : 6 },
+    { label, range: yRange, log: look.log },
+  );
+}
+
 /**
  * `look` has the axis `x`, and may have `log`, `fromZero`, `unit`, `marks`, `onzoom` and a `zoom`
  * of four bounds or nulls.
  */
 export function drawLines(node, whole, look) {
-  const [x0, x1, y0, y1] = look.zoom ?? [];
-  const lines = x0 == null ? whole : whole.flatMap((line) => within(line, x0, x1));
-  const isAlone = new Set(whole.map((line) => line.id)).size === 1; // so colour need not tell whose
+  const { lines, traces, xRange, yRange } = compose(whole, look);
   const place = look.x === "time" ? (x) => x.map((each) => format.time(each, 23)) : (x) => x;
-  const under = lines.flatMap((line) => shadow(line, lines.length));
-  const traces = [
-    ...under,
-    ...lines.map((line) => stroke(line, lines.length, isAlone)),
-    ...marked(lines, look.marks ?? [], isAlone),
-  ];
-  const hasY = y0 != null && !(look.log && y0 <= 0);
   const layout = {
     hovermode: "x",
     hoverdistance: -1,
     xaxis: axis({
       type: look.x === "time" ? "date" : "linear",
-      range: x0 == null ? undefined : place([x0, x1]),
+      range: xRange && place(xRange),
       exponentformat: look.x === "step" ? "B" : "e",
+      dtick: look.x === "step" ? stepTicks(lines, xRange) : undefined,
       minexponent: 3,
       showgrid: false,
       showline: true,
@@ -61,13 +86,13 @@ export function drawLines(node, whole, look) {
     }),
     yaxis: axis({
       type: look.log ? "log" : "linear",
-      range: hasY ? [y0, y1].map((y) => (look.log ? Math.log10(y) : y)) : undefined,
+      range: yRange?.map((y) => (look.log ? Math.log10(y) : y)),
       tickformat: look.unit === "B" ? ".3~s" : ".6~g",
       automargin: true,
       ticksuffix: look.unit ?? "",
       rangemode: look.fromZero ? "tozero" : "normal",
       ticklabelstandoff: 6,
-      dtick: look.log && !hasY ? logTicks(lines) : undefined,
+      dtick: look.log && !yRange ? logTicks(lines) : undefined,
       minorloglabels: "complete",
     }),
     dragmode: look.onzoom ? "zoom" : false,
@@ -95,13 +120,22 @@ export function stress(node, id) {
   }
 }
 
-/** Over about one decade Plotly would label every digit, and they overlap. "D2" is 1, 2 and 5. */
+/** Over a few steps Plotly would label fractions of them. */
+function stepTicks(lines, range) {
+  const ends = range ?? lines.flatMap((line) => [line.x[0], line.x.at(-1)]);
+  return Math.max(...ends) - Math.min(...ends) <= 5 ? 1 : undefined;
+}
+
+/**
+ * Over about one decade Plotly would label every digit, and they overlap. So it would around a
+ * constant, which gets a decade each way. "D2" is 1, 2 and 5.
+ */
 function logTicks(lines) {
   const positive = lines.flatMap((line) => line.value.filter((value) => value > 0));
   const [low, high] = [Math.min, Math.max].map((pick) =>
     positive.reduce((a, b) => pick(a, b), positive[0]),
   );
-  return high / low >= 6 && high / low < 100 ? "D2" : undefined;
+  return high === low || (high / low >= 6 && high / low < 100) ? "D2" : undefined;
 }
 
 /** The part of a line that crosses a range, if any. The y axis then fits what is in sight. */

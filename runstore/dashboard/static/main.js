@@ -1,8 +1,9 @@
 // The page's frame, and the loop that keeps the current view up to date.
 
+import { polled } from "./api.js";
 import { compareView } from "./compare.js";
 import { changes, fill, h, iconButton, select } from "./dom.js";
-import { count } from "./format.js";
+import { count, plural } from "./format.js";
 import * as listing from "./listing.js";
 import { collect, hideTip } from "./plot.js";
 import { runView } from "./run.js";
@@ -28,6 +29,8 @@ const VIEWS = new Map([
 
 const [nav, place, holder] = [h("nav"), h(".group"), h(".view")];
 const banner = h(".banner", { role: "alert", hidden: true });
+const damage = h("details.damage", { hidden: true });
+const [askDamage, damageChanged] = [polled("damage", 1), changes()];
 const [viewChanged, navChanged, placeChanged] = [changes(), changes(), changes()];
 let [view, timer, busy, again] = [null, null, null, false];
 
@@ -70,6 +73,24 @@ async function showPlace() {
   );
 }
 
+async function showDamage() {
+  const { total, reports } = await askDamage({});
+  damage.hidden = !total;
+  if (!damageChanged(total, reports)) return;
+  fill(
+    damage,
+    h("summary", `Some data could not be read, and is not shown: ${plural(total, "fault")}.`),
+    reports.map((report) => h("p", report)),
+    total > reports.length && h("p", `And ${count(total - reports.length)} more.`),
+    h(
+      "p.muted",
+      "These were met since the dashboard started. ",
+      h("code", "runstore verify"),
+      " checks the whole store as it is now.",
+    ),
+  );
+}
+
 /** Refreshes of one view never overlap, so an old answer cannot overwrite a newer one. */
 async function refresh() {
   showView();
@@ -77,7 +98,7 @@ async function refresh() {
   if (again) return;
   const mine = (busy = view);
   clearTimeout(timer);
-  const outcomes = await Promise.allSettled([view.refresh(), showPlace()]);
+  const outcomes = await Promise.allSettled([view.refresh(), showPlace(), showDamage()]);
   if (mine !== view) return;
   const failure = outcomes.find((outcome) => outcome.status === "rejected")?.reason;
   banner.hidden = !failure;
@@ -98,6 +119,7 @@ const switchTheme = iconButton("theme", "Switch between light and dark", theme.s
 document.body.append(
   h("header.top", brand, nav, h("span.spacer"), place, switchTheme),
   banner,
+  damage,
   holder,
 );
 document.addEventListener("visibilitychange", refresh);

@@ -5,8 +5,7 @@ import { ink } from "./theme.js";
 
 const SOURCE = "static/plotly.min.js";
 
-let loading = null;
-const early = h("link", { rel: "preload", as: "script", href: SOURCE });
+let [loading, isLoaded] = [null, false];
 const drawn = new Set();
 const tip = h(".tooltip", { hidden: true, role: "tooltip" });
 
@@ -18,18 +17,20 @@ const resizing = new ResizeObserver((entries) => {
   }
 });
 
-/** Fetches it without running it, which would hold up the requests for the first chart. */
-export function prefetchPlotly() {
-  if (!loading && !early.isConnected) document.head.append(early);
-}
+export const hasPlotly = () => isLoaded;
 
 export function loadPlotly() {
   loading ??= new Promise((resolve, reject) => {
-    const onerror = () => {
+    const onerror = ({ target }) => {
+      target.remove();
       loading = null;
       reject(new Error("plotly.js did not load."));
     };
-    document.head.append(h("script", { src: SOURCE, onload: resolve, onerror }));
+    const onload = () => {
+      isLoaded = true;
+      resolve();
+    };
+    document.head.append(h("script", { src: SOURCE, onload, onerror }));
   });
   return loading;
 }
@@ -58,6 +59,7 @@ export async function draw(node, traces, layout, events = {}) {
     showTips: false,
     showAxisRangeEntryBoxes: false,
   };
+  node.querySelector(".sketch")?.remove();
   await window.Plotly.react(node, traces, { ...base, ...layout }, config);
   if (drawn.has(node)) return;
   drawn.add(node);
