@@ -56,6 +56,10 @@ class Jobs:
                 saves = (e for _, e in attempt.steering if isinstance(e, Checkpointed))
                 job = max([job, *(self._seen(0, event) for event in saves)])
 
+    def earliest(self, log: Log) -> int:
+        """The job of an attempt that sees no other rank start."""
+        return self._least.get(log, 0)
+
     def is_one(self, lead: SavedPart, part: SavedPart) -> bool:
         led, job = self._count(0, lead.at.attempt), self._job_of(part)
         own, seen = self._count(part.rank, part.at.attempt), self._seen(part.rank, lead.event)

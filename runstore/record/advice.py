@@ -46,6 +46,10 @@ class Advisor:
     def _check_others_follow(self, event: Checkpointed) -> None:
         self._saves_of_all += event.ranks > 1
         if event.ranks > 1 and self._saves_of_all == _AHEAD and (run := self._recorder.read()):
+            others = map(run.journal.newest, range(1, event.ranks))
+            are_here = all(other and run.status_of(other) == "running" for other in others)
+            if self._recorder.request.remote is not None and not are_here:
+                return  # their parts may be on other disks
             if sum(p.at.attempt == self._recorder.attempt for p in run.assembly.pending) >= _AHEAD:
                 warn(
                     f"none of the last {_AHEAD} checkpoints is whole: with all_ranks=True, every "

@@ -39,6 +39,8 @@ class Syncer:
         self._ending, self._lock = threading.Event(), threading.RLock()
         self._sent: dict[str, int] = {}  # the next seq at the remote, by attempt
         self._outcome: dict[str, Any] = {}
+        self._task = "follow"
+        self._is_at_remote = False  # the fetch has seen the run there
         self._heard_at = 0.0
         self._warned_at: dict[str, float] = {}
 
@@ -57,12 +59,15 @@ class Syncer:
             process.wait()
         if not (failure := self._failure()):
             return
-        here = self._outcome.get("error") in ("UnreachableError", "NoFileError") and self._read()
+        is_outage = self._outcome.get("error") in ("UnreachableError", "NoFileError")
+        # A pull that broke off may have left only the start of the run here.
+        here = is_outage and not self._is_at_remote and self._read()
         # Of several ranks, the others' parts of a checkpoint may be only there.
         if not (here and here.journal.newest(0) and request.world_size == 1):
             kind = getattr(errors, self._outcome.get("error", ""), None)
             kind = kind if isinstance(kind, type) and issubclass(kind, Error) else StorageError
             raise kind(f"cannot open run {request.run_id!r} with remote={self._remote}: {failure}")
+        self._task = "alone"
         warn(f"run {request.run_id!r} goes on from {request.root} alone: {failure}")
 
     def start(self, attempt: int) -> None:
@@ -143,7 +148,7 @@ class Syncer:
 
     def _start_worker(self) -> None:
         try:
-            self._process = self._spawn("follow", str(self._attempt))
+            self._process = self._spawn(self._task, str(self._attempt))
         except (OSError, RuntimeError) as error:
             self._process, self._outcome = None, {"message": f"its process did not start: {error}"}
 
@@ -163,6 +168,8 @@ class Syncer:
                     match json.loads(line):
                         case {"sent": sent}:
                             self._sent = sent
+                        case {"found": _}:
+                            self._is_at_remote = True
                         case {"trouble": trouble}:
                             self._complain(trouble)
                         case {"note": note}:

@@ -14,7 +14,7 @@ from runstore.remote.bucket_blobs import key_of
 from runstore.remote.sides import Side
 from runstore.storage import workers
 from runstore.storage.blobs import Blobs
-from runstore.storage.layout import Area
+from runstore.storage.layout import Area, Log
 from runstore.values import kinds
 from runstore.values.manifest import blobs_of
 
@@ -62,9 +62,15 @@ def nothing(run: Snapshot) -> set[str]:
 
 def wanted_by(there: Snapshot | None, run: Snapshot) -> set[str]:
     """Those that `run` needs, less the ones that its copy has seen the end of."""
+    if there and _fences(run) - _fences(there):
+        return needed_by(run)  # what the fenced attempt has dropped since may count again
     reached = {(log.rank, log.attempt): c.seq for log, c in there.cursors.items()} if there else {}
     new = (p for p in run.assembly.needed if p.at.seq >= reached.get((p.rank, p.at.attempt), 0))
     return {part.event.state for part in new} | (needed_by(run) & needed_by(there))
+
+
+def _fences(run: Snapshot) -> set[Log]:
+    return {log for log, attempt in run.journal.attempts.items() if attempt.fence is not None}
 
 
 def left_out(run: Snapshot, manifests: Iterable[str]) -> set[str]:

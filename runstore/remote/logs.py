@@ -14,9 +14,11 @@ from msgspec.structs import replace
 
 from runstore import events
 from runstore.errors import ExistsError
+from runstore.events import Checkpointed, Ended
 from runstore.history import commit as commits
 from runstore.history import replay
 from runstore.history.commit import Commit, Cursor
+from runstore.history.journal import INHERITED
 from runstore.history.replay import Archive, Numbered
 from runstore.history.snapshot import GIVE_UP, Snapshot
 from runstore.remote.sides import Side
@@ -46,6 +48,10 @@ def check_same(run: Snapshot, there: Snapshot, where: str) -> None:
     projects = {run.journal.project, there.journal.project} - {""}
     what = "it belongs to another project" if len(projects) > 1 else None
     for log in sorted(ours.keys() & theirs.keys(), reverse=True):
+        if log.attempt == INHERITED:
+            if _inheritance(run, log) != _inheritance(there, log):
+                what = "it is another fork"
+            continue
         bodies = {entry.seq: entry.body for entry in theirs[log]}
         own, other = run.cursors[log], there.cursors[log]
         if any(bodies.get(entry.seq, entry.body) != entry.body for entry in ours[log]) or (
@@ -54,6 +60,29 @@ def check_same(run: Snapshot, there: Snapshot, where: str) -> None:
             what = f"attempt {log.attempt} of rank {log.rank} is another one"
     if what:
         raise ExistsError(f"{where} has a different history under this id: {what}")
+
+
+def _inheritance(run: Snapshot, log: Log) -> object:
+    """Without its times, since ranks on separate disks each fork for themselves."""
+    steering = run.journal.attempts[log].steering
+    return run.cursors[log].seq, [(seq, events.encode(replace(e, time=0))) for seq, e in steering]
+
+
+def check_not_cut_off(run: Snapshot, resumed: Snapshot, where: str) -> None:
+    """Raise if `resumed` went on from a stale copy, and merging would undo what `run` did since."""
+    for attempt in resumed.journal.trainings:
+        own = run.journal.newest(attempt.log.rank)
+        if not own or own.log >= attempt.log:
+            continue
+        seen = progress(resumed).get(own.log, 0)
+        for event in (event for seq, event in own.steering if seq >= seen):
+            has_finished = isinstance(event, Ended) and event.status == "finished"
+            if has_finished or isinstance(event, Checkpointed):
+                raise ExistsError(
+                    f"there are two histories under this id: attempt {own.log.attempt} of rank "
+                    f"{own.log.rank} went on in {where}, after the copy that attempt "
+                    f"{attempt.log.attempt} resumed was made"
+                )
 
 
 def covers(run: Snapshot, there: Snapshot | None) -> bool:

@@ -12,6 +12,7 @@ from itertools import chain
 from runstore.errors import DamageError, StorageError
 from runstore.history import replay
 from runstore.history.commit import Cursor, Part
+from runstore.history.journal import INHERITED
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
 from runstore.remote import cargo, logs
@@ -35,6 +36,7 @@ class Route:
     dest: Side
     checkpoints: Callable[[Snapshot], set[str]] = cargo.needed_by  # the manifests to send
     pins_source: bool = False
+    yielding: tuple[Side, ...] = ()  # where an attempt may be cut off by one that took over
 
 
 class Shipper:
@@ -134,8 +136,15 @@ class Shipper:
             # The commit alone may name a last checkpoint that the log has since given up.
             lag = sum(run.cursors[log].seq - first for log, first in firsts.items())
             log_first = there and 0 < lag < SHORT_LAG and any(b.steering for b in run.batches)
-            if covers and not log_first:
+            # What a fork inherits has gaps in its numbers, which in a log would be damage.
+            inherits = any(log.attempt == INHERITED for log in firsts)
+            if covers and (inherits or not log_first):
                 writer.send_commit(archive)
+            elif inherits:
+                raise StorageError(
+                    f"what it has inherited does not fit the archive in {self._dest.name}: copy "
+                    "it the other way, compact it, and try again"
+                )
             else:
                 writer.send_segments(firsts, archive, tails)
             self._dest.look(self._run_id)
@@ -173,6 +182,9 @@ class Shipper:
     def _compared(self, run: Snapshot) -> Snapshot | None:
         if there := self._theirs.read():
             logs.check_same(run, there, self._dest.name)
+            for side, own, other in ((self._source, run, there), (self._dest, there, run)):
+                if side not in self._route.yielding:
+                    logs.check_not_cut_off(own, other, side.name)
         self.there = there
         return there
 

@@ -1,7 +1,7 @@
 """The process that syncs an open run, off its GIL. It reports in lines of JSON.
 
 `fetch` comes before the run opens. `follow` pushes until it reads from stdin, or the run's process
-is gone, and then once more.
+is gone, and then once more. `alone` is `follow` after a fetch that failed.
 """
 
 import json
@@ -15,6 +15,7 @@ from pathlib import Path
 
 from runstore import progress
 from runstore.errors import Error, NoFileError, StateError, StorageError
+from runstore.history.assembly import Jobs
 from runstore.history.checkpoints import Catalog, assembled
 from runstore.history.liveness import Pulse
 from runstore.history.reader import RunReader
@@ -43,10 +44,11 @@ def fetch(local: Side, remote: Side, run_id: str, rank: int, resume: str) -> Non
         say(note=f"{remote.name} had no store, so one was made")
     if not remote.look(run_id).top:
         return
+    say(found=True)
     local.create()
     fs.make_folder(folder := layout.run_folder(local.root, run_id))
     resumes = resume in ("allow", "must")
-    route = Route(remote, local, _to_resume if resumes else cargo.nothing)
+    route = Route(remote, local, _to_resume if resumes else cargo.nothing, yielding=(local,))
     copier = Copier(route, run_id, lambda _: None)
     before = RunReader(local.root, run_id, steering_only=True).read()
     heard: dict[float, float] = {}  # when each heartbeat was first seen
@@ -60,7 +62,7 @@ def fetch(local: Side, remote: Side, run_id: str, rank: int, resume: str) -> Non
         say(sent=_of_rank(run, rank))
         # With news at the remote, the other ranks do not write to this disk.
         if resumes and shipper.had_news and len(here.journal.ranks) > 1 and _is_ahead(before, run):
-            Copier(Route(local, remote), run_id, lambda _: None).copy()
+            Copier(Route(local, remote, yielding=(local,)), run_id, lambda _: None).copy()
             raise StateError(
                 f"{local.name} had a checkpoint that ranks on other disks cannot have seen. It is "
                 "sent now: start the job again"
@@ -84,9 +86,15 @@ def fetch(local: Side, remote: Side, run_id: str, rank: int, resume: str) -> Non
 
 
 class Pusher:
-    def __init__(self, local: Side, remote: Side, run_id: str, log: Log) -> None:
+    def __init__(
+        self, local: Side, remote: Side, run_id: str, log: Log, alone: bool = False
+    ) -> None:
+        """`alone` says that the attempt began without a look at the remote."""
         self._local, self._remote, self._run_id, self._log = local, remote, run_id, log
-        self._copier = Copier(Route(local, remote, pins_source=True), run_id, self._count)
+        route = Route(
+            local, remote, pins_source=True, yielding=(local,) if alone else (local, remote)
+        )
+        self._copier = Copier(route, run_id, self._count)
         self._shipper = self._copier.shipper(local.look(run_id).current)
         self._folder = layout.run_folder(local.root, run_id)
         self._is_bucket = isinstance(remote, Bucket)
@@ -138,6 +146,8 @@ class Pusher:
         if shipper.has_unfreed and (final or time.monotonic() >= self._free_from):
             self._free()
         if not final:
+            if self._is_out_of_step(there):
+                self._pull()
             self._compact(there)
 
     def beat(self) -> None:
@@ -169,6 +179,20 @@ class Pusher:
             say(trouble=self._remote.worded(f"old checkpoints are not freed: {error}"))
         self._free_from = time.monotonic() + 10 * (time.monotonic() - start)
 
+    def _is_out_of_step(self, there: Snapshot) -> bool:
+        """After a start that only some ranks made, parts pair only if they see each other's log."""
+        jobs, known = Jobs(there.journal), logs.progress(self._shipper.read())
+        own = jobs.earliest(self._log)
+        return bool(own) and any(
+            jobs.earliest(log) > own
+            for log in there.cursors.keys() - known.keys()
+            if 0 in (log.rank, self._log.rank)
+        )
+
+    def _pull(self) -> None:
+        back = Route(self._remote, self._local, cargo.nothing, yielding=(self._local,))
+        Copier(back, self._run_id, self._count).copy()
+
     def _compact(self, there: Snapshot) -> None:
         archived = {cursor.log: cursor.seq for cursor in there.commit.cursors}
         listed = there.files.list().segments.items()
@@ -180,9 +204,7 @@ class Pusher:
 
             self._compacted_at = segments
             if there.journal.newest(0) is there.journal.attempts.get(self._log):
-                # With what other nodes have sent, so that our commit can stand for theirs.
-                back = Route(self._remote, self._local, cargo.nothing)
-                Copier(back, self._run_id, self._count).copy()
+                self._pull()  # so that our commit can stand for those of other nodes
             compact(self._local.root, self._run_id)
 
     def _count(self, _: int) -> None:
@@ -219,7 +241,7 @@ def _of_rank(run: Snapshot, rank: int) -> dict[int, int]:
 
 def main(task: str, root: str, remote: str, run_id: str, rank: str, detail: str) -> None:
     # A scheduler signals every process of the job. This one has until the end to send the rest.
-    for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if task == "follow" else ():
+    for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if task != "fetch" else ():
         if number := getattr(signal, name, None):
             signal.signal(number, signal.SIG_IGN)
     with ExitStack() as sides:
@@ -230,7 +252,7 @@ def main(task: str, root: str, remote: str, run_id: str, rank: str, detail: str)
             if task == "fetch":
                 fetch(local, other, run_id, int(rank), resume=detail)
             else:
-                Pusher(local, other, run_id, Log(int(rank), int(detail))).follow()
+                Pusher(local, other, run_id, Log(int(rank), int(detail)), task == "alone").follow()
             say(done=True)
         except (Error, OSError) as error:
             say(error=type(error).__name__, message=other.worded(error) if other else str(error))
