@@ -4,6 +4,7 @@ There are two walls: the parsed statement is checked, and the connection is lock
 """
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -70,7 +71,7 @@ def _files_in_views(connection: duckdb.DuckDBPyConnection) -> set[str]:
     """As SQL. A path with one of *?[ stands there as a pattern, and both forms must be allowed."""
     views = connection.sql("select sql from duckdb_views() where not internal").fetchall()
     texts = (text for (sql,) in views for text in _TEXT.findall(sql))
-    patterns = {text for text in texts if text.endswith(".parquet'")}
+    patterns = {text for text in texts if os.path.isabs(text[1:-1])}
     return patterns | {re.sub(r"\[([*?[])]", r"\1", pattern) for pattern in patterns}
 
 

@@ -5,7 +5,8 @@ import pytest
 
 import runstore
 from runstore.errors import QueryError
-from runstore.query import sandbox
+from runstore.query import packs, sandbox
+from runstore.store import survey_of
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +125,17 @@ def test_the_views_can_be_read_whatever_the_folder_is_called(tmp_path, name):
         run.log({"loss": 2})
     with runstore.open(tmp_path / name).duckdb() as connection:
         assert sandbox.ask(connection, "select value from metrics").rows == [("2.0",)]
+
+
+def test_metrics_can_be_read_from_the_packs_of_the_index(monkeypatch):
+    monkeypatch.setattr(packs, "MIN_PARTS", 2)
+    for value in (1, 2):
+        with runstore.init(store="relative", quiet=True, capture=False) as run:
+            run.log({"loss": value})
+    survey_of(store := runstore.open("relative")).reindex()
+    assert list(store.path.rglob("*.pack"))
+    with store.duckdb() as connection:
+        assert sandbox.ask(connection, "select sum(value) from metrics").rows == [("3.0",)]
 
 
 def test_rows_and_cells_are_cut(ask):
