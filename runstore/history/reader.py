@@ -233,6 +233,8 @@ def _check_commit_is_there(listing: Listing, progress: _Progress) -> None:
     committed = {cursor.log: cursor.seq for cursor in progress.commit.cursors}
     if ahead and (
         len({*committed, *listing.segments}) < max(origin.logs for origin in ahead)
+        # A copy's segments may lack what its commit had, and its leftovers are marked as arriving.
+        or any(origin.logs == layout.COPIED for origin in ahead)
         or any(firsts[0] > committed.get(log, 0) for log, firsts in listing.segments.items())
     ):
         path = listing.files.commit(max(ahead).commit)

@@ -19,7 +19,7 @@ from runstore.history.parts import Checker
 from runstore.history.rows import RECORD_TABLES, Mask, Rows
 from runstore.history.rules import Timeline
 from runstore.history.snapshot import Snapshot
-from runstore.storage import aside, fs, layout, regular
+from runstore.storage import aside, frames, fs, layout, regular
 from runstore.storage.layout import Listing, Log
 
 _PART_ROWS = 1 << 23
@@ -171,6 +171,8 @@ def _cursors(
         first = listing.segments.get(log, [int(seqs[-1]) + 1])[0]
         later = seqs[seqs >= first]
         end = first + int((later - np.arange(len(later)) == first).sum())
+        if end <= seqs[-1] and _reach(listing, log, int(seqs[-1])) <= seqs[-1]:
+            end = int(seqs[-1]) + 1  # a copy's segments need not have what came to it as Parquet
         edges = np.concatenate([[-1], seqs[seqs < end], [end]])
         if log.attempt != INHERITED:  # which has gaps by design
             where = f"of rank {log.rank}, attempt {log.attempt}"
@@ -183,6 +185,14 @@ def _cursors(
         time = next((rows["time"][0].value for rows in lasts if len(rows)), 0)
         cursors[log] = Cursor(*log, first if log in listing.segments else 0, 0, end, time)
     return cursors, gaps
+
+
+def _reach(listing: Listing, log: Log, seq: int) -> int:
+    """The next seq after the segment in which `seq` would be."""
+    for first in [first for first in listing.segments.get(log, ()) if first <= seq][-1:]:
+        data = regular.read(listing.files.segment(log, first))
+        return max((n + 1 for _, _, n, _ in frames.scan(listing.files.salt(log), data)), default=0)
+    return 0
 
 
 def _of(log: Log, rows: pa.Table) -> Mask:

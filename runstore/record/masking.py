@@ -1,5 +1,6 @@
 """Keeping known secrets out of what a run records unasked."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ HIDDEN = "<hidden>"
 SHORTEST_KEY = 6  # a shorter API key is a placeholder, which would be found inside ordinary words
 
 _API_KEY = re.compile(r"api[-_]?key$|(wandb|comet)[-_.]?(key|token)$", re.I)
+_AWS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SHORTEST_AWS = 16  # local servers take words such as "testing"
 _Text = TypeVar("_Text", str, str | None)
 
 
@@ -27,6 +30,12 @@ def api_keys_in(value: Any, name: str = "") -> Iterator[str]:
             yield from api_keys_in(item, name)
     elif isinstance(value, str) and _API_KEY.search(name) and len(value.strip()) >= SHORTEST_KEY:
         yield value.strip()
+
+
+def aws_credentials() -> list[str]:
+    """Those in the environment, which a script may print and a push would then share."""
+    values = (os.environ.get(name, "").strip() for name in _AWS)
+    return [value for value in values if len(value) >= _SHORTEST_AWS and value.isascii()]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from runstore.history.journal import INHERITED
 from runstore.history.retention import Keep
 from runstore.record import display, exits, forks, ranks
 from runstore.record import request as requests
-from runstore.record.masking import Mask
+from runstore.record.masking import Mask, aws_credentials
 from runstore.record.recorder import DiskRecorder, Recorder
 from runstore.record.request import Request, Resume
 from runstore.record.run import Run
@@ -105,7 +105,7 @@ def init(
         tuple(checked_texts(source_ignore, "source_ignore") or ()),
         echo,
         timestamp,
-        mask=Mask.of(checked_texts(secrets, "secrets")),
+        mask=Mask.of([*(checked_texts(secrets, "secrets") or ()), *aws_credentials()]),
     )
     if not disabled:
         request = requests.with_remote(request, remote, id is not None, temporary)
@@ -154,6 +154,7 @@ def prepare(
         capture=frozenset({"provenance", "source"}),
         source_ignore=tuple(checked_texts(source_ignore, "source_ignore") or ()),
         queued=True,
+        mask=Mask.of(aws_credentials()),
     )
     _opened(request, config).finish()
     return request.run_id

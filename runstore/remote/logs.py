@@ -120,13 +120,13 @@ class Writer:
             self._dest.key,
         )
         old = self._there.commit if self._there else Commit()
-        number, logs = old.number + 1, len({*progress(self._there), *(c.log for c in ours.cursors)})
+        number = old.number + 1
         present = Contents.of(files.folder).names
         kept = {part.digest: part.name for part in old.parts if part.name in present}
         parts = {
             replace(part, name=kept.get(part.digest, new.name)): part
             for part in ours.parts
-            for new in [files.copied_part(number, logs, part.table, part.digest)]
+            for new in [files.copied_part(number, part.table, part.digest)]
         }
 
         def send(part: commits.Part) -> None:

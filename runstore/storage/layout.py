@@ -12,6 +12,7 @@ from runstore.errors import InvalidError, UnsupportedError, type_name
 
 MAX_ID = 128
 MAX_FOLDERS = 200  # in the name of a stored file
+COPIED = 0  # in place of the count of logs, in the name of a part that a copy has brought
 
 MARKER = "runstore.json"
 GITIGNORE = ".gitignore"
@@ -199,9 +200,9 @@ class RunFiles:
         stem = f"g{self.generation}-c{commit}-n{logs}-{os.urandom(4).hex()}"
         return self.folder / f"{stem}.{table}.parquet"
 
-    def copied_part(self, commit: int, logs: int, table: str, digest: str) -> Path:
+    def copied_part(self, commit: int, table: str, digest: str) -> Path:
         """The same each time, so that a copy that is repeated finds what it has sent."""
-        return self.folder / f"g{self.generation}-c{commit}-n{logs}-{digest[:8]}.{table}.parquet"
+        return self.folder / f"g{self.generation}-c{commit}-n{COPIED}-{digest[:8]}.{table}.parquet"
 
     def arriving(self, commit: int) -> Path:
         """Says that this commit's parts come from another store, and that it is not lost."""

@@ -1,4 +1,4 @@
-"""Copies of one run that have each gone on alone."""
+"""Copies of one run that go on alone, fork, or lose files."""
 
 import os
 from functools import partial
@@ -7,7 +7,7 @@ import pytest
 
 import runstore
 from runstore import Keep
-from runstore.errors import ExistsError, NoFileError
+from runstore.errors import DamageError, ExistsError, NoFileError
 from runstore.record import advice, processes
 from runstore.remote import logs, worker
 from runstore.remote.sides import side_at
@@ -122,6 +122,48 @@ def test_a_fork_that_was_copied_before_it_inherited_is_sound_at_each_step(
     store.push(dest)
     assert history(dest) == history(root)
     run.finish()
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_the_lost_commit_of_a_live_copy_is_found_and_rebuilt(store, root, tmp_path, before, after):
+    run, dest = opened(root), tmp_path / "dest"
+    if before:
+        store.push(dest)
+    train(run, 4)
+    store.compact()
+    store.push(dest)
+    if after:
+        run.log({"loss": 0}, step=5)
+        store.push(dest)
+    (dest / "runs/r/g1-c1.commit").unlink()
+    with pytest.raises(DamageError, match="commit is missing"):
+        fetch(tmp_path / "new", dest)
+    (problem,) = runstore.open(dest).verify(repair=True)
+    assert (problem.repaired, problem.cost) == (True, None)
+    assert history(dest) == history(root)
+    run.finish()
+
+
+@pytest.mark.filterwarnings("ignore:runstore.*lost")
+def test_rebuilding_a_live_copy_loses_only_the_part_that_is_gone(store, root, tmp_path):
+    with train(opened(root), 6):
+        store.compact()
+        store.push(dest := tmp_path / "dest")
+        for pattern in ("*.commit", "*.values.parquet"):
+            next(dest.glob(f"runs/r/{pattern}")).unlink()
+        runstore.open(dest).verify(repair=True)
+        assert runstore.open(dest).metrics("loss")["step"].to_list() == [1, 2, 3, 4, 5, 6]
+        assert has_weights(dest, 6)
+
+
+def test_credentials_that_the_script_lets_out_are_in_no_event(store, root, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        monkeypatch.setenv(name, value := f"made-up-{name.lower()}")
+        with pytest.raises(ValueError, match=value), opened(root):
+            raise ValueError(f"cannot sign with {value}")
+    payloads = str(store.sql("select payload from events").rows())
+    assert "cannot sign with <hidden>" in payloads
+    assert "made-up" not in payloads
 
 
 def test_ranks_on_separate_disks_can_fork(store, root, tmp_path):
