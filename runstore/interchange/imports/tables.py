@@ -71,6 +71,11 @@ def source_of(
     if not rows:
         raise InvalidError("it has no values")
     path, columns = file.path, list(dict.fromkeys(name for _, row in rows for name in row))
+    if {"run_id", "key", "step", "value"} <= set(columns):
+        raise InvalidError(
+            "it has a row for each point, as runstore's own export has, and an import needs a "
+            "column for each metric. To copy runs between stores, use push or pull."
+        )
     axis, clock = axis_among(columns, reading), _clock_of(rows, columns)
     if axis and (others := [c for c in columns if c != axis and canonical(c) == canonical(axis)]):
         spelling = dict.fromkeys(others, axis)  # as where two files were joined

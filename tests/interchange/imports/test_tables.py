@@ -221,6 +221,15 @@ def test_tables_that_start_alike_are_told_apart_and_a_moved_one_is_known(store):
     assert (report.runs, len(runs), len(report.unchanged), len(store.runs())) == ([], 2, 2, 3)
 
 
+@pytest.mark.parametrize("name", ["points.csv", "points.jsonl"])
+def test_our_own_export_is_not_misread_as_metrics_named_value_and_seq(run, store, name):
+    run.log({"loss": 0.5})
+    store.export(name)
+    report = store.import_(name)
+    assert report.runs == []
+    assert "use push or pull" in report.failures[0]
+
+
 def test_overlapping_trainer_states_give_each_point_once(store):
     def state(folder, losses):
         history = [{"step": n, "loss": loss} for n, loss in enumerate(losses)]
