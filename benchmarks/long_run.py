@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from array import array
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -64,35 +65,39 @@ def _memory_of(process: psutil.Process) -> int:
         return 0
 
 
-def pace(rounds: int = 12, steps: int = 400) -> Figures:
-    """Each step is 5 ms of Python, which holds the GIL. Loops with and without a run take turns."""
+def pace(rounds: int = 3, steps: int = 3200) -> Figures:
+    """Each step is about 5 ms of Python, which holds the GIL. A round outlasts a system sample.
 
-    def work(count: int) -> None:
-        total = 0
+    The machine's speed drifts by more than is to be measured. So a loop's time on the clock is
+    taken against the CPU time that its own steps used.
+    """
+
+    def work(count: int) -> float:
+        start, total = time.thread_time(), 0
         for number in range(count):
             total += number & 3
+        return time.thread_time() - start
 
-    def loop(log: object, count: int) -> float:
-        start = time.perf_counter()
+    def loop(log: Callable[..., object], steps: int) -> float:
+        start, used = time.perf_counter(), 0.0
         for step in range(steps):
-            work(count)
-            if callable(log):
-                log(ROWS[step])
-        return time.perf_counter() - start
+            used += work(count)
+            log(ROWS[step])
+        return 100 * ((time.perf_counter() - start) / used - 1)
 
-    count = round(10_000 * 0.005 * steps / min(loop(None, 10_000) for _ in range(5)))
-    ratios, idle = [], []
+    count = round(100_000 * 0.005 / statistics.median(work(100_000) for _ in range(50)))
+    with_run, with_write, without = [], [], []
     for _ in range(rounds):
-        with tempfile.TemporaryDirectory() as folder:
-            before, again = loop(None, count), loop(None, count)
-            with runstore.init(store=folder, quiet=True) as run:
-                time.sleep(1)  # provenance is taken once, at the start
-                with_run = loop(run.log, count)
-            ratios.append(with_run / again)
-            idle.append(again / before)
+        without.append(loop(len, steps // 8))
+        with tempfile.TemporaryDirectory() as folder, open(f"{folder}/bare", "ab", 0) as file:
+            with_write.append(loop(lambda _: file.write(bytes(256)), steps // 2))
+            with runstore.init(store=f"{folder}/store", quiet=True) as run:
+                loop(run.log, steps // 8)  # provenance is taken once, at the start
+                with_run.append(loop(run.log, steps))
     return [
-        ("A loop of 5 ms steps: slower with a run, %", 100 * (statistics.median(ratios) - 1)),
-        ("The same loop against itself, %", 100 * (statistics.median(idle) - 1)),
+        ("A loop of 5 ms steps: slower with a run, %", statistics.median(with_run)),
+        ("With one `write(2)` a step instead", statistics.median(with_write)),
+        ("With neither", statistics.median(without)),
     ]
 
 

@@ -1,8 +1,10 @@
+import pytest
 import re
 import subprocess
 import sys
 
 
+@pytest.mark.slow
 def test_the_demo_kills_resumes_and_matches_the_unbroken_twin(store):
     result = subprocess.run(
         [sys.executable, "-m", "runstore", "demo"], capture_output=True, text=True, timeout=600

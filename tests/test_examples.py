@@ -54,6 +54,7 @@ def test_the_step_meter(example, store):
     assert saved == [(0, "start"), (75, None), (150, None), (225, None), (250, "final")]
 
 
+@pytest.mark.slow
 def test_the_jax_experiment_needs_no_torch(example, store):
     Path("blocked").mkdir()
     Path("blocked/torch.py").write_text("raise ImportError('torch is not installed')")

@@ -21,6 +21,7 @@ def segment(spawn, root):
     return root / "runs/r/g1-r0-a1-s0.wal"
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_a_log_is_reported_and_costs_at_most_one_record(segment, root):
     sound = segment.read_bytes()
     for start, end, seq, _ in frames_in(segment):

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -251,5 +252,5 @@ class History(RuleBasedStateMachine):
             shutil.rmtree(self.folder)
 
 
-TestHistory = History.TestCase
+TestHistory = pytest.mark.slow(History.TestCase)
 TestHistory.settings = settings(stateful_step_count=30, max_examples=settings().max_examples // 3)

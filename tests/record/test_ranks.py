@@ -44,6 +44,7 @@ def reached(store, step):
     return len(store.sql("from runs where run_id = 'r' and step >= ?", [step]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [[], pytest.param(["--fsdp"], marks=pytest.mark.slow)], ids=["ddp", "fsdp"]
 )
