@@ -38,7 +38,7 @@ reference: .venv/.dev
 
 # The first time, it installs five other trackers and makes its stores, in BENCH_DIR or .bench/.
 bench: .venv/.bench
-	for name in peers write long_run read checkpoints imports scale; do \
+	for name in peers write long_run read checkpoints imports dashboard scale; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 

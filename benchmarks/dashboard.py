@@ -1,9 +1,7 @@
 """How long `runstore ui` takes in Chromium.
 
-python benchmarks/dashboard.py LONG MANY
-
-LONG is a store of 100 runs of 100,000 steps, and MANY one of 10,000 runs. Chromium runs headless,
-on the same cores. A chart is first drawn as plain SVG, with its real lines and axes, and then by
+It shows a store of 100 runs of 100,000 steps, and one of 10,000 runs. Chromium runs headless, on
+the same cores. A chart is first drawn as plain SVG, with its real lines and axes, and then by
 plotly.js, which adds zoom and tooltips: both are timed. Chromium keeps plotly.js compiled only
 after a second visit. A new server is first visited a second after it has printed its address.
 """
@@ -16,6 +14,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import stores
 from common import print_machine, print_table
 from playwright.sync_api import BrowserContext, Page
 
@@ -117,6 +116,4 @@ def main(long: str, many: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
-        sys.exit(__doc__)
-    main(*sys.argv[1:])
+    main(str(stores.get("long")), str(stores.get("many")))

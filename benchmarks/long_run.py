@@ -86,16 +86,19 @@ def pace(rounds: int = 3, steps: int = 3200) -> Figures:
         return 100 * ((time.perf_counter() - start) / used - 1)
 
     count = round(100_000 * 0.005 / statistics.median(work(100_000) for _ in range(50)))
-    with_run, with_write, without = [], [], []
+    at_first, with_run, with_write, without = [], [], [], []
     for _ in range(rounds):
         without.append(loop(len, steps // 8))
         with tempfile.TemporaryDirectory() as folder, open(f"{folder}/bare", "ab", 0) as file:
             with_write.append(loop(lambda _: file.write(bytes(256)), steps // 2))
             with runstore.init(store=f"{folder}/store", quiet=True) as run:
-                loop(run.log, steps // 8)  # provenance is taken once, at the start
+                at_first.append(loop(run.log, steps // 4))
+                while not runstore.open(run.store_path).run(run.id).provenance().get("packages"):
+                    time.sleep(0.5)
                 with_run.append(loop(run.log, steps))
     return [
         ("A loop of 5 ms steps: slower with a run, %", statistics.median(with_run)),
+        ("At its start, while provenance is taken", statistics.median(at_first)),
         ("With one `write(2)` a step instead", statistics.median(with_write)),
         ("With neither", statistics.median(without)),
     ]

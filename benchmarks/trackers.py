@@ -151,11 +151,11 @@ def best_of_jsonl(key: str) -> Callable[[], Best]:
     return lambda: list(map(one, glob("data/*.jsonl")))
 
 
-def best_of_runstore(key: str) -> Callable[[], Best]:
+def best_of_runstore(key: str) -> Callable[[], Any]:
     import runstore
 
     store = runstore.open("data")
-    return lambda: [(row[1], row[3:]) for row in store.best(key).rows()]
+    return lambda: store.best(key)
 
 
 def write(name: str, steps: str) -> dict[str, float]:
@@ -206,15 +206,12 @@ def fill(name: str, path: str) -> None:
 
 def best(name: str, key: str) -> dict[str, Any]:
     ask, times = globals()[f"best_of_{name}"](key), []
-    for _ in range(8):
+    for _ in range(22):
         start = time.perf_counter()
         found = ask()
         times.append((time.perf_counter() - start) * 1e3)
-    return {
-        "first": times[0],
-        "warm": statistics.median(times[1:]),
-        "values": [v for v, _ in found],
-    }
+    values = list(found["value"]) if name == "runstore" else [value for value, _ in found]
+    return {"first": times[0], "warm": statistics.median(times[1:]), "values": values}
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-import pytest
 import re
 import subprocess
 import sys
+
+import pytest
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Arrow arrays from and to NumPy's. `pyarrow.array` would import pandas, which takes a second."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def of_values(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
 
 def of_texts(values: Sequence[str], kind: pa.DataType) -> pa.Array:
     encoded = [value.encode() for value in values]
-    ends = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    ends = np.fromiter(accumulate(map(len, encoded), initial=0), np.int64, len(encoded) + 1)
     buffers = [None, pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))]
     if kind == pa.string():
         if ends[-1] >= 2**31:

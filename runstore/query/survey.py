@@ -166,20 +166,35 @@ class Survey:
                 self._stamps.clear()
                 for run_id in self._active:
                     shelf.drop(run_id)
-        stamps, stat, folder = self._stamps, os.stat, self._runs
-        for run_id in run_ids:
-            if known := stamps.get(run_id):
-                try:  # not through _stamp_of, since this is the cost of every run to every query
-                    now = stat(folder + run_id)
-                    if known == (now.st_ino, now.st_mtime_ns, now.st_ctime_ns):
-                        continue
-                except OSError:
-                    pass
+        for run_id in self._changed(run_ids):
             with self._leaving_out(run_id):
                 self._refresh(run_id)
         if runs is None:
             for run_id in (shelf.runs.keys() | self._active.keys()).difference(run_ids):
                 self._forget(run_id)
+
+    def _changed(self, run_ids: list[str]) -> list[str]:
+        """Those that may have. This is what every run costs every query, so it is kept short."""
+        if not self._stamps:
+            return run_ids
+        changed, stamp_of, stat = [], self._stamps.get, os.stat
+        try:
+            runs = os.open(self._runs, os.O_RDONLY)
+        except OSError:
+            return run_ids
+        try:
+            for run_id in run_ids:
+                if known := stamp_of(run_id):
+                    try:
+                        now = stat(run_id, dir_fd=runs)
+                        if known == (now.st_ino, now.st_mtime_ns, now.st_ctime_ns):
+                            continue
+                    except OSError:
+                        pass
+                changed.append(run_id)
+        finally:
+            os.close(runs)
+        return changed
 
     def _list(self) -> list[str]:
         with storage_errors(f"read the store at {self._root}"):

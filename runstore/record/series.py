@@ -25,6 +25,7 @@ _Keys = tuple[str, ...]
 # Keys that have passed the checks, the same encoded, and what packs that many numbers.
 _Shape = tuple[_Keys, Any, Callable[..., bytes]]
 _Stored = tuple[str, dict[str, Any], str | None]  # kind, meta, blob
+_NO_SHAPE: _Shape = (), None, bytes
 _encode = events.encode
 _are_plain = PLAIN_NUMBERS.issuperset
 
@@ -35,6 +36,7 @@ class Series:
         self._write = recorder.write
         self._lock = recorder.lock
         self._shapes: dict[_Keys, _Shape] = {}
+        self._shape = _NO_SHAPE  # the last call's
         self._latest: dict[str, Any] = {}  # a number, or a function that loads the value
         self._previous: tuple[_Keys, int] = (), 0  # the last call's keys of numbers, and its step
         self._scored: tuple[object, int] | None = None  # such a call, and the step that it scores
@@ -48,12 +50,16 @@ class Series:
 
     def log(self, values: Any, step: Any, prefix: str, suffix: str) -> None:
         """Quick for numbers under keys that an earlier call had. Each step here is paid for."""
-        plain_step = step is None or (type(step) is int and -MAX_STEP <= step <= MAX_STEP)
-        if type(values) is dict and plain_step:
+        # Comparing with small integers is quicker, and most steps are small.
+        if type(values) is dict and (
+            step is None or (type(step) is int and (0 <= step < 1 << 29 or abs(step) <= MAX_STEP))
+        ):
             numbers: Any = values
             if prefix != "" or suffix != "" or not _are_plain(map(type, values.values())):
                 numbers = plain_numbers(values, prefix, suffix) or ()
-            if shape := self._shapes.get(tuple(numbers)):
+            if (keys := tuple(numbers)) != (shape := self._shape)[0]:
+                shape = self._shape = self._shapes.get(keys, _NO_SHAPE)
+            if shape is not _NO_SHAPE:
                 try:
                     packed = shape[2](*numbers.values())
                 except struct.error:  # complex, or an integer past float64, which is named below
