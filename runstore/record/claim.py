@@ -114,6 +114,9 @@ def _clear_the_way(request: Request, reader: RunReader) -> tuple[int, Snapshot |
     # A killed attempt's last events are in the kernel, and what follows will build on them.
     with suppress(OSError):
         found.sync_logs(request.rank)
+    if request.remote and not fenced:
+        # Though its process is gone, another disk may hold more of its log than was sent.
+        fenced = [attempt.log for attempt in in_the_way if not attempt.ended]
     return found.files.generation, found, fenced[0] if fenced else None
 
 

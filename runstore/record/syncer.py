@@ -61,7 +61,8 @@ class Syncer:
             return
         is_outage = self._outcome.get("error") in ("UnreachableError", "NoFileError")
         # A pull that broke off may have left only the start of the run here.
-        here = is_outage and not self._is_at_remote and self._read()
+        mark = layout.pulling(layout.run_folder(request.root, request.run_id))
+        here = is_outage and not (self._is_at_remote or mark.exists()) and self._read()
         # Of several ranks, the others' parts of a checkpoint may be only there.
         if not (here and here.journal.newest(0) and request.world_size == 1):
             kind = getattr(errors, self._outcome.get("error", ""), None)

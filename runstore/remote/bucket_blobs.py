@@ -18,6 +18,7 @@ from runstore.storage.trash import Needed
 
 NOTICE_LEASE = 600.0  # seconds for which writers respect a notice
 ACTING = 300.0  # seconds for which its collector starts removals
+TRUST = 3600.0  # seconds for which a chunk is not read back again, as of weights that are frozen
 
 _TOP = Path()
 _NOTICES = layout.trash(_TOP, "state").as_posix()
@@ -30,8 +31,11 @@ def key_of(area: layout.Area, digest: str) -> str:
 class BucketHold:
     """What a `Hold` is to a folder. Logged values are never removed here, so they need no pin."""
 
-    def __init__(self, backend: Backend, run_id: str, area: layout.Area) -> None:
-        self._backend, self._area = backend, area
+    def __init__(
+        self, backend: Backend, run_id: str, area: layout.Area, checked: dict[str, float]
+    ) -> None:
+        """`checked` has when each chunk was last read back and found sound. Holds share it."""
+        self._backend, self._area, self._checked = backend, area, checked
         self._folder = layout.run_folder(_TOP, run_id)
         self._pins: list[Path] = []
 
@@ -43,7 +47,7 @@ class BucketHold:
                 time.sleep(0.5)
 
     def adopt(self, digest: str, source: Blobs) -> None:
-        if not self._backend.has(key := key_of(self._area, digest)):
+        if not self._is_in_place(key := key_of(self._area, digest), digest):
             if content_of(stored := source.stored(digest), digest) is None:
                 raise DamageError(f"{source.path(digest)} is damaged")
             self._backend.put(key, stored)
@@ -55,6 +59,19 @@ class BucketHold:
         with suppress(StorageError):  # then it lapses
             for pin in self._pins:
                 self._backend.delete(pin.as_posix())
+
+    def _is_in_place(self, key: str, digest: str) -> bool:
+        """Existing is not enough: a new checkpoint must not inherit a damaged chunk."""
+        now = time.monotonic()
+        if self._area != "state" or (
+            digest in self._checked and now - self._checked[digest] < TRUST
+        ):
+            return self._backend.has(key)
+        found = self._backend.get(key)
+        if not found or content_of(found.data, digest) is None:
+            return False
+        self._checked[digest] = now
+        return True
 
     def _is_being_freed(self, wanted: set[str], pin: Path) -> bool:
         for name, listed in self._backend.list(_NOTICES).items():

@@ -117,12 +117,14 @@ class Carrier:
             return
         self._pins.callback((hold := self._dest.hold(self._run_id, area)).release)
         hold.pin([*first, *contents])
-        source = _Counted(self._source.root, area, self._count)
 
         def carry(digest: str) -> None:
+            sizes: list[int] = []
             try:
                 with _in_memory:
-                    hold.adopt(digest, source)
+                    hold.adopt(digest, _Counted(self._source.root, area, sizes.append))
+                if sizes:
+                    self._count(sizes[0])
             except DamageError as fault:
                 self.faults[digest] = fault
             advance(1 / (len(first) + len(contents)))

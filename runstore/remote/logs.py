@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from runstore import events
 from runstore.errors import ExistsError
-from runstore.events import Checkpointed, Ended
+from runstore.events import Checkpointed, Dropped, Ended, Restored
 from runstore.history import commit as commits
 from runstore.history import replay
 from runstore.history.commit import Commit, Cursor
@@ -68,16 +68,24 @@ def _inheritance(run: Snapshot, log: Log) -> object:
     return run.cursors[log].seq, [(seq, events.encode(replace(e, time=0))) for seq, e in steering]
 
 
-def check_not_cut_off(run: Snapshot, resumed: Snapshot, where: str) -> None:
-    """Raise if `resumed` went on from a stale copy, and merging would undo what `run` did since."""
+def check_not_cut_off(run: Snapshot, resumed: Snapshot, where: str, yields: bool) -> None:
+    """Raise if `resumed` went on from a stale copy, and merging would undo what either did since.
+
+    If `run` yields, what it did since may be undone.
+    """
     for attempt in resumed.journal.trainings:
         own = run.journal.newest(attempt.log.rank)
         if not own or own.log >= attempt.log:
             continue
         seen = progress(resumed).get(own.log, 0)
+        restored = {e.checkpoint for _, e in attempt.steering if isinstance(e, Restored)}
+        copy = resumed.journal.attempts.get(own.log)
+        at_risk = restored if not copy or copy.fence is None else set()
         for event in (event for seq, event in own.steering if seq >= seen):
             has_finished = isinstance(event, Ended) and event.status == "finished"
-            if has_finished or isinstance(event, Checkpointed):
+            went_on = has_finished or isinstance(event, Checkpointed)
+            drops = isinstance(event, Dropped) and not at_risk.isdisjoint(event.checkpoints)
+            if drops or (went_on and not yields):
                 raise ExistsError(
                     f"there are two histories under this id: attempt {own.log.attempt} of rank "
                     f"{own.log.rank} went on in {where}, after the copy that attempt "

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import PurePosixPath
 
 from runstore.errors import DamageError, StorageError
 from runstore.history import replay
@@ -37,6 +38,7 @@ class Route:
     checkpoints: Callable[[Snapshot], set[str]] = cargo.needed_by  # the manifests to send
     pins_source: bool = False
     yielding: tuple[Side, ...] = ()  # where an attempt may be cut off by one that took over
+    heals: bool = False  # the blobs that the destination has of an idle run are checked too
 
 
 class Shipper:
@@ -56,9 +58,10 @@ class Shipper:
         self._hints: dict[Log, Cursor] = {}
         self._lacks_values: bool | None = None  # None until all of them have been looked for
         self.there: Snapshot | None = None  # the copy, as it was last seen
-        self.had_news = False  # it lacked some events
+        self.news: set[Log] = set()  # the logs of which it lacked some events
         self.has_unfreed = False  # it has blobs of checkpoints that were given up
         self.faults: list[str] = []  # what is damaged, and therefore not in the copy
+        self.losses: list[str] = []  # the same, but the run has it on record
 
     def read(self) -> Snapshot | None:
         """The run at the source."""
@@ -67,15 +70,20 @@ class Shipper:
     def ship(self, run: Snapshot, advance: Callable[[float], None]) -> None:
         before, pinned = self._compared(run), set[str]()
         firsts, archive = logs.behind(before, run), replay.Archive(run, self._part)
-        self.had_news = bool(firsts)
+        self.news = set(firsts)
         if firsts:
             with suppress(OSError):  # or a power cut could leave the copy ahead of its source
                 run.sync_logs()
+        heals = self._route.heals and run.status != "running"
         # An earlier copy has fallen short of some values, and any may be one of them.
         rechecks = self._lacks_values is None and self._files.omitted("values").exists()
+        rechecks = rechecks or heals
         since = logs.behind(None, run) if rechecks else firsts
         tails, self._hints = self._tails(run, since), dict(run.cursors)
         state, missing = self._checkpoints(run, before)
+        if heals:
+            had = self._whole & self._route.checkpoints(run)
+            state |= had - cargo.left_out(run, had)
         try:
             with ExitStack() as pins:
                 carrier = Carrier(self._source, self._dest, self._run_id, pins, self._count)
@@ -86,8 +94,7 @@ class Shipper:
                 if (lost := state & carrier.faults.keys()) and lost - cargo.needed_by(self._anew()):
                     raise StaleError  # Keep has freed it
                 carrier.send("values", values, lambda share: advance(share / 2))
-                self.faults = [*dict.fromkeys(map(str, carrier.faults.values()))]
-                self.faults += run.damage_reports() if firsts else []
+                self._report(run, carrier.faults)
                 if carrier.faults.keys() & (values.plain | values.manifests):
                     self._lacks_values = True
                 elif rechecks:
@@ -104,6 +111,17 @@ class Shipper:
         if there:
             self._whole |= state - carrier.faults.keys()
             self._settle(run, there, cargo.needed_by(before) | state)
+
+    def _report(self, run: Snapshot, faults: Mapping[str, DamageError]) -> None:
+        """No copy can do better than what the commit has on record, so that is no failure."""
+        reports, recorded = run.damage_reports() if self.news else [], run.commit.damage
+        lost = {PurePosixPath(d.file).name for d in recorded if "/values/" in d.file}
+        known = {str(fault) for digest, fault in faults.items() if digest in lost}
+        self.faults = [
+            text for text in dict.fromkeys(map(str, faults.values())) if text not in known
+        ]
+        self.faults += reports[len(recorded) :]
+        self.losses = reports[: len(recorded)]
 
     def _tails(self, run: Snapshot, firsts: Mapping[Log, int]) -> _Tails:
         try:
@@ -183,8 +201,7 @@ class Shipper:
         if there := self._theirs.read():
             logs.check_same(run, there, self._dest.name)
             for side, own, other in ((self._source, run, there), (self._dest, there, run)):
-                if side not in self._route.yielding:
-                    logs.check_not_cut_off(own, other, side.name)
+                logs.check_not_cut_off(own, other, side.name, side in self._route.yielding)
         self.there = there
         return there
 

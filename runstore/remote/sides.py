@@ -71,6 +71,7 @@ class Bucket(Side):
     def __init__(self, backend: Backend, folder: Path) -> None:
         super().__init__(backend, folder)
         self._mirror = Mirror(backend, folder, parts=False)
+        self._checked: dict[str, float] = {}
 
     def check(self) -> None:
         check_marker(self.backend)
@@ -95,7 +96,7 @@ class Bucket(Side):
         return super().look(run_id)
 
     def hold(self, run_id: str, area: layout.Area) -> BucketHold:
-        return BucketHold(self.backend, run_id, area)
+        return BucketHold(self.backend, run_id, area, self._checked)
 
     def free(self, chunks: set[str], manifests: set[str]) -> bool:
         def needed(some: set[str]) -> set[str]:

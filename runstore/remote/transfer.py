@@ -14,6 +14,7 @@ from runstore.errors import (
     UnsupportedError,
     not_found,
     type_name,
+    warn,
 )
 from runstore.remote import address, cargo
 from runstore.remote.address import Address
@@ -40,17 +41,24 @@ class Copied:
 
 
 def push(own: Address, dest: StorePath, runs: _Runs, checkpoints: bool) -> Copied:
-    return _transfer(own, address.other_than(own, dest), runs, checkpoints, isinstance(own, Path))
+    other = address.other_than(own, dest)
+    return _transfer(own, other, runs, checkpoints, pins_source=isinstance(own, Path))
 
 
 def pull(own: Address, src: StorePath, runs: _Runs, checkpoints: bool) -> Copied:
     if not isinstance(own, Path):
         raise StateError(f"{own} is read-only: push to it from the other store")
-    return _transfer(address.other_than(own, src), own, runs, checkpoints, False)
+    return _transfer(address.other_than(own, src), own, runs, checkpoints, heals=runs is not None)
 
 
 def _transfer(
-    source: Address, dest: Address, runs: _Runs, checkpoints: bool, pins_source: bool
+    source: Address,
+    dest: Address,
+    runs: _Runs,
+    checkpoints: bool,
+    *,
+    pins_source: bool = False,
+    heals: bool = False,
 ) -> Copied:
     named = checked_texts(runs, "runs")
     if not isinstance(checkpoints, bool):
@@ -59,7 +67,8 @@ def _transfer(
         ours.check()
         run_ids = ours.run_ids() if named is None else _existing(ours, named)
         theirs.create()
-        route = Route(ours, theirs, cargo.needed_by if checkpoints else cargo.nothing, pins_source)
+        chosen = cargo.needed_by if checkpoints else cargo.nothing
+        route = Route(ours, theirs, chosen, pins_source, heals=heals)
         return _copy(route, run_ids, revive=named is not None)
 
 
@@ -71,10 +80,11 @@ def _existing(side: Side, named: list[str]) -> list[str]:
 
 
 def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
-    source, dest = route.source, route.dest
+    dest = route.dest
     sizes: dict[str, list[int]] = {run_id: [] for run_id in run_ids}
     problems: list[tuple[str, type[Error]]] = []
     unfreed: list[str] = []
+    losses: list[str] = []
 
     def copy(run_id: str) -> None:
         left = 1.0
@@ -93,6 +103,8 @@ def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
         else:
             for fault in shipper.faults if shipper else ():
                 problems.append((f"run {run_id!r} was copied, but {fault}", DamageError))
+            for loss in shipper.losses if shipper else ():
+                losses.append(f"run {run_id!r} has damage on record: {loss}")
             if shipper and shipper.has_unfreed:
                 unfreed.append(run_id)
         step(1)
@@ -103,11 +115,17 @@ def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
             cargo.free(dest, unfreed)
         except StorageError as error:
             problems.append((f"old checkpoints were not freed: {error}", StorageError))
+    if losses:
+        warn(_message(route, losses))
     if problems:
-        lines = sorted(source.worded(dest.worded(line)) for line, _ in problems)
-        if len(lines) > _MAX_LINES:
-            lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES} more"]
-        kinds = {kind for _, kind in problems}
-        raise (kinds.pop() if len(kinds) == 1 else StorageError)("\n".join(lines))
+        kinds, message = {kind for _, kind in problems}, _message(route, [p for p, _ in problems])
+        raise (kinds.pop() if len(kinds) == 1 else StorageError)(message)
     written = [size for own in sizes.values() for size in own]
     return Copied(tuple(run_id for run_id in run_ids if sizes[run_id]), len(written), sum(written))
+
+
+def _message(route: Route, lines: list[str]) -> str:
+    lines = sorted(route.source.worded(route.dest.worded(line)) for line in lines)
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES} more"]
+    return "\n".join(lines)

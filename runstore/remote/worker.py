@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -54,14 +55,16 @@ def fetch(local: Side, remote: Side, run_id: str, rank: int, resume: str) -> Non
     heard: dict[float, float] = {}  # when each heartbeat was first seen
     while True:
         with host.turn_at(folder), progress.bar(f"Pulling {run_id}", 1, not heard) as advance:
+            fs.publish(layout.pulling(folder), [])
             shipper = copier.copy(advance, announce=True)
+            fs.remove(layout.pulling(folder))
         if not (shipper and (run := shipper.read()) and (here := shipper.there)):
             return
         for fault in shipper.faults:
             say(trouble=remote.worded(fault))
         say(sent=_of_rank(run, rank))
-        # With news at the remote, the other ranks do not write to this disk.
-        if resumes and shipper.had_news and len(here.journal.ranks) > 1 and _is_ahead(before, run):
+        _mark_apart(here.files, run, shipper.news, rank)
+        if resumes and _is_apart(here, shipper.news) and _is_ahead(before, run):
             Copier(Route(local, remote, yielding=(local,)), run_id, lambda _: None).copy()
             raise StateError(
                 f"{local.name} had a checkpoint that ranks on other disks cannot have seen. It is "
@@ -146,6 +149,9 @@ class Pusher:
         if shipper.has_unfreed and (final or time.monotonic() >= self._free_from):
             self._free()
         if not final:
+            # Read after the remote, so what it lacks is not written here.
+            if run := self._shipper.read():
+                _mark_apart(run.files, there, logs.behind(run, there), self._log.rank)
             if self._is_out_of_step(there):
                 self._pull()
             self._compact(there)
@@ -191,7 +197,9 @@ class Pusher:
 
     def _pull(self) -> None:
         back = Route(self._remote, self._local, cargo.nothing, yielding=(self._local,))
-        Copier(back, self._run_id, self._count).copy()
+        shipper = Copier(back, self._run_id, self._count).copy()
+        if shipper and (here := shipper.there):
+            _mark_apart(here.files, here, shipper.news, self._log.rank)
 
     def _compact(self, there: Snapshot) -> None:
         archived = {cursor.log: cursor.seq for cursor in there.commit.cursors}
@@ -227,6 +235,22 @@ def _to_resume(run: Snapshot) -> set[str]:
     catalog = Catalog(run)
     chosen = [*catalog.all[-1:], *catalog.ranked[:1]]
     return {part.event.state for found in chosen for part in assembled(found).parts.values()}
+
+
+def _mark_apart(files: RunFiles, run: Snapshot, foreign: Collection[Log], rank: int) -> None:
+    """Of the logs that other disks have sent, the latest to start will do as the evidence."""
+    others = (a for a in run.journal.trainings if a.log in foreign and a.log.rank != rank)
+    starts = [(attempt.started.time, attempt.log) for attempt in others if attempt.started]
+    if starts and not (mark := files.apart(max(starts)[1])).exists():
+        fs.publish(mark, [])
+
+
+def _is_apart(here: Snapshot, news: Collection[Log]) -> bool:
+    """Whether there are ranks that do not write to this disk, though they may have no news."""
+    newest = {attempt.log.rank: attempt.log for attempt in here.journal.trainings}
+    return len(here.journal.ranks) > 1 and (
+        bool(news) or any(here.files.apart(log).exists() for log in newest.values())
+    )
 
 
 def _is_ahead(here: Snapshot | None, there: Snapshot) -> bool:

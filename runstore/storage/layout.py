@@ -97,6 +97,11 @@ def new_copy_pin(folder: Path, area: Area) -> Path:
     return folder / f"copy-{os.urandom(8).hex()}.{area}.pin"
 
 
+def pulling(folder: Path) -> Path:
+    """Says that `init` has begun to pull the run, and has not got to the end."""
+    return folder / "pull.unfinished"
+
+
 def is_of_a_copy(name: str) -> bool:
     """Whether a copy between stores may leave a file of this name in a run's folder."""
     kinds = (_FATE, _SEGMENT, _COMMIT, _PART, _COPY_PIN, _ARRIVING, _UNFREED, _OMITTED)
@@ -184,6 +189,10 @@ class RunFiles:
 
     def fence(self, log: Log) -> Path:
         return self.folder / f"{self._stem(log)}.fenced"
+
+    def apart(self, log: Log) -> Path:
+        """Says that this log was written on another disk."""
+        return self.folder / f"{self._stem(log)}.apart"
 
     def workspace(self) -> Path:
         """Where the script's libraries may write."""

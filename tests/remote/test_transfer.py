@@ -7,7 +7,7 @@ import pytest
 
 import runstore
 from runstore import Keep
-from runstore.errors import DamageError, ExistsError, NoFileError, NotFoundError, StorageError
+from runstore.errors import DamageError, ExistsError, NoFileError, NotFoundError
 from runstore.remote import logs
 from tests.remote.support import (
     backend_of,
@@ -300,7 +300,7 @@ def test_a_log_that_is_damaged_later_does_not_cost_the_copy_its_events(store, ro
     flip(segment, segment.stat().st_size - 3)
     run.log({"x": 3}, step=3)
     run.finish()
-    with pytest.raises(StorageError, match="event 3 is lost"):
+    with pytest.warns(runstore.RunstoreWarning, match="on record.*event 3 is lost"):
         store.push(dest)
     assert store.metrics("x")["step"].to_list() == [0, 1, 3]
     assert runstore.open(dest).metrics("x")["step"].to_list() == [0, 1, 2, 3]
