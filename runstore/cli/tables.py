@@ -74,8 +74,8 @@ def _check_dates(frame: pl.DataFrame) -> None:
 
     for series in frame.iter_columns():
         if series.dtype in (pl.Date, pl.Datetime):
-            years = series.dt.year().is_between(1, 9999).fill_null(False)
-            if not (years | series.is_null()).all():
+            # Older Polars reads the bytes under a null too, which DuckDB leaves as they were.
+            if not series.drop_nulls().dt.year().is_between(1, 9999).fill_null(False).all():
                 raise QueryError(f"a date in {series.name!r} is out of range: cast it to text")
 
 
