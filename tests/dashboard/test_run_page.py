@@ -1,4 +1,5 @@
 import io
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -60,14 +61,15 @@ def test_the_console_gives_the_last_lines_that_match(init, ask):
     )
 
 
-def test_system_curves_are_thinned(run, ask, store, monkeypatch):
+def test_system_curves_are_thinned(run, ask, monkeypatch):
     monkeypatch.setattr("runstore.dashboard.details._BUCKETS", 2)
+    readings = ({"bytes": value} for value in (5, 1, 4, 3, 2, 6, 99, 7, 8, 9))
+    monkeypatch.setattr("runstore.record.capture.system.memory", lambda: next(readings))
+    monkeypatch.setattr("runstore.events.now", itertools.count(0, 1000).__next__)
     for _ in range(10):
         run.log_memory("now")
-    curves = {curve["key"]: curve for curve in ask("system", run="r")}
-    key = "process/memory_bytes"
-    assert 2 <= len(curves[key]["x"]) <= 4
-    assert max(curves[key]["y"]) == store.sql("from system where key = ?", [key])["value"].max()
+    (curve,) = ask("system", run="r")
+    assert curve["y"] == [5, 1, 6, 99]
 
 
 def test_each_kind_of_value_is_described(run, ask, monkeypatch):
