@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -20,6 +21,7 @@ _SEPARATORS = (",", "\t", ";", "|")
 _INDEX = ("", "Unnamed: 0")  # what pandas calls the column that numbers its rows
 _PEEK = 1 << 18  # bytes that the header lies within
 _TOP = 50  # rows that the header lies within
+_NUMBER = 64  # characters that a cell has at most while it reads as a number
 
 _Line = tuple[int, list[str]]
 
@@ -48,7 +50,21 @@ def read(file: tables.File, reading: Reading) -> Iterator[Source]:
     rows = list(_rows(names, lines, decimal, reading))
     _note_words(path, rows, reading)
     config = configs.beside(path.parent, reading)
-    yield tables.source_of(file, rows, config, reading, is_open=is_open)
+    found = tables.source_of(file, rows, config, reading, is_open=is_open)
+    found.aliases += _aliases(file, names, lines[0], decimal, Reading(reading.step))
+    yield found
+
+
+def _aliases(
+    file: tables.File, names: list[str], first: _Line, decimal: str, reading: Reading
+) -> Iterator[tuple[str, str]]:
+    """A table is known by its first row, whose last cell an earlier import may have seen cut."""
+    line, (*whole, last) = first
+    for size in range(min(len(last), _NUMBER)):
+        with suppress(InvalidError):
+            rows = list(_rows(names, [(line, [*whole, last[:size]])], decimal, reading))
+            early = tables.source_of(file, rows, {}, reading)
+            yield early.origin, early.run_id
 
 
 def _is_log(path: Path, start: bytes, reading: Reading) -> bool:

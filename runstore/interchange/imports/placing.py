@@ -1,7 +1,7 @@
 """Which run a source belongs to, and how much of it that run has."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
@@ -56,6 +56,13 @@ class Place:
 
 def place_of(root: Path, source: Source) -> Place:
     """The run that earlier imports made of the source, or else the first free id."""
+    if (own := _place_by_id(root, source)).run:
+        return own
+    earlier = (replace(source, origin=origin, run_id=run_id) for origin, run_id in source.aliases)
+    return next((place for each in earlier if (place := _place_by_id(root, each)).run), own)
+
+
+def _place_by_id(root: Path, source: Source) -> Place:
     free = None
     for number in count(1):
         run_id = source.run_id if number == 1 else f"{source.run_id}-{number}"

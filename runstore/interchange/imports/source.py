@@ -59,6 +59,7 @@ class Source:
     """One run. `origin` is the same wherever its files are moved.
 
     Where the files have no id of any kind, the run is `anonymous`: others may have its origin.
+    `aliases` are the origins and ids that it had while its first record was half written.
     """
 
     origin: str
@@ -68,6 +69,7 @@ class Source:
     attempts: list[Attempt]
     project: str | None = None
     anonymous: bool = False
+    aliases: list[tuple[str, str]] = field(default_factory=list)
 
 
 def id_of(name: str, origin: str) -> str:

@@ -200,13 +200,21 @@ def test_a_table_that_gains_rows_and_columns_adds_only_those(store):
 @pytest.mark.parametrize("header", ["epoch,loss,step", "step,epoch,loss"])
 def test_a_table_that_is_caught_at_each_byte_ends_as_the_whole_one(store, header):
     text = f"{header}\n10,10,10\n10,0.5,10\n25,25,2.5e1\n"
-    for size in range(len(header) + 10, len(text) + 1):
+    for size in range(len(text) + 1):
         store.import_(write("a/metrics.csv", text[:size]))
     whole = store.import_(write("b/metrics.csv", text)).runs[0]
     grown, *others = sorted(set(store.runs()["run_id"]) - {whole})
     query = "select key, step, value from metrics where run_id = ? order by seq, key"
     assert (store.sql(query, [grown]).rows(), others) == (store.sql(query, [whole]).rows(), [])
     assert store.sql("from texts").is_empty()
+
+
+def test_a_table_that_ends_in_its_first_row_is_taken_for_no_other(store):
+    (short,) = store.import_(write("v/metrics.csv", "step,loss\n0,0.5")).runs
+    (other,) = store.import_(write("v/metrics.csv", "step,loss\n0,0.75\n")).runs
+    (longer,) = store.import_(write("v/metrics.csv", "step,loss\n0,0.755\n")).runs
+    found = dict(store.sql("select run_id, value from metrics").rows())
+    assert found == {short: 0.5, other: 0.75, longer: 0.755}
 
 
 def test_tables_that_start_alike_are_told_apart_and_a_moved_one_is_known(store):
