@@ -75,6 +75,10 @@ def type_name(value: object) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def suggestion(wanted: str, known: Iterable[str]) -> str:
     """The end of a message that offers the nearest name, or nothing if none is near."""
     from difflib import get_close_matches

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _Item = TypeVar("_Item")
 
@@ -11,7 +11,8 @@ _Item = TypeVar("_Item")
 @contextmanager
 def bar(doing: str, total: float | None, shown: bool) -> Iterator[Callable[[float], None]]:
     """Gives a function that adds to the work done. Any thread may call it."""
-    if not (shown and (_is_notebook() or (sys.stderr and sys.stderr.isatty()))):
+    is_notebook = hasattr(ipython_shell(), "kernel")
+    if not (shown and (is_notebook or (sys.stderr and sys.stderr.isatty()))):
         yield lambda _: None
         return
     from rich.console import Console
@@ -30,6 +31,6 @@ def each(doing: str, items: Iterable[_Item], shown: bool) -> Iterator[_Item]:
             advance(1)
 
 
-def _is_notebook() -> bool:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return hasattr(shell, "kernel")
+def ipython_shell() -> Any:
+    """The one that runs this code, or None."""
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()

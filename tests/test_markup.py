@@ -57,6 +57,12 @@ def test_pictures_keep_their_pixels_and_frames():
     assert picture_in(runstore.Animation(frames, layout="THW")).n_frames == 3
 
 
+def test_levels_of_more_than_a_byte_go_from_black_to_white():
+    for levels in (np.array([[300, 900]], np.uint16), np.array([[0.25, 0.5, np.nan]], np.float32)):
+        shown = np.asarray(picture_in(runstore.Image(PIL.Image.fromarray(levels))))
+        assert shown[0, [0, 64], 0].tolist() == [0, 255]
+
+
 def test_a_mesh_shows_its_nearest_face():
     square = np.array([[-1, -1, 0], [1, -1, 0], [0, 1, 0.0]])
     near, far = square + np.array([0, 0, 0.1]), square

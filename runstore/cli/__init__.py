@@ -19,9 +19,7 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: (
         f"warning: {inert(str(message).removeprefix('runstore: '))}\n"
     )
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # a locale that is not UTF-8 must not end in a crash
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale that is not UTF-8 must not crash it
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code = app(prog_name="runstore", standalone_mode=False)

@@ -7,6 +7,7 @@ import typer
 import runstore
 from runstore.cli.options import FormatOption, RunArgument, RunsArgument, StoreOption
 from runstore.cli.tables import Format, print_table
+from runstore.errors import counted
 
 
 def du(store: StoreOption = None, form: FormatOption = Format.table) -> None:
@@ -26,7 +27,7 @@ def du(store: StoreOption = None, form: FormatOption = Format.table) -> None:
 def compact(store: StoreOption = None) -> None:
     """Move every run's log into Parquet. Safe while runs are being written."""
     moved = runstore.open(store).compact(progress=True)
-    print(f"Compacted {moved:,} event{'' if moved == 1 else 's'}.")
+    print(f"Compacted {counted(moved, 'event')}.")
 
 
 def rm(runs: RunsArgument, store: StoreOption = None) -> None:
@@ -59,6 +60,6 @@ def gc(
 
     found = runstore.open(store).gc(dry_run=dry_run, progress=True)
     verb = "Would remove" if dry_run else "Removed"
-    print(f"{verb} {found.files:,} file{'' if found.files == 1 else 's'}, {decimal(found.bytes)}.")
+    print(f"{verb} {counted(found.files, 'file')}, {decimal(found.bytes)}.")
     if found.runs:
         print(f"Deleted or overwritten runs: {', '.join(found.runs)}")

@@ -7,7 +7,7 @@ import typer
 
 import runstore
 from runstore.cli.options import FolderArgument, RunArgument, StoreOption
-from runstore.errors import InvalidError
+from runstore.errors import InvalidError, counted
 
 _TABLES = (".csv", ".parquet", ".jsonl")
 
@@ -48,9 +48,8 @@ def export(
     if follow and to == "tensorboard":
         print(f"Mirroring into {target}. Ctrl-C stops it.", flush=True)
     done = opened.export(target, to=to, runs=runs or None, keys=keys or None, follow=follow)
-    which = f"run {done.runs[0]}" if len(done.runs) == 1 else f"{len(done.runs)} runs"
-    what = "1 record" if done.records == 1 else f"{done.records:,} records"
-    print(f"Exported {what} of {which} to {target}.")
+    which = f"run {done.runs[0]}" if len(done.runs) == 1 else counted(len(done.runs), "run")
+    print(f"Exported {counted(done.records, 'record')} of {which} to {target}.")
 
 
 def source(

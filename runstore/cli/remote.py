@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from runstore.cli.options import StoreOption
+from runstore.errors import counted
 
 if TYPE_CHECKING:
     from runstore.remote.transfer import Copied
@@ -48,8 +49,8 @@ def pull(
 def _print(verb: str, copied: "Copied") -> None:
     from rich.filesize import decimal
 
-    if not (count := len(copied.runs)):
+    if not copied.runs:
         print("Nothing is new.")
         return
-    files = f"{copied.files:,} file{'' if copied.files == 1 else 's'}"
-    print(f"{verb} {count:,} run{'' if count == 1 else 's'}: {files}, {decimal(copied.bytes)}.")
+    runs, files = counted(len(copied.runs), "run"), counted(copied.files, "file")
+    print(f"{verb} {runs}: {files}, {decimal(copied.bytes)}.")

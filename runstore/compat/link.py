@@ -1,71 +1,26 @@
 """The run behind a drop-in's object, which scripts close, reuse, share and send to workers."""
 
-import hashlib
 import itertools
-import json
 import os
-import re
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import runstore
 from runstore.compat import api_keys
-from runstore.compat.unsupported import Nothing, warn_once
+from runstore.compat.entries import File, adapted, as_json, leaves
+from runstore.compat.names import as_id, as_name, slug
+from runstore.compat.unsupported import warn_once
 from runstore.errors import InvalidError, NoFileError, StateError, UnsupportedError
+from runstore.storage import root
 from runstore.values.config import plain_config
 
 _MAX_WRITERS = 1024  # processes that write one run without a launcher to number them
-_MAX_DEPTH = 32
-
-
-@dataclass(frozen=True)
-class File:
-    """A logged value that is kept as the file that it came as."""
-
-    content: bytes
-    suffix: str
-
-
-class Media:
-    """A drop-in's value type."""
-
-    def entries(self, key: str) -> dict[str, Any]:
-        """What is logged for it, by key."""
-        raise NotImplementedError
-
-
-def default_store() -> Path:
-    return Path(os.environ.get("RUNSTORE_DIR") or "runstore-data").expanduser().absolute()
-
-
-def digest(text: str) -> str:
-    return hashlib.blake2s(os.fsencode(text), digest_size=4).hexdigest()
-
-
-def slug(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", text)[-100:].strip(".-")
-
-
-def as_id(text: str) -> str:
-    """Other tools allow more in an id."""
-    valid = re.fullmatch(r"[A-Za-z0-9._-]{1,128}", text) and text.strip(".")
-    return text if valid else f"{slug(text)}-{digest(text)}"
-
-
-def as_name(text: str) -> str:
-    """A key or a path as the name of a stored file, which cannot lead out of a folder."""
-    parts = re.split(r"[/\\]", re.sub(r"[:\0]", "_", text))
-    return "/".join(part for part in parts if part not in ("", ".", "..")) or "file"
 
 
 def stored(run_id: str) -> dict[str, Any] | None:
     """The project and status of a run in the default store."""
-    if not default_store().is_dir():
-        return None
     try:
         found = runstore.open().sql("select project, status from runs where run_id = ?", [run_id])
     except FileNotFoundError:
@@ -90,7 +45,7 @@ class Link:
         With `alone`, a launcher's other ranks have runs of their own. If the id belongs to another
         project, it is that run without a `project` or with `by_id_alone`, and else a new one.
         """
-        self.project, self.store = project or "default", default_store()
+        self.project, self.store = project or "default", root.locate(None)
         self.disabled = bool(arguments.get("disabled"))
         self._lasting: dict[str, Any] = {
             name: arguments.pop(name) for name in ("capture", "disabled") if name in arguments
@@ -136,7 +91,7 @@ class Link:
     def log(self, values: Mapping[Any, Any], step: int) -> list[str]:
         """Returns the keys. No value raises: what has no kind of its own is kept as text."""
         numbers, others = {}, []
-        for key, value in _leaves(values):
+        for key, value in leaves(values):
             if type(value) in (float, int, bool) and key not in numbers:
                 numbers[key] = value
             else:
@@ -192,14 +147,14 @@ class Link:
             (file := Path(folder, "content")).write_bytes(source)
             self.run.save(file, name=as_name(name))
 
-    def free_name(self, name: str) -> str:
-        """`name`, or with a number in it if a file of the run has it. It is then taken."""
+    def free_name(self, name: str, overwrite: bool) -> str:
+        """`name`, with a number in it if that spares a file of the run. It is then taken."""
         if self._names is None:
             resumed = self.run.resumed
             self._names = set(runstore.open(self.store).run(self.id).files() if resumed else ())
         path = PurePosixPath(free := as_name(name))
         for number in itertools.count(1):
-            if free not in self._names:
+            if overwrite or free not in self._names:
                 break
             free = str(path.with_stem(f"{path.stem} ({number})"))
         self._names.add(free)
@@ -237,46 +192,8 @@ class Link:
             self.save(value.content, f"media/{key}/{step}{value.suffix}")
             return
         try:
-            value = _adapted(value)
+            value = adapted(value)
             run.log({key: api_keys.hidden(value, key) if isinstance(value, str) else value}, step)
         except (InvalidError, UnsupportedError):
             warn_once(f"{key!r} is a {type(value).__name__} that is kept only as text")
             run.log({key: api_keys.hidden(as_json(value))}, step, skip_invalid=True)
-
-
-def _adapted(value: Any) -> Any:
-    """The real tools take figures in any form, and data frames."""
-    if hasattr(value, "to_plotly_json"):
-        return value.to_json()
-    if hasattr(value, "itertuples"):
-        return runstore.Table(value)
-    return figure_of(value) or value
-
-
-def figure_of(value: Any) -> Any:
-    """The Matplotlib figure that a figure, axes or pyplot itself stands for, or None."""
-    if value is sys.modules.get("matplotlib.pyplot") and value is not None:
-        return value.gcf()
-    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-    return getattr(value, "figure", None) if packages & {"matplotlib", "seaborn"} else None
-
-
-def as_json(value: Any) -> str:
-    return json.dumps(plain_config({"value": value})["value"], ensure_ascii=False)
-
-
-def _leaves(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[Any]:
-    for name, value in values.items():
-        key = f"{prefix}{name}"
-        if type(value) is float:
-            yield key, value
-        elif isinstance(value, Media):
-            yield from _leaves(value.entries(key))
-        elif isinstance(value, Mapping) and depth < _MAX_DEPTH:
-            yield from _leaves(value, f"{key}/", depth + 1)
-        elif isinstance(value, list | tuple) and any(isinstance(item, Media) for item in value):
-            several = getattr(value[0], "entries_of_list", None)
-            entries = several(key, value) if several else None
-            yield from _leaves(entries or {key: dict(enumerate(value))})
-        elif not (value is None or isinstance(value, Nothing)):
-            yield key, value

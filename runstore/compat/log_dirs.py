@@ -6,7 +6,9 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from runstore.compat.link import Link, default_store, digest, slug
+from runstore.compat.link import Link
+from runstore.compat.names import digest, slug
+from runstore.storage import fs, root
 
 _lock = threading.RLock()
 _links: dict[tuple[Path, str], Link] = {}
@@ -30,7 +32,7 @@ def join(log_dir: str, disabled: bool = False) -> tuple[Link, str]:
         if _synced and _synced[0].is_open:
             link, prefixes = _synced
             return link, prefixes.setdefault(place, Path(place).name if prefixes else "")
-        if not (known := _links.get((default_store(), run_id))):
+        if not (known := _links.get((root.locate(None), run_id))):
             name = log_dir if "://" in log_dir else Path(place).as_posix()
             known = Link(None, run_id, name=name.removeprefix(f"{Path.cwd().as_posix()}/"))
             _links[known.store, run_id] = known
@@ -55,32 +57,19 @@ def _id_of(place: str) -> str:
 
     The note's name comes from the path, so that a copy of the folder is another run too.
     """
-    store = os.path.realpath(default_store().parent)
+    store = os.path.realpath(root.locate(None).parent)
     mark = digest(place.removeprefix(store + os.sep))  # a project may move, with its store
     readable = slug(Path(place).name) or "run"
     note = Path(place, f"runstore-{mark}.id")
     if "://" not in place:
         with suppress(OSError):
             if not note.exists():
-                _write_once(note, f"{readable}-{os.urandom(4).hex()}\n")
+                fs.make_folders_unsynced(note.parent)
+                with suppress(FileExistsError):  # of the ranks that come at once, one wins
+                    fs.place(note, [f"{readable}-{os.urandom(4).hex()}\n".encode()], exclusive=True)
             if found := note.read_text().strip():
                 return found
     return f"{readable}-{mark}"
-
-
-def _write_once(note: Path, text: str) -> None:
-    """Of the ranks that come at once, one wins, and nobody reads half of it."""
-    note.parent.mkdir(parents=True, exist_ok=True)
-    draft = note.with_suffix(f".{os.urandom(8).hex()}")
-    try:
-        with draft.open("x") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        with suppress(FileExistsError):
-            os.link(draft, note)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _forget() -> None:

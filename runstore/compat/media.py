@@ -8,24 +8,20 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
-import PIL.ImageSequence
 
 import runstore
-from runstore.compat.link import File, figure_of
+from runstore.compat.entries import File, figure_of
+from runstore.values import animation
+from runstore.values.array import as_numpy
 
 _CHANNELS = (1, 3, 4)
 
 
 def as_array(value: Any) -> Any:
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.to_dense() if value.is_sparse else value
-        value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
-        return value.numpy()
-    if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
-        return np.stack(list(map(as_array, value)))
-    array = np.asarray(value)
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    if not isinstance(value, list | tuple):
+        return as_numpy(value)
+    are_tensors = value and hasattr(value[0], "detach")
+    return np.stack(list(map(as_numpy, value))) if are_tensors else np.asarray(value)
 
 
 def is_path(value: object) -> bool:
@@ -87,10 +83,7 @@ def video_of(source: Any, form: str | None, caption: str | None = None) -> Any:
     """A GIF becomes an animation. Other formats would need a decoder, and stay files."""
     if not (file := file_of(source, form)).content.startswith(b"GIF8"):
         return file
-    gif = PIL.Image.open(io.BytesIO(file.content))
-    fps = 1000 / (gif.info.get("duration") or 100)
-    frames = [frame.convert("RGBA") for frame in PIL.ImageSequence.Iterator(gif)]
-    return runstore.Animation(frames, fps, caption)
+    return animation.of_file(PIL.Image.open(io.BytesIO(file.content)), caption)
 
 
 def histogram_of(counts: Any, edges: Any) -> Any:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import runstore
 from runstore.compat import api_keys, log_dirs
-from runstore.compat.link import Link, as_json
+from runstore.compat.entries import as_json
+from runstore.compat.link import Link
 from runstore.compat.unsupported import ignoring, missing, missing_method
 from runstore.values.config import plain_config
 

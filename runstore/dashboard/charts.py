@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import polars as pl
 from msgspec import Meta
 
-from runstore.dashboard.questions import OfRuns, one_of
+from runstore.dashboard.questions import OfRuns
+from runstore.query.selection import where
 from runstore.store import Store
 
 _MAX_MARKS = 40  # checkpoints of a run, beside its best and named ones
@@ -24,7 +25,7 @@ class Curves(OfRuns):
 
 def outline(store: Store, asked: OfRuns) -> Any:
     """What the page polls. A curve is fetched again only if its entry here has changed."""
-    own = one_of(asked.runs)
+    own, ids = where(run_id=asked.runs)
     query = f"""
         select run_id, name, status, attempts, started_at, keys, saved
         from (from runs where {own})
@@ -39,7 +40,7 @@ def outline(store: Store, asked: OfRuns) -> Any:
         ) using (run_id)
         order by run_id
     """
-    return store.sql(query, asked.runs * 3)
+    return store.sql(query, ids * 3)
 
 
 def curves(store: Store, asked: Curves) -> list[dict[str, Any]]:
@@ -74,7 +75,7 @@ def curves(store: Store, asked: Curves) -> list[dict[str, Any]]:
 
 def marks(store: Store, asked: OfRuns) -> Any:
     """The steps of checkpoints, and those that a run was taken back to."""
-    own = one_of(asked.runs)
+    own, ids = where(run_id=asked.runs)
     query = f"""
         select run_id, step, if(is_best, 'best', 'checkpoint') as kind
         from checkpoints where {own}
@@ -87,7 +88,7 @@ def marks(store: Store, asked: OfRuns) -> Any:
             and (type = 'rewound' or payload ->> 'checkpoint' is not null)
         order by all
     """
-    return store.sql(query, asked.runs * 2)
+    return store.sql(query, ids * 2)
 
 
 def _grouping(store: Store, run_ids: list[str], by: str) -> list[str]:

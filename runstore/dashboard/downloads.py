@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 
 import msgspec
-import numpy as np
 import PIL.Image
 from starlette.responses import FileResponse
 from starlette.types import Receive, Scope, Send
@@ -16,6 +15,7 @@ from runstore.dashboard.questions import OfRun, Step
 from runstore.errors import InvalidError, NotFoundError, storage_errors
 from runstore.history.checkpoints import Catalog
 from runstore.store import Store, survey_of
+from runstore.values.pixels import viewable
 
 # Only for files that runstore encoded itself. All others are plain bytes.
 _TYPES = {".png": "image/png", ".gif": "image/gif", ".wav": "audio/wav"}
@@ -80,11 +80,7 @@ def preview(store: Store, query: Mapping[str, str]) -> Attachment:
     picture = store.run(asked.run).load(asked.key, asked.step)
     if not isinstance(picture, PIL.Image.Image):
         raise InvalidError(f"{asked.key!r} is not an image")
-    if len(picture.getbands()) == 1:
-        levels = np.nan_to_num(np.asarray(picture, np.float64), posinf=0, neginf=0)
-        levels = (levels - levels.min()) / (np.ptp(levels) or 1)
-        picture = PIL.Image.fromarray((levels * 255).astype(np.uint8))
-    return Attachment("preview.png", picture.convert("RGBA").save, _TYPES[".png"])
+    return Attachment("preview.png", viewable(picture).save, _TYPES[".png"])
 
 
 def checkpoint(store: Store, query: Mapping[str, str]) -> Attachment:

@@ -3,7 +3,6 @@
 A field is `run:COLUMN`, `config:KEY`, or `last:KEY`, `min:KEY` or `max:KEY` of a metric.
 """
 
-import json
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -88,13 +87,9 @@ def damage(store: Store, _: Question) -> dict[str, Any]:
     return {"total": len(reports), "reports": reports[:MAX_REPORTS]}
 
 
-def objective(store: Store, run_id: str) -> Any:
-    query = """
-        select payload from events
-        where run_id = ? and type = 'described' order by attempt desc, seq desc
-    """
-    stated = (json.loads(each).get("objective") for each in store.sql(query, [run_id])["payload"])
-    return next(filter(None, stated), None)
+def objective(store: Store, run_id: str) -> dict[str, str] | None:
+    found = store.run(run_id).objective
+    return {"key": found[0], "mode": found[1]} if found else None
 
 
 class _Query:

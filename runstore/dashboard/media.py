@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from runstore.dashboard.questions import OfRun, OfRuns, Step, one_of
+from runstore.dashboard.questions import OfRun, OfRuns, Step
+from runstore.query.selection import where
 from runstore.store import Store
 from runstore.values.animation import Animation
 from runstore.values.array import as_numpy, named_leaves
@@ -31,7 +32,7 @@ class AtStep(OfKey):
 
 def index(store: Store, asked: OfRuns) -> Any:
     """The steps at which each run logged each key. A key's kind is that of its latest value."""
-    own = one_of(asked.runs)
+    own, ids = where(run_id=asked.runs)
     query = f"""
         select
             key, run_id, arg_max(kind, time) as kind, max(time) as time,
@@ -43,7 +44,7 @@ def index(store: Store, asked: OfRuns) -> Any:
         )
         group by key, run_id order by key, run_id
     """
-    return store.sql(query, asked.runs * 2)
+    return store.sql(query, ids * 2)
 
 
 def value(store: Store, asked: AtStep) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """What the page's requests have in common."""
 
-from collections.abc import Sized
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -21,8 +20,3 @@ class OfRun(Question):
 
 class OfRuns(Question):
     runs: RunIds
-
-
-def one_of(run_ids: Sized) -> str:
-    """A test with a parameter for each id. In this form it spares the other runs' files."""
-    return f"run_id in ({', '.join('?' * len(run_ids))})"

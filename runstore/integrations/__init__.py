@@ -1,1 +1,1 @@
-"""Adapters for training frameworks, built on the public interface alone."""
+"""Adapters for training frameworks, which record through the public interface alone."""

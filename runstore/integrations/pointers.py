@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runstore.errors import DamageError, storage_errors
+from runstore.storage import fs
 
 _START = b'{"runstore":'
 
@@ -24,13 +25,7 @@ def write(path: Path, pointer: Pointer) -> None:
     except ValueError:  # another drive
         store = str(pointer.store)
     fields = {"runstore": store, "run": pointer.run, "name": pointer.name, "step": pointer.step}
-    draft = path.with_name(f".{path.name}.tmp")
-    with storage_errors(f"write {path}"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w") as file:
-            print(json.dumps(fields), file=file, flush=True)
-            os.fsync(file.fileno())
-        draft.replace(path)
+    fs.export(path, [f"{json.dumps(fields)}\n".encode()])
 
 
 def read(path: Path) -> Pointer | None:

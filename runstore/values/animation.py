@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 import PIL.Image
+import PIL.ImageSequence
 
 from runstore.errors import InvalidError
 from runstore.events import Media
@@ -40,6 +41,14 @@ class Animation:
 
     def _repr_html_(self) -> str:
         return previews.of_frames(pixels.alike(self.frames), self.caption, self.fps)
+
+
+def of_file(picture: PIL.Image.Image, caption: str | None) -> Animation:
+    """From a GIF or the like that PIL has opened."""
+    fps = 1000 / (picture.info.get("duration") or 100)
+    mode = "RGBA" if picture.has_transparency_data else "RGB"
+    frames = [frame.convert(mode) for frame in PIL.ImageSequence.Iterator(picture)]
+    return Animation(frames, fps, caption)
 
 
 def accepts(value: Any) -> bool:

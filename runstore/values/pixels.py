@@ -76,6 +76,17 @@ def alike(pictures: list[Image.Image]) -> list[Image.Image]:
     return padded
 
 
+def viewable(picture: Image.Image) -> Image.Image:
+    """As RGBA. Levels that have more than a byte go from black at the least to white."""
+    if picture.mode == "F" or picture.mode.startswith("I"):
+        levels = np.asarray(picture, np.float64)
+        known = levels[np.isfinite(levels)]
+        least, most = (known.min(), known.max()) if known.size else (0, 0)
+        levels = np.nan_to_num(levels, nan=least, posinf=most, neginf=least)
+        picture = Image.fromarray(_levels(levels, "auto"))
+    return picture.convert("RGBA")
+
+
 def _array_of(picture: Image.Image, mask: bool) -> Any:
     if not mask and picture.mode not in ("1", "L", "I", "I;16", "F", "RGB", "RGBA"):
         picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")

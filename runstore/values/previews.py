@@ -10,6 +10,7 @@ import PIL.Image
 import PIL.ImageDraw
 
 from runstore import markup
+from runstore.values.pixels import viewable
 
 _SMALL = 128  # pixels; a smaller picture is enlarged by a whole factor
 _VIEW = 360  # pixels, of a shape
@@ -18,7 +19,7 @@ _BLUE = (76, 120, 168)
 
 
 def of_frames(frames: Sequence[PIL.Image.Image], caption: str | None, fps: float = 1) -> str:
-    first, *rest = (_enlarged(frame.convert("RGBA")) for frame in frames)
+    first, *rest = (_enlarged(viewable(frame)) for frame in frames)
     buffer, duration = io.BytesIO(), min(max(round(1000 / fps), 10), 65_000)
     first.save(buffer, "png", save_all=bool(rest), append_images=rest, duration=duration)
     return markup.figure(markup.embedded("image/png", buffer.getvalue()), caption)

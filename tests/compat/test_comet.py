@@ -70,6 +70,13 @@ def test_figures_assets_and_models_are_stored(store):
     assert store.run("r").files() == ["a.txt", "models/net/out/a.txt", "out/a.txt"]
 
 
+def test_an_asset_that_may_overwrite_takes_its_name_from_later_ones(store):
+    experiment = comet.Experiment(experiment_key="r")
+    experiment.log_asset_data("first", "a.txt", overwrite=True)
+    experiment.log_asset_data("second", "a.txt")
+    assert store.run("r").files() == ["a (1).txt", "a.txt"]
+
+
 def test_a_disabled_experiment_writes_nothing(root):
     experiment = comet.ExistingExperiment(disabled=True)
     experiment.set_name("n")

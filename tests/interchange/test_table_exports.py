@@ -84,6 +84,14 @@ def test_no_text_in_a_csv_is_a_formula(run, store):
     assert pl.read_csv("m.csv")["value"].to_list() == [-1] * 9
 
 
+@pytest.mark.parametrize("key", ["a;=1", "a\t=1", 'a,"=1', "a\n=1"])
+def test_a_key_that_any_spreadsheet_would_split_is_quoted(run, store, key):
+    run.log({key: 1})
+    store.export("m.csv")
+    assert ',"a' in Path("m.csv").read_text()
+    assert [row["key"] for row in read("m.csv")] == [key]
+
+
 def test_runs_and_keys_can_be_chosen(init, store):
     for run_id in "abc":
         init(id=run_id).log({"x": 1, "y": 2})

@@ -104,10 +104,8 @@ def start(
     mode = mode or os.environ.get("COMET_START_MODE") or "get_or_create"
     if mode not in _MODES:
         raise InvalidError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
-    running, key = (
-        get_running_experiment(),
-        experiment_key or os.environ.get("COMET_EXPERIMENT_KEY"),
-    )
+    running = get_running_experiment()
+    key = experiment_key or os.environ.get("COMET_EXPERIMENT_KEY")
     if running and mode != "create" and key in (None, running.id):
         return running
     if mode == "get" and not key:

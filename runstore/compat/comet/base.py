@@ -9,7 +9,9 @@ from typing import Any, Self
 
 import runstore
 from runstore.compat import api_keys
-from runstore.compat.link import Link, as_id, as_json
+from runstore.compat.entries import as_json
+from runstore.compat.link import Link
+from runstore.compat.names import as_id
 from runstore.compat.unsupported import ignoring, missing_method, warn_once
 from runstore.values.config import plain_config
 
@@ -53,11 +55,8 @@ class CometExperiment:
             capture=_capture_of(options),
             disabled=self.disabled,
         )
-        self.project_name, self.workspace, self.url = (
-            self._link.project,
-            options.get("workspace"),
-            "",
-        )
+        self.project_name, self.workspace = self._link.project, options.get("workspace")
+        self.url = ""
         self.context: str | None = None
         self.curr_step: int | None = None
         self.curr_epoch: Any = None
@@ -356,7 +355,7 @@ class CometExperiment:
         if not isinstance(source, bytes) and not os.path.exists(source):
             warn_once(f"the asset {os.fspath(source)!r} does not exist")
             return
-        name = self._link.free_name(name) if not overwrite else name
+        name = self._link.free_name(name, overwrite)
         self._link.save(source, name)
         if metadata:
             self._link.save(api_keys.hidden(as_json(metadata)).encode(), f"{name}.metadata.json")

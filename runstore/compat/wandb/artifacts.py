@@ -13,7 +13,9 @@ from typing import IO, Any, Self
 
 import runstore
 from runstore.compat import api_keys
-from runstore.compat.link import Link, as_json, as_name
+from runstore.compat.entries import as_json
+from runstore.compat.link import Link
+from runstore.compat.names import as_name
 from runstore.compat.unsupported import Nothing, missing
 from runstore.compat.wandb import current
 from runstore.errors import NoFileError, NotFoundError, StateError

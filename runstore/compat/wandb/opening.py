@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from runstore.compat import api_keys, log_dirs
-from runstore.compat.link import Link, as_id, stored
+from runstore.compat.link import Link, stored
+from runstore.compat.names import as_id
 from runstore.compat.unsupported import ignoring, warn_once
 from runstore.compat.wandb import current
 from runstore.compat.wandb.live_run import Labels, Run
@@ -159,10 +160,8 @@ def _open(chosen: dict[str, Any], config: dict[str, Any], back_to: int | None) -
     remembers = resume == "auto" and not (run_id or disabled)
     if remembers:
         with suppress(OSError):
-            if (last := stored(noted := note.read_text())) and last["status"] not in (
-                "finished",
-                "running",
-            ):
+            last = stored(noted := note.read_text())
+            if last and last["status"] not in ("finished", "running"):
                 run_id = noted if project in (None, last["project"]) else None
     if resume == "must" and not run_id:
         resume = None

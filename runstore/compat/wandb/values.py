@@ -7,7 +7,7 @@ from typing import Any
 
 import runstore
 from runstore.compat import api_keys
-from runstore.compat.link import Media, as_json
+from runstore.compat.entries import Media, as_json
 from runstore.compat.unsupported import ignoring, missing_method
 from runstore.errors import InvalidError
 from runstore.values.config import plain_config

@@ -17,7 +17,7 @@ from runstore.history.rows import RECORD_TABLES, Payload
 from runstore.history.snapshot import Snapshot
 from runstore.query import replay
 from runstore.storage.layout import Log
-from runstore.values import kinds
+from runstore.values import kinds, pixels
 
 _CHUNK = 1 << 16  # rows that are Python objects at one time
 
@@ -91,12 +91,7 @@ def file_of(run: Snapshot, event: Media) -> tuple[str, bytes]:
     suffix, content = kinds.file_of(event, run.blobs, ".glb" if is_3d else None)
     if suffix != ".tiff":
         return suffix, bytes(content)
-    from runstore.values.image import Image
-
-    picture, buffer = kinds.value_of(event, run.blobs), io.BytesIO()
-    if picture.mode in ("F", "I", "I;16B"):
-        picture = Image(np.asarray(picture, np.float64), range="auto", layout="HW").picture
-    picture.convert("RGBA").save(buffer, "png")
+    pixels.viewable(kinds.value_of(event, run.blobs)).save(buffer := io.BytesIO(), "png")
     return ".png", buffer.getvalue()
 
 

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from runstore.errors import StorageError
 from runstore.query import selection
 from runstore.storage import fs
+from runstore.values import spreadsheet
 
 BATCH_ROWS = 122_880
 SORT_MEMORY = 512  # MB, beyond which DuckDB sorts through temporary files
@@ -49,10 +50,12 @@ def write(
 
 
 def _csv(batches: Iterable[pa.Table]) -> Iterator[bytes]:
-    guarded = pl.col("run_id", "key").str.replace(_FORMULA, "'${1}")
+    run_id, key = (pl.col(name).str.replace(_FORMULA, "'${1}") for name in ("run_id", "key"))
+    quoted = pl.format('"{}"', key.str.replace_all('"', '""', literal=True))
+    field = pl.when(key.str.contains(spreadsheet.NEEDS_QUOTES.pattern)).then(quoted).otherwise(key)
     for number, batch in enumerate(batches):
-        frame = pl.DataFrame(batch).with_columns(guarded, _TIME)
-        yield frame.write_csv(include_header=not number).encode()
+        frame = pl.DataFrame(batch).with_columns(run_id, _TIME, key=field)
+        yield frame.write_csv(include_header=not number, quote_style="never").encode()
 
 
 def _jsonl(batches: Iterable[pa.Table]) -> Iterator[bytes]:

@@ -7,7 +7,6 @@ loaders then start over: one at a session's start, and the other where a tag's s
 
 import os
 import re
-import struct
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -24,13 +23,13 @@ from runstore.events import Media, Text
 from runstore.history.snapshot import Snapshot
 from runstore.interchange.exports import records
 from runstore.interchange.exports.records import Record
+from runstore.interchange.imports.tfrecords import record_of
 from runstore.query.overview import text_of
 from runstore.storage import fs
 from runstore.storage.layout import Log
 from runstore.values.config import leaves
 
 with needs_extra("tensorboard", "an export to TensorBoard"):
-    import google_crc32c
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.plugins.histogram import metadata as histogram_metadata
@@ -179,16 +178,8 @@ def _cell(value: object) -> str:
 def _framed(some: Iterable[Any]) -> Iterator[bytes]:
     piece = bytearray()
     for event in some:
-        body = event.SerializeToString()
-        length = struct.pack("<Q", len(body))
-        piece += b"".join((length, _checksum(length), body, _checksum(body)))
+        piece += record_of(event.SerializeToString())
         if len(piece) >= _PIECE:
             yield bytes(piece)
             piece.clear()
     yield bytes(piece)
-
-
-def _checksum(data: bytes) -> bytes:
-    """The masked CRC-32C of TFRecord files."""
-    crc = google_crc32c.value(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -9,9 +9,9 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from runstore.errors import InvalidError
+from runstore.errors import InvalidError, counted
 from runstore.interchange.imports import configs, numerals, tables
-from runstore.interchange.imports.report import Reading, counted, refuse_pointer
+from runstore.interchange.imports.report import Reading, refuse_pointer
 from runstore.interchange.imports.source import Source
 from runstore.values import text_files
 

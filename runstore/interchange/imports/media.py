@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
-import PIL.ImageSequence
 
 from runstore.errors import InvalidError
 from runstore.events import Media
 from runstore.interchange.imports.report import refuse_pointer
 from runstore.interchange.imports.source import Stored
 from runstore.storage.holds import Hold
-from runstore.values import kinds
-from runstore.values.animation import Animation
+from runstore.values import animation, kinds
 from runstore.values.audio import Audio
-from runstore.values.image import Image
+from runstore.values.image import Image, check_size
 
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP")
 
@@ -35,12 +33,11 @@ def store_pictures(files: Sequence[bytes], caption: str | None, hold: Hold) -> S
         return store(Image(pictures, caption), hold)
     (picture,) = pictures
     if getattr(picture, "is_animated", False):
-        fps = 1000 / (picture.info.get("duration") or 100)
-        frames = [frame.convert("RGB") for frame in PIL.ImageSequence.Iterator(picture)]
-        return store(Animation(frames, fps, caption), hold)
+        return store(animation.of_file(picture, caption), hold)
     if picture.format != "PNG":
         return store(Image(picture, caption), hold)
     meta = {"format": "png", "width": picture.width, "height": picture.height, "mode": picture.mode}
+    check_size(picture)
     picture.verify()
     return "image", meta | ({"caption": caption} if caption else {}), hold.stage(files[0])
 

@@ -11,9 +11,9 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from runstore.errors import InvalidError
+from runstore.errors import InvalidError, counted
 from runstore.events import Described, Ended, Ending
-from runstore.interchange.imports.report import Reading, counted, refuse_pointer
+from runstore.interchange.imports.report import Reading, refuse_pointer
 from runstore.interchange.imports.source import (
     Attempt,
     Item,

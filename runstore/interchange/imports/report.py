@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runstore.errors import Error, InvalidError
+from runstore.errors import Error, InvalidError, counted
 
 # What content that breaks its format's rules can raise in a reader.
 MALFORMED = (
@@ -53,10 +53,6 @@ def summary(report: Report) -> str:
     if report.failures:
         text += f" {counted(len(report.failures), 'failure')}."
     return text
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 @dataclass

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from runstore import events
-from runstore.errors import InvalidError, suggestion
+from runstore.errors import InvalidError, counted, suggestion
 from runstore.interchange.imports import rows as rows_
-from runstore.interchange.imports.report import Reading, counted
+from runstore.interchange.imports.report import Reading
 from runstore.interchange.imports.source import (
     UNTIMED,
     Attempt,

@@ -100,6 +100,11 @@ def body_at(path: Path, start: int, length: int) -> bytes:
     return body
 
 
+def record_of(body: bytes) -> bytes:
+    of_length, of_body = (_masked(crc32c(x)) for x in (len(body).to_bytes(8, "little"), body))
+    return b"".join((_HEADER.pack(len(body), of_length), body, of_body.to_bytes(_CHECK, "little")))
+
+
 def _masked(crc: Any) -> Any:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 

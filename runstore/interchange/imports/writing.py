@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from runstore import events
-from runstore.errors import InvalidError, StateError, StorageError, storage_errors
+from runstore.errors import InvalidError, StateError, StorageError, counted, storage_errors
 from runstore.events import (
     Configured,
     Console,
@@ -32,7 +32,7 @@ from runstore.history.liveness import this_process
 from runstore.history.reader import RunReader
 from runstore.interchange.imports.placing import SETTLED, Place, Progress, place_of
 from runstore.interchange.imports.points import Points
-from runstore.interchange.imports.report import MALFORMED, Reading, counted
+from runstore.interchange.imports.report import MALFORMED, Reading
 from runstore.interchange.imports.source import (
     UNTIMED,
     Attempt,

@@ -16,6 +16,7 @@ from typing import Any
 
 from runstore import events
 from runstore.events import Console
+from runstore.progress import ipython_shell
 from runstore.record.capture.screen import MAX_LINE, Screen
 from runstore.values.scalars import as_text
 
@@ -40,7 +41,7 @@ class _Tap:
             self._listeners = [*self._listeners, listener]
             self._wrap_streams()
             # IPython wraps `write` for one cell, and then puts back what it had found.
-            if not self._hears_cells and (shell := getattr(_ipython(), "events", None)):
+            if not self._hears_cells and (shell := getattr(ipython_shell(), "events", None)):
                 shell.register("pre_execute", self._wrap_streams)
                 self._hears_cells = True
             self._wrap(logging.Logger, "callHandlers", self._handling)
@@ -164,10 +165,6 @@ class _Tap:
             return call(*arguments)
         finally:
             self._thread.muted = False
-
-
-def _ipython() -> Any:
-    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
 
 def _is_filtered_out(logger: logging.Logger, record: logging.LogRecord) -> bool:

@@ -201,6 +201,13 @@ def test_pictures_text_and_what_has_no_place(store):
     assert "'broken' at step 2: it is no picture" in report.failures[0]
 
 
+def test_a_picture_that_could_not_be_loaded_again_is_refused(store, monkeypatch):
+    monkeypatch.setattr("runstore.values.image.MAX_PIXELS", 5)
+    event_file("a", 0, [picture(1, 1)])
+    assert "over the limit of 5 pixels" in store.import_("a").failures[0]
+    assert store.sql("from media").is_empty()
+
+
 def test_events_that_make_no_sense_cost_only_themselves(store):
     huge = field(5, field(6, struct.pack("<d", 1)) + field(7, struct.pack("<d", 1e30)))
     sound = field(6, field(4, b"RIFF\x10\0\0\0WAVEjunk\xff\xff\0\0"))
