@@ -2,12 +2,14 @@
 
 import os
 from pathlib import Path
+from random import SystemRandom
 
 from msgspec.structs import replace
 
 from runstore import events
 from runstore.errors import NotFoundError, storage_errors
 from runstore.events import Described, Ended, Event, Started
+from runstore.history.journal import EDITS
 from runstore.history.liveness import this_process
 from runstore.history.reader import RunReader
 from runstore.storage import frames, fs
@@ -35,7 +37,7 @@ def edit(root: Path, run_id: str, event: Event, generation: int | None = None) -
     check_writable(root)
     reader, now = RunReader(root, run_id, generation, steering_only=True), event.time
     while run := reader.read():
-        log = Log(0, max((a.log.attempt for a in run.journal.of_rank(0)), default=0) + 1)
+        log = Log(0, SystemRandom().choice(EDITS))
         token, project = os.urandom(8).hex(), run.journal.project
         started = Started(now, run_id, project, token, this_process(), attached=True)
         event = replace(event, time=run.journal.after_labels(now))

@@ -17,11 +17,13 @@ from runstore.events import (
     Saved,
     Started,
 )
-from runstore.history.commit import Entry
+from runstore.history.commit import MAX_PLACE, Entry
 from runstore.storage.layout import Log
 from runstore.values.config import merged, news
 
 INHERITED = 0  # the attempt under which a fork holds what it took from its parent
+# The attempts of edits, drawn at random: a store must not take the number of another's next resume.
+EDITS = range(10**6, MAX_PLACE)
 
 
 @dataclass
@@ -69,13 +71,13 @@ class Journal:
         ]
         self._decoded: dict[bytes, Event | None] = {entry.body: event for entry, event in every}
         self.unknown = [entry for entry, event in every if event is None]  # of later versions
-        decoded = [(entry, event) for entry, event in every if event]
-        for entry, event in decoded:
+        self.written = [(entry, event) for entry, event in every if event]  # past a fence too
+        for entry, event in self.written:
             if isinstance(event, Started) and event.fences:
                 if fenced := self.attempts.get(Log(entry.rank, event.fences.attempt)):
                     fenced.fence = event.fences.seq
         # Higher ranks first, so that the lowest has the last word.
-        for entry, event in sorted(decoded, key=lambda pair: -pair[0].rank):
+        for entry, event in sorted(self.written, key=lambda pair: -pair[0].rank):
             attempt = self.attempts[Log(entry.rank, entry.attempt)]
             if attempt.fence is None or entry.seq < attempt.fence:
                 attempt.steering.append((entry.seq, event))
@@ -83,6 +85,11 @@ class Journal:
 
     def of_rank(self, rank: int) -> list[Attempt]:
         return [attempt for log, attempt in self.attempts.items() if log.rank == rank]
+
+    def last_number(self, rank: int) -> int:
+        """Of the rank's attempts, which count on from it. 0 if it has none."""
+        numbers = (attempt.log.attempt for attempt in self.of_rank(rank))
+        return max((number for number in numbers if number not in EDITS), default=0)
 
     def newest(self, rank: int) -> Attempt | None:
         """The rank's latest attempt that is not merely attached."""

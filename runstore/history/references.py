@@ -98,11 +98,11 @@ class References:
         if self._blobs.area == "state":
             manifests += (part.event.state for part in run.assembly.needed)
         else:
-            for attempt in run.journal.attempts.values():
-                saved = (event for _, event in attempt.steering if isinstance(event, events.Saved))
-                yield _marks(digest for event in saved for digest in event.blobs)
-                if inspected := attempt.inspected:
-                    yield _marks([inspected.details, *inspected.source])
+            for _, written in run.journal.written:
+                if isinstance(written, events.Saved):
+                    yield _marks(written.blobs)
+                elif isinstance(written, events.Inspected):
+                    yield _marks([written.details, *written.source])
             from runstore.values import kinds
 
             for payload in run.records.payloads():

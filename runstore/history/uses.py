@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from runstore import events
-from runstore.events import Media, Position, Saved
+from runstore.events import Inspected, Media, Position, Saved
 from runstore.history import parquet
 from runstore.history.references import is_left_out
 from runstore.history.snapshot import Snapshot
@@ -27,12 +27,12 @@ def uses_in(run: Snapshot, without: Collection[str]) -> Iterator[Use]:
         for part in () if found.dropped else found.parts.values():
             if not is_left_out(run, part.event.state):
                 yield Use(label, run.state, part.event.state, True, found.lead.at)
-    for log, attempt in run.journal.attempts.items():
-        for saved in (event for _, event in attempt.steering if isinstance(event, Saved)):
-            yield from (Use(f"the file {saved.path!r}", run.blobs, d) for d in saved.blobs)
-        if inspected := attempt.inspected:
-            label = f"the source and provenance of attempt {log.attempt}"
-            yield from (Use(label, run.blobs, d) for d in (inspected.details, *inspected.source))
+    for entry, written in run.journal.written:
+        if isinstance(written, Saved):
+            yield from (Use(f"the file {written.path!r}", run.blobs, d) for d in written.blobs)
+        elif isinstance(written, Inspected):
+            label = f"the source and provenance of attempt {entry.attempt}"
+            yield from (Use(label, run.blobs, d) for d in (written.details, *written.source))
     for event in _values(run, without):
         if isinstance(event, Media) and event.blob:
             is_manifest = event.kind in kinds.KINDS and event.kind not in kinds.WITHOUT_MANIFEST

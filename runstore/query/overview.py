@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from runstore import events
 from runstore.history import columns
 from runstore.history.checkpoints import Catalog, assembled
-from runstore.history.journal import Attempt
+from runstore.history.journal import EDITS, Attempt
 from runstore.history.snapshot import Snapshot
 from runstore.values.config import leaves
 
@@ -66,7 +66,7 @@ def _runs(run: Snapshot) -> Iterator[Row]:
 
 
 def _attempts(run: Snapshot) -> Iterator[Row]:
-    for attempt in run.journal.opened:
+    for attempt in (a for a in run.journal.opened if a.log.attempt not in EDITS):
         log = attempt.log
         ended, process = attempt.ended, attempt.started.process if attempt.started else None
         yield (

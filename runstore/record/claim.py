@@ -47,8 +47,7 @@ def claim(
             generation, before, fenced = _clear_the_way(request, reader)
             files = RunFiles(folder, generation)
             fs.make_folder(folder)
-            earlier = before.journal.of_rank(request.rank) if before else []
-            log = Log(request.rank, earlier[-1].log.attempt + 1 if earlier else 1)
+            log = Log(request.rank, before.journal.last_number(request.rank) + 1 if before else 1)
             opening = _opening(request, before, fenced)
             try:
                 writer = wal.LogWriter(files, log, [events.encode(e) for e in opening], on_full)

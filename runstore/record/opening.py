@@ -14,7 +14,7 @@ from runstore.history.retention import Keep
 from runstore.record import display, exits, forks, ranks
 from runstore.record import request as requests
 from runstore.record.masking import Mask, aws_credentials
-from runstore.record.recorder import DiskRecorder, Recorder
+from runstore.record.recorder import DiskRecorder, Recorder, WithdrawnError
 from runstore.record.request import Request, Resume
 from runstore.record.run import Run
 from runstore.storage import layout, root
@@ -166,16 +166,19 @@ def _disabled(request: Request) -> Run:
 
 
 def _opened(request: Request, config: object) -> Run:
-    recorder = DiskRecorder(request)
-    recorder.syncer.fetch()
-    if request.fork:
-        forks.check(request, request.fork)
-    try:
-        return _started(recorder, config)
-    except BaseException as error:
-        # The caller gets no run to finish, and in a notebook will want to try again.
-        recorder.abandon(exits.by_exception(error))
-        raise
+    while True:
+        recorder = DiskRecorder(request)
+        recorder.syncer.fetch()
+        if request.fork:
+            forks.check(request, request.fork)
+        try:
+            return _started(recorder, config)
+        except WithdrawnError:
+            continue
+        except BaseException as error:
+            # The caller gets no run to finish, and in a notebook will want to try again.
+            recorder.abandon(exits.by_exception(error))
+            raise
 
 
 def _started(recorder: DiskRecorder, config: object) -> Run:

@@ -8,6 +8,7 @@ from pathlib import Path
 from runstore import events
 from runstore.errors import Error, StateError, StorageError, storage_errors
 from runstore.events import Ended, Event
+from runstore.history.journal import EDITS
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
 from runstore.record.backlog import Backlog, CallHold
@@ -15,9 +16,14 @@ from runstore.record.claim import claim
 from runstore.record.compactor import Compactor
 from runstore.record.request import Request
 from runstore.record.syncer import Syncer
+from runstore.storage import fs
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
 from runstore.storage.layout import Area, Log
+
+
+class WithdrawnError(Exception):
+    """Another disk was first at the remote with this attempt's number: pull, and open the next."""
 
 
 class Recorder:
@@ -116,7 +122,12 @@ class DiskRecorder(Recorder):
         self.has_past = before is not None or request.fork is not None
         self.workspace = after.files.workspace()
         self.write = self._writer.append  # type: ignore[method-assign]  # a call less in log()
-        self.syncer.start(log.attempt)
+        if not self.syncer.start(log.attempt):
+            self._closed = True
+            self._writer.close("the claim was withdrawn")
+            with storage_errors(f"write to {self._files.folder}"):
+                fs.remove(self._files.segment(log, 0))
+            raise WithdrawnError
         return before, after
 
     def steer(self, event: Event) -> None:
@@ -163,7 +174,8 @@ class DiskRecorder(Recorder):
         if self.request.world_size == 1:
             return ()
         with storage_errors(f"read {self._files.folder}"):
-            newest = dict(sorted([*self._known, *self._files.list().segments]))
+            logs = [*self._known, *self._files.list().segments]
+        newest = dict(sorted(log for log in logs if log.attempt not in EDITS))
         count = 1 if self.request.rank else max(newest, default=0) + 1
         return tuple(newest.get(rank, 0) for rank in range(count))
 

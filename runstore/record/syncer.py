@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 PATIENCE = 300.0  # seconds for which `finish` waits for a sync that sends nothing
 WARNING_INTERVAL = 600.0  # seconds
 RESTART_DELAY = 10.0  # seconds
+CLAIM_PATIENCE = 20.0  # seconds for which `init` waits for the first push
 
 
 class Syncer:
@@ -41,6 +42,8 @@ class Syncer:
         self._outcome: dict[str, Any] = {}
         self._task = "follow"
         self._is_at_remote = False  # the fetch has seen the run there
+        self._answered = threading.Event()  # the first push has got through, or failed
+        self._may_withdraw = self._is_withdrawn = False
         self._heard_at = 0.0
         self._warned_at: dict[str, float] = {}
 
@@ -71,14 +74,24 @@ class Syncer:
         self._task = "alone"
         warn(f"run {request.run_id!r} goes on from {request.root} alone: {failure}")
 
-    def start(self, attempt: int) -> None:
-        if self._remote is not None:
-            self._attempt = attempt
-            self._start_worker()  # here, where the script cannot fork between its pipes
-            self._listener = threading.Thread(
-                target=self._tend, name="runstore-remote", daemon=True
-            )
-            self._listener.start()
+    def start(self, attempt: int) -> bool:
+        """False if another disk has taken the attempt's number since the fetch."""
+        request = self._request
+        if self._remote is None:
+            return True
+        self._attempt = attempt
+        self._answered.clear()
+        # The other ranks would queue for their turns, and have no evaluator as a rival.
+        has_rivals = request.attached or not request.rank
+        self._may_withdraw = has_rivals and self._task == "follow" and not request.has_new_id
+        self._start_worker()  # here, where the script cannot fork between its pipes
+        self._listener = threading.Thread(target=self._tend, name="runstore-remote", daemon=True)
+        self._listener.start()
+        if self._may_withdraw:
+            self._answered.wait(CLAIM_PATIENCE)
+        with self._lock:
+            self._may_withdraw = False
+            return not self._is_withdrawn
 
     def finish(self) -> None:
         """Wait for the last push, and say what it has left."""
@@ -138,6 +151,13 @@ class Syncer:
             if process := self._process:
                 self._hear(process)
                 process.wait()
+            with self._lock:
+                self._is_withdrawn = (
+                    self._may_withdraw and self._outcome.get("error") == "TakenError"
+                )
+            self._answered.set()
+            if self._is_withdrawn:
+                return
             if is_last or "done" in self._outcome or (self._ending.is_set() and self._outcome):
                 return
             self._complain(self._failure() or "its process has ended")
@@ -169,10 +189,12 @@ class Syncer:
                     match json.loads(line):
                         case {"sent": sent}:
                             self._sent = sent
+                            self._answered.set()
                         case {"found": _}:
                             self._is_at_remote = True
                         case {"trouble": trouble}:
                             self._complain(trouble)
+                            self._answered.set()
                         case {"note": note}:
                             self._note(note)
                         case {"done": _} | {"error": _} as outcome:

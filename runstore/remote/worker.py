@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from runstore import progress
-from runstore.errors import Error, NoFileError, StateError, StorageError
+from runstore.errors import Error, ExistsError, NoFileError, StateError, StorageError
 from runstore.history.assembly import Jobs
 from runstore.history.checkpoints import Catalog, assembled
 from runstore.history.liveness import Pulse
@@ -34,6 +34,10 @@ MAX_SEGMENTS = 200  # that are sent before the run is compacted, so that Parquet
 MAX_FILES = 10_000  # of the runs in a bucket, beyond which `push` is left to free: that reads all
 
 
+class TakenError(ExistsError):
+    """Another disk has opened an attempt of the same number, and got it to the remote first."""
+
+
 def say(**news: object) -> None:
     with suppress(OSError):  # the run's process is gone
         os.write(1, json.dumps(news).encode() + b"\n")
@@ -49,7 +53,9 @@ def fetch(local: Side, remote: Side, run_id: str, rank: int, resume: str) -> Non
     local.create()
     fs.make_folder(folder := layout.run_folder(local.root, run_id))
     resumes = resume in ("allow", "must")
-    route = Route(remote, local, _to_resume if resumes else cargo.nothing, yielding=(local,))
+    chosen: set[str] = set()  # a restore that needs another checkpoint fetches it
+    wanted = (lambda run: _last(run) | chosen) if resumes else cargo.nothing
+    route = Route(remote, local, wanted, yielding=(local,))
     copier = Copier(route, run_id, lambda _: None)
     before = RunReader(local.root, run_id, steering_only=True).read()
     heard: dict[float, float] = {}  # when each heartbeat was first seen
@@ -57,6 +63,9 @@ def fetch(local: Side, remote: Side, run_id: str, rank: int, resume: str) -> Non
         with host.turn_at(folder), progress.bar(f"Pulling {run_id}", 1, not heard) as advance:
             fs.publish(layout.pulling(folder), [])
             shipper = copier.copy(advance, announce=True)
+            if shipper and resumes and (best := _best(local, run_id)) - chosen:
+                chosen |= best
+                Copier(route, run_id, lambda _: None).copy()
             fs.remove(layout.pulling(folder))
         if not (shipper and (run := shipper.read()) and (here := shipper.there)):
             return
@@ -119,7 +128,7 @@ class Pusher:
                             seen, due = news, float("inf")
                             self.push(final=False)
             except OSError as error:
-                if stop.is_set():
+                if stop.is_set() or isinstance(error, TakenError):
                     raise
                 say(trouble=self._remote.worded(error))
             due = min(due, time.monotonic() + INTERVAL)
@@ -135,7 +144,12 @@ class Pusher:
         if not (self._is_made and self._is_bucket):  # a folder may have been unmounted
             _make(self._remote)
             self._is_made = True
-        shipper = self._copier.copy()
+        try:
+            shipper = self._copier.copy()
+        except ExistsError as error:
+            if self._is_taken():
+                raise TakenError(str(error)) from None
+            raise
         self._pushed_at = time.monotonic()
         if shipper is not self._shipper or not (there := shipper.there):
             raise StorageError(f"run {self._run_id!r} was deleted or overwritten")
@@ -164,6 +178,15 @@ class Pusher:
         if self._shipper.there and (firsts := listing.segments.get(self._log)):
             last = listing.files.segment(self._log, firsts[-1])
             self._remote.backend.touch(self._remote.key(last), time.time())
+
+    def _is_taken(self) -> bool:
+        ours = self._shipper.read()
+        if not ours:
+            return False
+        generation, started = ours.files.generation, ours.journal.attempts[self._log].started
+        theirs = RunReader(self._remote.root, self._run_id, generation, steering_only=True).read()
+        rival = theirs.journal.attempts.get(self._log) if theirs else None
+        return rival is not None and rival.started != started
 
     def _await_the_end(self) -> None:
         os.read(0, 1)
@@ -230,11 +253,17 @@ def _make(remote: Side) -> bool:
     return is_new
 
 
-def _to_resume(run: Snapshot) -> set[str]:
-    """The last checkpoint and the best. A restore that needs another fetches it."""
-    catalog = Catalog(run)
-    chosen = [*catalog.all[-1:], *catalog.ranked[:1]]
-    return {part.event.state for found in chosen for part in assembled(found).parts.values()}
+def _last(run: Snapshot) -> set[str]:
+    whole = [found for found in run.assembly.whole if not found.dropped]
+    return {part.event.state for found in whole[-1:] for part in found.parts.values()}
+
+
+def _best(local: Side, run_id: str) -> set[str]:
+    """Those of its manifests that are not here. Scores are records, which a copy does not read."""
+    if not (run := RunReader(local.root, run_id).read()):
+        return set()
+    parts = (part for best in Catalog(run).ranked[:1] for part in assembled(best).parts.values())
+    return cargo.left_out(run, (part.event.state for part in parts))
 
 
 def _mark_apart(files: RunFiles, run: Snapshot, foreign: Collection[Log], rank: int) -> None:

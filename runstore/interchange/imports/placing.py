@@ -132,7 +132,7 @@ def _logs(run: Snapshot | None, source: Source) -> dict[str, Log]:
     new = [attempt for attempt in source.attempts if attempt.name not in logs]
     if run and new and run.status == "running":
         raise StateError(f"run {run.run_id!r} is being written: import again when it has ended")
-    tops = Counter(dict(sorted(run.cursors)) if run else {})
+    tops = Counter({r: run.journal.last_number(r) for r in run.journal.ranks} if run else {})
     for attempt in new:
         tops[attempt.rank] += 1
         logs[attempt.name] = Log(attempt.rank, tops[attempt.rank])

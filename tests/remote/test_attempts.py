@@ -1,0 +1,135 @@
+"""Stores that add to one run at the same time, and what a later attempt leaves superseded."""
+
+import pytest
+
+import runstore
+from runstore import Keep
+from runstore.errors import StateError
+from runstore.record.syncer import Syncer
+from runstore.remote import worker
+from runstore.remote.sides import side_at
+from runstore.storage import host, wal
+from tests.remote.support import has_weights, history, new_store, opened, train, trained
+
+
+def fetch(root, dest):
+    with side_at(root) as local, side_at(dest) as remote:
+        worker.fetch(local, remote, "r", 0, "allow")
+
+
+@pytest.fixture(autouse=True)
+def silent_worker(monkeypatch):
+    monkeypatch.setattr(worker, "say", lambda **_: None)
+
+
+@pytest.fixture
+def after_the_fetch(monkeypatch):
+    """Let something happen once, between the pull of an `init` and its claim."""
+
+    def arrange(act, real=Syncer.fetch):
+        def fetch(syncer):
+            real(syncer)
+            monkeypatch.setattr(Syncer, "fetch", real)
+            act()
+
+        monkeypatch.setattr(Syncer, "fetch", fetch)
+
+    return arrange
+
+
+def test_edits_merge_with_a_resume_and_with_each_other(store, root, dest, tmp_path):
+    trained(root, 2, name="first")
+    store.push(dest)
+    laptops = [new_store(tmp_path / name) for name in "ab"]
+    for laptop, labels in zip(laptops, ({"name": "second"}, {"tags": ["good"]}), strict=True):
+        laptop.pull(dest)
+        laptop.run("r").edit(**labels, notes=laptop.path.name)
+    trained(root, 4)
+    for each in (*laptops, store):
+        each.push(dest)
+    store.pull(dest)
+    trained(root, 6)
+    assert store.sql("select name, tags, notes from runs").rows() == [("second", ["good"], "b")]
+    assert store.sql("select attempt from attempts order by 1").rows() == [(1,), (2,), (3,)]
+
+
+def test_an_edit_does_not_make_a_rank_pair_with_a_later_job(store, root):
+    def start(rank):
+        run = opened(root, rank=rank, world_size=2)
+        run.register(state={"rank": rank})
+        return run
+
+    lead, other = start(0), start(1)
+    store.run("r").edit(name="new")
+    other.checkpoint(1, all_ranks=True)
+    lead.checkpoint(1, all_ranks=True)
+    other.checkpoint(2, all_ranks=True)
+    lead.finish()
+    with start(0) as lead:
+        lead.checkpoint(2, all_ranks=True)
+    other.finish()
+    assert store.sql("select step from checkpoints").rows() == [(1,)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resume", ["allow", "attach"])
+def test_an_attempt_whose_number_another_disk_has_taken_takes_the_next(
+    root, tmp_path, after_the_fetch, resume
+):
+    def evaluate():
+        with opened(tmp_path / "evaluator", remote=remote, resume="attach") as run:
+            run.log({"first": 1}, step=2)
+
+    trained(remote := tmp_path / "remote", 2)
+    after_the_fetch(evaluate)
+    with opened(root, remote=remote, resume=resume) as run:
+        run.log({"second": 1}, step=2)
+    found = runstore.open(remote).sql("select key, attempt from metrics where attempt > 1")
+    assert sorted(found.rows()) == [("first", 2), ("second", 3)]
+    assert history(root) == history(remote)
+
+
+@pytest.mark.slow
+def test_of_two_machines_that_start_one_run_at_once_the_second_is_refused(
+    root, tmp_path, after_the_fetch
+):
+    remote, first = tmp_path / "remote", []
+    after_the_fetch(lambda: first.append(opened(tmp_path / "other", remote=remote)))
+    with pytest.raises(StateError, match="is open in this process"):
+        opened(root, remote=remote)
+    train(first[0], 2).finish()
+    assert has_weights(remote, 2)
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+def test_a_resume_pulls_the_best_checkpoint_wherever_its_score_lies(
+    store, root, dest, tmp_path, spawn, compacted
+):
+    job = spawn(id="r", maximize="loss", keep=Keep(last=2))
+    job("from tests.remote.support import train; _ = train(run, 6)")
+    if compacted:
+        store.compact()
+    job("_ = train(run, 8)")
+    job.kill()
+    store.push(dest)
+    fetch(new := tmp_path / "new", dest)
+    assert has_weights(new, 2)
+    assert has_weights(new, 8)
+    with pytest.raises(FileNotFoundError, match="left out"):
+        has_weights(new, 6)
+
+
+def test_gc_keeps_the_files_that_a_fenced_attempt_saved(store, root, dest, tmp_path, monkeypatch):
+    with monkeypatch.context() as there:
+        there.setattr(host, "scope", lambda: "another boot")
+        old = train(opened(root), 2)
+    (new := new_store(tmp_path / "new")).pull(root)
+    monkeypatch.setattr(wal, "LEASE", 0)
+    trained(new.path, 4)
+    (late := tmp_path / "late.txt").write_text("too late")
+    old.save(late)
+    old.flush()
+    new.pull(root)
+    new.gc()
+    new.push(dest)
+    assert history(dest) == history(new.path)
