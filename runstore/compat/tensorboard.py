@@ -11,7 +11,7 @@ import runstore
 from runstore.compat import api_keys, log_dirs
 from runstore.compat.entries import as_json
 from runstore.compat.link import Link
-from runstore.compat.unsupported import ignoring, missing, missing_method
+from runstore.compat.unsupported import ignoring, missing, missing_member
 from runstore.values.config import plain_config
 
 __all__ = ["SummaryWriter"]
@@ -276,7 +276,7 @@ class SummaryWriter:
             self._link = None
 
     def __getattr__(self, name: str) -> Any:
-        return missing_method("SummaryWriter", name, r"add_\w+|export_scalars_to_json|use_metadata")
+        return missing_member("SummaryWriter", name, r"add_\w+|export_scalars_to_json|use_metadata")
 
     @property
     def file_writer(self) -> "_FileWriter":
@@ -323,7 +323,7 @@ class _FileWriter:
             missing("FileWriter", "add_summary")()
 
     def __getattr__(self, name: str) -> Any:
-        return missing_method("FileWriter", name, r"add_\w+|close|reopen")
+        return missing_member("FileWriter", name, r"add_\w+|close|reopen")
 
 
 def _hparams(hparam_dict: Any = None, *rest: Any, **more: Any) -> tuple[_Hparams, ...]:

@@ -34,9 +34,12 @@ def missing(owner: str, name: str, known: Mapping[str, Any] | None = None) -> An
     return Unsupported(f"{owner}.{name}", known)
 
 
-def missing_method(owner: str, name: str, real: str) -> Any:
-    """Only the names that match `real` exist: scripts tell objects apart with `hasattr`."""
-    if not re.fullmatch(real, name):
+def missing_member(owner: str, name: str, methods: str, data: str = "") -> Any:
+    """Only the names that match a pattern exist: scripts tell objects apart with `hasattr`."""
+    if re.fullmatch(data, name):
+        warn_once(f"{owner}.{name} is not supported, and is empty")
+        return Nothing()
+    if not re.fullmatch(methods, name):
         raise NoAttributeError(f"{owner} has no attribute {name!r}")
     return Unsupported(f"{owner}.{name}")
 

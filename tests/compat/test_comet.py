@@ -86,6 +86,20 @@ def test_a_disabled_experiment_writes_nothing(root):
     assert (experiment.disabled, list(root.iterdir())) == (True, [])
 
 
+def test_an_experiment_has_what_it_was_given_as_attributes():
+    experiment = comet.start(experiment_config=(options := comet.ExperimentConfig(tags=["t"])))
+    with experiment.train():
+        experiment.log_parameter("lr", 0.5)
+        experiment.log_metric("loss", 2)
+    experiment.log_other("a", "b")
+    assert (experiment.params, experiment.metrics) == ({"train_lr": 0.5}, {"train_loss": 2})
+    assert (experiment.others, experiment.tags, options.name) == ({"a": "b"}, {"t"}, None)
+    with pytest.warns(RunstoreWarning, match="Experiment.offline_directory is not supported"):
+        assert not experiment.offline_directory
+    assert not experiment.offline_directory
+    assert not hasattr(experiment, "add_image")
+
+
 def test_an_unsupported_call_warns_once_by_name():
     experiment = comet.Experiment()
     with pytest.warns(RunstoreWarning, match="Experiment.log_embedding is not supported"):

@@ -82,7 +82,12 @@ class ExperimentConfig:
     """Options for `start`. Those that count are `name`, `tags`, `disabled` and what is logged."""
 
     def __init__(self, disabled: bool | None = None, *rest: Any, **options: Any) -> None:
-        vars(self).update(options, disabled=disabled)
+        vars(self).update({"tags": [], **options}, disabled=disabled)
+
+    def __getattr__(self, name: str) -> None:
+        """An option that was not given."""
+        if name.startswith("_"):
+            raise AttributeError(name)
 
 
 def start(

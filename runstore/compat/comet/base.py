@@ -12,10 +12,15 @@ from runstore.compat import api_keys
 from runstore.compat.entries import as_json
 from runstore.compat.link import Link
 from runstore.compat.names import as_id
-from runstore.compat.unsupported import ignoring, missing_method, warn_once
+from runstore.compat.unsupported import ignoring, missing_member, warn_once
 from runstore.values.config import plain_config
 
 _OTHERS = r"(create|disable|display|get|log|register|send|set|stop|unregister)_\w+|clean|display"
+_DATA = (
+    r"(auto|autolog|log_env|log_git|offline)_\w+|api_key|config|display_summary_level|filename"
+    r"|distributed_node_identifier|focus_link|log_graph|optimizer|parse_args|(project|run)_id"
+    r"|(start|stop)_time"
+)
 
 _latest: "CometExperiment | None" = None
 
@@ -61,6 +66,9 @@ class CometExperiment:
         self.curr_step: int | None = None
         self.curr_epoch: Any = None
         self.ended = False
+        self.params: dict[str, Any] = {}  # these three have what this object was last given
+        self.metrics: dict[str, Any] = {}
+        self.others: dict[str, Any] = {}
         self._counts: dict[str, int] = {}  # by key, the next step for values that have none
         self._tags: list[str] = []
         if self._link.run.resumed:
@@ -75,6 +83,10 @@ class CometExperiment:
     @property
     def name(self) -> str:
         return self._link.name
+
+    @property
+    def tags(self) -> set[str]:
+        return set(self._tags)
 
     def get_key(self) -> str:
         return self.id
@@ -134,7 +146,10 @@ class CometExperiment:
         if epoch is not None and "epoch" in values and not (include_context and self.context):
             self.curr_epoch = epoch  # the script logs it itself
         self.log_epoch_end(epoch, step)
-        self._log(values, in_context=include_context)
+        if include_context and self.context:
+            values = {self._in_context(name): value for name, value in values.items()}
+        self.metrics.update(values)
+        self._log(values)
 
     def get_metric(self, name: str) -> Any:
         for key in (self._in_context(name), name):
@@ -154,8 +169,9 @@ class CometExperiment:
     ) -> None:
         self.set_step(step)
         before = prefix + "_" * (prefix[-1] not in "_:-+./|") if prefix else ""
-        values = plain_config(parameters).items()
-        self._link.configure({self._in_context(before + name): value for name, value in values})
+        values = {self._in_context(before + k): v for k, v in plain_config(parameters).items()}
+        self.params.update(values)
+        self._link.configure(values)
 
     def get_parameter(self, name: str) -> Any:
         return self._link.run.config[self._in_context(name)]
@@ -165,6 +181,7 @@ class CometExperiment:
 
     def log_others(self, dictionary: Mapping[str, Any]) -> None:
         """They go to the config, under `other`."""
+        self.others.update(dictionary)
         if "Name" in dictionary:
             self.set_name(dictionary["Name"])
         if others := {key: value for key, value in dictionary.items() if key != "Name"}:
@@ -327,14 +344,12 @@ class CometExperiment:
         self.set_model_graph(graph)
 
     def __getattr__(self, name: str) -> Any:
-        return missing_method("Experiment", name, _OTHERS)
+        return missing_member("Experiment", name, _OTHERS, _DATA)
 
     def _in_context(self, name: str) -> str:
         return f"{self.context}_{name}" if self.context else name
 
-    def _log(self, values: Mapping[str, Any], in_context: bool = False) -> None:
-        if in_context and self.context:
-            values = {self._in_context(name): value for name, value in values.items()}
+    def _log(self, values: Mapping[str, Any]) -> None:
         if (step := self.curr_epoch if self.curr_step is None else self.curr_step) is not None:
             self._link.log(values, int(step))
             return

@@ -16,10 +16,15 @@ from runstore.compat import api_keys
 from runstore.compat.entries import as_json
 from runstore.compat.link import Link
 from runstore.compat.names import as_name
-from runstore.compat.unsupported import Nothing, missing
+from runstore.compat.unsupported import Nothing, missing_member
 from runstore.compat.wandb import current
 from runstore.errors import NoFileError, NotFoundError, StateError
 
+_DATA = (
+    r"(digest|linked|source)\w*|(created|updated)_at|(distributed_)?id|collection|commit_hash"
+    r"|entity|file_count|history_step|incremental|is_link|manifest|project|qualified_name|size"
+    r"|state|tags|ttl|url|use_as"
+)
 _VERSIONS = r"""
     select regexp_extract(path, 'v(\d+)\.json$', 1)::int as version, run_id
     from files join runs using (run_id)
@@ -125,7 +130,7 @@ class Artifact:
         return os.path.abspath(target)
 
     def __getattr__(self, name: str) -> Any:
-        return missing("wandb.Artifact", name)
+        return missing_member("wandb.Artifact", name, r"[a-z]\w*", _DATA)
 
     def _stage(self, name: str) -> Path:
         self._staged = self._staged or tempfile.TemporaryDirectory(prefix="runstore-")

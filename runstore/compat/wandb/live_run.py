@@ -13,7 +13,7 @@ from typing import IO, Any, Self
 
 import runstore
 from runstore.compat.link import Link
-from runstore.compat.unsupported import ignoring, missing_method, warn_once
+from runstore.compat.unsupported import ignoring, missing_member, warn_once
 from runstore.compat.wandb import artifacts, current
 from runstore.compat.wandb.artifacts import Artifact
 from runstore.compat.wandb.run_config import Config
@@ -22,10 +22,7 @@ from runstore.compat.wandb.watching import Watches
 from runstore.errors import InvalidError, StateError, UnsupportedError
 from runstore.values.config import plain_config
 
-_OTHERS = (
-    r"\w+_(artifact|model|url)|config_static|display|pin_config_keys|status|sync_dir|to_html"
-    r"|write_logs"
-)
+_OTHERS = r"\w+_(artifact|model|url)|display|pin_config_keys|status|to_html|write_logs"
 
 
 class AlertLevel(enum.Enum):
@@ -168,7 +165,7 @@ class Run:
         wanted = tuple(summary.lower().split(",")) if summary else ()
         if (old := self._metrics.get(name)) and not overwrite:
             axis, wanted = axis or old.step_metric, tuple(dict.fromkeys(old.summary + wanted))
-        self._metrics[name] = Metric(name, axis, step_sync is not False, wanted)
+        self._metrics[name] = Metric(name, axis, step_sync is not False, wanted, hidden)
         self._catch_up_at_exit()
         return self._metrics[name]
 
@@ -285,7 +282,7 @@ class Run:
             self._link.end_with(error)
 
     def __getattr__(self, name: str) -> Any:
-        return missing_method("wandb.Run", name, _OTHERS)
+        return missing_member("wandb.Run", name, _OTHERS, "config_static|sync_dir")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (self._link, self._labels, self.config.as_dict(), self.resumed, self._step)

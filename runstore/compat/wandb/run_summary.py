@@ -34,6 +34,7 @@ class Metric:
     step_metric: str | None
     step_sync: bool
     summary: tuple[str, ...]
+    hidden: bool | None
 
 
 class Metrics(dict[str, Metric]):

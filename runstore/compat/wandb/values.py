@@ -8,26 +8,39 @@ from typing import Any
 import runstore
 from runstore.compat import api_keys
 from runstore.compat.entries import Media, as_json
-from runstore.compat.unsupported import ignoring, missing_method
+from runstore.compat.unsupported import ignoring, missing_member
 from runstore.errors import InvalidError
 from runstore.values.config import plain_config
 
-_OTHERS = r"add_computed_columns|cast|get_index|index_ref|set_[fp]k"  # of a Table
+_OTHERS = (
+    r"\w+_json|all_(boxes|captions|masks)|add_computed_columns|bind_to_run|captions|cast|durations"
+    r"|encode|file_is_set|get_index|get_media_subdir|guess_mode|has_been_logged|index_ref"
+    r"|inject_head|is_bound|path_is_reference|resolve_ref|sample_rates|set_[fp]k|to_data_array"
+    r"|type_mapping|with_suffix"
+)
+_DATA = r"EXTS|SUPPORTED_\w+|format|log_mode"
 
 
-class _Single(Media):
+class _Value(Media):
+    def __getattr__(self, name: str) -> Any:
+        return missing_member(f"wandb.{type(self).__name__}", name, _OTHERS, _DATA)
+
+
+class _Single(_Value):
     _value: Any
 
     def entries(self, key: str) -> dict[str, Any]:
         return {key: self._value}
 
 
-class Image(Media):
+class Image(_Value):
     """From a file, PIL, Matplotlib, NumPy or torch.
 
     Floats from 0 to 1 or from -1 to 1 are scaled, and so is anything that does not fit 0 to 255.
     Masks are logged as `KEY/masks/NAME`, and boxes as text under `KEY/boxes`.
     """
+
+    MAX_ITEMS, MAX_DIMENSION = 108, 65_500  # W&B's limits, which scripts read and set
 
     def __init__(
         self,
@@ -73,6 +86,8 @@ class Image(Media):
 
 class Histogram(_Single):
     """From values, or from what `np.histogram` returns."""
+
+    MAX_LENGTH = 512
 
     def __init__(self, sequence: Any = None, np_histogram: Any = None, num_bins: int = 64) -> None:
         from runstore.compat import media
@@ -124,7 +139,7 @@ class Audio(_Single):
             self._value = media.sound_of(data_or_path, sample_rate, caption)
 
 
-class Object3D(Media):
+class Object3D(_Value):
     """Points with colours or categories, a scene of them, or a file, which is stored as it is."""
 
     def __init__(self, data_or_path: Any, caption: str | None = None, **options: Any) -> None:
@@ -185,8 +200,10 @@ class Plotly(_Single):
         self._value = val
 
 
-class Table(Media):
+class Table(_Value):
     """Rows. An image or the like in a cell is logged as `KEY/COLUMN/ROW`, which the cell names."""
+
+    MAX_ROWS, MAX_ARTIFACT_ROWS = 10_000, 200_000
 
     def __init__(
         self,
@@ -251,6 +268,3 @@ class Table(Media):
             for number, row in enumerate(self.data)
         ]
         return {key: runstore.Table(rows, names), **beside}
-
-    def __getattr__(self, name: str) -> Any:
-        return missing_method("wandb.Table", name, _OTHERS)

@@ -63,4 +63,10 @@ for package, drop_in, name, arguments in [
     for attribute in dir(getattr(importlib.import_module(package), name)):
         if not (attribute.startswith("_") or hasattr(made, attribute)):
             print(f"{package}.{name} lacks {attribute}")
+real, ours = (importlib.import_module(name) for name in ("wandb", "runstore.compat.wandb"))
+for name in ("Artifact", "Audio", "Histogram", "Html", "Image", "Object3D", "Table", "Video"):
+    blank = object.__new__(getattr(ours, name))
+    for attribute in set(dir(getattr(real, name))) - {"image"}:  # which the constructor sets
+        if not (attribute.startswith("_") or hasattr(blank, attribute)):
+            print(f"wandb.{name} lacks {attribute}")
 print(compared)
