@@ -65,7 +65,8 @@ def kill_and_resume(store: Store, settings: Settings) -> None:
     runstore.init("digits", id=KILLED, store=store.path, resume="overwrite", quiet=True).finish()
     run = store.run(KILLED)
 
-    with subprocess.Popen([*script, "--resume=overwrite"]) as child:
+    doomed = [*script, "--resume=overwrite", f"--pause-at={KILL_AT}"]
+    with subprocess.Popen(doomed, stdin=subprocess.PIPE) as child:
         while child.poll() is None and not has_logged(store, KILL_AT):
             time.sleep(0.005)
         child.kill()  # SIGKILL: no handler runs, and nothing is flushed

@@ -51,6 +51,7 @@ def train(
     settings: Settings,
     store: str | None = None,
     resume: Literal["allow", "overwrite"] = "allow",
+    pause_at: int | None = None,
 ) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(settings.seed)
@@ -89,6 +90,8 @@ def train(
             if step % EVALUATE_EVERY == 0:
                 run.log({"val": evaluate(model, *splits["val"])}, step=step)
                 run.checkpoint(step)  # the last thing in its step
+            if step == pause_at:
+                input()  # so that the demo cannot be too slow to kill it
 
 
 if __name__ == "__main__":
@@ -96,8 +99,9 @@ if __name__ == "__main__":
     parser.add_argument("--id", required=True)
     parser.add_argument("--store")
     parser.add_argument("--resume", choices=["allow", "overwrite"], default="allow")
+    parser.add_argument("--pause-at", type=int, help="the step after which it waits for Enter")
     for field, default in vars(Settings()).items():
         parser.add_argument(f"--{field}", type=type(default), default=default)
     arguments = vars(parser.parse_args())
-    run_id, store, resume = (arguments.pop(name) for name in ("id", "store", "resume"))
-    train(run_id, Settings(**arguments), store, resume)
+    options = {name: arguments.pop(name) for name in ("store", "resume", "pause_at")}
+    train(arguments.pop("id"), Settings(**arguments), **options)
