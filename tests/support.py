@@ -5,12 +5,21 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 
 import numpy as np
+import psutil
 
 import runstore
+from runstore.history import upkeep
+from runstore.record import keeper
 from runstore.storage import layout
 from runstore.storage.blobs import digest_of
+
+HANG = 300  # seconds, after which a wait fails. No test may depend on anything being quicker.
+
+# What a run puts off when the machine is slow, it always does here and in each `Remote`.
+keeper.PATIENCE = keeper.CHEAP = upkeep.PATIENCE = HANG
 
 _forkserver = multiprocessing.get_context("forkserver")
 _HEAVY = ["pandas", "runstore.history.compaction", "runstore.history.results"]
@@ -49,7 +58,7 @@ class Remote:
         return self._pipe.poll()
 
     def result(self):
-        assert self._pipe.poll(120), "the other process hangs"
+        assert self._pipe.poll(HANG), "the other process hangs"
         succeeded, outcome = self._pipe.recv()
         if not succeeded:
             raise outcome
@@ -75,12 +84,24 @@ class Remote:
 def python(source, *arguments):
     """Run a script in a new interpreter."""
     command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return subprocess.run(command, capture_output=True, text=True, timeout=HANG)
+
+
+def kill_with_children(process):
+    for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    process.wait()
 
 
 def curve(key, run="r"):
     """The live points of one key, as (step, value)."""
     return runstore.open().metrics(key, run).select("step", "value").rows()
+
+
+def ours(caught):
+    """The messages of runstore's warnings. Collecting another test's garbage may add others."""
+    return [str(each.message) for each in caught if each.category is runstore.RunstoreWarning]
 
 
 def blob_files(root, area="state"):
@@ -103,8 +124,8 @@ def flip(path, offset):
     path.write_bytes(data)
 
 
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+def wait_until(condition):
+    deadline = time.monotonic() + HANG
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)

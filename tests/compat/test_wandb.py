@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from runstore import RunstoreWarning
 from runstore.compat import wandb
 from runstore.compat.tensorboard import SummaryWriter
-from tests.support import curve
+from tests.support import curve, ours
 
 PIXELS = np.arange(60, dtype=np.uint8).reshape(4, 5, 3)
 WANDB = "from runstore.compat import wandb"
@@ -202,7 +202,7 @@ def test_what_has_no_kind_of_its_own_is_kept_as_text(store):
     with pytest.warns(RunstoreWarning, match="kept only as text") as caught:
         wandb.log({"names": ["a", None], "path": Path("p"), "loss": np.float32(1)})
     wandb.log({"path": Path("q")})
-    assert len(caught) == 2
+    assert len(ours(caught)) == 2
     assert store.run("r").results() == {"names": '["a", null]', "path": '"q"', "loss": 1}
 
 
@@ -331,5 +331,5 @@ def test_an_unsupported_call_warns_once_by_name_and_the_script_goes_on():
         script()
     script()
     names = ["keras.WandbCallback", "Api", "Run.link_artifact", "plot.roc_curve"]
-    assert [str(w.message).split()[1] for w in caught] == [f"wandb.{name}" for name in names]
+    assert [text.split()[1] for text in ours(caught)] == [f"wandb.{name}" for name in names]
     assert list(wandb.summary) == ["a"]

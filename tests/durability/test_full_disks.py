@@ -18,7 +18,7 @@ import runstore
 from runstore.record import saving
 from runstore.storage import fs, wal
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
-from tests.support import curve, wait_until
+from tests.support import curve, ours, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*wait in memory")
 
@@ -55,10 +55,10 @@ def refusing(monkeypatch):
 def test_training_goes_on_and_all_is_written_when_the_disk_is_back(root, store, refusing, how):
     run, state, _ = resume(root, "r")
     with refusing(how) as number:
-        with pytest.warns(runstore.RunstoreWarning, match=os.strerror(number)):  # noqa: PT031
+        with pytest.warns(runstore.RunstoreWarning, match=os.strerror(number)) as heard:  # noqa: PT031
             for step in range(1, 7):
                 run.log(values_at(step), step)
-            wait_until(lambda: run._recorder._writer._warned_at > 0)
+            wait_until(lambda: ours(heard))
         for call in (run.flush, run.checkpoint, run.finish):
             with pytest.raises(OSError, match=r"\d+ events") as raised:
                 call()
@@ -135,8 +135,8 @@ def test_the_warning_repeats_under_pythons_default_filter(run, refusing, monkeyp
     with refusing(how), warnings.catch_warnings(record=True) as shown:
         warnings.simplefilter("default")
         run.log({"array": np.zeros(4)})
-        wait_until(lambda: len(shown) > 1)
-    assert all("1 event is not saved" in str(warning.message) for warning in shown)
+        wait_until(lambda: len(ours(shown)) > 1)
+    assert all("1 event is not saved" in message for message in ours(shown))
 
 
 def test_a_folder_that_is_not_ours_is_not_waited_for(run, monkeypatch):

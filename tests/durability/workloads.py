@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import runstore
 from runstore import Keep
 from runstore.history import compaction
-from runstore.record import exits, keeper
+from runstore.record import exits
 from runstore.record.compactor import Compactor
 from runstore.storage import fs, host, layout, trash, wal, workers
 from runstore.storage.blobs import Blobs
@@ -37,8 +37,6 @@ class Bench:
         self.tend = wal.LogWriter._tend
         monkeypatch.setattr(wal.LogWriter, "_tend", lambda writer: None)
         monkeypatch.setattr(workers, "THREADS", 1)
-        monkeypatch.setattr(keeper, "PATIENCE", None)
-        monkeypatch.setattr(keeper, "CHEAP", 1000)
         monkeypatch.setattr(Compactor, "start", lambda compactor: None)
         monkeypatch.setattr(threading, "excepthook", lambda killed: None)
         self.kill()

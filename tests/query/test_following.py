@@ -1,11 +1,12 @@
 import json
 import math
+import os
 import threading
 
 import pytest
 
 from runstore.query import following
-from tests.support import wait_until
+from tests.support import HANG, wait_until
 
 
 def steps(events):
@@ -27,7 +28,7 @@ def test_history_is_the_events_view(init, settle):
 
 def test_each_new_event_comes_once_whatever_is_compacted_meanwhile(run, store):
     run.log({"x": 0}, step=0)
-    followed = (event for event in store.follow("r", timeout=60) if event.type == "metrics")
+    followed = (event for event in store.follow("r", timeout=HANG) if event.type == "metrics")
     for step, compacts in enumerate([False, True, True, False, False, True], start=1):
         run.log({"x": step}, step=10 * step)
         if compacts:
@@ -67,6 +68,7 @@ def test_later_runs_and_overwritten_ones_are_followed(init, store):
 def test_a_run_that_was_left_alone_is_picked_up_when_it_resumes(init, store, monkeypatch):
     monkeypatch.setattr(following, "_COARSE", -1)
     init().finish()
+    os.utime(store.path / "runs/r", (0, 0))
     followed = store.follow(timeout=0)
     init().log({"x": 1}, step=4)
     assert steps(followed) == [4]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import runstore
-from tests.support import curve, python
+from tests.support import HANG, curve, ours, python
 
 
 def labels(store):
@@ -75,7 +75,7 @@ def test_echo_and_progress_are_shown_unless_quiet(init, capsys, quiet):
 def test_what_cannot_be_stored_can_be_skipped_with_one_warning(run):
     with pytest.warns(runstore.RunstoreWarning, match="'f_val'.*skipped") as caught:
         [run.log({"x": n, "f": len}, suffix="_val", skip_invalid=True) for n in range(2)]
-    assert (len(caught), curve("x_val")) == (1, [(0, 0), (1, 1)])
+    assert (len(ours(caught)), curve("x_val")) == (1, [(0, 0), (1, 1)])
 
 
 def test_a_rank_reads_its_own_history_across_a_resume(init, settle):
@@ -119,12 +119,12 @@ def test_confirm_never_waits_without_a_terminal(store):
 
 @pytest.mark.parametrize(("answer", "runs"), [(b"y\n", 1), (b"\n", 0)])
 def test_confirm_asks_on_a_terminal(store, answer, runs):
-    ours, theirs = pty.openpty()
-    os.write(ours, answer)
+    near, far = pty.openpty()
+    os.write(near, answer)
     result = subprocess.run(
-        [sys.executable, "-c", CONFIRM], stdin=theirs, stdout=theirs, stderr=theirs, timeout=60
+        [sys.executable, "-c", CONFIRM], stdin=far, stdout=far, stderr=far, timeout=HANG
     )
-    assert b"Start this run?" in os.read(ours, 1000)
+    assert b"Start this run?" in os.read(near, 1000)
     assert (result.returncode, len(store.runs())) == (1 - runs, runs)
 
 

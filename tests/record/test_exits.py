@@ -83,10 +83,10 @@ def test_a_kill_at_a_random_moment_loses_no_step_that_log_had_returned_from(
 
 def test_a_killed_writer_is_crashed_though_its_forked_worker_lives_on(spawn, store, init):
     parent = spawn(id="r")
-    worker = parent("__import__('os').fork() or __import__('time').sleep(60)")
+    worker = parent("__import__('os').fork() or __import__('time').sleep(600)")
     try:
-        os.kill(parent.pid, signal.SIGKILL)
-        wait_until(lambda: store.run("r").status == "crashed", seconds=20)
+        parent.kill()
+        assert store.run("r").status == "crashed"
         assert init().resumed
     finally:
         os.kill(worker, signal.SIGKILL)

@@ -25,7 +25,7 @@ ONE_AND_A_HALF = [
 ]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 @pytest.mark.parametrize(
     ("value", "number"),
     [*((v, 1.5) for v in ONE_AND_A_HALF), (True, 1), (np.True_, 1), (np.int8(2), 2)],

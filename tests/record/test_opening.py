@@ -6,7 +6,7 @@ import pytest
 
 import runstore
 from runstore.storage import fs, wal
-from tests.support import curve, python, wait_until
+from tests.support import HANG, curve, python, wait_until
 
 
 def test_labels_stay_unless_they_are_given_again(init, store):
@@ -167,17 +167,24 @@ def test_four_ranks_that_start_at_once_make_one_store_and_one_run(spawn, root, r
 
 class TestFromAnotherHost:
     @pytest.fixture
-    def far(self, spawn, monkeypatch):
-        monkeypatch.setattr(wal, "LEASE", 2.0)
+    def silent(self, spawn, monkeypatch):
+        """A writer whose heart does not beat."""
+        monkeypatch.setattr(wal, "LEASE", 0.2)
         process = spawn()
         process("""
             from runstore.storage import host, wal
             host.name = host.scope = lambda: "elsewhere"
-            wal.HEARTBEAT = wal.SYNC_INTERVAL = 0.05
+            wal.HEARTBEAT, wal.SYNC_INTERVAL = 1e9, 0.05
             run = runstore.init(id="r", store=root, quiet=True, capture=False)
             run.log({"x": 0})
         """)
         return process
+
+    @pytest.fixture
+    def far(self, silent, monkeypatch):
+        monkeypatch.setattr(wal, "LEASE", HANG)
+        silent("wal.HEARTBEAT = 0.05")
+        return silent
 
     def test_a_beating_writer_is_running_and_is_not_displaced(self, far, init, store):
         with pytest.raises(RuntimeError, match="on elsewhere"):
@@ -190,40 +197,46 @@ class TestFromAnotherHost:
         with pytest.raises(RuntimeError, match="on elsewhere"):
             init()
 
-    def test_what_it_saves_just_before_the_fence_is_up_counts(self, far, init, monkeypatch):
+    def test_what_it_saves_just_before_the_fence_is_up_counts(self, silent, init, monkeypatch):
         def publish(path, *arguments, real=fs.publish, **options):
             if path.suffix == ".fenced":
-                far("run.checkpoint(5)")
+                silent("run.checkpoint(5)")
             real(path, *arguments, **options)
 
-        far("wal.HEARTBEAT = 1e9")
         monkeypatch.setattr(fs, "publish", publish)
         assert init().restore() == 5
 
-    def test_a_dead_writer_shows_as_crashed_once_its_heartbeat_lapses(self, far, store):
+    def test_a_dead_writer_shows_as_crashed_once_its_heartbeat_lapses(
+        self, far, store, monkeypatch
+    ):
         far.kill()
+        assert store.run("r").status == "running"
+        monkeypatch.setattr(wal, "LEASE", 0.2)
         wait_until(lambda: store.run("r").status == "crashed")
 
-    def test_a_suspended_writer_loses_nothing_to_a_compaction(self, far, store):
+    def test_a_suspended_writer_loses_nothing_to_a_compaction(self, far, store, monkeypatch):
         os.kill(far.pid, signal.SIGSTOP)
+        monkeypatch.setattr(wal, "LEASE", 0.2)
         wait_until(lambda: store.run("r").status == "crashed")
         store.compact()
         os.kill(far.pid, signal.SIGCONT)
         far("run.log({'x': 1}); run.finish()")
         assert (curve("x"), store.run("r").status) == ([(0, 0), (1, 1)], "finished")
 
-    def test_a_requeued_job_waits_out_the_lease_and_fences_the_old_attempt(self, far, init, store):
+    def test_a_requeued_job_waits_out_the_lease_and_fences_the_old_attempt(
+        self, silent, init, store
+    ):
         # Cut off from the file system's news, as a node that is about to wake.
-        far("wal.HEARTBEAT = 1e9; real = wal.LogWriter.check_fence")
-        far("wal.LogWriter.check_fence = lambda self: None")
+        silent("real = wal.LogWriter.check_fence")
+        silent("wal.LogWriter.check_fence = lambda self: None")
         run = init()
-        far("run.log({'x': 666}, step=5); run.checkpoint(5)")
+        silent("run.log({'x': 666}, step=5); run.checkpoint(5)")
         run.log({"x": 1})
         assert curve("x") == [(0, 0), (1, 1)]
         assert store.sql("from checkpoints").is_empty()
         assert len(store.sql("from events where type = 'metrics'")) == 3
-        far("wal.LogWriter.check_fence = real")
+        silent("wal.LogWriter.check_fence = real")
         with pytest.raises(RuntimeError, match="taken over"):
-            far("run.flush()")
+            silent("run.flush()")
         run.finish()
         assert curve("x") == [(0, 0), (1, 1)]

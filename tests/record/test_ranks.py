@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import runstore
-from tests.support import wait_until
+from tests.support import HANG, kill_with_children, wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "preemption"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -30,14 +30,7 @@ def torchrun():
     yield start
     for process in started:
         if process.poll() is None:
-            kill(process)
-
-
-def kill(process):
-    family = [process, *process.children(recursive=True)]
-    for member in family:
-        member.kill()
-    process.wait()
+            kill_with_children(process)
 
 
 def reached(store, step):
@@ -51,22 +44,22 @@ def reached(store, step):
 def test_a_job_that_is_killed_and_preempted_ends_as_an_unbroken_one(torchrun, store, options):
     script = [EXAMPLE / "train.py", *options]
     job = torchrun(*script, "--id=r", "--steps=1000000")
-    wait_until(lambda: reached(store, 50) and len(store.sql("from checkpoints")), 120)
-    kill(job)
+    wait_until(lambda: reached(store, 50) and len(store.sql("from checkpoints")))
+    kill_with_children(job)
     wait_until(lambda: store.run("r").status == "crashed")
     killed_at = store.runs()["step"].item()
 
     job = torchrun(*script, "--id=r", "--steps=1000000")
-    wait_until(lambda: reached(store, killed_at + 5), 120)
+    wait_until(lambda: reached(store, killed_at + 5))
     os.kill(
         store.sql("select pid from attempts where rank = 1 and attempt = 2").item(), signal.SIGUSR1
     )
-    job.wait(60)
+    job.wait(HANG)
     stopped_at = store.runs()["step"].item()
     assert (store.run("r").status, store.run("r").checkpoint().step) == ("interrupted", stopped_at)
 
     steps = f"--steps={(stopped_at // 20 + 2) * 20}"
-    assert torchrun(*script, "--id=r", steps).wait(120) == torchrun(*script, steps).wait(120) == 0
+    assert torchrun(*script, "--id=r", steps).wait(HANG) == torchrun(*script, steps).wait(HANG) == 0
     (twin,) = set(store.runs()["run_id"]) - {"r"}  # its ranks have found one run without an id
     curves = [store.metrics("loss", run).select("rank", "step", "value") for run in ("r", twin)]
     assert curves[0].equals(curves[1])
@@ -177,7 +170,7 @@ def test_the_slurm_example_requeues_itself_when_it_is_warned(store, tmp_path):
     command = ["bash", "job.sbatch", "--steps=1000000"]
     with subprocess.Popen(command, cwd=EXAMPLE, env=os.environ | LOOPBACK | env) as job:
         try:
-            wait_until(lambda: len(store.metrics()), 120)
+            wait_until(lambda: len(store.metrics()))
         finally:
             for task in psutil.Process(job.pid).children():
                 task.send_signal(signal.SIGUSR1)

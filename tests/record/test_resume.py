@@ -214,7 +214,7 @@ def test_a_damaged_checkpoint_falls_back_and_never_to_a_fresh_start(init, root):
 
 
 TRAINING = """
-    import numpy as np
+    import signal, numpy as np
     np.random.seed(0)
     state = {"w": np.zeros(1 << 17), "rng": np.random.default_rng(1)}
     with runstore.init(id=run_id, store=root, quiet=True) as run:
@@ -225,21 +225,23 @@ TRAINING = """
             if step % 3 == 0:
                 run.log({"epoch": state["w"][0], "note": f"at {step}"}, step=step // 3)
                 run.checkpoint(step)
+        if is_doomed:
+            signal.pause()
 """
 
 
 def test_killed_anywhere_even_while_saving_a_run_ends_as_an_unbroken_one(spawn, store):
-    spawn()(TRAINING, run_id="unbroken")
+    spawn()(TRAINING, run_id="unbroken", is_doomed=False)
     draw = random.Random(0).uniform
     for attempt in range(1, 7):
         process = spawn()
-        process.start(TRAINING, run_id="r")
+        process.start(TRAINING, run_id="r", is_doomed=True)
         starts = "from events where run_id = 'r' and type = 'restored' and attempt = ?"
         wait_until(lambda attempt=attempt, starts=starts: len(store.sql(starts, [attempt])))
         time.sleep(draw(0, 0.05))
         process.kill()
-    spawn()(TRAINING, run_id="r")
-    assert len(store.sql("from attempts where status = 'crashed'")) >= 1
+    spawn()(TRAINING, run_id="r", is_doomed=False)
+    assert len(store.sql("from attempts where status = 'crashed'")) == 6
     for key in ("w", "epoch"):
         assert curve(key) == curve(key, "unbroken")
     assert store.sql("select count(*) from texts group by run_id").rows() == [(50,), (50,)]

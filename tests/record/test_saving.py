@@ -9,7 +9,7 @@ import torch
 import runstore
 from runstore.record import saving
 from runstore.storage import fs
-from tests.support import blob_files, blob_of, curve, python, weights
+from tests.support import HANG, blob_files, blob_of, curve, python, weights
 
 
 def stored_bytes(root):
@@ -23,12 +23,13 @@ def steps(store):
 @pytest.fixture
 def disk(monkeypatch):
     """Makes the writing of blobs wait for `go`, and then fail `failures` times."""
-    disk = SimpleNamespace(go=threading.Event(), failures=0, spare=0)
+    disk = SimpleNamespace(go=threading.Event(), asked=threading.Event(), failures=0, spare=0)
     disk.go.set()
 
     def place(path, *arguments, real=fs.place, **options):
         if "blobs" in path.parts:
-            assert disk.go.wait(60)
+            disk.asked.set()
+            assert disk.go.wait(HANG)
             disk.spare -= 1
             if disk.failures and disk.spare < 0:
                 disk.failures -= 1
@@ -184,6 +185,7 @@ def test_ctrl_c_as_the_save_starts_stores_nothing_wrong(run, store, disk, monkey
         monkeypatch.setattr(threading.Thread, "start", real)
         if started:
             real(thread)
+            assert disk.asked.wait(HANG)
         raise KeyboardInterrupt
 
     run.register(state=(state := {"a": np.zeros(9)}))

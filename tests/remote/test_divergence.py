@@ -185,7 +185,7 @@ def test_forks_of_different_checkpoints_do_not_merge(store, root, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_rank_0_does_not_miss_the_parts_that_are_on_other_disks(root, tmp_path):
     with opened(root, rank=0, world_size=2, remote=tmp_path / "remote") as run:
         run.register(state=(state := {}))

@@ -3,6 +3,7 @@
 import shutil
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -15,7 +16,7 @@ from runstore.remote.sides import side_at
 from runstore.storage import host, wal
 from runstore.storage.layout import Log
 from tests.remote.support import files, has_weights, history, opened, train, trained
-from tests.support import blob_of, flip, python, wait_until, weights
+from tests.support import blob_of, flip, ours, python, wait_until, weights
 
 TRAIN = "from tests.remote.support import train; train(run, last)"
 
@@ -33,8 +34,12 @@ def steps_at(remote):
 
 
 def workers_of(pid):
-    children = psutil.Process(pid).children()
-    return [child for child in children if "runstore.remote.worker" in child.cmdline()]
+    found = []
+    for child in psutil.Process(pid).children():
+        with suppress(psutil.NoSuchProcess):  # another test's, which has ended
+            if "runstore.remote.worker" in child.cmdline():
+                found.append(child)
+    return found
 
 
 def is_gone(process):
@@ -92,7 +97,7 @@ def test_an_outage_only_delays_the_sync_and_finish_says_what_is_left(root, remot
     train(run, 4)
     with pytest.warns(RunstoreWarning) as heard:
         run.finish()
-    message = str(heard[-1].message)
+    message = ours(heard)[-1]
     assert "events, with the checkpoint at step 4, have not been sent: cannot reach" in message
     assert message.endswith(f"runstore push {remote} --run r --store {root}")
     assert has_weights(root, 4)
@@ -110,7 +115,7 @@ def test_a_run_that_needs_nothing_from_the_remote_starts_without_it(root, tmp_pa
     trained(root, 2)
     with pytest.warns(RunstoreWarning, match="cannot reach") as heard:
         trained(root, 4, id, remote=tmp_path / "not" / "mounted")
-    assert "have not been sent" in str(heard[-1].message)
+    assert "have not been sent" in ours(heard)[-1]
 
 
 @pytest.mark.slow

@@ -13,5 +13,7 @@ os.environ.update(
     PLOOMBER_STATS_ENABLED="false",
     PLOOMBER_VERSION_CHECK_DISABLED="true",
     WANDB_ERROR_REPORTING="false",
+    WANDB_INIT_TIMEOUT="300",
     WANDB_MODE="offline",
+    WANDB__SERVICE_WAIT="300",
 )

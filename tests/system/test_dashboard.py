@@ -153,7 +153,9 @@ def test_odd_values_are_explained_and_never_drawn_as_something_else(page, own, i
     expect(card(page, "损失").locator(".ytick")).to_have_text(
         ["0.5", "1", "2", "5", "10", "20", "50"]
     )
-    up, down = (bar.bounding_box() for bar in card(page, "reward").locator(".bar").all())
+    bars = card(page, "reward").locator(".bar")
+    expect(bars).to_have_count(2)
+    up, down = (bar.bounding_box() for bar in bars.all())
     assert down["x"] + down["width"] == pytest.approx(up["x"], abs=1)
     assert down["width"] == pytest.approx(3 * up["width"], abs=1)
 
@@ -260,6 +262,7 @@ def test_a_runs_page_shows_its_media_output_and_downloads(page, sweep):
     expect(picture).to_have_attribute("src", re.compile("step=2000"))
     page.get_by_label("Step of samples").fill("2")
     expect(picture).to_have_attribute("src", re.compile("step=300"))
+    expect(picture).to_have_js_property("complete", True)
     assert picture.evaluate("(image) => image.naturalWidth") > 60
     wait_for_traces(page, "weights", "traces[0].z.length === 20")
     wait_for_traces(page, "surface", "traces[0].i.length === 1922")

@@ -50,7 +50,7 @@ def in_tensorboard(folder):
 def mirrors_a_new_run(page, init):
     with page.process():
         init(id="live").log({"loss": 1})
-        wait_until(lambda: in_tensorboard("tb/live") == ["loss"], 120)
+        wait_until(lambda: in_tensorboard("tb/live") == ["loss"])
 
 
 def test_importing(old_logs, store):

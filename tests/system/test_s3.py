@@ -10,7 +10,6 @@ import textwrap
 import traceback
 
 import numpy as np
-import psutil
 import pytest
 
 import runstore
@@ -19,7 +18,7 @@ from runstore.remote import cache, s3
 from tests.remote import test_backend, test_open, test_races, test_sync, test_transfer
 from tests.remote.support import files, has_weights, history, opened, train, trained
 from tests.remote.test_sync import old_machine  # noqa: F401
-from tests.support import python, wait_until
+from tests.support import HANG, kill_with_children, python, wait_until
 from tests.system.seaweed import BUCKET, KEY, SECRET, Server
 
 # The tests that every back end passes, and those of copies that lean most on the server.
@@ -75,7 +74,7 @@ def backend(bucket):
 
 def command(*arguments):
     words = [sys.executable, "-m", "runstore", *map(str, arguments)]
-    return subprocess.run(words, capture_output=True, text=True, timeout=120)
+    return subprocess.run(words, capture_output=True, text=True, timeout=HANG)
 
 
 def test_more_than_a_page_of_objects_is_listed(store, root, bucket, monkeypatch):
@@ -131,8 +130,7 @@ def test_the_same_script_resumes_exactly_on_a_new_machine(bucket, tmp_path):
             query = "from checkpoints where step = 20"
             wait_until(lambda: files(bucket) and runstore.open(bucket).sql(query).height)
         finally:
-            for process in [*psutil.Process(job.pid).children(), job]:
-                process.kill()
+            kill_with_children(job)
     shutil.rmtree("old")
     resumed = python(SCRIPT, "new", bucket, 0)
     assert "restored the checkpoint at step 20" in resumed.stderr
