@@ -6,12 +6,14 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from runstore import events
 from runstore.errors import DamageError
 from runstore.events import Digest, Position
 from runstore.storage import frames, fs, layout, regular
 
 Table = Literal["metrics", "values", "events"]
 
+GRACE = 3600.0  # seconds for which a replaced part stays, for readers that still hold it
 MAX_PLACE = 10**7  # ranks and attempts have seven digits at most
 
 
@@ -111,6 +113,14 @@ class Commit(Struct, frozen=True):
     steering: tuple[Entry, ...] = ()
     scored_by: str | None = None  # the objective's key
     scores: dict[int, Score] = {}  # its values at the steps of checkpoints
+
+    def in_grace(self) -> dict[str, int]:
+        """The retired parts that a reader may still hold."""
+        return {name: at for name, at in self.retired.items() if events.now() - at < GRACE * 1e6}
+
+    def needs(self) -> set[str]:
+        """The names of the parts that must stay."""
+        return {part.name for part in self.parts} | self.in_grace().keys()
 
 
 _Read = TypeVar("_Read")

@@ -21,7 +21,6 @@ from runstore.history.snapshot import Snapshot
 from runstore.storage import fs, layout
 from runstore.storage.blobs import digest_of
 
-GRACE = 3600.0  # seconds for which a replaced part stays, for readers that still hold it
 BATCH_BYTES = 32 << 20  # of log for each commit, give or take a segment: this bounds memory
 SMALL_ROWS: dict[Table, int] = {"metrics": 1_000_000, "values": 100_000, "events": 100_000}
 
@@ -59,13 +58,11 @@ def _archive(snapshot: Snapshot) -> bool:
         for part, sources in _new_parts(snapshot):
             made.append(part)
             replaced.update(source.name for source in sources)
-        now = events.now()
-        retired = {name: at for name, at in old.retired.items() if now - at < GRACE * 1e6}
         commit = Commit(
             number=old.number + 1,
             cursors=tuple(snapshot.cursors.values()),
             parts=(*(part for part in old.parts if part.name not in replaced), *made),
-            retired=retired | dict.fromkeys(sorted(replaced), now),
+            retired=old.in_grace() | dict.fromkeys(sorted(replaced), events.now()),
             damage=tuple(snapshot.damage),
             steering=(*old.steering, *(e for batch in snapshot.batches for e in batch.steering)),
             scored_by=objective.key if (objective := snapshot.journal.objective) else None,
@@ -172,13 +169,12 @@ def _remove_what_is_archived(snapshot: Snapshot) -> None:
                         fs.unlink(path)
         if over:
             fs.remove(files.fence(cursor.log))
-    wanted = {part.name for part in commit.parts}
-    wanted |= {name for name, at in commit.retired.items() if events.now() - at < GRACE * 1e6}
+    wanted = commit.needs()
     for name, origin in listing.parts.items():
         if name not in wanted and origin.commit <= commit.number:  # a higher one may be on its way
             fs.remove(folder / name)
     for number in listing.commits[:-1]:
         fs.remove(files.commit(number))
     for name in listing.drafts:
-        if fs.age_of(folder / name) > GRACE:
+        if fs.age_of(folder / name) > fs.ABANDONED:
             fs.remove(folder / name)

@@ -7,7 +7,6 @@ from pathlib import Path
 from runstore import progress
 from runstore.errors import DamageError, StorageError, storage_errors, warn
 from runstore.history import deletion
-from runstore.history.compaction import GRACE
 from runstore.history.fate import Generations
 from runstore.history.reader import RunReader
 from runstore.history.references import References, dead_pins
@@ -78,7 +77,7 @@ def _remove_drafts(contents: Contents, dry_run: bool) -> list[int]:
     sizes = []
     for path in (contents.folder / name for name in contents.names if layout.is_draft(name)):
         with suppress(PermissionError):
-            if fs.age_of(path) > GRACE:
+            if fs.age_of(path) > fs.ABANDONED:
                 size = fs.size_of(path)
                 if not dry_run:
                     fs.remove(path)
@@ -101,7 +100,9 @@ def _remove_dead_pins(root: Path, run_id: str) -> None:
 def _sweep(blobs: Blobs, references: References, dry_run: bool, shown: bool) -> list[int]:
     paths = [Path(entry.path) for entry in trash.shelves(blobs)]
     stored = {path: path.name for path in paths if layout.is_digest(path.name)}
-    drafts = [path for path in paths if layout.is_draft(path.name) and fs.age_of(path) > GRACE]
+    drafts = [
+        path for path in paths if layout.is_draft(path.name) and fs.age_of(path) > fs.ABANDONED
+    ]
     sizes = list(map(fs.size_of, drafts))
     if dry_run:
         stored |= blobs.in_trash()

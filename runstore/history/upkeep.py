@@ -44,7 +44,7 @@ def _is_untidy(root: Path, run_id: str) -> bool:
         archived = run.cursors == {cursor.log: cursor for cursor in run.commit.cursors}
         return not archived or any(map(run.is_over, run.pulses))
     # Parts that the last compaction replaced, once no reader can be holding them.
-    if len(listing.parts) > 2 and fs.age_of(files.commit(listing.commit)) > compaction.GRACE:
+    if len(listing.parts) > 2 and fs.age_of(files.commit(listing.commit)) > commits.GRACE:
         return len(listing.parts) > len(commits.read(files.commit(listing.commit)).parts)
     return False
 

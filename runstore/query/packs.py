@@ -15,8 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from runstore.history import parquet
-from runstore.history.commit import Part
-from runstore.history.compaction import GRACE
+from runstore.history.commit import GRACE, Part
 from runstore.history.parts import Checker
 from runstore.storage import fs, layout
 from runstore.storage.blobs import digest_of
@@ -110,7 +109,7 @@ def tidy(root: Path) -> None:
         if fs.age_of(layout.retired(path)) >= GRACE and layout.retired(path).exists():
             fs.remove(path)
             fs.remove(layout.retired(path))
-    for pattern, kept in ((".draft-*", GRACE), ("*.view", VIEWS_KEPT)):
+    for pattern, kept in ((".draft-*", fs.ABANDONED), ("*.view", VIEWS_KEPT)):
         for path in layout.index(root).parent.glob(pattern):
             if fs.age_of(path) > kept:
                 fs.remove(path)

@@ -27,7 +27,6 @@ from runstore.storage.layout import Contents, Log, RunFiles
 
 SEGMENT_BYTES = 8 << 20
 BEAT = wal.LEASE / 4  # seconds by which a copy's heartbeat may lag
-GRACE = 3600.0  # seconds for which a replaced part stays, as after a compaction
 
 
 def progress(run: Snapshot | None) -> dict[Log, int]:
@@ -144,8 +143,7 @@ class Writer:
         backend.put(key(files.arriving(number)), b"")
         workers.each(send, [part for part in parts if part.name not in present])
         now, names = events.now(), {part.name for part in parts}
-        retired = {name: at for name, at in old.retired.items() if now - at < GRACE * 1e6}
-        retired |= {part.name: now for part in old.parts if part.name not in names}
+        retired = old.in_grace() | {p.name: now for p in old.parts if p.name not in names}
         cursors = tuple(map(self._cursor_here, ours.cursors))
         commit = replace(ours, number=number, cursors=cursors, parts=tuple(parts), retired=retired)
         data = frames.frame_twice(0, number, msgspec.msgpack.encode(commit))
@@ -226,8 +224,7 @@ def tidy(side: Side, run: Snapshot) -> None:
     """Remove what the commit in force has made useless, and what dead copies have left."""
     files, commit, contents = run.files, run.commit, Contents.of(run.files.folder)
     listing = contents.listing(files.generation)
-    kept = {part.name for part in commit.parts} | {damage.file for damage in commit.damage}
-    kept |= {name for name, at in commit.retired.items() if events.now() - at < GRACE * 1e6}
+    kept = commit.needs() | {damage.file for damage in commit.damage}
     useless = [
         *(
             files.segment(cursor.log, first)

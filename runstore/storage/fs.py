@@ -12,6 +12,8 @@ from runstore.storage import host, layout
 
 Bytes = bytes | bytearray | memoryview
 
+ABANDONED = 3600.0  # seconds after which a draft is taken to be of a process that was killed
+
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EMLINK)
 _NOT_OURS = (errno.EPERM, errno.EACCES, errno.EROFS)  # as a folder above the store may be
 _SUSPECT_AGE = 600.0  # seconds

@@ -10,14 +10,14 @@ import tempfile
 import time
 import warnings
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
 import runstore
-from runstore.history import compaction, garbage
+from runstore.history import commit
 from runstore.history.reader import RunReader
-from runstore.storage import layout, root
+from runstore.storage import fs, layout, root
 from tests.durability import roles
 from tests.durability.promises import Found, check
 from tests.durability.roles import Receipts
@@ -76,9 +76,7 @@ class Storm:
             self._check_writer(series)
             roles.train(self.root, series, self._numbers[series])
         self.counts["files left by kills, and cleaned up"] = len(self._leftovers())
-        with ExitStack() as an_hour_later:
-            for module in (compaction, garbage):
-                an_hour_later.enter_context(patch.object(module, "GRACE", 0))
+        with patch.object(commit, "GRACE", 0), patch.object(fs, "ABANDONED", 0):  # an hour later
             self._store.compact()
             self._store.gc()
         assert not self._leftovers(), self._leftovers()

@@ -8,7 +8,6 @@ import pytest
 
 import runstore
 from runstore import Keep
-from runstore.history import compaction
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 
 ANN, BEN, GROUP = 61001, 61002, 61000
@@ -94,7 +93,7 @@ def shared(scratch):
 
 @needs_users
 def test_a_group_resumes_forks_and_collects_one_anothers_runs(shared, monkeypatch):
-    monkeypatch.setattr(compaction, "GRACE", 0)
+    monkeypatch.setattr("runstore.history.commit.GRACE", 0)
     with acting_as(ANN):
         train(shared, "a", 3)
         live = train(shared, "live", 3, finish=False)

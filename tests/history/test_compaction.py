@@ -78,7 +78,8 @@ class Died(BaseException):
 def test_a_compaction_that_dies_at_any_point_loses_nothing_and_the_next_tidies_up(
     spawn, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(compaction, "GRACE", 0)
+    monkeypatch.setattr("runstore.history.commit.GRACE", 0)
+    monkeypatch.setattr(fs, "ABANDONED", 0)
     for point in itertools.count():
         path, process = tmp_path / str(point), spawn()
         process.init(id="r", store=path)("run.log({'x': 1}, 0); run.log({'x': 1}, 1); run.finish()")
@@ -139,7 +140,7 @@ def test_a_held_connection_works_for_the_grace_period_and_then_names_the_file(
     run.log({"x": 3})
     run.finish()
     assert held.sql("select sum(value) from metrics").fetchall() == [(3,)]
-    monkeypatch.setattr(compaction, "GRACE", 0)
+    monkeypatch.setattr("runstore.history.commit.GRACE", 0)
     store.compact()
     with pytest.raises(Exception, match=r"metrics\.parquet"):
         held.sql("select sum(value) from metrics").fetchall()

@@ -1,6 +1,6 @@
 import os
 
-from runstore.history import compaction, upkeep
+from runstore.history import upkeep
 from tests.support import curve
 
 
@@ -33,7 +33,7 @@ def test_replaced_parts_go_once_their_grace_is_over(init, root, monkeypatch):
             run.log({"x": 1})
     init().finish()
     assert len(list(root.glob("runs/old/*.parquet"))) == 4
-    monkeypatch.setattr(compaction, "GRACE", 0)
+    monkeypatch.setattr("runstore.history.commit.GRACE", 0)
     init().finish()
     assert len(list(root.glob("runs/old/*.parquet"))) == 2
     assert curve("x", "old") == [(0, 1), (1, 1)]

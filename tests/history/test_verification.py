@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import runstore
 from runstore.cli.commands import app
-from runstore.history import compaction, verification
+from runstore.history import verification
 from runstore.storage import regular
 from runstore.storage.layout import RunFiles
 from tests.history.harm import busy_store, contents, files_of
@@ -105,7 +105,7 @@ def test_a_file_that_the_disk_refuses_is_reported_and_not_given_up(init, store, 
 
 @pytest.mark.parametrize("moment", ["_of_part", "_of_blobs"])
 def test_what_compaction_keep_and_gc_remove_meanwhile_is_no_alarm(init, store, monkeypatch, moment):
-    monkeypatch.setattr(compaction, "GRACE", 0)
+    monkeypatch.setattr("runstore.history.commit.GRACE", 0)
     run, state = init(keep=runstore.Keep(best=0)), {"step": 0}
     run.register(state=state)
     look = getattr(verification.Examiner, moment)
@@ -141,7 +141,7 @@ def test_there_is_no_alarm_beside_real_writers_compaction_and_gc(spawn, store):
             if step % 10 == 0:
                 runstore.init(id="o", store=root, resume="overwrite", capture=False).finish()
     """)
-    sweep = "runstore.history.compaction.GRACE = 0\ns = runstore.open(root); s.compact(); s.gc()"
+    sweep = "runstore.history.commit.GRACE = 0\ns = runstore.open(root); s.compact(); s.gc()"
     sweeper.start(sweep)
     while not writer.is_done():
         assert store.verify() == []
