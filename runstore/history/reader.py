@@ -38,6 +38,7 @@ class _Progress:
     cursors: dict[Log, Cursor]
     batches: list[tail.Batch] = field(default_factory=list)
     heads: dict[Path, bytes] = field(default_factory=dict)  # the first bytes of each segment
+    reaches: dict[Log, dict[int, int]] = field(default_factory=dict)
     journal: Journal | None = None
 
 
@@ -123,6 +124,7 @@ class RunReader:
                 pulses=pulses,
                 whole=whole,
                 checker=self._checker,
+                reaches={log: dict(own) for log, own in progress.reaches.items()},
                 earlier=old.latest_records if old and old.commit is progress.commit else None,
             )
         return self._snapshot
@@ -186,6 +188,8 @@ class RunReader:
                 path.name, data, cursor, salt=salt, until=until, growing=growing
             )
             batch.damage[:0] = missing
+            reaches = progress.reaches.setdefault(log, {})
+            reaches[first] = max(reaches.get(first, first), batch.reach)
             if self._steering_only:
                 batch = tail.Batch(log, steering=batch.steering, damage=batch.damage)
             if batch.events or batch.damage:

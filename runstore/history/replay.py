@@ -48,12 +48,12 @@ def logged(run: Snapshot, log: Log, first: int, hint: Cursor | None = None) -> l
         raise FileNotFoundError(run.files.commit(run.commit.number))
     firsts = [s for s in listing.segments.get(log, ()) if start.segment <= s <= end.segment]
     for segment, until in zip(firsts, [*firsts[1:], end.seq], strict=False):
-        if until > expected:
+        if max(until, run.reaches.get(log, {}).get(segment, 0)) > expected:
             with regular.open_file(run.files.segment(log, segment)) as file:
                 file.seek(start.offset if segment == start.segment else 0)
                 data = file.readall()
             for _, _, seq, body in frames.scan(run.files.salt(log), data):
-                if expected <= seq < until:
+                if expected <= seq < until or expected == seq < end.seq:
                     found.append((seq, body))
                     expected = seq + 1
     if run.files.list().commit != run.commit.number:  # that listing may have missed segments

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,6 +39,8 @@ class Snapshot:
     pulses: dict[Log, Pulse]  # of the logs that still have a segment
     whole: bool  # False if reading stopped at a limit
     checker: Checker
+    # By first seq, how far each segment that was read goes. Those of copies may overlap.
+    reaches: dict[Log, dict[int, int]] = field(default_factory=dict)
     earlier: Records | None = None  # of the same commit, which may save settling all again
 
     @cached_property

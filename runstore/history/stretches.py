@@ -39,7 +39,7 @@ class Stretch:
     values: NDArray[np.uint64]
 
 
-def find(data: bytes, salt: int, until: int | None, shape_of: ShapeOf) -> dict[int, Stretch]:
+def find(data: bytes, salt: int, shape_of: ShapeOf) -> dict[int, Stretch]:
     """By the offsets at which they start."""
     raw = np.frombuffer(data, np.uint8)
     starts = np.flatnonzero(raw[:-HEADER_SIZE] == MAGIC[0])
@@ -49,8 +49,6 @@ def find(data: bytes, salt: int, until: int | None, shape_of: ShapeOf) -> dict[i
     seqs = _numbers(headers, 12, "<i8")
     fits = (_numbers(headers, 0, "<u4") == int.from_bytes(MAGIC, "little")) & (seqs >= 0)
     fits &= (sizes > _STEP_MARK) & (starts + sizes <= np.append(starts[1:], len(raw)))
-    if until is not None:
-        fits &= seqs < until
 
     calls, counts = np.zeros((len(starts), 4), np.int64), np.zeros(len(starts), np.int64)
     calls[:, 0] = seqs

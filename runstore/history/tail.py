@@ -41,6 +41,7 @@ class Batch:
     steering: list[Entry] = field(default_factory=list)
     keyed: list[tuple[Entry, events.Head]] = field(default_factory=list)
     damage: list[Damage] = field(default_factory=list)
+    reach: int = 0  # one past the last seq that was met, though it may have been seen before
 
     @property
     def events(self) -> int:
@@ -52,8 +53,9 @@ def read_batch(
 ) -> tuple[Batch, Cursor]:
     """Decode `data`, the bytes of segment `name` from `cursor` on.
 
-    `until` is the first sequence number of the next segment, if there is one. While a segment
-    is `growing`, what follows its last sound frame is left for the next read.
+    `until` is the first sequence number of the next segment, if there is one. From there on this
+    one counts only while it has no gap. While a segment is `growing`, what follows its last sound
+    frame is left for the next read.
     """
     batch = Batch(cursor.log)
     shapes: dict[bytes, tuple[int, int]] = {}  # encoded keys -> index, count
@@ -79,24 +81,24 @@ def read_batch(
     if len(data) >= BULK_BYTES:
         from runstore.history.stretches import find  # loads NumPy
 
-        stretches = find(data, salt, until, lambda body: (m := metrics_in(body)) and m[1:])
+        stretches = find(data, salt, lambda body: (m := metrics_in(body)) and m[1:])
 
     found = frames.scan(salt, data)
     while next_frame := next(found, None):
         start, end, seq, body = next_frame
-        if until is not None and seq >= until:
-            break
         if seq > expected or (start != position and not frames.is_spacer(data[position:start])):
+            if until is not None and seq >= until:
+                break
             report(position, start, lost(expected, seq))
-        position = end
-        if seq < expected:  # the second copy, or written anew after a failure
+        position, batch.reach = end, seq + 1
+        if seq < expected:  # the second copy, or an earlier segment has it too
             continue
         expected = seq + 1
         if stretch := stretches.get(start):
             batch.calls.frombytes(stretch.calls.tobytes())
             batch.values += stretch.values.data
             position, expected, time = stretch.end, seq + len(stretch.calls), batch.calls[-3]
-            found = frames.scan(salt, data, position)
+            found, batch.reach = frames.scan(salt, data, position), expected
         elif metrics := metrics_in(body):
             call, time = metrics[0], metrics[0].time
             batch.calls.extend((seq, time, call.step, metrics[1]))

@@ -34,8 +34,14 @@ def progress(run: Snapshot | None) -> dict[Log, int]:
 
 
 def behind(there: Snapshot | None, run: Snapshot) -> dict[Log, int]:
-    """The logs of which the copy lacks events, and the first that it lacks."""
-    reached = progress(there)
+    """The logs of which the copy lacks events, and the seq at which to go on.
+
+    That is past its commit and its last segment. An earlier segment may reach further, but if it
+    came late, a commit on its way will remove it unread.
+    """
+    reached = {cursor.log: cursor.seq for cursor in there.commit.cursors} if there else {}
+    for log, reaches in there.reaches.items() if there else ():
+        reached[log] = max(reached.get(log, 0), reaches[max(reaches)])
     return {
         log: at for log, c in sorted(run.cursors.items()) if (at := reached.get(log, 0)) < c.seq
     }
@@ -116,7 +122,6 @@ class Writer:
     ) -> None:
         self._run, self._dest, self._there, self._count = run, dest, there, count
         self._files = RunFiles(layout.run_folder(dest.root, run.run_id), run.files.generation)
-        self._listing = self._files.list()
 
     def send_commit(self, archive: Archive) -> None:
         """Publish the run's commit under the next number here, with the parts that are new."""
@@ -177,9 +182,12 @@ class Writer:
         if ends and (over or run.journal.attempts[log].ended):
             return replace(cursor, segment=cursor.seq, offset=0)
         # Its writer may be here, with that segment open, or another copy may be adding one.
-        firsts = (first for first in self._listing.segments.get(log, ()) if first <= cursor.seq)
-        unused = min(progress(there).get(log, 0), max(cursor.seq - 1, 0))  # for an empty one
-        return replace(cursor, segment=max(firsts, default=unused), offset=0)
+        reaches = there.reaches.get(log, {}) if there else {}
+        last = there.cursors[log].segment if there and log in there.cursors else 0
+        if last not in reaches:  # so the name is free for an empty one
+            last = min(last, max(cursor.seq - 1, 0))
+        needed = (first for first, reach in reaches.items() if reach > cursor.seq)
+        return replace(cursor, segment=min(needed, default=last), offset=0)
 
     def _cut(
         self, log: Log, first: int, numbered: Iterable[Numbered], twice: set[int]

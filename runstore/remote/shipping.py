@@ -229,4 +229,4 @@ def _values(
 
 
 def _state_of(run: Snapshot | None) -> object:
-    return run and (run.commit.number, logs.progress(run))
+    return run and (run.commit.number, run.cursors)

@@ -1,8 +1,8 @@
 """Appending opaque records to one log: to the kernel at once, to the disk in the background.
 
-A log is a series of segments, each named by its first sequence number. A segment counts only
-up to the next one's first number. So one move serves both a full segment and a failed write or
-fsync: publish a new segment that starts with all that is not yet known to be durable.
+A log is a series of segments, each named by its first sequence number. A segment need be sound
+only up to the next one's first number. So one move serves both a full segment and a failed write
+or fsync: publish a new segment that starts with all that is not yet known to be durable.
 """
 
 import os
@@ -240,7 +240,7 @@ class LogWriter:
             new = _Segment(path, base=self._durable_bytes)
         except OSError as error:
             # A segment that was only full can grow until the next try, unless its successor
-            # may exist: then what is appended to it would not count.
+            # may exist: a reader that has gone on to that would miss what is appended here.
             if old.fault or not _is_absent(path):
                 old.fault = error
             raise self.trouble(error) from error

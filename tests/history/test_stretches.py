@@ -40,7 +40,7 @@ def read(data, until):
     found = rows.from_batches([batch], "metrics")
     columns = [[found.keys[code] for code in found.key], found.value.tobytes()]
     columns += [getattr(found, name).tolist() for name in ("seq", "time", "step")]
-    return columns, batch.keyed, batch.damage, cursor
+    return columns, batch.keyed, batch.damage, batch.reach, cursor
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -57,5 +57,5 @@ def test_what_log_writes_is_read_in_bulk(run, root):
     for step in range(1000, 1100):
         run.log({"a": 1, "b": 2}, step)
     data, salt = (root / "runs/r/g1-r0-a1-s0.wal").read_bytes(), run._recorder._writer._salt
-    (stretch,) = stretches.find(data, salt, None, lambda body: (0, 2)).values()
+    (stretch,) = stretches.find(data, salt, lambda body: (0, 2)).values()
     assert stretch.calls[:, 2].tolist() == list(range(1000, 1100))
