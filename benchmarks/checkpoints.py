@@ -1,11 +1,13 @@
 """Checkpoints of GPT-2 small with AdamW beside torch.save, all in one run.
 
 The weights are the real ones, from the Hugging Face Hub. The optimizer's moments come from steps
-on normally distributed gradients.
+on normally distributed gradients. With the argument `cuda` it only takes times, of a state on the
+GPU that has the same shapes and normally distributed weights.
 """
 
 import os
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -35,6 +37,14 @@ def gpt2(dtype: torch.dtype = torch.float32) -> nn.Module:
     )
 
 
+def like_gpt2(device: str) -> nn.Module:
+    blocks = (nn.TransformerEncoderLayer(768, 12, 3072) for _ in range(12))
+    model = nn.ModuleList([nn.Embedding(50257, 768), nn.Embedding(1024, 768), *blocks])
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.1)
+    return model.to(device)
+
+
 def train(optimizer: torch.optim.Optimizer) -> None:
     for parameter in optimizer.param_groups[0]["params"]:
         parameter.grad = torch.randn_like(parameter) * 1e-3
@@ -57,6 +67,8 @@ def torch_load(objects: dict, path: Path) -> None:
 def seconds(call: Callable, *arguments, **options) -> float:
     start = time.perf_counter()
     call(*arguments, **options)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
@@ -143,6 +155,10 @@ def with_adamw(model: nn.Module, trained: list[nn.Parameter] | None = None) -> d
 def main() -> None:
     torch.manual_seed(0)
     print(f"torch {torch.__version__}, {os.cpu_count()} cores")
+    if sys.argv[1:] == ["cuda"]:
+        print(torch.cuda.get_device_name())
+        times(with_adamw(like_gpt2("cuda")))
+        return
     objects = with_adamw(gpt2())
     memory(objects)
     times(objects)

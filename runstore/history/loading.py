@@ -66,7 +66,7 @@ class Source:
                     f"{self._label} has no state for {name!r}: it holds {saved}. To add an "
                     "object to a run, register it this once after restore()."
                 )
-            stored = source.load(name, state.capture(target), meshes, self._every)
+            stored = source.load(name, state.as_it_is(target), meshes, self._every)
             read.states[name] = stored, source is mine
         if mine:
             read.unclaimed = [name for name in self._names(mine) if name not in read.objects]

@@ -53,12 +53,13 @@ def set_global_state(state: dict[str, Any]) -> None:
 
         torch.set_rng_state(state["torch"])
         saved, present = len(state.get("cuda", ())), torch.cuda.device_count()
-        if saved:
+        if saved and present:
+            torch.cuda.init()  # or a manual_seed() from before would be applied after this
             torch.cuda.set_rng_state_all(state["cuda"][:present])
-            if saved != present:
-                warn(
-                    f"the checkpoint has generators for {saved} CUDA devices and this process "
-                    f"sees {present}: random draws on the GPU may differ from an unbroken run's"
-                )
+        if saved and saved != present:
+            warn(
+                f"the checkpoint has generators for {saved} CUDA devices and this process "
+                f"sees {present}: random draws on the GPU may differ from an unbroken run's"
+            )
         if "mps" in state and torch.backends.mps.is_available():
             torch.mps.set_rng_state(state["mps"])

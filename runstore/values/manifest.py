@@ -49,15 +49,15 @@ class Manifest:
     def load(
         self,
         name: str,
-        like: object = None,
+        like: StateOf | None = None,
         meshes: Sequence[Any] = (),
         peers: Callable[[], Iterable["Manifest"]] = tuple,
     ) -> Any:
         """Build a tree. `like` is the state that it is to replace, if any.
 
         The classes of named tuples and enums are taken from there, and an object's state needs
-        an object there to take it. A shard becomes a DTensor on one of `meshes`, or else is
-        joined with those of its `peers` into a whole tensor.
+        an object there to take it. Without `like`, tensors are on the CPU. A shard becomes a
+        DTensor on one of `meshes`, or else is joined with those of its `peers` into a whole tensor.
         """
 
         def of_peers() -> Iterable[Shard]:
@@ -68,7 +68,7 @@ class Manifest:
             tree, joiner = self._trees[name], shards.Joiner(self._blobs, meshes, of_peers)
             wanted = [node for node in nodes.walk(tree) if isinstance(node, Array)]
             arrays = dict(zip(map(id, wanted), packing.unpack(self._blobs, wanted), strict=True))
-            return _Builder(None if like is None else name, arrays, joiner).decode(tree, like)
+            return _Builder(name if like else None, arrays, joiner).decode(Owned(tree), like)
 
 
 def _read(blobs: Blobs, digest: str, kind: type[_Read]) -> _Read:
@@ -83,6 +83,7 @@ class _Builder:
         self._loading = loading  # the tree's name, if it is read for a live object
         self._arrays = arrays  # by the id of their nodes
         self._shard = joiner.tensor_of
+        self._moves = False  # tensors to their devices
 
     def decode(self, node: Node, like: Any) -> Any:
         match node:
@@ -91,7 +92,9 @@ class _Builder:
                     raise MismatchError(f"upgrade runstore to load a value of kind {node.kind!r}")
                 return atoms.DECODERS[node.kind](node.data)
             case Array():
-                return tensors.complete(self._arrays.pop(id(node)), node.form)
+                array = tensors.complete(self._arrays.pop(id(node)), node.form)
+                moves = self._moves and node.form.library == "torch"
+                return tensors.at_home(array, node.form, like) if moves else array
             case Shard():
                 return self._shard(node, like)
             case Sparse():
@@ -115,15 +118,23 @@ class _Builder:
                 value = self.decode(node.value, None)
                 return type(like)(value) if isinstance(like, enum.Enum) else value
             case Owned():
-                if self._loading and not isinstance(like, StateOf):
-                    raise MismatchError(
-                        f"{self._loading} held an object with state where it now has "
-                        f"{type_name(like)}: make that object before loading"
-                    )
-                return self.decode(node.state, like and like.state)
+                return self._owned(node, like)
             case Pairs():
                 return self._mapping(node, like if isinstance(like, Mapping) else {})
         return node
+
+    def _owned(self, node: Owned, like: object) -> Any:
+        if not self._loading:
+            return self.decode(node.state, None)
+        if not isinstance(like, StateOf):
+            raise MismatchError(
+                f"{self._loading} held an object with state where it now has "
+                f"{type_name(like)}: make that object before loading"
+            )
+        outside, self._moves = self._moves, not like.copies
+        state = self.decode(node.state, like.state)
+        self._moves = outside
+        return state
 
     def _items(self, nodes: list[Node], like: Any) -> list[Any]:
         likes = like if isinstance(like, list | tuple) and like else [None]

@@ -83,6 +83,11 @@ def _of_optimizer(optimizer: Any, groups: Any) -> str:
     return ""
 
 
+def copies_state(owner: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(owner, torch.nn.Module | torch.optim.Optimizer)
+
+
 def is_stateful_loader(value: object) -> bool:
     torchdata = sys.modules.get("torchdata.stateful_dataloader")
     return torchdata is not None and isinstance(value, torchdata.StatefulDataLoader)

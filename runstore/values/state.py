@@ -34,7 +34,7 @@ def capture(value: Any, depth: int = 0) -> Any:
     access = generators.access_to(value)
     if access or _is_stateful(value):
         state = access.get() if access else modules.state_of(value)
-        return StateOf(state) if depth else state
+        return StateOf(state, modules.copies_state(value)) if depth else state
     if not _holds_objects(value):
         return value
     if depth > MAX_DEPTH:
@@ -42,6 +42,11 @@ def capture(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Mapping):
         return {key: capture(item, depth + 1) for key, item in value.items()}
     return [capture(item, depth + 1) for item in value]
+
+
+def as_it_is(target: Any) -> StateOf:
+    """What a load is about to replace."""
+    return StateOf(capture(target), modules.copies_state(target))
 
 
 def meshes_in(objects: Mapping[str, Any]) -> list[Any]:
@@ -171,13 +176,12 @@ class Loader:
                 f"{path} is {target.dtype} of shape {tuple(target.shape)}, "
                 f"and was saved as {state.dtype} of shape {tuple(state.shape)}"
             )
-        state = state.to(target.device)
         if not fits or not _is_dense(target) or not _is_dense(state):
             return state
         if self._take(_address(target)) or target.requires_grad:
             target.detach().copy_(state)
             return target
-        return target if target.equal(state) else state
+        return target if target.equal(state := state.to(target.device)) else state
 
     def _take(self, address: int) -> bool:
         free = address not in self._taken

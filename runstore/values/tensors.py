@@ -16,6 +16,8 @@ from runstore.storage.planes import WIDTHS
 Library = Literal["numpy", "numpy-scalar", "torch", "jax", "jax-weak"]
 RawBytes = NDArray[np.uint8]
 
+_ACCELERATORS = ("cuda", "xpu", "mps")
+
 
 class Form(Struct, frozen=True, array_like=True):
     """All about an array but its bytes, which are in C order over the axes in `order`."""
@@ -24,6 +26,7 @@ class Form(Struct, frozen=True, array_like=True):
     dtype: str
     shape: tuple[int, ...]
     order: tuple[int, ...] = ()  # empty for the usual order; set for channels-last tensors
+    device: str = ""  # of a torch tensor off the CPU; without its index if that was the current one
 
 
 def library_of(value: object) -> Library | None:
@@ -60,7 +63,28 @@ def form_of(value: Any, library: Library) -> Form:
         by_stride = tuple(sorted(range(value.ndim), key=value.stride, reverse=True))
         if value.permute(by_stride).is_contiguous():
             order = by_stride
-    return Form("torch", torch_dtype_name(value.dtype), tuple(value.shape), order)
+    return Form("torch", torch_dtype_name(value.dtype), tuple(value.shape), order, _home_of(value))
+
+
+def _home_of(tensor: Any) -> str:
+    kind: str = tensor.device.type
+    if kind not in _ACCELERATORS:
+        return ""
+    is_current = kind == "mps" or tensor.device.index == vars(import_torch())[kind].current_device()
+    return kind if is_current else str(tensor.device)
+
+
+def at_home(tensor: Any, form: Form, like: object) -> Any:
+    """On the accelerator of the tensor that it replaces, or else where it was, if that is here."""
+    torch = import_torch()
+    if isinstance(like, torch.Tensor) and like.device.type in _ACCELERATORS:
+        return tensor.to(like.device)
+    kind, _, index = form.device.partition(":")
+    if kind not in _ACCELERATORS or not vars(torch)[kind].is_available():
+        return tensor
+    return tensor.to(
+        form.device if index and int(index) < vars(torch)[kind].device_count() else kind
+    )
 
 
 def bytes_of(value: Any, form: Form) -> Any:

@@ -21,6 +21,7 @@ class StateOf(NamedTuple):
     """In a tree to be saved, the state of an object. It loads as the state alone."""
 
     state: Any
+    copies: bool = False  # the object copies what it loads to the right device
 
 
 class Encoded(NamedTuple):

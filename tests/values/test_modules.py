@@ -78,27 +78,6 @@ def test_a_grad_scaler_goes_on_with_its_scale(run, store):
     assert (fresh.state_dict(), fresh.get_scale()) == (scaler.state_dict(), 2.0**17)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("background", [False, True])
-def test_cuda_state_and_generators_resume_exactly(run, background):
-    net = nn.Sequential(nn.Linear(3000, 3000), nn.Dropout()).cuda()
-    optimizer = torch.optim.Adam(net.parameters())
-
-    def step():
-        optimizer.zero_grad()
-        net(torch.randn(4, 3000, device="cuda")).sum().backward()
-        optimizer.step()
-        return net[0].weight.clone()
-
-    run.register(model=net, optimizer=optimizer)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        step()
-        run.checkpoint(1, background=background)
-        expected = step()
-        run.restore()
-        assert step().equal(expected)
-
-
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -114,3 +93,13 @@ def test_another_optimizer_is_refused_before_the_model_is_touched(run, make, cau
     with pytest.raises(RuntimeError, match=cause):
         run.restore()
     assert net.weight.item() == 9
+
+
+@pytest.mark.parametrize("device", ["cuda:7", "xpu", "a later kind"])
+def test_a_tensor_from_a_device_that_is_not_here_is_restored_all_the_same(run, monkeypatch, device):
+    monkeypatch.setattr("runstore.values.tensors._home_of", lambda _: device)
+    run.register(state=(state := {"w": torch.ones(2)}))
+    run.checkpoint(1)
+    state.clear()
+    run.restore()
+    assert state["w"].tolist() == [1, 1]

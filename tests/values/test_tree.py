@@ -30,7 +30,7 @@ DTYPES = sorted(
 def round_trip(blobs, hold):
     def through(value, like=None):
         digest = packing.Packer().save(hold(), {"state": tree.encode("state", value)}).digest
-        return Manifest(blobs, digest).load("state", like)
+        return Manifest(blobs, digest).load("state", None if like is None else tree.StateOf(like))
 
     return through
 
