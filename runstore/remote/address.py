@@ -10,6 +10,7 @@ from runstore.storage import root
 Address = Path | str
 
 _S3 = re.compile(r"s3://[A-Za-z0-9][A-Za-z0-9._-]*(/[^/\x00-\x1f\ud800-\udfff]+)*")
+_SCP = re.compile(r"[^/\\:]{2,}:(?!//)")  # one letter is a drive
 
 
 def locate(where: root.StorePath) -> Address:
@@ -34,6 +35,11 @@ def locate(where: root.StorePath) -> Address:
 def other_than(own: Address, where: root.StorePath) -> Address:
     if where is None:
         raise UnsupportedError("name the other store: a folder, or s3://BUCKET/PREFIX")
+    if isinstance(where, str) and _SCP.match(where):
+        raise InvalidError(
+            "a store is a folder or s3://BUCKET/PREFIX, and not HOST:PATH. Mount the other "
+            "machine's folder, or for a local one with a colon in its name, begin with ./"
+        )
     other = locate(where)
     if _real(other) == _real(own):
         raise InvalidError(f"{other} is this very store: name another")

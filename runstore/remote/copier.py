@@ -75,12 +75,12 @@ class Copier:
 
     def _may_revive(self, run: Snapshot, theirs: Generations, wanted: bool) -> bool:
         """For a run that the destination has given up. Raises if its news would go unsaid."""
-        known = fates.is_within(run, fates.given_up(self._dest, theirs))
-        if wanted and not theirs.current and (known or run.files.generation in theirs.hidden):
+        if wanted and not theirs.current:
             return True
-        if known and not wanted:
+        if not wanted and fates.is_within(run, fates.given_up(self._dest, theirs)):
             return False
-        raise ExistsError(f"its id was deleted or overwritten in {self._dest.name}")
+        hint = "" if theirs.current else ": to bring it back, name it in runs= (--run)"
+        raise ExistsError(f"its id was deleted or overwritten in {self._dest.name}{hint}")
 
     def _make_room(self, generation: int, theirs: Generations) -> None:
         if generation in theirs.fate.purged:
