@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 
 import runstore
+from runstore.cli.help import Command
 from runstore.cli.options import FormatOption, RunArgument, StoreOption
 from runstore.cli.tables import Format, print_table
 
 app = typer.Typer(help="List and export checkpoints.", no_args_is_help=True, rich_markup_mode=None)
 
 
-@app.command()
+@app.command(cls=Command)
 def ls(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Only this run's.")] = None,
     store: StoreOption = None,
@@ -27,7 +28,7 @@ def ls(
     print_table(opened.sql(query, [run]), form)
 
 
-@app.command()
+@app.command(cls=Command)
 def export(
     run: RunArgument,
     path: Annotated[str, typer.Argument(metavar="FILE", help="Ends in .pt or .safetensors.")],

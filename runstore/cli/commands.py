@@ -1,5 +1,6 @@
 """The subcommands, in the order that --help lists them."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -21,9 +22,10 @@ from runstore.cli import (
     verify,
     watching,
 )
+from runstore.cli.help import Command
 
 app = typer.Typer(
-    help="Look at recorded machine-learning runs.",
+    help="Query, plot, copy and look after recorded machine-learning runs.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -45,29 +47,30 @@ def _options(
     pass
 
 
-app.command()(listing.ls)
-app.command()(show.show)
-app.command()(listing.best)
-app.command()(listing.diff)
-app.command()(watching.plot)
-app.command()(watching.tail)
-app.command()(queries.sql)
-app.command()(queries.views)
-app.command()(ui.ui)
-app.command()(labels.rename)
-app.command()(labels.tag)
-app.command()(labels.edit)
-app.command("import")(importing.import_)
-app.command()(exports.export)
-app.command()(exports.source)
-app.command()(remote.push)
-app.command()(remote.pull)
-app.command()(disk.du)
-app.command()(disk.compact)
-app.command()(disk.rm)
-app.command()(disk.undelete)
-app.command()(disk.gc)
-app.command()(verify.verify)
-app.command(context_settings=execution.SETTINGS)(execution.exec)
-app.command()(demo.demo)
+command = partial(app.command, cls=Command)
+command()(listing.ls)
+command()(show.show)
+command()(listing.best)
+command()(listing.diff)
+command()(watching.plot)
+command()(watching.tail)
+command()(queries.sql)
+command()(queries.views)
+command()(ui.ui)
+command()(labels.rename)
+command()(labels.tag)
+command()(labels.edit)
+command("import")(importing.import_)
+command()(exports.export)
+command()(exports.source)
+command()(remote.push)
+command()(remote.pull)
+command()(disk.du)
+command()(disk.compact)
+command()(disk.rm)
+command()(disk.undelete)
+command()(disk.gc)
+command()(verify.verify)
+command(context_settings=execution.SETTINGS)(execution.exec)
+command()(demo.demo)
 app.add_typer(checkpoints.app, name="checkpoint")

@@ -1,6 +1,7 @@
 """`runstore exec`."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,7 @@ import typer
 
 import runstore
 from runstore.cli.options import StoreOption
+from runstore.errors import InvalidError
 
 # All from the script's name on belongs to the script.
 SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
@@ -17,7 +19,7 @@ SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 def exec(
     arguments: Annotated[
         list[str],
-        typer.Argument(metavar="SCRIPT ARGS", help="As after python: -m MODULE serves too."),
+        typer.Argument(metavar="SCRIPT [ARGS]", help="As after python: -m MODULE serves too."),
     ],
     store: StoreOption = None,
 ) -> None:
@@ -25,6 +27,11 @@ def exec(
     from runstore import compat
     from runstore.storage import root
 
+    if not os.path.exists(first := arguments[0]) and (program := shutil.which(first)):
+        raise InvalidError(
+            f"{program} is a program, and exec takes what would follow python: a script, or -m "
+            "MODULE, as in runstore exec -m torch.distributed.run train.py"
+        )
     os.environ["RUNSTORE_DIR"] = str(root.locate(store))
     if (home := Path(runstore.__file__).parent.parent) == Path.cwd():  # a clone, not installed
         os.environ["PYTHONPATH"] = os.pathsep.join(

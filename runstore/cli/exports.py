@@ -43,7 +43,7 @@ def export(
     is_table = PurePath(target).suffix.lower() in _TABLES
     if len(runs) == 1 and not (to or is_table or keys or follow):
         opened.run(runs[0]).export(target)
-        print(f"Exported run {runs[0]} to {target}.")
+        print(f"Exported run {runs[0]} to the folder {target}.")
         return
     if follow and to == "tensorboard":
         print(f"Mirroring into {target}. Ctrl-C stops it.", flush=True)

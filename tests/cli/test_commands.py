@@ -117,3 +117,28 @@ def test_rm_undelete_and_gc(logged, store):
     assert planned.endswith("Deleted or overwritten runs: r\n")
     assert cli("gc").stdout == planned.replace("Would remove", "Removed")
     assert "since gc ran" in cli("undelete", "r").stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "arguments"),
+    [
+        ("plot", "KEY [RUN]..."),
+        ("export", "[RUN]... TARGET"),
+        ("tag", "RUN TAG..."),
+        ("checkpoint ls", "[RUN]"),
+    ],
+)
+def test_a_usage_line_has_the_arguments_as_the_docs_write_them(words, arguments):
+    usage = cli(*words.split(), "--help").stdout.splitlines()[0]
+    assert usage == f"Usage: runstore {words} [OPTIONS] {arguments}"
+
+
+def test_the_list_of_commands_cuts_no_sentence_short():
+    listed = " ".join(cli("--help").stdout.partition("Commands:")[2].split())
+    assert "config, attempts, metrics and checkpoints. best" in listed
+    assert "..." not in listed
+
+
+def test_exec_says_that_it_takes_no_program():
+    result = cli("exec", "sh", "train.sh")
+    assert (result.returncode, "exec takes what would follow python" in result.stderr) == (1, True)

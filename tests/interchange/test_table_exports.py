@@ -137,7 +137,7 @@ def test_the_command_tells_a_folder_from_a_table(init):
 
     for run_id in "ab":
         init(id=run_id).log({"x": 1, "y": 2})
-    assert export("a", "out").output == "Exported run a to out.\n"
+    assert export("a", "out").output == "Exported run a to the folder out.\n"
     assert Path("out/logs.json").exists()
     assert export("all.csv").output == "Exported 4 records of 2 runs to all.csv.\n"
     assert export("a", "a.jsonl", "--key", "y").output.startswith("Exported 1 record of run a")
