@@ -22,7 +22,9 @@ _SETTINGS = re.compile(r".*\.(ya?ml|toml|cfg|ini|gin|jsonnet)", re.I)
 _DATA = re.compile(r".*\.(csv|tsv|jsonl|ndjson|log|out|err|obj|ply|fasta|arff)", re.I)
 _DATA_FOLDERS = {"data", "dataset", "datasets", "outputs", "logs", "checkpoints"}
 _TOOL_FOLDERS = {"node_modules", "site-packages", "wandb", "mlruns", "lightning_logs"}
-_NOISE = re.compile(r"\.(git|hg|svn|DS_Store|ipynb_checkpoints|.*_cache)|__pycache__")
+_NOISE = re.compile(
+    r"\.(git|hg|svn|DS_Store|ipynb_checkpoints|.*_cache)|__pycache__|runstore-\w+\.id"
+)
 _SHARED_DOT_FOLDERS = {".github", ".ci", ".devcontainer"}
 _SECRET = re.compile(
     r"\.env.*|.*\.env|.*\.(pem|key|p12|pfx|tfvars)|id_(rsa|dsa|ecdsa|ed25519).*|[._]netrc"

@@ -195,3 +195,8 @@ def test_system_metrics_have_their_own_view_and_no_step(init, settle, two_gpus, 
     assert min(sampled["process/memory_bytes"], sampled["disk/free_bytes"]) > 1e6
     assert store.metrics().select("key", "step").rows() == [("x", 0)]
     assert store.run("r").provenance()["gpus"] == ["Card 1"]
+
+
+def test_the_id_that_a_writer_leaves_in_its_log_folder_is_no_source():
+    write({"train.py": "", "runs/a/runstore-5e46e9d0.id": "a-1"})
+    assert list(Selection(Path("project"), [], None).read()) == ["train.py"]
