@@ -1,8 +1,10 @@
 """Every error is an `Error` and also the built-in that a caller would expect."""
 
+import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from types import FrameType
 
 
 class Error(Exception):
@@ -25,7 +27,7 @@ class NotFoundError(Error, KeyError):
 
 
 class NoAttributeError(Error, AttributeError):
-    """A config has no entry of that name."""
+    """A config has no entry of that name, or an attribute cannot be assigned."""
 
 
 class NoFileError(Error, FileNotFoundError):
@@ -65,7 +67,28 @@ class RunstoreWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(f"runstore: {message}", RunstoreWarning, stacklevel=2)
+    """Warn from the line that called runstore. On a thread of our own there is none."""
+    frame = next(filter(_is_the_users, _frames()), sys._getframe(1))
+    warnings.warn_explicit(
+        f"runstore: {message}",
+        RunstoreWarning,
+        frame.f_code.co_filename,
+        frame.f_lineno,
+        frame.f_globals.get("__name__", "<string>"),
+        frame.f_globals.setdefault("__warningregistry__", {}),
+    )
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package != "runstore" and package not in sys.stdlib_module_names
 
 
 def type_name(value: object) -> str:
@@ -89,6 +112,14 @@ def suggestion(wanted: str, known: Iterable[str]) -> str:
 
 def not_found(message: str, wanted: str, known: Iterable[str]) -> NotFoundError:
     return NotFoundError(message + suggestion(wanted, known))
+
+
+def no_run(message: str, wanted: str, names: Mapping[str, str | None]) -> NotFoundError:
+    """`names` has the name of each run, by its id."""
+    if named := sorted(run_id for run_id, name in names.items() if name == wanted):
+        ids = ", ".join(named[:5]) + ", ..." * (len(named) > 5)
+        return NotFoundError(f"{message}: that is a name, so give the id: {ids}")
+    return not_found(message, wanted, names)
 
 
 @contextmanager

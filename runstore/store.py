@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import polars as pl
 
-from runstore.errors import StateError, StorageError
+from runstore.errors import NotFoundError, StateError, StorageError
 from runstore.history import compaction, deletion, garbage
 from runstore.history.verification import Problem
 from runstore.progress import each
@@ -337,7 +337,10 @@ class Store:
     def delete(self, id: str) -> None:
         """Take a run out of the views, and free its id. Its disk is freed by `gc`."""
         root.check_writable(self._root)
-        deletion.delete(self._root, id)
+        try:
+            deletion.delete(self._root, id)
+        except NotFoundError:
+            raise self._survey.no_run(id) from None
 
     def undelete(self, id: str, *, replace: bool = False) -> None:
         """Bring back a run that was deleted or overwritten, if `gc` has not run since.

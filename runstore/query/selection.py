@@ -7,7 +7,15 @@ from typing import Any, Protocol, get_args
 import polars as pl
 
 from runstore import events
-from runstore.errors import InvalidError, UnsupportedError, not_found, suggestion, type_name, warn
+from runstore.errors import (
+    InvalidError,
+    UnsupportedError,
+    no_run,
+    not_found,
+    suggestion,
+    type_name,
+    warn,
+)
 from runstore.query.overview import number_in, text_of
 from runstore.values.config import leaves, plain_config
 from runstore.values.scalars import checked_texts
@@ -44,10 +52,10 @@ def ids_in(runs: Runs | None) -> list[str] | None:
 def known_ids(store: Tables, runs: Runs | None) -> list[str] | None:
     """A misspelt id is an error, not an empty table."""
     if run_ids := ids_in(runs):
-        known = set(store.sql("select run_id from runs")["run_id"])
+        names = dict(store.sql("select run_id, name from runs").iter_rows())
         for run_id in run_ids:
-            if run_id not in known:
-                raise not_found(f"there is no run {run_id!r}", run_id, known)
+            if run_id not in names:
+                raise no_run(f"there is no run {run_id!r}", run_id, names)
     return run_ids
 
 

@@ -42,6 +42,15 @@ class StoredRun:
         return self._id
 
     @property
+    def project(self) -> str:
+        return self._now().journal.project
+
+    @property
+    def name(self) -> str:
+        """The name that it was given, or else its id."""
+        return self._now().journal.name or self._id
+
+    @property
     def config(self) -> Config:
         """The config of all attempts, merged. It is a copy."""
         return Config(self._now().journal.config)
@@ -49,6 +58,14 @@ class StoredRun:
     @property
     def tags(self) -> tuple[str, ...]:
         return self._now().journal.tags
+
+    @property
+    def group(self) -> str | None:
+        return self._now().journal.group
+
+    @property
+    def notes(self) -> str | None:
+        return self._now().journal.notes
 
     @property
     def objective(self) -> tuple[str, str] | None:

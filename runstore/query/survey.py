@@ -11,7 +11,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from runstore.errors import Error, StorageError, decoding, not_found, storage_errors, warn
+from runstore.errors import (
+    Error,
+    NotFoundError,
+    StorageError,
+    decoding,
+    no_run,
+    storage_errors,
+    warn,
+)
 from runstore.history import deletion, parquet
 from runstore.history.commit import Part, Table
 from runstore.history.parts import Checker
@@ -62,8 +70,17 @@ class Survey:
                 if snapshot := self._reader_of(run_id).read():
                     self._problems += snapshot.damage_reports()
                     return snapshot
+        raise self.no_run(run_id)
+
+    def no_run(self, run_id: str) -> NotFoundError:
+        """Says what may have been meant. Of a bucket, it knows only what has been fetched."""
         message = f"there is no run {run_id!r} in {caches.get(self._root, self._root)}"
-        raise not_found(message, run_id, deletion.run_ids(self._root))
+        with self._updating():
+            self._look(None)
+            runs = self._small_view("runs", None)
+            self._problems.clear()
+        names = dict(zip(runs["run_id"].to_pylist(), runs["name"].to_pylist(), strict=True))
+        return no_run(message, run_id, dict.fromkeys(deletion.run_ids(self._root)) | names)
 
     def check_exist(self, run_ids: Collection[str]) -> None:
         self._sync(frozenset(filter(layout.is_id, run_ids)))

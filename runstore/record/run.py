@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from msgspec.structs import replace
 
 from runstore import events
-from runstore.errors import Error, InvalidError, StateError, UnsupportedError
+from runstore.errors import Error, InvalidError, NoAttributeError, StateError, UnsupportedError
 from runstore.events import Configured, Ended, Objective
 from runstore.history.checkpoints import Checkpoint
 from runstore.history.editing import labels_of
@@ -300,6 +300,11 @@ class Run:
         traceback: TracebackType | None,
     ) -> None:
         self._end(exits.by_exception(error))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("name", "tags", "group", "notes"):  # which W&B's runs take, and record
+            raise NoAttributeError(f"a run's {name} is set with run.edit({name}=...)")
+        super().__setattr__(name, value)
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(

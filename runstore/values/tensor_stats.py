@@ -17,11 +17,12 @@ class Stats(dict[str, float]):
     """For `Run.log`: statistics of a tensor, or of each in a module or in nested dicts and lists.
 
     `which` picks among mean, std, min, max, norm and non_finite, which counts the NaN and
-    infinite values. The others are of the finite values. What is not a tensor is passed over.
+    infinite values. The others are of the finite values. Without `which`, it has them all. What
+    is not a tensor is passed over.
     """
 
-    def __init__(self, values: Any, which: str | Iterable[str] = NAMES) -> None:
-        wanted = checked_texts(which, "which") or []
+    def __init__(self, values: Any, which: str | Iterable[str] | None = None) -> None:
+        wanted = checked_texts(NAMES if which is None else which, "which") or []
         for name in wanted:
             if name not in NAMES:
                 raise InvalidError(f"there is no statistic {name!r}{suggestion(name, NAMES)}")

@@ -33,3 +33,11 @@ def test_load_gives_the_latest_at_a_step_whatever_its_kind(run, settle):
         run.log({"k": value}, step)
     stored = settle().run("r")
     assert [stored.load("k", step) for step in (0, 1, None)] == ["text", 2, 3]
+
+
+def test_each_label_that_can_be_edited_can_be_read(init, settle):
+    init(project="p")
+    run = settle().run("r")
+    assert (run.project, run.name, run.tags, run.group, run.notes) == ("p", "r", (), None, None)
+    run.edit(name="n", tags=["t"], group="g", notes="why")
+    assert (run.name, run.tags, run.group, run.notes) == ("n", ("t",), "g", "why")
