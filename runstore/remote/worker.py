@@ -10,7 +10,6 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from runstore.history.checkpoints import Catalog, assembled
 from runstore.history.liveness import Pulse
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
-from runstore.remote import address, cargo, logs
+from runstore.remote import address, cargo, logs, ranks
 from runstore.remote.copier import Copier
 from runstore.remote.shipping import Route
 from runstore.remote.sides import Bucket, Side, side_at
@@ -72,8 +71,8 @@ def fetch(local: Side, remote: Side, run_id: str, rank: int, resume: str) -> Non
         for fault in shipper.faults:
             say(trouble=remote.worded(fault))
         say(sent=_of_rank(run, rank))
-        _mark_apart(here.files, run, shipper.news, rank)
-        if resumes and _is_apart(here, shipper.news) and _is_ahead(before, run):
+        ranks.mark_apart(here.files, run, shipper.news, rank)
+        if resumes and ranks.are_apart(here, shipper.news) and ranks.is_ahead(before, run):
             Copier(Route(local, remote, yielding=(local,)), run_id, lambda _: None).copy()
             raise StateError(
                 f"{local.name} had a checkpoint that ranks on other disks cannot have seen. It is "
@@ -157,15 +156,18 @@ class Pusher:
         for fault in shipper.faults:
             say(trouble=fault)
         attempt = there.journal.attempts.get(self._log)
-        if attempt and attempt.fence is not None and not attempt.ended:
-            fs.publish(RunFiles(self._folder, there.files.generation).fence(self._log), [])
-            self._stop.set()
+        if attempt and not attempt.ended:
+            discord = ranks.discord(there, self._log)
+            if attempt.fence is not None or discord:
+                fence = RunFiles(self._folder, there.files.generation).fence(self._log)
+                fs.publish(fence, [(discord or "").encode()])
+                self._stop.set()
         if shipper.has_unfreed and (final or time.monotonic() >= self._free_from):
             self._free()
         if not final:
             # Read after the remote, so what it lacks is not written here.
             if run := self._shipper.read():
-                _mark_apart(run.files, there, logs.behind(run, there), self._log.rank)
+                ranks.mark_apart(run.files, there, logs.behind(run, there), self._log.rank)
             if self._is_out_of_step(there):
                 self._pull()
             self._compact(there)
@@ -222,7 +224,7 @@ class Pusher:
         back = Route(self._remote, self._local, cargo.nothing, yielding=(self._local,))
         shipper = Copier(back, self._run_id, self._count).copy()
         if shipper and (here := shipper.there):
-            _mark_apart(here.files, here, shipper.news, self._log.rank)
+            ranks.mark_apart(here.files, here, shipper.news, self._log.rank)
 
     def _compact(self, there: Snapshot) -> None:
         archived = {cursor.log: cursor.seq for cursor in there.commit.cursors}
@@ -264,28 +266,6 @@ def _best(local: Side, run_id: str) -> set[str]:
         return set()
     parts = (part for best in Catalog(run).ranked[:1] for part in assembled(best).parts.values())
     return cargo.left_out(run, (part.event.state for part in parts))
-
-
-def _mark_apart(files: RunFiles, run: Snapshot, foreign: Collection[Log], rank: int) -> None:
-    """Of the logs that other disks have sent, the latest to start will do as the evidence."""
-    others = (a for a in run.journal.trainings if a.log in foreign and a.log.rank != rank)
-    starts = [(attempt.started.time, attempt.log) for attempt in others if attempt.started]
-    if starts and not (mark := files.apart(max(starts)[1])).exists():
-        fs.publish(mark, [])
-
-
-def _is_apart(here: Snapshot, news: Collection[Log]) -> bool:
-    """Whether there are ranks that do not write to this disk, though they may have no news."""
-    newest = {attempt.log.rank: attempt.log for attempt in here.journal.trainings}
-    return len(here.journal.ranks) > 1 and (
-        bool(news) or any(here.files.apart(log).exists() for log in newest.values())
-    )
-
-
-def _is_ahead(here: Snapshot | None, there: Snapshot) -> bool:
-    """Whether a checkpoint's part was saved here and never sent."""
-    sent, parts = logs.progress(there), here.assembly.needed if here else ()
-    return any(part.at.seq >= sent.get(Log(part.rank, part.at.attempt), 0) for part in parts)
 
 
 def _of_rank(run: Snapshot, rank: int) -> dict[int, int]:

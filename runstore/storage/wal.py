@@ -192,15 +192,18 @@ class LogWriter:
             fs.close(self._segment.fd)
 
     def check_fence(self) -> None:
-        """Stop for good if this writer was presumed dead, or its log was removed."""
+        """Stop for good if this writer has been fenced, or its log was removed."""
         segment = self._segment
         if removed := segment.is_removed():
             with self.lock:  # compaction rightly removes one that has a successor, or has ended
                 removed = segment is self._segment and not (segment.fault or self._refusal)
-        if removed or self._files.fence(self._log).exists():
+        fence, reason = self._files.fence(self._log), ""
+        if removed or fence.exists():
+            with suppress(OSError):
+                reason = fence.read_text(errors="replace")
             self.close(
                 f"attempt {self._log.attempt} at {self._files.folder} can no longer write: "
-                "a later attempt has taken over, or its log was removed"
+                + (reason or "a later attempt has taken over, or its log was removed")
             )
 
     def _write_the_rest(self, segment: _Segment) -> None:
