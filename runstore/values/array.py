@@ -101,9 +101,8 @@ def as_numpy(value: Any) -> Any:
     if tensors.library_of(value) == "torch":
         tensor = value.detach().cpu().to_dense()
         common = str(tensor.dtype) in ("torch.float16", "torch.float32", "torch.float64")
-        return (tensor.float() if tensor.is_floating_point() and not common else tensor).numpy(
-            force=True
-        )
+        tensor = tensor.float() if tensor.is_floating_point() and not common else tensor
+        return tensor.numpy(force=True)
     if key := tensors.jax_key_parts(value):
         value = key[1]
     elif type_name(value).startswith("open3d.") and hasattr(value, "numpy"):

@@ -44,10 +44,8 @@ class Image:
     ) -> None:
         if _are_images(data):
             own = [image.caption or "" for image in data]
-            data, caption = (
-                [image.picture for image in data],
-                caption or (own if any(own) else None),
-            )
+            caption = caption or (own if any(own) else None)
+            data = [image.picture for image in data]
         self.caption = caption_of(caption)
         columns = None if columns is None else as_count(columns, "columns")
         self.picture = pixels.grid(pixels.pictures_of(data, layout, range, mask), columns)

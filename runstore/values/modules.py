@@ -61,9 +61,9 @@ def differences(owner: Any, stored: Any) -> str:
     )
     lines = []
     for found in kinds:
-        lines += found[:_SHOWN] + [f"and {len(found) - _SHOWN} more like it"] * (
-            len(found) > _SHOWN
-        )
+        lines += found[:_SHOWN]
+        if more := found[_SHOWN:]:
+            lines.append(f"and {len(more)} more like it")
     return "\n".join(f"  {line}" for line in lines)
 
 

@@ -315,6 +315,20 @@ def test_with_sync_tensorboard_writers_log_to_the_run(store):
     assert curve("loss") == curve("val/loss") == [(5, 1)]
 
 
+def test_an_unsupported_attribute_warns_once_by_name_and_is_empty():
+    run, image = wandb.init(), wandb.Image(np.zeros((2, 2)))
+
+    def script():
+        return [run.sync_dir, wandb.Artifact("a", "b").digest, image.format, image.to_json(run)]
+
+    with pytest.warns(RunstoreWarning) as caught:
+        script()
+    names = ["Run.sync_dir", "Artifact.digest", "Image.format", "Image.to_json"]
+    assert [str(w.message).split()[1] for w in caught] == [f"wandb.{name}" for name in names]
+    assert not any(script())
+    assert (wandb.Image.MAX_ITEMS, run.define_metric("a", hidden=True).hidden) == (108, True)
+
+
 def test_an_unsupported_call_warns_once_by_name_and_the_script_goes_on():
     def script():
         class Callback(wandb.keras.WandbCallback):

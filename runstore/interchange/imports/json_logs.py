@@ -97,9 +97,8 @@ def _of_lines(text: str, error: ValueError, path: Path, reading: Reading) -> lis
     rows, bad = [], []
     lines = re.split(r"\r*\n|\r", text)
     for number, line in enumerate(lines, start=1):
-        if (line := line.strip().lstrip("\ufeff").removesuffix(",")) and not line.startswith(
-            _REMARKS
-        ):
+        line = line.strip().lstrip("\ufeff").removesuffix(",")
+        if line and not line.startswith(_REMARKS):
             try:
                 row = text_files.from_json(line)
             except ValueError:

@@ -176,10 +176,8 @@ class _Log:
         if not all(isinstance(name, str) for name in names):
             self._left_out[str(kind)] += 1
             return []
-        if not (
-            store := _STORES.get((kind, os.path.splitext(names[0])[1].lower()))
-            or _STORES.get((kind, ""))
-        ):
+        suffix = os.path.splitext(names[0])[1].lower()
+        if not (store := _STORES.get((kind, suffix)) or _STORES.get((kind, ""))):
             self._files += names
             return []
         if value.keys() & {"masks", "boxes", "all_masks", "all_boxes"}:

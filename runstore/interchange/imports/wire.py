@@ -39,7 +39,7 @@ class Message:
         return list(map(as_text, self.fields.get(number, ())))
 
     def integer(self, number: int) -> int:
-        return signed(self.fields.get(number, [0])[-1])
+        return _signed(self.fields.get(number, [0])[-1])
 
     def double(self, number: int) -> float:
         found: float = struct.unpack("<d", self.raw(number) or bytes(8))[0]
@@ -65,7 +65,7 @@ class Message:
             while at < len(entry):
                 value, at = _varint(entry, at)
                 found.append(value)
-        return list(map(signed, found))
+        return list(map(_signed, found))
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
@@ -82,7 +82,7 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
     raise ValueError("a number is too long")
 
 
-def signed(value: int) -> int:
+def _signed(value: int) -> int:
     return value - (1 << 64) if value >> 63 else value
 
 
