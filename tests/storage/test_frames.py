@@ -54,7 +54,8 @@ def test_no_one_block_takes_both_copies():
 
 
 @given(
-    st.lists(st.binary(max_size=40) | st.just(frames.MAGIC)).map(b"".join), st.integers(0, 2**63)
+    st.lists(st.binary(max_size=40) | st.just(frames.MAGIC)).map(b"".join),
+    st.integers(0, frames.MAX_SEQ),
 )
 def test_a_frame_is_found_after_any_garbage(garbage, seq):
     assert found_in(garbage + frames.frame(SALT, seq, b"body")) == [(seq, b"body")]
