@@ -67,7 +67,8 @@ def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
 
 def store(value: Any, hold: Hold) -> str:
     """What `decode` reads back."""
-    return packing.Packer().save(hold, {"array": tree.encode("the value", value)}).digest
+    encoded = tree.encode("the value", value, devices=False)
+    return packing.Packer().save(hold, {"array": encoded}).digest
 
 
 def named_leaves(value: Any, separator: str) -> dict[str, Any]:

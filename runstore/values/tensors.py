@@ -63,10 +63,10 @@ def form_of(value: Any, library: Library) -> Form:
         by_stride = tuple(sorted(range(value.ndim), key=value.stride, reverse=True))
         if value.permute(by_stride).is_contiguous():
             order = by_stride
-    return Form("torch", torch_dtype_name(value.dtype), tuple(value.shape), order, _home_of(value))
+    return Form("torch", torch_dtype_name(value.dtype), tuple(value.shape), order)
 
 
-def _home_of(tensor: Any) -> str:
+def home_of(tensor: Any) -> str:
     kind: str = tensor.device.type
     if kind not in _ACCELERATORS:
         return ""

@@ -5,6 +5,8 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from runstore.errors import UnsupportedError, type_name
 from runstore.values import atoms, shards, tensors
 from runstore.values.nodes import Array, Atom, Items, Key, Member, Named, Node, Owned, Pairs, Sparse
@@ -31,16 +33,16 @@ class Encoded(NamedTuple):
     arrays: list[tuple[Array, Any]]
 
 
-def encode(name: str, tree: object, *, sharded: bool = False) -> Encoded:
+def encode(name: str, tree: object, *, sharded: bool = False, devices: bool = True) -> Encoded:
     """Arrays are not copied. DTensors are refused unless all ranks save their `sharded` state."""
-    encoder = _Encoder(sharded)
+    encoder = _Encoder(sharded, devices)
     return Encoded(encoder.encode(tree, name), list(encoder.arrays.values()))
 
 
 class _Encoder:
-    def __init__(self, sharded: bool) -> None:
+    def __init__(self, sharded: bool, devices: bool) -> None:
         self.arrays: dict[object, tuple[Array, Any]] = {}  # by identity
-        self._sharded = sharded
+        self._sharded, self._devices = sharded, devices
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Node:
         kind = type(value)
@@ -103,6 +105,8 @@ class _Encoder:
 
     def _dense(self, value: Any, library: tensors.Library) -> Array:
         form = tensors.form_of(value, library)
+        if self._devices and library == "torch":
+            form = replace(form, device=tensors.home_of(value))
         return self.arrays.setdefault(tensors.identity_of(value, form), (Array(form, []), value))[0]
 
 

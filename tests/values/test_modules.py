@@ -97,7 +97,7 @@ def test_another_optimizer_is_refused_before_the_model_is_touched(run, make, cau
 
 @pytest.mark.parametrize("device", ["cuda:7", "xpu", "a later kind"])
 def test_a_tensor_from_a_device_that_is_not_here_is_restored_all_the_same(run, monkeypatch, device):
-    monkeypatch.setattr("runstore.values.tensors._home_of", lambda _: device)
+    monkeypatch.setattr("runstore.values.tensors.home_of", lambda _: device)
     run.register(state=(state := {"w": torch.ones(2)}))
     run.checkpoint(1)
     state.clear()
