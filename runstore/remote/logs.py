@@ -57,11 +57,16 @@ def check_same(run: Snapshot, there: Snapshot, where: str) -> None:
             if _inheritance(run, log) != _inheritance(there, log):
                 what = "it is another fork"
             continue
-        bodies = {entry.seq: entry.body for entry in theirs[log]}
         own, other = run.cursors[log], there.cursors[log]
-        if any(bodies.get(entry.seq, entry.body) != entry.body for entry in ours[log]) or (
-            own.seq == other.seq and own.time != other.time and not (run.damage or there.damage)
-        ):
+        here, yonder = (
+            {entry.seq: entry.body for entry in entries[log] if entry.seq < min(own.seq, other.seq)}
+            for entries in (ours, theirs)
+        )
+        if run.damage or there.damage:  # either may have lost some
+            differs = any(here[seq] != yonder[seq] for seq in here.keys() & yonder.keys())
+        else:
+            differs = here != yonder or (own.seq == other.seq and own.time != other.time)
+        if differs:
             what = f"attempt {log.attempt} of rank {log.rank} is another one"
     if what:
         raise ExistsError(f"{where} has a different history under this id: {what}")

@@ -4,6 +4,7 @@ The source is always read before the destination. So a log whose writer is at th
 never seems to lack anything, and is never written to.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from runstore.remote.sides import Side
 from runstore.storage.layout import Area, Contents, Log, RunFiles, run_folder
 
 SHORT_LAG = 100_000  # events, which are quick to rebuild from Parquet
+_LONG_EVENT = 1000  # bytes
 
 _Tails = dict[Log, list[replay.Numbered]]
 
@@ -36,7 +38,7 @@ class Route:
     source: Side
     dest: Side
     checkpoints: Callable[[Snapshot], set[str]] = cargo.needed_by  # the manifests to send
-    pins_source: bool = False
+    pins_source: bool = False  # it is our own store, where we may pin and compact
     yielding: tuple[Side, ...] = ()  # where an attempt may be cut off by one that took over
     heals: bool = False  # the blobs that the destination has of an idle run are checked too
 
@@ -56,6 +58,7 @@ class Shipper:
         )
         self._whole: set[str] = set()  # manifests that are known to be at the destination
         self._hints: dict[Log, Cursor] = {}
+        self._compacted_for: Mapping[Log, int] = {}
         self._lacks_values: bool | None = None  # None until all of them have been looked for
         self.there: Snapshot | None = None  # the copy, as it was last seen
         self.news: set[Log] = set()  # the logs of which it lacked some events
@@ -71,6 +74,8 @@ class Shipper:
         before, pinned = self._compared(run), set[str]()
         firsts, archive = logs.behind(before, run), replay.Archive(run, self._part)
         self.news = set(firsts)
+        if self._route.pins_source and _is_unsound_in_part(run, before, firsts):
+            self._compact_source(run, firsts)
         if firsts:
             with suppress(OSError):  # or a power cut could leave the copy ahead of its source
                 run.sync_logs()
@@ -111,6 +116,16 @@ class Shipper:
         if there:
             self._whole |= state - carrier.faults.keys()
             self._settle(run, there, cargo.needed_by(before) | state)
+
+    def _compact_source(self, run: Snapshot, firsts: Mapping[Log, int]) -> None:
+        """A commit arrives in one piece. Once will do, for a writer that is never still."""
+        if firsts != self._compacted_for and any(batch.steering for batch in run.batches):
+            from runstore.history.compaction import compact
+
+            self._compacted_for = firsts
+            with suppress(StorageError):  # the store may not be ours to write to
+                compact(self._source.root, self._run_id)
+            raise StaleError
 
     def _report(self, run: Snapshot, faults: Mapping[str, DamageError]) -> None:
         """No copy can do better than what the commit has on record, so that is no failure."""
@@ -226,6 +241,16 @@ def _values(
             (body for tail in tails.values() for _, body in tail),
         )
     )
+
+
+def _is_unsound_in_part(run: Snapshot, there: Snapshot | None, firsts: Mapping[Log, int]) -> bool:
+    """Whether a copy that breaks off could end at a checkpoint that Keep has freed unsent."""
+    lag = sum(run.cursors[log].seq - first for log, first in firsts.items())
+    spans_attempts = len(firsts) > len({log.rank for log in firsts})
+    if there and not spans_attempts and lag * _LONG_EVENT < logs.SEGMENT_BYTES:
+        return False  # each rank's comes as one segment
+    freed = set(run.assembly.parts) - set(run.assembly.needed)
+    return any(p.at.seq >= firsts.get(Log(p.rank, p.at.attempt), math.inf) for p in freed)
 
 
 def _state_of(run: Snapshot | None) -> object:

@@ -1,10 +1,16 @@
 """Runs to copy, and ways to compare stores."""
 
+import itertools
+from contextlib import contextmanager, suppress
+
 import numpy as np
+import pytest
 from PIL import Image
 
 import runstore
 from runstore.remote import address, sides
+from runstore.storage import fs
+from tests.durability.disk import Killed
 from tests.support import weights
 
 
@@ -54,3 +60,22 @@ def backend_of(where):
 
 def files(where, folder="runs/r"):
     return sorted(backend_of(where).list(folder))
+
+
+@contextmanager
+def dying(after):
+    """Stop what runs inside as SIGKILL would, once it has changed that many names on disk."""
+    left = itertools.count(after, -1)
+
+    def mortal(real):
+        def call(*arguments):
+            if next(left) <= 0:
+                raise Killed
+            return real(*arguments)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch, suppress(Killed):
+        for name in ("rename", "link", "unlink"):
+            patch.setattr(fs, name, mortal(getattr(fs, name)))
+        yield

@@ -1,15 +1,18 @@
 """Stores that add to one run at the same time, and what a later attempt leaves superseded."""
 
+import itertools
+import shutil
+
 import pytest
 
 import runstore
 from runstore import Keep
-from runstore.errors import StateError
+from runstore.errors import ExistsError, StateError
 from runstore.record.syncer import Syncer
-from runstore.remote import worker
+from runstore.remote import logs, worker
 from runstore.remote.sides import side_at
 from runstore.storage import host, wal
-from tests.remote.support import has_weights, history, new_store, opened, train, trained
+from tests.remote.support import dying, has_weights, history, new_store, opened, train, trained
 
 
 def fetch(root, dest):
@@ -133,3 +136,40 @@ def test_gc_keeps_the_files_that_a_fenced_attempt_saved(store, root, dest, tmp_p
     new.gc()
     new.push(dest)
     assert history(dest) == history(new.path)
+
+
+@pytest.mark.parametrize("backlog", ["long", "of two attempts"])
+def test_a_push_that_is_cut_never_leaves_a_last_checkpoint_that_was_freed_unsent(
+    store, root, tmp_path, monkeypatch, backlog
+):
+    run = train(opened(root, keep=Keep(best=0)), 2)
+    store.push(tmp_path / "dest")
+    train(run, 4)
+    if backlog == "long":
+        monkeypatch.setattr(logs, "SEGMENT_BYTES", 500)
+    else:
+        run.finish()
+        run = opened(root, keep=Keep(best=0))
+    train(run, 6)
+    for after in itertools.count():
+        source = shutil.copytree(root, tmp_path / f"source{after}")
+        dest = shutil.copytree(tmp_path / "dest", tmp_path / f"dest{after}")
+        with dying(after):
+            runstore.open(source).push(dest)
+        step = runstore.open(dest).run("r").checkpoint().step
+        assert has_weights(dest, step)
+        if step == 6:
+            break
+
+
+def test_an_import_that_has_grown_apart_in_two_stores_is_a_conflict(store, tmp_path):
+    def grow(store, steps):
+        (tmp_path / "log.csv").write_text("step,loss\n" + "".join(f"{n},1\n" for n in range(steps)))
+        assert store.import_(tmp_path / "log.csv").runs
+
+    grow(store, 2)
+    (other := new_store(tmp_path / "other")).pull(store.path)
+    grow(other, 4)
+    grow(store, 9)
+    with pytest.raises(ExistsError, match="different history"):
+        other.pull(store.path)
