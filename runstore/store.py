@@ -327,7 +327,8 @@ class Store:
 
         Each problem has `run_id`, `path`, `fault`, `cost` and `repaired`. It is safe beside
         writers, and only a repair needs write access. `repair` sets damaged files aside, gets back
-        what is sound in them, drops checkpoints that cannot load, and records what is lost.
+        what is sound in them, drops checkpoints that cannot load, and records what is lost. If
+        another store has the run, first try `pull(src, runs=id)`, which replaces damaged blobs.
         `progress` shows a bar.
         """
         from runstore.query import soundness

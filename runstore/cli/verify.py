@@ -11,6 +11,11 @@ from runstore.cli.tables import Format, inert, print_table
 
 DAMAGED, LOST = 3, 4  # exit codes; 1 is an error and 2 a misuse, as for every command
 
+_DAMAGED = (
+    "The store is damaged: see --repair. If another store has the run, first try `runstore pull "
+    "SRC --run RUN`: it replaces damaged blobs, whose checkpoints a repair would drop for good."
+)
+
 
 def verify(
     repair: Annotated[
@@ -39,7 +44,7 @@ def verify(
         print_table(pl.DataFrame(rows, {**texts, "repaired": pl.Boolean}), form)
     if not all(problem.repaired for problem in problems):
         code = DAMAGED
-        verdict = "Not all could be repaired." if repair else "The store is damaged: see --repair."
+        verdict = "Not all could be repaired." if repair else _DAMAGED
     elif any(problem.cost for problem in problems):
         code, verdict = LOST, "The store is sound, but for what was lost."
     else:
