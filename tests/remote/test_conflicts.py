@@ -12,7 +12,7 @@ def test_a_conflict_is_settled_by_removing_one_history_and_naming_the_run(
     trained(root, 2)
     store.push(dest)
     (laptop := new_store(tmp_path / "laptop")).pull(dest)
-    laptop.run("r").edit(notes="here")
+    trained(laptop.path, 3, notes="here")
     trained(root, 4)
     store.push(dest)
     with pytest.raises(ExistsError, match="different history"):
