@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from runstore import errors
-from tests.support import python
+from tests.support import ours, python
 
 
 def test_a_warning_points_at_the_scripts_line_and_shows_once_for_it():
@@ -30,7 +30,7 @@ def test_a_warning_is_given_on_a_thread_that_has_no_line_of_the_script():
         warnings.simplefilter("always")
         (thread := threading.Thread(target=errors.warn, args=["the disk is full"])).start()
         thread.join()
-    assert [str(warning.message) for warning in caught] == ["runstore: the disk is full"]
+    assert ours(caught) == ["runstore: the disk is full"]
 
 
 @pytest.mark.parametrize(
