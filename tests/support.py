@@ -12,14 +12,14 @@ import psutil
 
 import runstore
 from runstore.history import upkeep
-from runstore.record import keeper
+from runstore.record import keeper, syncer
 from runstore.storage import layout
 from runstore.storage.blobs import digest_of
 
 HANG = 300  # seconds, after which a wait fails. No test may depend on anything being quicker.
 
 # What a run puts off when the machine is slow, it always does here and in each `Remote`.
-keeper.PATIENCE = keeper.CHEAP = upkeep.PATIENCE = HANG
+keeper.PATIENCE = keeper.CHEAP = upkeep.PATIENCE = syncer.CLAIM_PATIENCE = HANG
 
 _forkserver = multiprocessing.get_context("forkserver")
 _HEAVY = ["pandas", "runstore.history.compaction", "runstore.history.results"]

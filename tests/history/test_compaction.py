@@ -10,7 +10,7 @@ import pytest
 import runstore
 from runstore.history import compaction, tail
 from runstore.storage import fs, wal
-from tests.support import curve
+from tests.support import HANG, curve
 
 EVERYTHING = "from events order by run_id, rank, attempt, seq"
 
@@ -177,7 +177,7 @@ def test_a_reader_sees_each_row_once_while_others_log_and_compact(spawn, store):
                (select coalesce(sum(count), 0)::bigint from summary)
         from metrics
     """
-    seen, commits, deadline = [0], set(), time.monotonic() + 120
+    seen, commits, deadline = [0], set(), time.monotonic() + HANG
     (store.path / "logged").write_text("")
     while len(set(seen)) < 30 or len(commits) < 20:
         assert time.monotonic() < deadline
