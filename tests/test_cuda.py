@@ -269,3 +269,41 @@ def test_jax_arrays_come_back_on_the_gpu():
         pytest.skip("this JAX has no CUDA plugin")
     succeeded(script)
     assert curve("w") == [(1, 1), (2, 2)]
+
+
+def test_lightning_resumes_exactly_from_the_store():
+    pytest.importorskip("lightning")
+    script = """
+        import sys, lightning, torch
+        from lightning.pytorch.plugins.environments import LightningEnvironment
+        from runstore.integrations.lightning import RunstoreCheckpointIO, RunstoreLogger
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1))
+
+            def training_step(self, batch):
+                self.log("loss", loss := self.net(batch).square().mean())
+                return loss
+
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+
+        torch.manual_seed(0)
+        logger = RunstoreLogger(id=sys.argv[1], quiet=True)
+        lightning.Trainer(
+            accelerator="cuda",
+            devices=1,
+            plugins=[RunstoreCheckpointIO(logger), LightningEnvironment()],
+            precision="16-mixed",
+            max_epochs=int(sys.argv[2]),
+            log_every_n_steps=1,
+            logger=logger,
+            callbacks=lightning.pytorch.callbacks.ModelCheckpoint(save_last=True),
+        ).fit(Model(), torch.utils.data.DataLoader(torch.randn(8, 4), 2, True), ckpt_path="last")
+    """
+    for run_id, epochs in (("whole", 3), ("r", 1), ("r", 3)):
+        succeeded(script, run_id, epochs)
+    assert len(curve("loss")) == 12
+    assert curve("loss") == curve("loss", "whole")
