@@ -5,7 +5,8 @@ from typing import Any
 
 from runstore.dashboard.questions import Question
 from runstore.query import sandbox
-from runstore.store import Store
+from runstore.query.database import Database
+from runstore.store import Store, survey_of
 
 _turn = threading.Lock()  # so that the sandbox's limit on memory holds for all queries together
 
@@ -15,7 +16,7 @@ class Query(Question):
 
 
 def ask(store: Store, query: Query) -> sandbox.Answer:
-    with _turn, store.duckdb() as connection:
+    with _turn, Database(survey_of(store)).connect_for(query.sql) as connection:
         return sandbox.ask(connection, query.sql)
 
 

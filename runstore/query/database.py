@@ -65,6 +65,14 @@ class Database:
         with _query_errors():
             return self._own(Needs(dict.fromkeys(VIEWS)))
 
+    def connect_for(self, query: str) -> Connection:
+        """Every view is there, but may be empty beyond what `query` reads. It is only parsed."""
+        with _query_errors():
+            with self._shared.cursor() as cursor:
+                needs = needs_of(_tree_of(cursor, query), None, VIEWS)
+            nothing: dict[str, Runs] = dict.fromkeys(VIEWS, frozenset())
+            return self._own(Needs(nothing | needs.views))
+
     @cached_property
     def _shared(self) -> Connection:
         return _new_database()
@@ -83,9 +91,7 @@ class Database:
         with self._shared.cursor() as cursor:
             if not cursor.extract_statements(query):
                 raise QueryError("the query is empty")
-            as_tree = "select json_serialize_sql(?, skip_null := true, skip_empty := true)"
-            tree: str = cursor.execute(as_tree, [query]).fetchall()[0][0]
-        return tree
+            return _tree_of(cursor, query)
 
     def _cursor(self, needs: Needs) -> Connection:
         """Its views are temporary, and read what is in memory where it lies."""
@@ -134,6 +140,12 @@ class _Stream:
     def __init__(self, table: pa.Table) -> None:
         self.__arrow_c_stream__ = table.__arrow_c_stream__
         self.__arrow_c_schema__ = table.schema.__arrow_c_schema__
+
+
+def _tree_of(connection: Connection, query: str) -> str:
+    as_tree = "select json_serialize_sql(?, skip_null := true, skip_empty := true)"
+    tree: str = connection.execute(as_tree, [query]).fetchall()[0][0]
+    return tree
 
 
 def raw_names(views: Iterable[str]) -> set[str]:

@@ -6,6 +6,7 @@ import pytest
 import runstore
 from runstore.errors import QueryError
 from runstore.query import packs, sandbox
+from runstore.query.database import Database
 from runstore.store import survey_of
 
 
@@ -28,10 +29,24 @@ def shared(store):
 @pytest.fixture
 def ask(store):
     def answer(query):
-        with store.duckdb() as connection:
+        with Database(survey_of(store)).connect_for(query) as connection:
             return sandbox.ask(connection, query)
 
     return answer
+
+
+@pytest.mark.parametrize(
+    ("query", "read"),
+    [
+        ("select run_id from runs", []),
+        ("from metrics where run_id = 'other'", []),
+        ("from metrics join summary using (run_id)", ["r"]),
+    ],
+)
+def test_the_connection_for_a_query_has_only_the_files_that_it_reads(store, query, read):
+    with Database(survey_of(store)).connect_for(query) as connection:
+        assert [Path(f).parent.name for f in sandbox._files_in_views(connection)] == read
+        assert connection.sql(query).to_arrow_table().num_rows == store.sql(query).height
 
 
 def test_a_select_reads_the_parquet_and_keeps_its_order(ask):
