@@ -35,11 +35,16 @@ def text_of(value: object) -> str | None:
     return value if value is None or isinstance(value, str) else events.to_json(value)
 
 
+def _ending(attempt: Attempt) -> events.Ended | None:
+    """That of preparing a run is not the run's."""
+    return None if attempt.queued else attempt.ended
+
+
 def _times(run: Snapshot, attempt: Attempt) -> tuple[int | None, int | None]:
     """A crashed attempt ended with its last event."""
     started = attempt.started.time if attempt.started else None
-    if attempt.ended and not attempt.queued:
-        return started, attempt.ended.time
+    if ended := _ending(attempt):
+        return started, ended.time
     running = run.status_of(attempt) in ("running", "queued")
     return started, None if running else run.cursors[attempt.log].time or None
 
@@ -54,7 +59,7 @@ def _runs(run: Snapshot) -> Iterator[Row]:
         journal.group,
         journal.tags,
         run.status,
-        deciding.ended.exit_code if deciding.ended else None,
+        ended.exit_code if (ended := _ending(deciding)) else None,
         max(Counter(a.log.rank for a in journal.trainings).values(), default=0),
         run.records.top_step(),
         min(starts, default=None),
@@ -68,7 +73,7 @@ def _runs(run: Snapshot) -> Iterator[Row]:
 def _attempts(run: Snapshot) -> Iterator[Row]:
     for attempt in (a for a in run.journal.opened if a.log.attempt not in EDITS):
         log = attempt.log
-        ended, process = attempt.ended, attempt.started.process if attempt.started else None
+        ended, process = _ending(attempt), attempt.started.process if attempt.started else None
         yield (
             run.run_id,
             log.attempt,

@@ -30,6 +30,8 @@ def test_labels_are_edited_from_inside_and_outside_and_the_latest_wins(run, sett
 def test_a_prepared_run_is_queued_until_its_job_opens_it(init, settle, resume):
     assert runstore.prepare(config={"lr": 1}, id="r", name="n") == "r"
     assert settle().runs().select("status", "attempts", "ended_at").row(0) == ("queued", 0, None)
+    codes = settle().sql("select exit_code from runs union all select exit_code from attempts")
+    assert codes.rows() == [(None,), (None,)]
     with init(resume=resume) as run:
         assert (run.resumed, run.name, run.config, run.restore()) == (False, "n", {"lr": 1}, 0)
         assert labels(settle())[4:] == ("running", 1)
