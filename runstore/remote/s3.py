@@ -139,6 +139,8 @@ class S3:
                     return None
                 status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
                 reason = f"{self.server} answers {code}"
+                if status == 403:
+                    reason += ": check the AWS credentials, and what they may do in the bucket"
                 may_pass = code in _PASSING or (status >= 500 and status != 501)
             except exceptions.NoCredentialsError:
                 reason, may_pass = "no AWS credentials were found", False

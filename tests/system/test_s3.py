@@ -163,6 +163,12 @@ def test_credentials_that_fail_are_in_no_message(store, bucket, monkeypatch, var
     assert not [secret for secret in ("hunter2", KEY, SECRET) if secret in told]
 
 
+def test_a_refusal_points_to_the_credentials(store, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(StorageError, match="check the AWS credentials"):
+        store.push(bucket)
+
+
 def test_a_bucket_that_does_not_exist_is_an_error(server):
     with pytest.raises(StorageError, match="NoSuchBucket"):
         runstore.open("s3://misspelt/prefix")
