@@ -37,7 +37,9 @@ def verify(
     if form is Format.table:  # the cells are sentences, which a table would cut
         for found in problems:
             state = "found" if not found.repaired else "lost" if found.cost else "repaired"
-            print(inert(f"{state}: {found.path}: {found.fault}; {found.cost or 'nothing is lost'}"))
+            whose = f"run {found.run_id}: " if found.run_id else ""  # a blob's path does not say
+            cost = found.cost or "nothing is lost"
+            print(inert(f"{state}: {whose}{found.path}: {found.fault}; {cost}"))
     else:
         texts = dict.fromkeys(["run_id", "path", "fault", "cost"], pl.String)
         rows = [asdict(problem) | {"path": str(problem.path)} for problem in problems]

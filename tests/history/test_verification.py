@@ -166,6 +166,7 @@ def test_the_exit_code_tells_sound_from_damaged_from_lost(init, root):
         f"repaired: {marker}: it is damaged; nothing is lost\nThe store is sound.\n",
     )
     (part := next(root.glob("runs/r/*.metrics.parquet"))).unlink()
+    assert verify()[1].startswith(f"found: run r: {part}: it is missing;")
     code, rows = verify("--format", "json")
     found = {"run_id": "r", "path": str(part), "fault": "it is missing", "repaired": False}
     assert (code, json.loads(rows)) == (3, [{**found, "cost": "its rows (1) cannot be read"}])
