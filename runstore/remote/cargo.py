@@ -62,11 +62,16 @@ def nothing(run: Snapshot) -> set[str]:
 
 def wanted_by(there: Snapshot | None, run: Snapshot) -> set[str]:
     """Those that `run` needs, less the ones that its copy has seen the end of."""
-    if there and _fences(run) - _fences(there):
+    if takes_over(run, there):
         return needed_by(run)  # what the fenced attempt has dropped since may count again
     reached = {(log.rank, log.attempt): c.seq for log, c in there.cursors.items()} if there else {}
     new = (p for p in run.assembly.needed if p.at.seq >= reached.get((p.rank, p.at.attempt), 0))
     return {part.event.state for part in new} | (needed_by(run) & needed_by(there))
+
+
+def takes_over(run: Snapshot, there: Snapshot | None) -> bool:
+    """Whether it has fenced an attempt that still counts in the copy."""
+    return bool(there and _fences(run) - _fences(there))
 
 
 def _fences(run: Snapshot) -> set[Log]:
@@ -98,11 +103,11 @@ class Carrier:
         self._pins, self._count = pins, count
         self.faults: dict[str, DamageError] = {}  # by the blob or manifest that did not arrive
 
-    def keep_at_source(self, manifests: Collection[str]) -> set[str]:
-        """Or a run that saves faster than we send would free every checkpoint under our hands."""
+    def keep_at(self, side: Side, manifests: Collection[str]) -> set[str]:
+        """Pin checkpoints, without looking for their blobs. Returns those."""
         digests = set().union(*self._contents("state", manifests).values())
         with suppress(StorageError):  # the store may not be ours to write to
-            self._pins.callback((hold := self._source.hold(self._run_id, "state")).release)
+            self._pins.callback((hold := side.hold(self._run_id, "state")).release)
             hold.pin(digests)
         return digests
 

@@ -86,14 +86,20 @@ class Shipper:
         since = logs.behind(None, run) if rechecks else firsts
         tails, self._hints = self._tails(run, since), dict(run.cursors)
         state, missing = self._checkpoints(run, before)
-        if heals:
-            had = self._whole & self._route.checkpoints(run)
-            state |= had - cargo.left_out(run, had)
+        takes_over = cargo.takes_over(run, before)
+        had = self._whole & self._route.checkpoints(run) if heals or takes_over else set()
+        had -= cargo.left_out(run, had)
         try:
             with ExitStack() as pins:
                 carrier = Carrier(self._source, self._dest, self._run_id, pins, self._count)
+                if heals:
+                    state |= had
+                elif had:  # until the fence is there, the old attempt's push may free them
+                    carrier.keep_at(self._dest, had)
+                    state |= {d for d in had if not self._dest.backend.has(key_of("state", d))}
                 if self._route.pins_source and state and run.status == "running":
-                    pinned = carrier.keep_at_source(state)
+                    # Or a run that saves faster than we send would free each under our hands.
+                    pinned = carrier.keep_at(self._source, state)
                 values = _values(run, archive, since, tails)
                 carrier.send("state", Named(set(), state, values.maybe), lambda x: advance(x / 2))
                 if (lost := state & carrier.faults.keys()) and lost - cargo.needed_by(self._anew()):

@@ -10,9 +10,12 @@ from runstore import Keep
 from runstore.errors import ExistsError, StateError
 from runstore.record.syncer import Syncer
 from runstore.remote import logs, worker
+from runstore.remote.shipping import Shipper
 from runstore.remote.sides import side_at
 from runstore.storage import host, wal
+from runstore.storage.layout import Log
 from tests.remote.support import dying, has_weights, history, new_store, opened, train, trained
+from tests.support import weights
 
 
 def fetch(root, dest):
@@ -173,3 +176,29 @@ def test_an_import_that_has_grown_apart_in_two_stores_is_a_conflict(store, tmp_p
     grow(store, 9)
     with pytest.raises(ExistsError, match="different history"):
         other.pull(store.path)
+
+
+@pytest.mark.parametrize("moment", ["_tails", "_report", "_history"])
+def test_a_takeover_keeps_its_checkpoint_from_the_old_machine_s_last_push(
+    store, root, dest, tmp_path, monkeypatch, moment
+):
+    def old_machine_cuts_in(*arguments, real=getattr(Shipper, moment)):  # noqa: B008
+        monkeypatch.setattr(Shipper, moment, real)
+        store.push(dest)
+        return real(*arguments)
+
+    with monkeypatch.context() as there:
+        there.setattr(host, "scope", lambda: "another boot")
+        old = train(opened(root, keep=Keep(best=0)), 2)
+    store.push(dest)
+    monkeypatch.setattr(wal, "LEASE", 0)
+    fetch(new := tmp_path / "new", dest)
+    train(opened(new), 3)
+    for step in (3, 4):
+        old.register(state={"w": weights(step)})
+        old.checkpoint(step)
+    monkeypatch.setattr(Shipper, moment, old_machine_cuts_in)
+    with side_at(new) as local, side_at(dest) as remote:
+        worker.Pusher(local, remote, "r", Log(0, 2)).push(final=False)
+    assert runstore.open(dest).run("r").checkpoint().step == 2
+    assert has_weights(dest, 2)
