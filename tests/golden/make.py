@@ -21,6 +21,7 @@ import runstore
 from runstore import events
 from runstore.record.capture import provenance
 from runstore.storage import host
+from runstore.values import tensors
 from tests.golden.reading import read
 
 
@@ -117,6 +118,20 @@ def write(store):
     store.import_("old", project="golden")
     store.run("fork").edit(name="Renamed")
     killed("crashed", None)
+    copy_into(store)
+
+
+def copy_into(store):
+    """One run as Parquet, as if from a GPU, and one as a log, without its checkpoint."""
+    for run_id in ("copied", "light"):
+        with mock.patch.object(tensors, "home_of", return_value="cuda:1"):
+            train(run := init(run_id, store="elsewhere", keep=runstore.Keep(best=0)), 2)
+        if run_id == "copied":
+            run.finish()
+        store.pull("elsewhere", runs=run_id, checkpoints=run_id == "copied")
+    with mock.patch.object(run._recorder, "_compactor"):
+        run.finish()
+    store.pull("elsewhere", runs="light", checkpoints=False)
 
 
 def without_paths(event, encode=events.encode):

@@ -24,7 +24,10 @@ def read(root):
 def read_run(store, run_id):
     run, found = store.run(run_id), {}
     for (step,) in store.sql("select step from checkpoints where run_id = ?", [run_id]).rows():
-        found[f"checkpoint {step}"] = plain(run.checkpoint(step).load())
+        try:
+            found[f"checkpoint {step}"] = plain(run.checkpoint(step).load())
+        except FileNotFoundError:
+            found[f"checkpoint {step}"] = "left out"
     for which in ("last", "best") if run_id in ("resumed", "fork") else ("last",):
         found[f"results {which}"] = plain(dict(run.results(which)))
     with tempfile.TemporaryDirectory() as folder:

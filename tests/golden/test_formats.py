@@ -45,7 +45,7 @@ def test_it_reads_as_it_was_written(expected, store, root, tidied):
 def test_it_holds_all_that_format_1_can(expected, store, root):
     assert sorted(set(store.sql("from events")["type"])) == TYPES_OF_FORMAT_1.split()
     suffixes = {path.suffix for path in root.glob("runs/*/*")}
-    assert suffixes >= {".wal", ".parquet", ".commit", ".fate"}
+    assert suffixes >= {".wal", ".parquet", ".commit", ".fate", ".omitted"}
     statuses = store.sql("select run_id, status from runs where run_id not like '%-%'")
     assert dict(statuses.rows()) == {
         "resumed": "finished",
@@ -53,6 +53,8 @@ def test_it_holds_all_that_format_1_can(expected, store, root):
         "001234567": "failed",
         "again": "finished",
         "crashed": "crashed",
+        "copied": "finished",
+        "light": "finished",
     }
     assert curve("train/loss", "resumed") == [(step, 1 / step) for step in range(1, 9)]
     assert store.run("resumed").checkpoint("best").step == 4
