@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 
 import runstore
 from runstore.dashboard.server import Server
-from tests.support import flip
+from tests.support import flip, wait_until
 from tests.system.browser import chromium, dashboard
 
 EXAMPLE = Path(__file__).parents[2] / "examples/dashboard_store.py"
@@ -95,9 +95,21 @@ def wait_for_traces(page, key, test):
     pytest.fail(f"never true: {test}")
 
 
+def boxes_of(target):
+    """All at one moment. An element that a redraw has just replaced has none."""
+    boxes, script = [], "(all) => all.map((one) => one.getBoundingClientRect().toJSON())"
+
+    def are_shown():
+        boxes[:] = target.evaluate_all(script)
+        return boxes and all(box["width"] for box in boxes)
+
+    wait_until(are_shown)
+    return boxes
+
+
 def drag(page, target, start, end):
     """Between two points, given as shares of the target's width and height."""
-    box = target.bounding_box()
+    (box,) = boxes_of(target)
     for (across, down), action in ((start, page.mouse.down), (end, page.mouse.up)):
         page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"], steps=4)
         action()
@@ -153,9 +165,7 @@ def test_odd_values_are_explained_and_never_drawn_as_something_else(page, own, i
     expect(card(page, "损失").locator(".ytick")).to_have_text(
         ["0.5", "1", "2", "5", "10", "20", "50"]
     )
-    bars = card(page, "reward").locator(".bar")
-    expect(bars).to_have_count(2)
-    up, down = (bar.bounding_box() for bar in bars.all())
+    up, down = boxes_of(card(page, "reward").locator(".bar"))
     assert down["x"] + down["width"] == pytest.approx(up["x"], abs=1)
     assert down["width"] == pytest.approx(3 * up["width"], abs=1)
 
