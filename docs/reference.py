@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import typer
 
 from runstore.cli.commands import app
+from runstore.query import direction
 
 REPO = Path(__file__).parents[1]
 
@@ -142,7 +143,8 @@ def _arguments(function: ast.FunctionDef) -> str:
     for argument in ast.walk(function.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None
-    return f"({re.sub(r'^(self|cls)(, |$)', '', ast.unparse(function.args))})"
+    text = ast.unparse(function.args).replace("direction.MAX", repr(direction.MAX))
+    return f"({re.sub(r'^(self|cls)(, |$)', '', text)})"
 
 
 def _doc(node: Any) -> str:

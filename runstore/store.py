@@ -13,7 +13,7 @@ from runstore.errors import NotFoundError, StateError, StorageError
 from runstore.history import compaction, deletion, garbage
 from runstore.history.verification import Problem
 from runstore.progress import each
-from runstore.query import cards, comparison, curves, database, frames, selection
+from runstore.query import cards, comparison, curves, database, direction, frames, selection
 from runstore.query.curves import Between
 from runstore.query.selection import Runs, Texts
 from runstore.query.stored_run import StoredRun
@@ -46,6 +46,7 @@ class Store:
         root.check(self._root)
         self._survey = Survey(self._root, self._sync)
         self._database = database.Database(self._survey)
+        self._maximized: set[str] = set()
 
     @property
     def path(self) -> Path:
@@ -135,17 +136,19 @@ class Store:
         return frames.scan_metrics(self._database, run_ids)
 
     def best(
-        self, key: str, mode: Literal["max", "min"] = "max", *, runs: Runs | None = None
+        self, key: str, mode: Literal["max", "min"] = direction.MAX, *, runs: Runs | None = None
     ) -> pl.DataFrame:
         """Each run's best value of `key`, its step and the config, best first. NaN is ignored."""
         run_ids = selection.known_ids(self, runs)
-        return frames.best(self._database, checked_text(key, "key"), mode, run_ids)
+        ranked = frames.best(self._database, checked_text(key, "key"), mode, run_ids)
+        return direction.checked(self.run, ranked, key, mode, self._maximized)
 
     def at_best(
-        self, key: str, mode: Literal["max", "min"] = "max", *, runs: Runs | None = None
+        self, key: str, mode: Literal["max", "min"] = direction.MAX, *, runs: Runs | None = None
     ) -> pl.DataFrame:
         """Each run's best step of `key`, best first, with every metric logged at that step."""
-        return comparison.at_best(self, checked_text(key, "key"), mode, runs)
+        ranked = comparison.at_best(self, checked_text(key, "key"), mode, runs)
+        return direction.checked(self.run, ranked, key, mode, self._maximized)
 
     def seeds(
         self,

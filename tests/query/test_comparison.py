@@ -92,3 +92,15 @@ def test_diff_shows_only_what_differs(sweep):
     assert sweep.diff(sweep.runs(project="q"), "a").columns == ["key", "c", "d", "a"]
     with pytest.raises(ValueError, match="two different runs"):
         sweep.diff("a", "a")
+
+
+@pytest.mark.parametrize("method", ["best", "at_best"])
+def test_ranking_a_minimized_key_by_default_warns(init, store, method):
+    for run_id, value in (("low", 1), ("high", 2)):
+        with init(id=run_id, minimize="loss") as run:
+            run.log({"loss": value, "acc": value})
+    rank = getattr(store, method)
+    with pytest.warns(runstore.RunstoreWarning, match="pass mode='min'"):
+        assert rank("loss")["run_id"][0] == "high"
+    firsts = [rank(*asked)["run_id"][0] for asked in (["loss", "max"], ["loss", "min"], ["acc"])]
+    assert firsts == ["high", "low", "high"]
