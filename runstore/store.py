@@ -46,7 +46,6 @@ class Store:
         root.check(self._root)
         self._survey = Survey(self._root, self._sync)
         self._database = database.Database(self._survey)
-        self._maximized: set[str] = set()
 
     @property
     def path(self) -> Path:
@@ -140,15 +139,17 @@ class Store:
     ) -> pl.DataFrame:
         """Each run's best value of `key`, its step and the config, best first. NaN is ignored."""
         run_ids = selection.known_ids(self, runs)
-        ranked = frames.best(self._database, checked_text(key, "key"), mode, run_ids)
-        return direction.checked(self.run, ranked, key, mode, self._maximized)
+        return frames.best(self._database, checked_text(key, "key"), mode, run_ids)
 
     def at_best(
         self, key: str, mode: Literal["max", "min"] = direction.MAX, *, runs: Runs | None = None
     ) -> pl.DataFrame:
         """Each run's best step of `key`, best first, with every metric logged at that step."""
         ranked = comparison.at_best(self, checked_text(key, "key"), mode, runs)
-        return direction.checked(self.run, ranked, key, mode, self._maximized)
+        if mode is direction.MAX:
+            minimized = self._survey.gather({"minimized": frozenset(ranked["run_id"])})
+            direction.warn_if_minimized(minimized["minimized"], key, ranked)
+        return ranked
 
     def seeds(
         self,

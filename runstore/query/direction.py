@@ -1,13 +1,13 @@
 """Noticing when `best` ranks, by default, the wrong way round."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Literal, cast
 
 import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from runstore.errors import Error, warn
-from runstore.query.stored_run import StoredRun
+from runstore.errors import warn
+from runstore.history import columns
 
 Mode = Literal["max", "min"]
 
@@ -19,16 +19,10 @@ class _Unsaid(str):
 MAX = cast(Mode, _Unsaid("max"))
 
 
-def checked(
-    run: Callable[[str], StoredRun], ranked: pl.DataFrame, key: str, mode: Mode, cleared: set[str]
-) -> pl.DataFrame:
-    """The first run is asked for its objective, unless the key has been `cleared` before."""
-    if mode is MAX and key not in cleared and len(ranked):
-        objective = None
-        with suppress(Error):
-            objective = run(ranked["run_id"][0]).objective
-        if objective == (key, "min"):
+def warn_if_minimized(minimized: pa.Table, key: str, ranked: pl.DataFrame) -> None:
+    """`minimized` is the small view of that name."""
+    if len(minimized):
+        own = pc.is_in(minimized["key"], columns.of_texts([key], pa.string()))
+        run_ids = set(minimized["run_id"].filter(own).to_pylist())
+        if run_ids and not run_ids.isdisjoint(ranked["run_id"]):
             warn(f"these runs minimize {key!r}, and the highest comes first: pass mode='min'")
-        else:
-            cleared.add(key)
-    return ranked

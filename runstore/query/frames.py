@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from runstore.errors import InvalidError
 from runstore.history import columns
-from runstore.query import selection
+from runstore.query import direction, selection
 from runstore.query.database import Database
 from runstore.query.overview import text_of
 from runstore.query.sources import METRICS_COLUMNS
@@ -33,7 +33,7 @@ def best(database: Database, key: str, mode: str, run_ids: list[str] | None) -> 
     """Not in SQL: this is the query that is asked most, and planning would be most of its time."""
     if mode not in ("max", "min"):
         raise InvalidError(f"mode must be 'max' or 'min', not {mode!r}")
-    found = database.survey.gather({"runs": None, "summary": None})
+    found = database.survey.gather({"runs": None, "summary": None, "minimized": None})
     summary, every = found["summary"].select(["run_id", mode, f"{mode}_step"]), found["runs"]
     logged = pc.is_in(found["summary"]["key"], columns.of_texts([key], pa.string()))
     table = summary.filter(logged).rename_columns(["run_id", "value", "step"])
@@ -44,7 +44,10 @@ def best(database: Database, key: str, mode: str, run_ids: list[str] | None) -> 
     if run_ids is not None:
         table, order = _only(table, order, run_ids)
     configs = every["config"].take(pc.index_in(table["run_id"], every["run_id"]))
-    return _with_config(table, configs, order)
+    ranked = _with_config(table, configs, order)
+    if mode is direction.MAX:
+        direction.warn_if_minimized(found["minimized"], key, ranked)
+    return ranked
 
 
 def metrics(

@@ -130,6 +130,12 @@ def _files(run: Snapshot) -> Iterator[Row]:
         yield run.run_id, path, saved.bytes, saved.time, log.rank, log.attempt
 
 
+def _minimized(run: Snapshot) -> Iterator[Row]:
+    """No view of SQL's: it lets `best` check its direction without reading a run."""
+    if (objective := run.journal.objective) and objective.mode == "min":
+        yield run.run_id, objective.key
+
+
 def _schema(**types: pa.DataType) -> pa.Schema:
     return pa.schema({"run_id": _TEXT, **types})
 
@@ -160,6 +166,7 @@ VIEWS: dict[str, tuple[Callable[[Snapshot], Iterator[Row]], pa.Schema]] = {
         bytes=_LONG, time=_TIME, attempt=_INT, ranks=_INT,
     )),
     "files": (_files, _schema(path=_TEXT, bytes=_LONG, time=_TIME, rank=_INT, attempt=_INT)),
+    "minimized": (_minimized, _schema(key=_TEXT)),
 }
 # fmt: on
 

@@ -104,3 +104,16 @@ def test_ranking_a_minimized_key_by_default_warns(init, store, method):
         assert rank("loss")["run_id"][0] == "high"
     firsts = [rank(*asked)["run_id"][0] for asked in (["loss", "max"], ["loss", "min"], ["acc"])]
     assert firsts == ["high", "low", "high"]
+
+
+@pytest.mark.parametrize("method", ["best", "at_best"])
+def test_the_direction_is_checked_against_the_ranked_runs_each_time(init, store, method):
+    rank = getattr(store, method)
+    with init(id="plain") as run:
+        run.log({"loss": 2})
+    assert rank("loss")["run_id"].to_list() == ["plain"]
+    with init(id="low", minimize="loss") as run:
+        run.log({"loss": 1})
+    assert rank("loss", runs="plain")["run_id"].to_list() == ["plain"]
+    with pytest.warns(runstore.RunstoreWarning, match="pass mode='min'"):
+        assert rank("loss")["run_id"].to_list() == ["plain", "low"]
