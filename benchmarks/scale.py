@@ -80,7 +80,7 @@ def files() -> None:
     with runstore.init(id="r", store="one", quiet=True) as run:
         log(run, STEPS)
         run.flush()
-        size(f"A run of {STEPS:,} steps of {KEYS} numbers, in its log", "one/runs/r/*")
+        size(f"A run of {STEPS:,} steps of {KEYS} numbers, in its log", "one/runs/r/*.wal")
     size("The same, finished", "one/runs/r/*")
     size("Its provenance and source", "one/blobs/values/*/*")
     with runstore.init(id="r", store="saved", quiet=True, capture=False) as run:
