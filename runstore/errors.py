@@ -122,6 +122,11 @@ def no_run(message: str, wanted: str, names: Mapping[str, str | None]) -> NotFou
     return not_found(message, wanted, names)
 
 
+def from_later_version(what: object, feature: str) -> StorageError:
+    """Make the error for stored data that is not damaged, and that this version cannot read."""
+    return StorageError(f"{what} has {feature} of a later version: upgrade runstore")
+
+
 @contextmanager
 def storage_errors(doing: str) -> Iterator[None]:
     """Turn the operating system's errors into ours, saying what was being done."""

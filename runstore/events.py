@@ -160,6 +160,7 @@ class Checkpointed(Event, frozen=True, tag="checkpointed"):
     `mark` is the first sequence number after the checkpoint() call. `nearby_score` is the
     objective's value in the log() call just before, if that was at another step. `ranks` is how
     many parts make it whole. `beside` has, by rank, the newest attempt that the writer knew of.
+    `non_finite` counts, by registered name, the arrays that hold NaN or +inf.
     """
 
     step: int
@@ -171,6 +172,7 @@ class Checkpointed(Event, frozen=True, tag="checkpointed"):
     nearby_score: float | None = None
     ranks: int = 1
     beside: tuple[int, ...] = ()
+    non_finite: dict[str, int] = {}
 
 
 class Dropped(Event, frozen=True, tag="dropped"):

@@ -1,11 +1,13 @@
 """The logged values that are not numbers, in forms that the page can draw."""
 
+import math
 from typing import Any
 
 import numpy as np
 import PIL.Image
 
 from runstore.dashboard.questions import OfRun, OfRuns, Step
+from runstore.query import repeats
 from runstore.query.selection import where
 from runstore.store import Store
 from runstore.values.animation import Animation
@@ -74,17 +76,10 @@ def value(store: Store, asked: AtStep) -> dict[str, Any]:
 
 def histograms(store: Store, asked: OfKey) -> dict[str, Any]:
     """A key's histograms on one grid of bins, each as shares of its fullest bin."""
-    query = f"""
-        with latest as (
-            select step, edges, counts from histograms where run_id = ? and key = ?
-            qualify row_number() over (partition by step order by rank, attempt desc, seq desc) = 1
-        )
-        from latest
-        qualify (count(*) over () - row_number() over (order by step))
-            % ceil(count(*) over () / {_STEPS}) = 0
-        order by step
-    """
-    found = store.sql(query, [asked.run, asked.key]).rows()
+    rows, params = "from histograms where run_id = ? and key = ?", [asked.run, asked.key]
+    every = repeats.latest(store, rows, params, "{'edges': edges, 'counts': counts}").sort("step")
+    shown = every.reverse().gather_every(math.ceil(len(every) / _STEPS) or 1).reverse()
+    found = shown.select("step", "value").unnest("value").rows()
     low = min((edges[0] for _, edges, _ in found), default=0.0)
     high = max((edges[-1] for _, edges, _ in found), default=1.0)
     share = np.linspace(0, 1, _BINS + 1)

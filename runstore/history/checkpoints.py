@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import os
-from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -19,15 +17,13 @@ from runstore.errors import (
     StorageError,
     not_found,
 )
-from runstore.events import Position
-from runstore.history.commit import Score
+from runstore.history import scoring
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
-from runstore.storage.layout import Log
 from runstore.values.scalars import as_path, as_step, checked_text
 
 if TYPE_CHECKING:
-    from runstore.history.assembly import Assembled, SavedPart
+    from runstore.history.assembly import Assembled
     from runstore.history.loading import Source
 
 Which = str | int
@@ -147,12 +143,13 @@ class Catalog:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
+        self.scorer = scoring.Scorer(snapshot)
 
     @cached_property
     def ever(self) -> list[Checkpoint]:
         """By step, and then in the order saved. Those whose state was freed are among them."""
         run = self._snapshot
-        return [Checkpoint(run, saved, self._score_of(saved)) for saved in run.assembly.whole]
+        return [Checkpoint(run, saved, self.scorer.score(saved)) for saved in run.assembly.whole]
 
     @cached_property
     def all(self) -> list[Checkpoint]:
@@ -163,11 +160,11 @@ class Catalog:
     def ranked(self) -> list[Checkpoint]:
         """Those with a score, freed or not, best first. A tie goes to the earlier."""
         objective = self._snapshot.journal.objective
-        sign = 1 if objective and objective.mode == "min" else -1
-        scored = {c: sign * c.score for c in self.ever if c.score is not None}
-        numbers = (c for c in scored if not math.isnan(scored[c]))
+        costs = {
+            c: cost for c in self.ever if (cost := scoring.cost(c.score, objective)) is not None
+        }
         # A step may be saved under two names, of which one is freed.
-        return sorted(numbers, key=lambda c: (scored[c], c.step, c._saved.dropped))
+        return sorted(costs, key=lambda c: (costs[c], c.step, c._saved.dropped))
 
     def best(self) -> Checkpoint:
         """Even if its state was freed."""
@@ -177,10 +174,6 @@ class Catalog:
         if not self.ever:
             raise NotFoundError(f"{run} has no checkpoint")
         raise self.no_score(f"{run} has no best checkpoint, because none has a score")
-
-    def is_scored_nearby(self, checkpoint: Checkpoint) -> bool:
-        saved = checkpoint._saved
-        return saved.score is None and saved.lead.event.nearby_score is not None
 
     def find(self, which: Which) -> Checkpoint:
         """By "last", "best", a name or a step."""
@@ -216,29 +209,3 @@ class Catalog:
         if objective.key in keys:
             return NotFoundError(f"{message}: {objective.key!r} has no number at their steps")
         return not_found(f"{message}: {objective.key!r} was not logged", objective.key, keys)
-
-    def _score_of(self, saved: Assembled) -> float | None:
-        if saved.score is not None:
-            return saved.score
-        part = saved.lead
-        nearby, found = part.event.nearby_score, self._snapshot.records.scores.get(part.event.step)
-        if found is None or (nearby is not None and self._is_on_another_axis(found, part)):
-            return nearby
-        return found.value
-
-    def _is_on_another_axis(self, found: Score, part: SavedPart) -> bool:
-        """Whether training was evaluated and saved again before this value was logged.
-
-        With the objective by epoch and checkpoints by batch, the value of epoch 20 is no score
-        for the checkpoint at batch 20.
-        """
-        if self._snapshot.journal.attempts[Log(found.rank, found.attempt)].attached:
-            return False
-        following = bisect_right(self._scored_nearby, part.mark)
-        later = self._scored_nearby[following : following + 1]
-        return bool(later) and later[0] <= Position(found.attempt, found.seq)
-
-    @cached_property
-    def _scored_nearby(self) -> list[Position]:
-        leads = (saved.lead for saved in self._snapshot.assembly.whole)
-        return sorted(lead.mark for lead in leads if lead.event.nearby_score is not None)

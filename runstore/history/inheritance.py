@@ -3,7 +3,7 @@
 So it reads like any other run, and owes nothing to its parent's files. Blobs are shared.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
 
@@ -11,19 +11,19 @@ import msgspec
 import numpy as np
 
 from runstore import events
-from runstore.events import Configured, Described, Event, Forked, Media
-from runstore.history import compaction, parquet, results
+from runstore.events import Configured, Described, Event, Forked
+from runstore.history import blob_refs, compaction, order, parquet, results
+from runstore.history.blob_refs import BlobRef
 from runstore.history.checkpoints import Checkpoint, assembled
 from runstore.history.commit import Cursor, Entry, Part
 from runstore.history.journal import INHERITED
-from runstore.history.rows import Rows
+from runstore.history.rows import RECORD_TABLES, RecordTable, Rows, concat
 from runstore.history.snapshot import Snapshot
 from runstore.history.tail import Batch
 from runstore.storage import workers
+from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
 from runstore.storage.layout import Area, Log
-from runstore.values import kinds
-from runstore.values.manifest import blobs_of
 
 
 def inherit(
@@ -32,17 +32,17 @@ def inherit(
     """Publish it all in one commit. False if another commit came first."""
     numbering = _Numbering(parent)
     members = assembled(checkpoint).parts.values()
-    state = {digest for part in members for digest in blobs_of(parent.state, part.event.state)}
-    workers.each(lambda digest: holds["state"].adopt(digest, parent.state), state)
+    state = (ref for part in members for ref in blob_refs.in_event(part.event))
+    _adopt(state, parent.state, holds["state"])
 
-    steering = sorted(_steering(child, parent, checkpoint, numbering))
+    steering = sorted(_steering(parent, checkpoint, numbering))
     made: list[Part] = []
     try:
-        for table, rows, late in results.left_by(parent, results.Moment.of(checkpoint)):
-            if len(own := numbering.renumbered(rows.take(~late))):
-                if table == "values":
-                    _adopt_values(own, parent, holds["values"])
-                made.append(compaction.write_records(child, table, own))
+        for table, own in _records(parent, checkpoint, numbering):
+            if table == "values":
+                named = (ref for p in own.value for ref in blob_refs.in_payload(p.json))
+                _adopt(named, parent.blobs, holds["values"])
+            made.append(compaction.write_records(child, table, own))
         batches = [
             Batch(Log(rank, INHERITED), steering=list(entries))
             for rank, entries in groupby(steering, key=lambda entry: entry.rank)
@@ -83,10 +83,34 @@ class _Numbering:
             seq[(rows.rank == log.rank) & (rows.attempt == log.attempt)] += start
         return replace(rows, seq=seq, attempt=np.full_like(rows.attempt, INHERITED))
 
+    def appended(self, rows: Rows) -> Rows:
+        """Number records after all others of their rank, in the order in which they stand."""
+        seq = np.zeros(len(rows), np.int64)
+        for rank, end in self.ends.items():
+            own = rows.rank == rank
+            self.ends[rank] += int(own.sum())
+            seq[own] = np.arange(end, self.ends[rank])
+        return replace(rows, seq=seq, attempt=np.full_like(rows.attempt, INHERITED))
 
-def _steering(
-    child: Snapshot, parent: Snapshot, checkpoint: Checkpoint, numbering: _Numbering
-) -> Iterator[Entry]:
+
+def _records(
+    parent: Snapshot, checkpoint: Checkpoint, numbering: _Numbering
+) -> Iterator[tuple[RecordTable, Rows]]:
+    """The records to inherit, with their new numbers, a part at a time."""
+    # Logs that are laid end to end would lose the order of a key that several logged side by side.
+    mixed, apart = sorted(parent.records.mixed_keys), {t: list[Rows]() for t in RECORD_TABLES}
+    for table, rows, late in results.left_by(parent, results.Moment.of(checkpoint)):
+        is_apart = (rows.recoded(mixed) >= 0) & (rows.step <= checkpoint.step)
+        apart[table].append(rows.take(is_apart & ~late))
+        if len(own := rows.take(~is_apart & ~late)):
+            yield table, numbering.renumbered(own)
+    for table, pieces in apart.items():
+        if len(rows := concat(pieces, table)):
+            in_order = rows.take(order.as_logged(parent.records.places(rows)))
+            yield table, numbering.appended(in_order).sorted()
+
+
+def _steering(parent: Snapshot, checkpoint: Checkpoint, numbering: _Numbering) -> Iterator[Entry]:
     now, objective = events.now(), parent.journal.objective
     opening: list[Event] = [
         Forked(now, parent.run_id, checkpoint.step),
@@ -95,18 +119,14 @@ def _steering(
     ]
     for seq, event in enumerate(opening):
         yield Entry(0, INHERITED, seq, events.encode(event))
-    score = checkpoint.score if child.journal.objective in (None, objective) else None
     for rank, part in assembled(checkpoint).parts.items():
         start = numbering.starts[Log(rank, part.at.attempt)]
-        changes = {"name": None, "score": score, "nearby_score": None, "beside": ()}
+        changes = {"name": None, "score": checkpoint.score, "nearby_score": None, "beside": ()}
         event = msgspec.structs.replace(part.event, mark=start + part.event.mark, **changes)
         yield Entry(rank, INHERITED, start + part.at.seq, events.encode(event))
 
 
-def _adopt_values(rows: Rows, parent: Snapshot, hold: Hold) -> None:
-    wanted = set()
-    for payload in rows.value:
-        if isinstance(event := events.from_json(payload.json), Media) and event.blob:
-            plain = event.kind in kinds.WITHOUT_MANIFEST
-            wanted.update([event.blob] if plain else blobs_of(parent.blobs, event.blob))
-    workers.each(lambda digest: hold.adopt(digest, parent.blobs), wanted)
+def _adopt(refs: Iterable[BlobRef], source: Blobs, hold: Hold) -> None:
+    there = (ref for ref in refs if ref.kind != "guess" or source.has(ref.digest))
+    wanted = {digest for ref in there for digest in ref.expand(source)}
+    workers.each(lambda digest: hold.adopt(digest, source), wanted)

@@ -6,6 +6,7 @@ from typing import Any
 
 from runstore import events
 from runstore.events import (
+    Checkpointed,
     Configured,
     Described,
     Ended,
@@ -34,6 +35,7 @@ class Attempt:
     launched: Launched | None = None
     inspected: Inspected | None = None
     config: dict[str, Any] = field(default_factory=dict)  # what this attempt set
+    objective: Objective | None = None  # the run's, when this attempt saved its checkpoints
     fence: int | None = None  # the first seq that came too late to count
     steering: list[tuple[int, Event]] = field(default_factory=list)  # with their seqs
 
@@ -59,6 +61,7 @@ class Journal:
         self.notes: str | None = None
         self.tags: tuple[str, ...] = ()
         self.objective: Objective | None = None
+        self._objective_set_by = 0  # a rank
         self.config: dict[str, Any] = {}
         self.given: dict[int, dict[str, Any]] = {}  # by rank: all that was passed to init()
         self._labelled: dict[str, tuple[int, bool]] = {}  # when, and whether from beside
@@ -70,14 +73,14 @@ class Journal:
             for entry in sorted(entries)
         ]
         self._decoded: dict[bytes, Event | None] = {entry.body: event for entry, event in every}
-        self.unknown = [entry for entry, event in every if event is None]  # of later versions
-        self.written = [(entry, event) for entry, event in every if event]  # past a fence too
-        for entry, event in self.written:
+        self.entries = every  # past a fence too, and with None for events of later versions
+        written = [(entry, event) for entry, event in every if event]
+        for entry, event in written:
             if isinstance(event, Started) and event.fences:
                 if fenced := self.attempts.get(Log(entry.rank, event.fences.attempt)):
                     fenced.fence = event.fences.seq
         # Higher ranks first, so that the lowest has the last word.
-        for entry, event in sorted(self.written, key=lambda pair: -pair[0].rank):
+        for entry, event in sorted(written, key=lambda pair: -pair[0].rank):
             attempt = self.attempts[Log(entry.rank, entry.attempt)]
             if attempt.fence is None or entry.seq < attempt.fence:
                 attempt.steering.append((entry.seq, event))
@@ -106,6 +109,11 @@ class Journal:
         return [attempt for log, attempt in self.attempts.items() if log.attempt != INHERITED]
 
     @property
+    def attached(self) -> list[Log]:
+        """The logs that were written beside the training."""
+        return [log for log, attempt in self.attempts.items() if attempt.attached]
+
+    @property
     def ranks(self) -> list[int]:
         return sorted({log.rank for log in self.attempts})
 
@@ -131,6 +139,12 @@ class Journal:
                         merged(given, values),
                     )
                 self.config = merged(self.config, values)
+            case Checkpointed():
+                # Higher ranks' events are applied first, those of later jobs too.
+                is_from_later = self._objective_set_by > attempt.log.rank and (
+                    self._labelled["objective"][0] > event.time
+                )
+                attempt.objective = None if is_from_later else self.objective
             case Launched():
                 attempt.launched = event
             case Inspected():
@@ -145,3 +159,5 @@ class Journal:
                     if getattr(event, label) is not None and not is_stale:
                         setattr(self, label, getattr(event, label))
                         self._labelled[label] = event.time, attempt.attached
+                        if label == "objective":
+                            self._objective_set_by = attempt.log.rank

@@ -5,17 +5,19 @@ a part is opened only if its bounds leave that possible. In the same way, what a
 has settled is taken over unless the events since could supersede some of it.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from runstore import events
 from runstore.errors import DamageError, storage_errors, warn
+from runstore.history import order, stats
 from runstore.history import rows as rows_
-from runstore.history import stats
 from runstore.history.commit import Commit, KeyStats, Part, Score, Span
 from runstore.history.journal import Journal
 from runstore.history.parts import Checker
@@ -120,8 +122,20 @@ class Records:
         return whole
 
     def summarise(self, rows: Rows) -> tuple[KeyStats, ...]:
-        attached = (log for log, attempt in self._journal.attempts.items() if attempt.attached)
-        return stats.key_stats(rows, attached)
+        return stats.key_stats(rows, self._journal.attached)
+
+    def places(self, rows: Rows) -> order.Places:
+        """Say where and when records were logged, for putting them in order."""
+        return order.Places.of(rows, self._journal.attached)
+
+    @cached_property
+    def mixed_keys(self) -> set[str]:
+        """The keys that one rank has logged in more than one stream."""
+        if not self._journal.attached:
+            return set()
+        every: list[Part | Piece] = [*self._commit.parts, *chain(*self.pieces.values())]
+        streams = {(s.key, s.rank, s.stream) for some in every for s in some.stats}
+        return {key for (key, _), count in Counter(s[:2] for s in streams).items() if count > 1}
 
     def top_step(self, rank: int | None = None) -> int | None:
         """The highest step of a live record."""
@@ -131,27 +145,39 @@ class Records:
     @cached_property
     def scores(self) -> dict[int, Score]:
         """The objective's latest live value at each step that has a checkpoint."""
-        if not self.batches:
-            return self._commit.scores
         objective, steps = self._journal.objective, self._steps
         if not (objective and steps):
             return {}
-        ranks = [rank for key, rank in self.stats["metrics"] if key == objective.key]
-        pieces = [
-            rows.take((rows.rank == min(ranks)) & np.isin(rows.step, steps))
-            for rows in (self.live("metrics", objective.key, self._scoring) if ranks else ())
-        ]
-        found = rows_.concat(pieces, "metrics").sorted()
-        columns = (found.step, found.value, found.rank, found.attempt, found.seq)
-        scores = {
-            step: Score(*rest) for step, *rest in zip(*(c.tolist() for c in columns), strict=True)
-        }
+        # Between an evaluator's value and the training's, runstore 0.1 stored the wrong one.
+        if not self.batches and objective.key not in self.mixed_keys:
+            return self._commit.scores
+        scores = self.objective_at(steps)
         if self._commit.scored_by == objective.key and (
             self._commit.damage or any(map(self.fault_of, self.parts("metrics")))
         ):
             # What cannot be read now is no evidence against the scores that it gave.
             return {s: score for s, score in self._commit.scores.items() if s in steps} | scores
         return scores
+
+    def objective_at(self, steps: list[int], rank: int | None = None) -> dict[int, Score]:
+        """Look up the objective's latest live value at these steps.
+
+        The values are those of `rank` if it has logged the key, or else of the lowest that has.
+        """
+        key = objective.key if (objective := self._journal.objective) else None
+        if not (ranks := [of_rank for name, of_rank in self.stats["metrics"] if name == key]):
+            return {}
+        rank = rank if rank in ranks else min(ranks)
+        pieces = [
+            rows.take((rows.rank == rank) & np.isin(rows.step, steps))
+            for rows in self.live("metrics", key, self._scoring)
+        ]
+        every = rows_.concat(pieces, "metrics")
+        last = every.take(order.latest(self.places(every), by=[every.step]))
+        columns = (last.step, last.value, last.rank, last.attempt, last.seq)
+        return {
+            step: Score(*rest) for step, *rest in zip(*(c.tolist() for c in columns), strict=True)
+        }
 
     def live(
         self,
@@ -180,12 +206,25 @@ class Records:
             rows = piece.rows if key is None else piece.rows.with_key(key)
             yield rows.take(rows.live)
 
-    def payloads(self) -> Iterator[str]:
-        """Every record that is not a number, superseded too. Raises if some cannot be read."""
-        for part in self.parts("values"):
+    def payloads(self, without: Collection[str] = ()) -> Iterator[str]:
+        """Yield the JSON of every event that has a key, superseded too.
+
+        It raises if a part cannot be read, unless that is named in `without`.
+        """
+        from runstore.history import parquet
+
+        steering = {(entry.rank, entry.attempt, entry.seq) for entry in self._commit.steering}
+        for part in self._commit.parts:
+            if part.table == "metrics" or part.name in without:
+                continue
             if fault := self.fault_of(part):
                 raise fault
-            yield from (payload.json for payload in self._read(part, "values").value)
+            with storage_errors(f"read {self.path_of(part)}"):
+                table = parquet.read_table(self.path_of(part), part.table)
+            columns = (table[name].to_pylist() for name in ("rank", "attempt", "seq", "payload"))
+            for rank, attempt, seq, payload in zip(*columns, strict=True):
+                if (rank, attempt, seq) not in steering:
+                    yield payload
         for batch in self.batches:
             yield from (events.body_to_json(entry.body) for entry, _ in batch.keyed)
 

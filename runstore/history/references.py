@@ -1,15 +1,16 @@
 """Which blobs a store needs: those that a pin or an event names, deleted runs' included."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runstore import events, progress
+from runstore import progress
 from runstore.errors import DamageError, decoding, storage_errors
+from runstore.history import blob_refs
+from runstore.history.blob_refs import BlobRef
 from runstore.history.fate import Generations
 from runstore.history.liveness import Pulse
 from runstore.history.reader import RunReader
@@ -21,16 +22,23 @@ from runstore.values.manifest import blobs_of
 
 # The first 64 bits of digests. Two that collide only keep a blob for longer.
 _Marks = NDArray[np.uint64]
-_DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 class References:
     """Looks at every run each time, but reads only what has changed."""
 
     def __init__(
-        self, blobs: Blobs, without: Collection[tuple[str, int]] = (), shown: bool = False
+        self,
+        blobs: Blobs,
+        without: Collection[tuple[str, int]] = (),
+        shown: bool = False,
+        refresh: Callable[[str], object] = lambda run_id: None,
     ) -> None:
-        """`without` names runs and generations to leave out, as if they were purged."""
+        """`without` names runs and generations to leave out, as if they were purged.
+
+        `refresh` brings a run's folder up to date, if that is only a mirror.
+        """
+        self._refresh = refresh
         self._blobs, self._without, self._shown = blobs, without, shown
         self._idle: dict[str, tuple[int, _Marks]] = {}  # with the hash of the folder's names
         self._readers: dict[tuple[str, int], RunReader] = {}  # of runs that are being written
@@ -44,10 +52,26 @@ class References:
         run_ids = layout.run_ids(self._blobs.root)
         for run_id in progress.each("Finding what runs need", run_ids, self._shown):
             with decoding(f"run {run_id!r}"), storage_errors(f"read run {run_id!r}"):
-                marks.append(self._of_run(run_id))
+                marks.append(self._of_sound_run(run_id))
         ordered = list(digests)
         found = np.isin(_marks(ordered), _joined(marks))
         return {digest for digest, needed in zip(ordered, found, strict=True) if needed}
+
+    def _of_sound_run(self, run_id: str) -> _Marks:
+        """A manifest may have been freed since its run was read, so it gets a second look."""
+        missed: set[str] = set()
+        while True:
+            try:
+                return self._of_run(run_id)
+            except _UnreadableManifestError as unreadable:
+                digest, error = unreadable.args
+                if digest in missed:
+                    raise DamageError(
+                        f"run {run_id!r} needs a list of blobs that cannot be read: {error}. "
+                        "Put that file back, or give it up with `runstore verify --repair`"
+                    ) from None
+                missed.add(digest)
+                self._refresh(run_id)
 
     def _of_run(self, run_id: str) -> _Marks:
         first = layout.Contents.of(layout.run_folder(self._blobs.root, run_id))
@@ -92,33 +116,41 @@ class References:
         return marks
 
     def _named_in(self, run: Snapshot, remember: bool) -> Iterator[_Marks]:
-        # What a later version wrote may name blobs, and any of them may be a manifest.
-        unknown = [events.body_to_json(entry.body) for entry in run.journal.unknown]
-        manifests = [digest for payload in unknown for digest in _DIGEST.findall(payload)]
-        if self._blobs.area == "state":
-            manifests += (part.event.state for part in run.assembly.needed)
-        else:
-            for _, written in run.journal.written:
-                if isinstance(written, events.Saved):
-                    yield _marks(written.blobs)
-                elif isinstance(written, events.Inspected):
-                    yield _marks([written.details, *written.source])
-            from runstore.values import kinds
-
-            for payload in run.records.payloads():
-                event = events.from_json(payload)
-                if isinstance(event, events.Media) and event.kind in kinds.WITHOUT_MANIFEST:
-                    yield _marks([event.blob] if event.blob else [])
-                elif not isinstance(event, events.Text | events.Console | events.System):
-                    manifests += _DIGEST.findall(payload)
-        for digest in set(manifests):
-            marks = self._earlier.get(digest)
-            if marks is None:
-                with suppress(DamageError):  # then nothing can be loaded through it
-                    marks = _marks(blobs_of(self._blobs, digest))
-            if marks is not None and remember:
+        plain, listing = list[str](), dict[str, BlobRef]()
+        for ref in blob_refs.of_run(run, self._blobs.area):
+            if ref.kind == "plain":
+                plain.append(ref.digest)
+            elif ref.kind == "manifest" or ref.digest not in listing:
+                listing[ref.digest] = ref
+        yield _marks([*plain, *listing])
+        for digest, ref in listing.items():
+            if (marks := self._earlier.get(digest)) is None:
+                try:
+                    marks = _marks(ref.expand(self._blobs))
+                except DamageError as error:
+                    if _may_come_back(run, ref):
+                        raise _UnreadableManifestError(digest, error) from None
+                    continue
+            if remember and ref.kind == "manifest":
                 self._manifests[digest] = marks
-            yield _marks([digest]) if marks is None else marks
+            yield marks
+
+
+class _UnreadableManifestError(Exception):
+    """Its arguments are the manifest's digest and the error in reading it."""
+
+
+def _may_come_back(run: Snapshot, ref: BlobRef) -> bool:
+    """Whether a manifest that cannot be read is a loss that nobody has accepted yet.
+
+    Then a backup or a pull may bring it back, and the blobs that it lists must still be there.
+    """
+    if ref.area == "state":
+        loadable = (found for found in run.assembly.whole if not found.dropped)
+        is_wanted = any(p.event.state == ref.digest for c in loadable for p in c.parts.values())
+    else:
+        is_wanted = all(Path(damage.file).name != ref.digest for damage in run.commit.damage)
+    return is_wanted and not is_left_out(run, ref.digest, ref.area)
 
 
 def _marks(digests: Iterable[str]) -> _Marks:
@@ -137,15 +169,9 @@ def state_blobs(blobs: Blobs, manifests: Iterable[str]) -> Iterator[str]:
                 yield from blobs_of(blobs, digest)
 
 
-def is_left_out(run: Snapshot, manifest: str) -> bool:
-    """Whether a checkpoint's part is not here because the run was copied without it."""
-    if not run.files.omitted("state").exists():
-        return False
-    try:
-        run.state.stored(manifest)
-    except DamageError:
-        return True
-    return False
+def is_left_out(run: Snapshot, manifest: str, area: layout.Area = "state") -> bool:
+    """Whether a manifest is not here because the run was copied without it."""
+    return run.files.omitted(area).exists() and not Blobs(run.root, area).has(manifest)
 
 
 def dead_pins(run: Snapshot, rank: int | None = None) -> list[Path]:

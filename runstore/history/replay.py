@@ -88,10 +88,11 @@ class Archive:
             for log in firsts
         }
 
-    def values_since(self, firsts: Mapping[Log, int]) -> Iterator[bytes]:
-        """Only the records that are not numbers, in no order."""
-        for rows in self._rows(firsts, "values").values():
-            yield from (body for _, body in _bodies(rows, {}))
+    def payloads_since(self, firsts: Mapping[Log, int]) -> Iterator[str]:
+        """Yield the JSON of each event that is not a call with numbers, in no order."""
+        for rows in self._rows(firsts, "values", "events").values():
+            for batch in rows.to_batches(_CALLS):
+                yield from batch["payload"].to_pylist()
 
     def _rows(self, firsts: Mapping[Log, int], *tables: Table) -> dict[Log, "pa.Table"]:
         ends = {cursor.log: cursor.seq for cursor in self._run.commit.cursors}

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from runstore import events
 from runstore.events import Position
-from runstore.history import stats
+from runstore.history import order, stats
 from runstore.history.checkpoints import Catalog, Checkpoint, assembled
 from runstore.history.commit import KeyStats
-from runstore.history.rows import RECORD_TABLES, Mask, Payload, RecordTable, Rows
+from runstore.history.rows import RECORD_TABLES, Mask, Payload, RecordTable, Rows, concat
 from runstore.history.snapshot import Snapshot
 from runstore.storage.blobs import Blobs
 
@@ -67,16 +66,13 @@ def latest(
 
 def history(snapshot: Snapshot, key: str, rank: int) -> list[tuple[int, Any]]:
     """One rank's live values of a key with their steps, in the order logged."""
-    found: list[Any] = []
-    for table in RECORD_TABLES:
-        for rows in snapshot.records.live(table, key):
-            own = rows.take(rows.rank == rank)
-            found += zip(
-                *(c.tolist() for c in (own.attempt, own.seq, own.step, own.value)), strict=True
-            )
-    found.sort(key=lambda record: record[:2])
+    records = snapshot.records
+    pieces = (rows for table in RECORD_TABLES for rows in records.live(table, key))
+    own = concat([rows.take(rows.rank == rank) for rows in pieces], "metrics")
+    own = own.take(order.as_logged(records.places(own)))
+    found = zip(own.step.tolist(), own.value.tolist(), strict=True)
     blobs = snapshot.blobs
-    return [(s, _value_of(v, blobs) if isinstance(v, Payload) else v) for _, _, s, v in found]
+    return [(s, _value_of(v, blobs) if isinstance(v, Payload) else v) for s, v in found]
 
 
 def at_step(snapshot: Snapshot, step: int) -> dict[str, Found]:
@@ -138,7 +134,7 @@ def left_by(snapshot: Snapshot, moment: Moment) -> Iterator[tuple[RecordTable, R
     is below step 1000. Those late values describe other weights.
     """
     step, marks = moment.step, {r: _place(at.attempt, at.seq) for r, at in moment.marks.items()}
-    attached = [log for log, attempt in snapshot.journal.attempts.items() if attempt.attached]
+    attached = snapshot.journal.attached
 
     def of_training(rows: Rows) -> Mask:
         """An evaluator logs at the steps of checkpoints, whenever it gets to them."""
@@ -195,9 +191,10 @@ def _lasts(snapshot: Snapshot, rows: Rows) -> list[Found]:
 
 def _choose(found: list[Found]) -> dict[str, Found]:
     """For each key, the latest record of the lowest rank."""
-    chosen = {}
-    in_order = sorted(found, key=lambda f: (f.stats.key, -f.stats.rank))
-    for (key, _), group in groupby(in_order, key=lambda f: (f.stats.key, f.stats.rank)):
-        by_stats = {id(last.stats): last for last in group}
-        chosen[key] = by_stats[id(stats.latest(last.stats for last in by_stats.values()))]
-    return chosen
+    groups: dict[str, list[KeyStats]] = {}
+    for last in sorted((f.stats for f in found), key=lambda last: (last.key, last.rank)):
+        group = groups.setdefault(last.key, [])
+        if not group or group[0].rank == last.rank:
+            group.append(last)
+    by_stats = {id(f.stats): f for f in found}
+    return {last.key: by_stats[id(last)] for last in stats.latest([*groups.values()])}

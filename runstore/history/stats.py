@@ -1,12 +1,13 @@
 """Summaries of live records. Those of separate pieces merge into that of the whole."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from runstore.history import order
 from runstore.history.commit import KeyStats, Span
 from runstore.history.rows import Ints, Rows
 from runstore.storage.layout import Log
@@ -75,23 +76,30 @@ def spans(rows: Rows) -> tuple[Span, ...]:
 
 
 def merge(pieces: Iterable[Iterable[KeyStats]]) -> dict[tuple[str, int], KeyStats]:
-    """By key and rank."""
+    """Combine the summaries of several pieces into one for each key and rank."""
     groups: dict[tuple[str, int], list[KeyStats]] = {}
     for piece in pieces:
         for stats in piece:
             groups.setdefault((stats.key, stats.rank), []).append(stats)
-    return {name: group[0] if len(group) == 1 else _merged(group) for name, group in groups.items()}
+    whole = {name: group[0] for name, group in groups.items()}
+    split = {name: group for name, group in groups.items() if len(group) > 1}
+    for name, last in zip(split, latest([*split.values()]), strict=True):
+        whole[name] = _merged(split[name], last)
+    return whole
 
 
-def latest(group: Iterable[KeyStats]) -> KeyStats:
-    """Which was logged last: by its place within a stream, and by the clock between streams."""
-    by_stream = {stats.stream: stats for stats in sorted(group, key=lambda s: s.last_at)}
-    return max(by_stream.values(), key=lambda stats: (stats.last_time, stats.last_at))
+def latest(groups: Sequence[Sequence[KeyStats]]) -> list[KeyStats]:
+    """Pick from each group the summary whose last record is the latest."""
+    if not (every := [stats for group in groups for stats in group]):
+        return []
+    places = order.Places(*np.array([(s.stream, *s.last_at, s.last_time) for s in every]).T)
+    numbers = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+    return [every[index] for index in order.latest(places, by=[numbers]).tolist()]
 
 
-def _merged(group: list[KeyStats]) -> KeyStats:
+def _merged(group: list[KeyStats], last: KeyStats) -> KeyStats:
     whole = replace(
-        latest(group),
+        last,
         count=sum(stats.count for stats in group),
         top_step=max(stats.top_step for stats in group),
     )

@@ -24,7 +24,7 @@ from runstore.history.uses import Use, uses_in
 from runstore.storage import frames, fs, layout, regular, workers
 from runstore.storage import root as roots
 from runstore.storage.blobs import MAX_BLOB, Blobs, digest_of
-from runstore.values.manifest import Manifest, blobs_of
+from runstore.values.manifest import Manifest
 from runstore.values.packing import MAX_MANIFEST
 
 _LOOKS = 5
@@ -179,15 +179,15 @@ class Examiner:
         users: dict[tuple[Blobs, str], list[Use]] = {}
         errors: dict[tuple[Blobs, str], OSError] = {}
         for use in uses_in(run, without):
-            digests = [use.digest]
+            blobs, digests = Blobs(run.root, use.ref.area), [use.ref.digest]
             try:
-                if use.is_manifest:
-                    Manifest(use.blobs, use.digest)
-                    digests = blobs_of(use.blobs, use.digest)
+                if use.ref.kind == "manifest":
+                    Manifest(blobs, use.ref.digest)
+                digests = use.ref.expand(blobs)
             except StorageError as error:
-                errors[use.blobs, use.digest] = error
+                errors[blobs, use.ref.digest] = error
             for digest in digests:
-                users.setdefault((use.blobs, digest), []).append(use)
+                users.setdefault((blobs, digest), []).append(use)
 
         def check(blob: tuple[Blobs, str]) -> None:
             if blob not in errors and (error := self._error_of(*blob)):

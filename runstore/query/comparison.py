@@ -3,7 +3,7 @@
 import polars as pl
 
 from runstore.errors import InvalidError
-from runstore.query import selection
+from runstore.query import repeats, selection
 from runstore.query.selection import Runs, Tables, Texts
 
 
@@ -55,20 +55,22 @@ def at_best(store: Tables, key: str, mode: str, runs: Runs | None) -> pl.DataFra
     if mode not in ("max", "min"):
         raise InvalidError(f"mode must be 'max' or 'min', not {mode!r}")
     test, params = selection.where(run_id=selection.known_ids(store, runs))
-    query = f"""
-        with best as (
-            select run_id, {mode}_step as step, {mode} as score from summary
-            where key = ? and {mode} is not null and {test}
-        )
-        select
-            run_id, step, key,
-            if(key = ?, score, arg_max(value, (attempt::bigint << 40) + seq)) as value
-        from (from metrics where {test}) join best using (run_id, step)
-        semi join summary using (run_id, key, rank)
-        group by run_id, step, key, score
-        order by score {"desc" if mode == "max" else "asc"}, run_id
+    peaks = f"""
+        select run_id, {mode}_step as step, {mode} as score from summary
+        where key = ? and {mode} is not null and {test}
     """
-    long = store.sql(query, [key, *params, key, *params])
+    rows = f"""
+        from (from metrics where {test}) join ({peaks}) using (run_id, step)
+        semi join summary using (run_id, key, rank)
+    """
+    # The best value may not be the latest at its step.
+    both = "{'latest': value, 'score': score}"
+    long = (
+        repeats.latest(store, rows, [*params, key, *params], both)
+        .unnest("value")
+        .with_columns(value=pl.when(pl.col("key") == key).then("score").otherwise("latest"))
+        .sort("score", "run_id", descending=[mode == "max", False])
+    )
     if long.is_empty():
         selection.warn_if_misspelt(store, [key])
     wide = long.select("run_id", "step").unique(maintain_order=True)

@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 
 from runstore.errors import InvalidError
-from runstore.query import selection, thinning, times
+from runstore.history import order
+from runstore.query import repeats, selection, thinning, times
 from runstore.query.selection import Runs, Tables, Texts
 from runstore.query.thinning import Numbers
 from runstore.values.scalars import as_count, as_number, checked_text, checked_texts
@@ -134,8 +135,8 @@ def _listed(store: Tables, request: _Request, run_ids: list[str] | None) -> pl.D
     listed = store.sql(query, params)
     selection.known_ids(store, set(run_ids or ()) - set(listed["run_id"]))
     selection.warn_if_misspelt(store, sorted(set(keys) - set(listed["key"])))
-    order = pl.col("started") if run_ids is None else _place_among("run_id", run_ids)
-    return listed.sort(order, "run_id", _place_among("key", keys))
+    first = pl.col("started") if run_ids is None else _place_among("run_id", run_ids)
+    return listed.sort(first, "run_id", _place_among("key", keys))
 
 
 def _place_among(column: str, names: list[str]) -> pl.Expr:
@@ -154,12 +155,16 @@ def _fetched(
         for sign, end in ((">=", request.low), ("<=", request.high)):
             if end is not None and abs(end) < 2**53:
                 test += f" and step {sign} {int(end)}"
+    rows = f"from {'all_metrics' if request.superseded else 'metrics'} where {test}"
     columns = "step, value"
-    columns += ", (attempt::bigint << 40) + seq as place" if with_order else ""
     columns += ", epoch_us(time) as time" if request.x in _CLOCKS else ""
-    columns += ", live, attempt" if request.superseded else ""
-    view = "all_metrics" if request.superseded else "metrics"
-    found = store.sql(f"select {_SERIES}, {columns} from {view} where {test}", params)
+    columns += ", live" if request.superseded else ""
+    if with_order:
+        source, more = repeats.joined_to_attempts(rows, series["run_id"])
+        columns, params = f"{columns}, {repeats.PLACE_COLUMNS}", [*params, *more]
+    else:
+        source, columns = f"({rows})", columns + ", attempt" * request.superseded
+    found = store.sql(f"select {_SERIES}, {columns} from {source}", params)
     whole = {column.name: column.to_numpy() for column in found.iter_columns()}
     stretches = _stretches(whole.pop("series"), whole["step"])
     fetched = {}
@@ -171,8 +176,7 @@ def _fetched(
         if not (steps[1:] > steps[:-1]).all():
             if not with_order:
                 return _fetched(store, request, series, with_order=True)
-            curve = curve.take(np.lexsort([own["place"], steps]))
-        curve.columns.pop("place", None)
+            curve = curve.take(order.as_logged(repeats.places_in(own), by=[steps]))
         fetched[run_id, key] = curve
     return fetched
 
@@ -252,8 +256,8 @@ def _averaged(seeds: list[_Curve], request: _Request) -> dict[str, Numbers]:
     lasts = []
     for seed in seeds:
         steps = seed.columns["step"]
-        order = np.argsort(steps, kind="stable")
-        lasts.append(seed.take(order[np.diff(steps[order], append=steps[order][-1:] + 1) != 0]))
+        rising = np.argsort(steps, kind="stable")
+        lasts.append(seed.take(rising[np.diff(steps[rising], append=steps[rising][-1:] + 1) != 0]))
     step, x, value = (np.concatenate([s.columns[c] for s in lasts]) for c in ("step", "x", "value"))
     steps, index, count = np.unique(step, return_inverse=True, return_counts=True)
     with np.errstate(all="ignore"):
@@ -261,8 +265,8 @@ def _averaged(seeds: list[_Curve], request: _Request) -> dict[str, Numbers]:
         std = np.sqrt(np.bincount(index, (value - mean[index]) ** 2) / (count - 1))
     middle = steps if request.x == "step" else (np.bincount(index, x) / count).astype(x.dtype)
     columns = {"step": steps, "x": middle, "mean": mean, "std": std, "count": count}
-    order = np.argsort(middle if request.x in _CLOCKS else steps, kind="stable")
-    return {name: column[order] for name, column in columns.items()}
+    rising = np.argsort(middle if request.x in _CLOCKS else steps, kind="stable")
+    return {name: column[rising] for name, column in columns.items()}
 
 
 def _shown(curve: _Curve, request: _Request, spiky: str) -> _Curve:

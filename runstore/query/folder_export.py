@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import numpy as np
-
 from runstore import events
 from runstore.errors import ExistsError, NotFoundError, decoding, storage_errors
 from runstore.events import Console, Media, Text
-from runstore.history import results
+from runstore.history import order, results
 from runstore.history import rows as rows_
 from runstore.history.rows import RECORD_TABLES, Payload
 from runstore.history.snapshot import Snapshot
@@ -95,17 +93,11 @@ class _Values:
 
 def _logs(run: Snapshot, values: _Values) -> Iterator[bytes]:
     """A JSON list with an entry for each stretch of records at one step, in the order logged."""
-    tables = [rows_.concat(list(run.records.live(table)), table) for table in RECORD_TABLES]
-    columns = {
-        name: np.concatenate([getattr(rows, name) for rows in tables])
-        for name in ("rank", "attempt", "seq", "step", "time")
-    }
+    pieces = [rows for table in RECORD_TABLES for rows in run.records.live(table)]
+    rows = rows_.concat(pieces, "metrics")
     entry: dict[str, Any] | None = None
     yield b"["
-    for index in np.lexsort([columns[name] for name in ("seq", "attempt", "rank")]).tolist():
-        rows, at = (
-            (tables[0], index) if index < len(tables[0]) else (tables[1], index - len(tables[0]))
-        )
+    for at in order.as_logged(run.records.places(rows), by=[rows.rank]).tolist():
         key, step, rank = rows.keys[rows.key[at]], int(rows.step[at]), int(rows.rank[at])
         if not entry or (entry["step"], entry["rank"]) != (step, rank) or key in entry["values"]:
             if entry:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from runstore.errors import InvalidError
 from runstore.history import columns
-from runstore.query import direction, selection
+from runstore.query import direction, repeats, selection
 from runstore.query.database import Database
 from runstore.query.overview import text_of
 from runstore.query.sources import METRICS_COLUMNS
@@ -54,15 +54,12 @@ def metrics(
     database: Database, keys: list[str] | None, run_ids: list[str] | None, wide: bool
 ) -> pl.DataFrame:
     where, params = selection.where(key=keys, run_id=run_ids)
-    query = f"from metrics where {where} order by run_id, key, rank, step, attempt, seq"
+    rows = f"from metrics where {where}"
     if wide:
-        query = f"""
-            select run_id, step, key, arg_max(value, (attempt::bigint << 40) + seq) as value
-            from metrics semi join summary using (run_id, key, rank)
-            where {where}
-            group by all
-        """
-    long = database.sql(query, params)
+        lowest = f"from ({rows}) semi join summary using (run_id, key, rank)"
+        long = repeats.latest(database, lowest, params)
+    else:
+        long = database.sql(f"{rows} order by run_id, key, rank, step, attempt, seq", params)
     if keys and long["key"].n_unique() < len(keys):
         selection.warn_if_misspelt(database, keys)
     return _pivot(long, keys) if wide else long

@@ -16,7 +16,7 @@ from runstore.query import overview, packs
 from runstore.storage import fs, layout, regular
 from runstore.storage.blobs import digest_of
 
-_VERSION = 2  # raise it when a change of the code gives other rows for the same events
+_VERSION = 3  # raise it when a change of the code gives other rows for the same events
 _DIGEST = 64
 
 

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import polars as pl
 
-from runstore import events, progress
+from runstore import progress
 from runstore.errors import DamageError, NotFoundError, StorageError, storage_errors, warn
+from runstore.history import blob_refs
 from runstore.history.snapshot import Snapshot
 from runstore.query.survey import Survey
 from runstore.storage import layout
 from runstore.storage.blobs import Blobs
 from runstore.storage.layout import Area, Contents
-from runstore.values import kinds
-from runstore.values.manifest import blobs_of
 
 _COLUMNS = ("history", "checkpoints", "values", "bytes", "deduplicated")
 
@@ -65,20 +64,7 @@ def _files(path: Path) -> Iterator[tuple[str, int]]:
 
 def _blobs(run: Snapshot, area: Area) -> Iterator[str]:
     """The path of a blob for each time that the run names it."""
-    blobs, digests, manifests = Blobs(run.root, area), list[str](), list[str]()
-    if area == "state":
-        manifests += (part.event.state for part in run.assembly.needed)
-    else:
-        steering = (e for attempt in run.journal.attempts.values() for _, e in attempt.steering)
-        for event in (*steering, *map(events.from_json, run.records.payloads())):
-            match event:
-                case events.Saved():
-                    digests += event.blobs
-                case events.Inspected():
-                    digests += (event.details, *event.source)
-                case events.Media(blob=str(digest)):
-                    (digests if event.kind in kinds.WITHOUT_MANIFEST else manifests).append(digest)
-    for digest in manifests:
+    blobs = Blobs(run.root, area)
+    for ref in blob_refs.of_run(run, area):
         with suppress(DamageError):  # then its blobs count as nobody's
-            digests += blobs_of(blobs, digest)
-    return (str(blobs.path(digest)) for digest in digests)
+            yield from (str(blobs.path(digest)) for digest in ref.expand(blobs))

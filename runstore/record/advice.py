@@ -28,7 +28,8 @@ class Advisor:
             self._check_is_last(event)
         # `params = update(params)` leaves the registered dict behind, as JAX code tends to.
         earlier, self._previous = self._previous, (event.step, arrays)
-        if plain and arrays and earlier and earlier[0] != event.step and earlier[1] == arrays:
+        is_same = earlier and earlier[0] != event.step and earlier[1] == arrays
+        if plain and arrays and is_same and not event.non_finite:  # NaN stays NaN
             warn(
                 "no registered array has changed since the last checkpoint. If training "
                 "makes new ones, put them in the registered dict: state['params'] = params"

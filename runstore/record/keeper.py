@@ -115,6 +115,7 @@ class Keeper:
 
     def _drop_surplus(self, keep: retention.Keep, run: Snapshot, final: bool) -> None:
         catalog = Catalog(run)
+        self._explain(catalog)
         if not (surplus := retention.surplus(keep, catalog, final=final)):
             return
         if run.journal.objective and not catalog.ranked:
@@ -122,6 +123,27 @@ class Keeper:
             return
         run.sync_logs()  # the parts of other ranks, and the scores of an evaluator
         self._give_up(surplus)
+
+    def _explain(self, catalog: Catalog) -> None:
+        """Say why more checkpoints stay than were asked for, once for each cause."""
+        if not catalog.all:
+            return
+        last, finite = catalog.all[-1], retention.last_finite(catalog)
+        if finite is not last:
+            names = retention.non_finite_in(last) - retention.non_finite_in(finite)
+            self._say(
+                f"{', '.join(names)} has NaN or infinite values in the checkpoint at step "
+                f"{last.step}, so Keep holds on to the one at step {finite.step}: "
+                f"restore(rewind_to={finite.step}) goes back to it",
+                cause=f"not finite after step {finite.step}",
+            )
+        saved = assembled(last)
+        if saved.lead.at.attempt == self._recorder.attempt:
+            if catalog.scorer.was_judged_otherwise(saved):
+                self._say(
+                    "another process has changed the run's objective, so Keep frees none of the "
+                    "checkpoints that this one saves: give both the same maximize= or minimize="
+                )
 
     def _give_up(self, surplus: list[Checkpoint]) -> None:
         self._recorder.steer(Dropped(events.now(), tuple(assembled(c).lead.at for c in surplus)))
@@ -152,7 +174,7 @@ class Keeper:
                 with suppress(Warning):  # raised under -W error, and must not leave anyone waiting
                     self._say(f"the disk of old checkpoints is not freed: {error}")
 
-    def _say(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def _say(self, message: str, cause: str | None = None) -> None:
+        if (cause or message) not in self._said:
+            self._said.add(cause or message)
             warn(message)

@@ -7,10 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from runstore.errors import warn
+from runstore.events import Objective
 from runstore.history.checkpoints import Checkpoint
 from runstore.history.editing import labels_of
 from runstore.history.journal import INHERITED
 from runstore.history.retention import Keep
+from runstore.history.scoring import Scorer
+from runstore.history.snapshot import Snapshot
 from runstore.record import display, exits, forks, ranks
 from runstore.record import request as requests
 from runstore.record.masking import Mask, aws_credentials
@@ -202,9 +205,23 @@ def _started(recorder: DiskRecorder, config: object) -> Run:
         run.save(config)
     for message in now.damage_reports():
         warn(message)
+    if before and not request.rank:
+        _warn_of_new_objective(before, now)
     if not request.rank and (changed := changed_keys(earlier, given)):
         warn(
             f"the config of run {run.id!r} has changed: {', '.join(changed)}. Restored state, "
             "such as an optimizer's learning rate, still has the old values."
         )
     return run
+
+
+def _warn_of_new_objective(before: Snapshot, now: Snapshot) -> None:
+    def worded(objective: Objective | None) -> str:
+        return f"{objective.mode}imize={objective.key!r}" if objective else "none"
+
+    old, new = before.journal.objective, now.journal.objective
+    if old != new and any(map(Scorer(now).was_judged_otherwise, now.assembly.whole)):
+        warn(
+            f"the objective of run {now.run_id!r} has changed from {worded(old)} to {worded(new)}. "
+            "Its earlier checkpoints are ranked only by the new one, and Keep frees none of them."
+        )

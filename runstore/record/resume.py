@@ -91,6 +91,7 @@ class Resumer:
         mark = own.mark if own else None
         self._turn(Restored(events.now(), checkpoint.step, lead, mark, self._seen()))
         self._restored_step, self._has_restored = checkpoint.step, True
+        self._saver.carry_over.loaded_step = None
         cut = top is not None and top > checkpoint.step
         self._say(
             f"restored the checkpoint at step {checkpoint.step}"
@@ -110,6 +111,7 @@ class Resumer:
             except NotFoundError:
                 continue  # the training has freed it while we were reading, so ask again
             state.put_back()
+            self._saver.carry_over.loaded_step = checkpoint.step
             return checkpoint.step
         return 0
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from runstore import events
 from runstore.errors import Error, InvalidError, StorageError, UnsupportedError, type_name, warn
 from runstore.events import Checkpointed, Objective
+from runstore.history import scoring
 from runstore.history.checkpoints import RESERVED_NAMES, Catalog, Checkpoint, Which
 from runstore.record.advice import Advisor
 from runstore.record.background import Task
+from runstore.record.carry_over import CarryOver
 from runstore.record.keeper import Keeper
 from runstore.record.recorder import Recorder
 from runstore.record.series import Series
@@ -37,6 +40,8 @@ class Saver:
         self._failure: Error | None = None
         self._plain = False  # the registered objects are data alone
         self._advisor = Advisor(recorder)
+        self._nearby = scoring.Nearby()
+        self.carry_over = CarryOver(recorder)
 
     def save(
         self,
@@ -65,11 +70,13 @@ class Saver:
                 self._busy = True
                 self.wait()
                 key = self._objective and self._objective.key
-                nearby = self._series.nearby_score(key, step) if key else None
+                nearby = self._nearby.score(step, *self._series.last_call(key)) if key else None
                 if if_best and not self._is_best(step, score, nearby):
                     return False
-                describe = partial(
-                    Checkpointed,
+                event = Checkpointed(
+                    time=0,  # this, the state and its size are known once it is stored
+                    state="",
+                    bytes=0,
                     step=step,
                     mark=recorder.mark(),
                     name=name,
@@ -80,9 +87,9 @@ class Saver:
                 )
                 trees, self._plain = _encoded(objects, ranks == recorder.request.world_size)
                 if background:
-                    self._start(step, partial(self._save, self._packer.snapshot(trees), describe))
+                    self._start(step, partial(self._save, self._packer.snapshot(trees), event))
                 else:
-                    self._save(trees, describe)
+                    self._save(trees, event)
                     self._keeper.wait_briefly()
             finally:
                 self._busy = False
@@ -130,22 +137,18 @@ class Saver:
     def _packer(self) -> Packer:
         from runstore.values.packing import Packer
 
-        return Packer()
+        return Packer(scans=True)
 
-    def _is_best(self, step: int, score: float | None, nearby: float | None) -> bool:
-        from runstore.history.results import latest
-
-        run, objective, rank = self._recorder.read(), self._objective, self._recorder.request.rank
-        if run and score is None and objective:
-            found = latest(run, objective.key, rank=rank, step=step)
-            score = found.stats.last if found and nearby is None else nearby
-        if not run or score is None:
+    def _is_best(self, step: int, given: float | None, nearby: float | None) -> bool:
+        rank = self._recorder.request.rank
+        catalog = Catalog(run) if (run := self._recorder.read()) else None
+        score = catalog.scorer.score_if_saved(step, given, nearby, rank) if catalog else None
+        if not (run and catalog) or score is None:
             raise InvalidError("if_best needs a score: pass score=, or log the objective first")
         # Rank 0 may have saved this very step already.
-        rivals = [c.score for c in Catalog(run).ranked if not rank or c.step < step]
-        if math.isnan(score) or not rivals or rivals[0] is None:
-            return not math.isnan(score)
-        return score < rivals[0] if objective and objective.mode == "min" else score > rivals[0]
+        best = next((c.score for c in catalog.ranked if not rank or c.step < step), None)
+        own, other = (scoring.cost(each, run.journal.objective) for each in (score, best))
+        return own is not None and (other is None or own < other)
 
     def _start(self, step: int, save: Callable[[], None]) -> None:
         def work() -> None:
@@ -159,11 +162,12 @@ class Saver:
 
         self._in_flight.start(work)
 
-    def _save(self, trees: Mapping[str, Encoded], describe: Callable[..., Checkpointed]) -> None:
+    def _save(self, trees: Mapping[str, Encoded], event: Checkpointed) -> None:
         recorder, hold = self._recorder, self._recorder.hold("state")
         self._keeper.make_room()
         try:
-            stored: Stored = _retried(lambda: self._packer.save(hold, trees))
+            carried = self.carry_over.take(event.step, trees, event.ranks, hold)
+            stored: Stored = _retried(lambda: self._packer.save(hold, trees, carried.trees))
             # Or else a power cut could keep the checkpoint and lose what led to it.
             _retried(recorder.sync)
         except BaseException as error:
@@ -173,7 +177,13 @@ class Saver:
                 self._keeper.wait_briefly()
                 _say_what_is_unsaved(error, recorder.unsaved())
             raise
-        event = describe(time=events.now(), state=stored.digest, bytes=stored.size)
+        event = replace(
+            event,
+            time=events.now(),
+            state=stored.digest,
+            bytes=stored.size,
+            non_finite=stored.non_finite | carried.non_finite,
+        )
         try:
             recorder.steer(event)
             _retried(recorder.sync)

@@ -39,7 +39,6 @@ class Series:
         self._shape = _NO_SHAPE  # the last call's
         self._latest: dict[str, Any] = {}  # a number, or a function that loads the value
         self._previous: tuple[_Keys, int] = (), 0  # the last call's keys of numbers, and its step
-        self._scored: tuple[object, int] | None = None  # such a call, and the step that it scores
         self._top: int | None = None
         self._skipped: set[str] = set()
         self.echoes = recorder.request.echo and not (
@@ -123,18 +122,10 @@ class Series:
         value = self._latest[key]
         return value() if callable(value) else float(value)
 
-    def nearby_score(self, key: str, step: int) -> float | None:
-        """The number that the last log() call gave for `key`, for a checkpoint at another step.
-
-        One call scores one step: the first that is saved after it.
-        """
-        keys, logged_at = call = self._previous
-        if self._scored is None or self._scored[0] is not call:
-            self._scored = call, step
-        if key not in keys or step == logged_at or step != self._scored[1]:
-            return None
-        score: float | None = self.last(key, None)
-        return score
+    def last_call(self, key: str) -> tuple[object, int, float | None]:
+        """Return a token for the last log() call, its step, and its number for `key`, if any."""
+        keys, step = call = self._previous
+        return call, step, self.last(key, None) if key in keys else None
 
     def forget(self) -> None:
         """History has changed, so look it up again when it is needed."""

@@ -1,13 +1,12 @@
 """The blobs that go ahead of a run's history, and those that it leaves with no use."""
 
-import re
 import threading
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from runstore import events
 from runstore.errors import DamageError, StorageError
+from runstore.history.blob_refs import BlobRef
 from runstore.history.references import is_left_out
 from runstore.history.snapshot import Snapshot
 from runstore.remote.bucket_blobs import key_of
@@ -15,39 +14,9 @@ from runstore.remote.sides import Side
 from runstore.storage import workers
 from runstore.storage.blobs import Blobs
 from runstore.storage.layout import Area, Log
-from runstore.values import kinds
 from runstore.values.manifest import blobs_of
 
-_DIGEST = re.compile(r"[0-9a-f]{64}")
-_WITHOUT_BLOBS = events.EVENTS.keys() - {"media", "saved", "inspected"}
 _in_memory = threading.Semaphore(8)  # blobs, however many runs are being copied
-
-
-@dataclass
-class Named:
-    """The blobs of one area that some events name."""
-
-    plain: set[str] = field(default_factory=set)
-    manifests: set[str] = field(default_factory=set)
-    maybe: set[str] = field(default_factory=set)  # what looks like a digest in an unknown event
-
-
-def values_in(bodies: Iterable[bytes]) -> Named:
-    named = Named()
-    for body in bodies:
-        if events.decode_head(body).type in _WITHOUT_BLOBS:
-            continue
-        match event := events.decode(body):
-            case events.Saved():
-                named.plain.update(event.blobs)
-            case events.Inspected():
-                named.plain.update([event.details, *event.source])
-            case events.Media() if event.kind in kinds.KINDS:
-                plain = event.kind in kinds.WITHOUT_MANIFEST
-                (named.plain if plain else named.manifests).update(filter(None, [event.blob]))
-            case _:
-                named.maybe.update(_DIGEST.findall(events.body_to_json(body)))
-    return named
 
 
 def needed_by(run: Snapshot | None) -> set[str]:
@@ -105,19 +74,21 @@ class Carrier:
 
     def keep_at(self, side: Side, manifests: Collection[str]) -> set[str]:
         """Pin checkpoints, without looking for their blobs. Returns those."""
-        digests = set().union(*self._contents("state", manifests).values())
+        digests = set().union(*self._contents("state", of_checkpoints(manifests)).values())
         with suppress(StorageError):  # the store may not be ours to write to
             self._pins.callback((hold := side.hold(self._run_id, "state")).release)
             hold.pin(digests)
         return digests
 
-    def send(self, area: Area, named: Named, advance: Callable[[float], None]) -> None:
-        """A manifest goes last, and only if all that it lists has arrived."""
-        maybe = {d for d in named.maybe if self._source.backend.has(key_of(area, d))}
-        contents = self._contents(area, named.manifests | maybe)
-        for digest in maybe - contents.keys() - named.manifests:
-            del self.faults[digest]  # it is no manifest
-        first = (named.plain | maybe).union(*contents.values()) - contents.keys()
+    def send(self, area: Area, refs: Collection[BlobRef], advance: Callable[[float], None]) -> None:
+        """Send the blobs of one area. A manifest goes only after all that it lists."""
+        has = self._source.backend.has
+        there = {r.digest: r for r in refs if r.area == area and r.kind == "guess"}
+        there = {digest: ref for digest, ref in there.items() if has(key_of(area, digest))}
+        there |= {r.digest: r for r in refs if r.area == area and r.kind != "guess"}
+        needs = self._contents(area, there.values())
+        contents = {d: own for d, own in needs.items() if there[d].kind == "manifest" or own != [d]}
+        first = set().union(*needs.values()) - contents.keys()
         if not (first or contents):
             return
         self._pins.callback((hold := self._dest.hold(self._run_id, area)).release)
@@ -142,17 +113,23 @@ class Carrier:
         workers.each(carry, contents.keys() - self.faults.keys(), alone=len(contents) < 2)
         hold.settle()
 
-    def _contents(self, area: Area, manifests: Collection[str]) -> dict[str, list[str]]:
+    def _contents(self, area: Area, refs: Collection[BlobRef]) -> dict[str, list[str]]:
+        """All the blobs that each needs, by its digest. Those that are damaged go into `faults`."""
         found = {}
 
-        def read(digest: str) -> None:
+        def read(ref: BlobRef) -> None:
             try:
-                found[digest] = blobs_of(Blobs(self._source.root, area), digest)
+                found[ref.digest] = ref.expand(Blobs(self._source.root, area))
             except DamageError as fault:
-                self.faults[digest] = fault
+                self.faults[ref.digest] = fault
 
-        workers.each(read, manifests, alone=len(manifests) < 2)
+        workers.each(read, refs, alone=sum(ref.kind != "plain" for ref in refs) < 2)
         return found
+
+
+def of_checkpoints(manifests: Iterable[str]) -> list[BlobRef]:
+    """Turn the digests of checkpoints' manifests into references."""
+    return [BlobRef("state", digest, "manifest") for digest in manifests]
 
 
 def free(side: Side, run_ids: Iterable[str]) -> None:

@@ -5,21 +5,23 @@ never seems to lack anything, and is never written to.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import PurePosixPath
 
 from runstore.errors import DamageError, StorageError
-from runstore.history import replay
+from runstore.events import Checkpointed
+from runstore.history import blob_refs, replay
+from runstore.history.blob_refs import BlobRef
 from runstore.history.commit import Cursor, Part
 from runstore.history.journal import INHERITED
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
 from runstore.remote import cargo, logs
 from runstore.remote.bucket_blobs import key_of
-from runstore.remote.cargo import Carrier, Named
+from runstore.remote.cargo import Carrier
 from runstore.remote.sides import Side
 from runstore.storage.layout import Area, Contents, Log, RunFiles, run_folder
 
@@ -100,13 +102,13 @@ class Shipper:
                 if self._route.pins_source and state and run.status == "running":
                     # Or a run that saves faster than we send would free each under our hands.
                     pinned = carrier.keep_at(self._source, state)
-                values = _values(run, archive, since, tails)
-                carrier.send("state", Named(set(), state, values.maybe), lambda x: advance(x / 2))
+                refs = [*cargo.of_checkpoints(state), *_named_since(archive, since, tails)]
+                carrier.send("state", refs, lambda share: advance(share / 2))
                 if (lost := state & carrier.faults.keys()) and lost - cargo.needed_by(self._anew()):
                     raise StaleError  # Keep has freed it
-                carrier.send("values", values, lambda share: advance(share / 2))
+                carrier.send("values", refs, lambda share: advance(share / 2))
                 self._report(run, carrier.faults)
-                if carrier.faults.keys() & (values.plain | values.manifests):
+                if any(ref.area == "values" and ref.digest in carrier.faults for ref in refs):
                     self._lacks_values = True
                 elif rechecks:
                     self._lacks_values = False
@@ -236,17 +238,20 @@ class Shipper:
         return found.data if found else None
 
 
-def _values(
-    run: Snapshot, archive: replay.Archive, firsts: Mapping[Log, int], tails: _Tails
-) -> Named:
-    steering = replay.steering(run)
-    return cargo.values_in(
-        chain(
-            archive.values_since(firsts),
-            (e.body for log, first in firsts.items() for e in steering[log] if e.seq >= first),
-            (body for tail in tails.values() for _, body in tail),
-        )
+def _named_since(
+    archive: replay.Archive, firsts: Mapping[Log, int], tails: _Tails
+) -> Iterator[BlobRef]:
+    """The blobs that events name from these seqs on, but for checkpoints, which are chosen."""
+    bodies = (body for tail in tails.values() for _, body in tail)
+    refs = chain(
+        (
+            ref
+            for payload in archive.payloads_since(firsts)
+            for ref in blob_refs.in_payload(payload)
+        ),
+        (ref for body in bodies for ref in blob_refs.in_body(body)),
     )
+    return (ref._replace(event=None) for ref in refs if not isinstance(ref.event, Checkpointed))
 
 
 def _is_unsound_in_part(run: Snapshot, there: Snapshot | None, firsts: Mapping[Log, int]) -> bool:

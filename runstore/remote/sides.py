@@ -62,7 +62,7 @@ class Side:
 
     @cached_property
     def _references(self) -> References:
-        return References(Blobs(self.root, "state"))
+        return References(Blobs(self.root, "state"), refresh=self.look)
 
 
 class Bucket(Side):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from struct import Struct
 
-from runstore.errors import DamageError, storage_errors
+from runstore.errors import DamageError, from_later_version, storage_errors
 from runstore.storage import fs, layout, regular
 
 CHUNK_BYTES = 16 << 20  # what larger contents are cut into
@@ -15,7 +15,7 @@ MAX_BLOB = 1 << 30
 
 _HEADER = Struct("<3sBQ")  # magic, codec, length of the content
 _MAGIC = b"RSB"
-_RAW, _ZSTD, _PLANES = 0, 1, 2
+_CODECS = _RAW, _ZSTD, _PLANES = 0, 1, 2
 _SLACK = 64  # bytes by which a file may be longer than its content
 _LOOKS = 5  # for a blob that collectors are moving to the trash and back
 
@@ -60,6 +60,14 @@ class Blobs:
             raise DamageError(f"{self.path(digest)} is missing")
         return stored
 
+    def has(self, digest: str) -> bool:
+        """Whether there is a file for the blob, sound or not."""
+        try:
+            self.stored(digest)
+        except DamageError:
+            return False
+        return True
+
     def in_trash(self) -> dict[Path, str]:
         """The digest of each file in the trash."""
         folder = layout.trash(self.root, self.area)
@@ -100,9 +108,23 @@ def encode(data: fs.Bytes, compress: bool, width: int | None) -> Iterator[fs.Byt
 def content_of(
     stored: bytes, digest: str, into: memoryview | None = None, limit: int = MAX_BLOB
 ) -> memoryview | None:
-    """The content of a blob's file, or None unless it has that digest."""
-    content = decode(stored, into, limit)
-    return content if content is not None and digest_of(content) == digest else None
+    """Return the content of a blob's file, or None if that is damaged.
+
+    It raises for a codec of a later version, which must not pass for damage.
+    """
+
+    def checked(stored: bytes) -> memoryview | None:
+        content = decode(stored, into, limit)
+        return content if content is not None and digest_of(content) == digest else None
+
+    magic, codec, length = _HEADER.unpack(stored[: _HEADER.size].ljust(_HEADER.size, b"\xff"))
+    if magic != _MAGIC or codec in _CODECS or length > MAX_BLOB:
+        return checked(stored)
+    # If one of our codecs gives the right content, then only the codec's byte is damaged.
+    payload = stored[_HEADER.size :]
+    if all(checked(_HEADER.pack(magic, known, length) + payload) is None for known in _CODECS):
+        raise from_later_version(f"blob {digest}", f"the codec {codec}")
+    return None
 
 
 def decode(

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from runstore.errors import DamageError, MismatchError, decoding, type_name
+from runstore.errors import DamageError, MismatchError, decoding, from_later_version, type_name
 from runstore.storage.blobs import Blobs
 from runstore.values import atoms, nodes, packing, shards, tensors
 from runstore.values.nodes import (
@@ -40,11 +40,11 @@ class Manifest:
 
     def __init__(self, blobs: Blobs, digest: str) -> None:
         self._blobs, self._digest = blobs, digest
-        self._trees = _read(blobs, digest, Document).trees
+        self.trees = _read(blobs, digest, Document).trees
 
     @property
     def names(self) -> list[str]:
-        return list(self._trees)
+        return list(self.trees)
 
     def load(
         self,
@@ -61,11 +61,11 @@ class Manifest:
         """
 
         def of_peers() -> Iterable[Shard]:
-            every = (n for peer in peers() for n in nodes.walk(peer._trees.get(name)))
+            every = (n for peer in peers() for n in nodes.walk(peer.trees.get(name)))
             return (node for node in every if isinstance(node, Shard))
 
         with decoding(f"{name!r} in {self._blobs.path(self._digest)}"):
-            tree, joiner = self._trees[name], shards.Joiner(self._blobs, meshes, of_peers)
+            tree, joiner = self.trees[name], shards.Joiner(self._blobs, meshes, of_peers)
             wanted = [node for node in nodes.walk(tree) if isinstance(node, Array)]
             arrays = dict(zip(map(id, wanted), packing.unpack(self._blobs, wanted), strict=True))
             return _Builder(name if like else None, arrays, joiner).decode(Owned(tree), like)
@@ -75,6 +75,11 @@ def _read(blobs: Blobs, digest: str, kind: type[_Read]) -> _Read:
     try:
         return msgspec.msgpack.decode(blobs.get(digest, limit=packing.MAX_MANIFEST), type=kind)
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        # It matches its hash, so no accident has changed it. If it starts as a manifest does, then
+        # what is unknown is in its trees.
+        if isinstance(error, msgspec.ValidationError) and kind is not Index:
+            _read(blobs, digest, Index)
+            raise from_later_version(blobs.path(digest), f"a node ({error})") from None
         raise DamageError(f"{blobs.path(digest)} is not a manifest: {error}") from None
 
 

@@ -145,3 +145,10 @@ def walk(node: Node) -> Iterator[Node]:
             below = [*node.keys, *node.values, node.extra]
     for child in below:
         yield from walk(child)
+
+
+def extents_in(tree: Node) -> Iterator[Extent]:
+    """Yield where the bytes of each array in a tree are stored, those of shards too."""
+    for node in walk(tree):
+        if isinstance(array := node.local if isinstance(node, Shard) else node, Array):
+            yield from array.extents

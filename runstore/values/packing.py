@@ -5,7 +5,8 @@ loading one tree reads no other. Those that have not changed since the last save
 from those that have, which makes their pack the same blob each time.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,8 +16,8 @@ from runstore.errors import DamageError, InvalidError, StorageError
 from runstore.storage import workers
 from runstore.storage.blobs import CHUNK_BYTES, Blobs, digest_of
 from runstore.storage.holds import Hold
-from runstore.values import tensors
-from runstore.values.nodes import Array, Document, Extent
+from runstore.values import non_finite, tensors
+from runstore.values.nodes import Array, Document, Extent, Node, extents_in
 from runstore.values.tensors import RawBytes
 from runstore.values.tree import Encoded
 
@@ -29,12 +30,14 @@ class Stored(NamedTuple):
     digest: str  # of the manifest
     size: int  # bytes of state
     arrays: dict[str, list[str]]  # by tree: digests that change if its arrays do
+    non_finite: dict[str, int]  # by tree: how many arrays have blown up, if any
 
 
 class _Chunk(NamedTuple):
     raw: Any
     width: int
     extents: list[Extent]  # whose blob it is
+    node: Array | None = None  # the large array that it is a piece of
 
 
 class _Copied(NamedTuple):
@@ -48,7 +51,9 @@ class _Copied(NamedTuple):
 class Packer:
     """Saves one set of trees again and again."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, scans: bool = False) -> None:
+        """With `scans`, each save also counts the arrays that are not finite."""
+        self._scans = scans
         self._small: set[str] = set()  # the digests of the last save's small arrays
         self._buffer = np.empty(0, np.uint8)  # kept, because fresh memory is slow to touch
 
@@ -75,22 +80,38 @@ class Packer:
             for name, tree in trees.items()
         }
 
-    def save(self, hold: Hold, trees: Mapping[str, Encoded]) -> Stored:
-        """Store the trees durably. After a failure it may be called again."""
+    def save(
+        self, hold: Hold, trees: Mapping[str, Encoded], carried: Mapping[str, Node] | None = None
+    ) -> Stored:
+        """Store the trees durably. After a failure it may be called again.
+
+        The manifest also gets the `carried` trees, whose blobs `hold` must have already.
+        """
         arrays = [pair for tree in trees.values() for pair in tree.arrays]
         tensors.wait_for(value for _, value in arrays)
         size = sum(tensors.size_of(value) for _, value in arrays)
         small: dict[str, list[str]] = {name: [] for name in trees}
+        blown_up: set[int] = set()  # the ids of their nodes
+
+        def scan(raw: RawBytes, node: Array) -> None:
+            if self._scans and id(node) not in blown_up and non_finite.found_in(raw, node.form):
+                blown_up.add(id(node))
 
         def store(chunk: _Chunk) -> None:
-            digest = hold.stage(tensors.in_main_memory(chunk.raw).data, width=chunk.width)
+            raw = tensors.in_main_memory(chunk.raw)
+            if chunk.node:
+                scan(raw, chunk.node)
+            digest = hold.stage(raw.data, width=chunk.width)
             for extent in chunk.extents:
                 extent.blob = digest
 
-        chunks = (chunk for name, tree in trees.items() for chunk in self._cut(tree, small[name]))
+        chunks = (c for name, tree in trees.items() for c in self._cut(tree, small[name], scan))
         workers.each(store, chunks, alone=size < SMALL_BYTES)
-        used = sorted({extent.blob for node, _ in arrays for extent in node.extents})
-        manifest = msgspec.msgpack.encode(Document(used, {n: t.root for n, t in trees.items()}))
+        roots = {name: tree.root for name, tree in trees.items()} | dict(carried or {})
+        taken = [extent for root in (carried or {}).values() for extent in extents_in(root)]
+        size += sum(extent.length for extent in taken)
+        used = {extent.blob for node, _ in arrays for extent in node.extents}
+        manifest = msgspec.msgpack.encode(Document(sorted(used | {e.blob for e in taken}), roots))
         if len(manifest) > MAX_MANIFEST:
             raise InvalidError(
                 f"the state has {len(manifest)} bytes outside arrays, over the limit of "
@@ -99,9 +120,14 @@ class Packer:
         digest = hold.put(manifest, compress=True)
         self._small = {found for digests in small.values() for found in digests}
         contents = {name: small[name] + _large_blobs(tree) for name, tree in trees.items()}
-        return Stored(digest, size + len(manifest), contents)
+        counts = Counter(
+            n for n, t in trees.items() for node, _ in t.arrays if id(node) in blown_up
+        )
+        return Stored(digest, size + len(manifest), contents, dict(counts))
 
-    def _cut(self, tree: Encoded, small: list[str]) -> Iterator[_Chunk]:
+    def _cut(
+        self, tree: Encoded, small: list[str], scan: Callable[[RawBytes, Array], None]
+    ) -> Iterator[_Chunk]:
         packs: dict[tuple[int, bool], _Chunk] = {}  # by width, and whether they are unchanged
         packed: dict[str, Extent] = {}
         for node, value in tree.arrays:
@@ -110,9 +136,10 @@ class Packer:
             if len(raw) >= SMALL_BYTES:
                 for chunk in _chunks(raw):
                     node.extents.append(Extent("", 0, len(chunk)))
-                    yield _Chunk(chunk, width, node.extents[-1:])
+                    yield _Chunk(chunk, width, node.extents[-1:], node)
             elif len(raw):
-                data = tensors.in_main_memory(raw).data
+                scan(raw := tensors.in_main_memory(raw), node)
+                data = raw.data
                 small.append(digest := digest_of(data))
                 if digest not in packed:
                     kind = width, digest in self._small

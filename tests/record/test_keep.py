@@ -1,10 +1,12 @@
 import math
 
+import numpy as np
 import pytest
+import torch
 
 import runstore
 from runstore import Keep
-from tests.support import blob_files, blob_of, weights
+from tests.support import blob_files, blob_of, ours, weights
 
 
 @pytest.fixture
@@ -146,3 +148,119 @@ def test_nothing_is_freed_while_some_run_cannot_be_read(train, store, root):
 def test_a_bad_count_is_named(arguments, kind):
     with pytest.raises(kind, match=f"Keep's {next(iter(arguments))}"):
         Keep(**arguments)
+
+
+def by_epoch(run, key, values):
+    """Log by epoch, and save by batch."""
+    first = run.restore() // 100 + 1
+    for epoch, value in enumerate(values, start=first):
+        run.log({key: value}, step=epoch)
+        run.checkpoint(epoch * 100)
+
+
+def test_a_changed_objective_warns_and_frees_nothing_by_the_old_scores(init, settle):
+    with init(maximize="acc") as run:
+        by_epoch(run, "acc", [0.1, 0.9, 0.5])
+    with pytest.warns(runstore.RunstoreWarning, match="maximize='acc' to minimize='loss'"):
+        run = init(minimize="loss", keep=Keep(last=1, best=1))
+    by_epoch(run, "loss", [3.0, 2.0, 4.0, 5.0])
+    found = settle().sql("select step, score, is_best from checkpoints").rows()
+    assert found == [*((s, None, False) for s in (100, 200, 300)), (500, 2, True), (700, 5, False)]
+    run.finish()
+    with pytest.warns(runstore.RunstoreWarning, match="minimize='loss' to maximize='acc'"):
+        init(maximize="acc").finish()
+    assert settle().run("r").checkpoint("best").score == 0.9
+
+
+@pytest.mark.parametrize("before", [{}, {"maximize": "acc"}])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_given_score_is_not_taken_for_one_of_a_later_objective(init, store, before, ranks):
+    def job(**objective):
+        return [init(rank=rank, world_size=ranks, **objective) for rank in range(ranks)]
+
+    for run in job(**before):
+        run.checkpoint(1, score=0.01)
+        run.finish()
+    with pytest.warns(runstore.RunstoreWarning, match="objective"):
+        lead, *_ = job(minimize="loss")
+    assert lead.checkpoint(2, score=0.5, if_best=True)
+    assert store.sql("select score from checkpoints")["score"].to_list() == [None, 0.5]
+
+
+def test_a_changed_direction_ranks_the_same_scores_and_keeps_the_old_best(train, store):
+    train([0.9, 0.1], keep=Keep(), maximize="acc").finish()
+    with pytest.warns(runstore.RunstoreWarning, match="objective"):
+        train([0.5, 0.6], keep=Keep(), minimize="acc").finish()
+    assert (kept(store), store.run("r").checkpoint("best").step) == ([10, 20, 40], 20)
+
+
+def test_an_objective_that_is_added_later_is_no_change(train, store):
+    train([0.9, 0.1]).finish()
+    train([0.5], keep=Keep(), maximize="acc").finish()
+    assert kept(store) == [10, 30]
+
+
+def test_the_training_is_told_when_an_evaluator_changes_the_objective(init, train, store):
+    run = train([0.9], keep=Keep(), maximize="acc")
+    with pytest.warns(runstore.RunstoreWarning, match="objective"):
+        init(resume="attach", minimize="loss").finish()
+    run.register(state={"w": weights(2)})
+    with pytest.warns(runstore.RunstoreWarning, match="another process has changed"):
+        run.checkpoint(20)
+    assert kept(store) == [10, 20]
+
+
+@pytest.mark.parametrize(
+    ("background", "dtype", "size", "bad"),
+    [
+        (False, torch.float16, 3, math.inf),
+        (True, torch.bfloat16, 3, -math.nan),
+        (False, torch.float32, 600_000, math.nan),
+        (True, torch.float64, 600_000, math.inf),
+    ],
+)
+def test_the_last_finite_checkpoint_outlives_a_nan(init, store, background, dtype, size, bad):
+    run, model = init(keep=Keep(last=2)), {"w": torch.ones(size, dtype=dtype)}
+    run.register(model=model)
+    with pytest.warns(runstore.RunstoreWarning) as caught:  # noqa: PT031
+        for step in range(10, 60, 10):
+            model["w"][-1] = step if step < 23 else bad
+            run.checkpoint(step, background=background)
+        run.finish()
+    (message,) = ours(caught)
+    assert "model has NaN or infinite values in the checkpoint at step 30" in message
+    assert kept(store) == [20, 40, 50]
+    (run := init(keep=Keep(last=1))).register(model=model)
+    with pytest.warns(runstore.RunstoreWarning, match=r"restore\(rewind_to=20\)"):
+        run.checkpoint(run.restore() + 10)
+    run.finish()
+    assert kept(store) == [20, 60]
+    with init(keep=Keep(last=1)) as run:
+        run.register(model=model)
+        run.checkpoint(run.restore(rewind_to=20) + 10)
+    assert (kept(store), model["w"][-1]) == ([30], 20)
+
+
+def test_a_nan_in_one_ranks_shard_counts(init, store):
+    runs = [init(rank=rank, world_size=2, keep=Keep()) for rank in (1, 0)]
+    for run in runs:
+        run.register(shard={"w": np.ones(2)})
+        run.checkpoint(1, all_ranks=True)
+    runs[0].register(shard={"w": np.array([1, np.nan])})
+    runs[1].register(shard={"w": np.zeros(2)})
+    runs[0].checkpoint(2, all_ranks=True)
+    with pytest.warns(runstore.RunstoreWarning, match="shard has NaN"):
+        runs[1].checkpoint(2, all_ranks=True)
+    assert kept(store) == [1, 2]
+
+
+def test_values_that_are_not_finite_by_design_raise_no_alarm(init, store):
+    state = {"unset": np.full(4, np.nan), "best": torch.tensor(1.0), "mask": torch.zeros(2, 2)}
+    with init(keep=Keep()) as run:
+        run.register(state=state)
+        run.checkpoint(1)
+        state["mask"][0] = -math.inf
+        state["best"].fill_(math.inf)
+        state.update(loss=math.nan, val=np.float32("nan"), bits=np.full(3, 0x7FFFFFFF, np.int32))
+        run.checkpoint(2)
+    assert kept(store) == [2]

@@ -234,3 +234,14 @@ def test_only_a_new_best_is_saved_if_that_is_asked(init, store):
             run.checkpoint(if_best=True)
     assert not init().checkpoint(9, score=0.45, if_best=True)
     assert steps(store) == [1, 4]
+
+
+@pytest.mark.parametrize("if_best", [False, True])
+def test_if_best_goes_by_the_score_that_a_plain_save_would_get(init, store, if_best):
+    run = init(maximize="acc")
+    run.checkpoint(1, score=0.5)
+    run.log({"acc": 0.9}, 10)
+    run.log({"acc": 0.1}, 7)
+    assert run.checkpoint(10, if_best=if_best)
+    best = store.run("r").checkpoint("best")
+    assert (best.step, best.score) == (10, 0.9)

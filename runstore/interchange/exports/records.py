@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import NamedTuple
 
-import numpy as np
-
 from runstore import events
 from runstore.errors import DamageError, StateError, warn
 from runstore.events import Event, Media, Text
 from runstore.history import rows as rows_
+from runstore.history.order import as_logged
 from runstore.history.rows import RECORD_TABLES, Payload
 from runstore.history.snapshot import Snapshot
 from runstore.query import replay
@@ -37,7 +36,7 @@ def live(run: Snapshot, keys: list[str] | None) -> Iterator[Record]:
         for rows in run.records.live(table)
     )
     rows = rows_.concat(list(filter(len, pieces)), "metrics")
-    order = np.lexsort([rows.seq, rows.attempt, rows.rank, rows.step])
+    order = as_logged(run.records.places(rows), by=[rows.step, rows.rank])
     for start in range(0, len(order), _CHUNK):
         some = rows.take(order[start : start + _CHUNK])
         columns = some.key, some.rank, some.step, some.time / 1e6, some.value

@@ -1,0 +1,125 @@
+"""A checkpoint's score, and which score is better.
+
+The score is the first of these that there is:
+
+1. The score that `checkpoint()` was given.
+2. The objective's latest value at the checkpoint's step.
+3. The objective's value in the `log()` call just before, which is its *nearby* score.
+
+The first and third are stored as bare numbers. They are values of the key that was the objective
+when the checkpoint was saved, and count only while that key is.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from runstore.events import Objective, Position
+from runstore.history.commit import Score
+from runstore.history.snapshot import Snapshot
+from runstore.storage.layout import Log
+
+if TYPE_CHECKING:
+    from runstore.history.assembly import Assembled, SavedPart
+
+
+def cost(score: float | None, objective: Objective | None) -> float | None:
+    """Turn a score into a number for which lower is better, or None if it cannot be best."""
+    if score is None or math.isnan(score):
+        return None
+    return score if objective and objective.mode == "min" else -score
+
+
+class Nearby:
+    """Gives out nearby scores in a writer. One call scores one step: the first saved after it."""
+
+    def __init__(self) -> None:
+        self._scored: tuple[object, int] | None = None  # a call, and the step that it scores
+
+    def score(self, step: int, call: object, logged_at: int, value: float | None) -> float | None:
+        """Return the nearby score of a save at `step`, from the last log() call before it."""
+        if self._scored is None or self._scored[0] is not call:
+            self._scored = call, step
+        return value if logged_at != step == self._scored[1] else None
+
+
+class Scorer:
+    """Works out the scores of one run's checkpoints, by the objective that it has now."""
+
+    def __init__(self, run: Snapshot) -> None:
+        self._run, self._objective = run, run.journal.objective
+
+    def score(self, saved: Assembled) -> float | None:
+        """Return the score of a checkpoint that is saved."""
+        lead = saved.lead
+        given, nearby = self._stored(saved)
+        return self._choose(
+            given, lambda: self._run.records.scores.get(lead.event.step), nearby, lead
+        )
+
+    def score_if_saved(
+        self, step: int, given: float | None, nearby: float | None, rank: int
+    ) -> float | None:
+        """Return the score that a checkpoint would have, if `rank` saved it now.
+
+        A rank goes by its own values if it has any, since rank 0 may not have got to this step.
+        """
+        return self._choose(
+            given, lambda: self._run.records.objective_at([step], rank).get(step), nearby
+        )
+
+    def is_provisional(self, saved: Assembled) -> bool:
+        """Whether it has a nearby score, which a value at its own step may yet override."""
+        given, nearby = self._stored(saved)
+        return given is None and nearby is not None
+
+    def was_judged_otherwise(self, saved: Assembled) -> bool:
+        """Whether it was saved for another objective, by which it may be the best."""
+        then = self._objective_of(saved.lead)
+        return then != self._objective and (then is not None or saved.score is not None)
+
+    def _choose(
+        self,
+        given: float | None,
+        at_step: Callable[[], Score | None],
+        nearby: float | None,
+        lead: SavedPart | None = None,
+    ) -> float | None:
+        if given is not None:
+            return given
+        if (logged := at_step()) is None:
+            return nearby
+        if nearby is not None and lead and self._is_on_another_axis(logged, lead):
+            return nearby
+        return logged.value
+
+    def _stored(self, saved: Assembled) -> tuple[float | None, float | None]:
+        """The given and the nearby score, if they are of the objective's key."""
+        then, now = self._objective_of(saved.lead), self._objective
+        if (then and then.key) != (now and now.key):
+            return None, None
+        return saved.score, saved.lead.event.nearby_score
+
+    def _objective_of(self, lead: SavedPart) -> Objective | None:
+        return self._run.journal.attempts[Log(0, lead.at.attempt)].objective
+
+    def _is_on_another_axis(self, logged: Score, lead: SavedPart) -> bool:
+        """Whether training was evaluated and saved again before this value was logged.
+
+        With the objective by epoch and checkpoints by batch, the value of epoch 20 is no score
+        for the checkpoint at batch 20.
+        """
+        if self._run.journal.attempts[Log(logged.rank, logged.attempt)].attached:
+            return False
+        following = bisect_right(self._nearby_marks, lead.mark)
+        later = self._nearby_marks[following : following + 1]
+        return bool(later) and later[0] <= Position(logged.attempt, logged.seq)
+
+    @cached_property
+    def _nearby_marks(self) -> list[Position]:
+        leads = (saved.lead for saved in self._run.assembly.whole)
+        return sorted(lead.mark for lead in leads if lead.event.nearby_score is not None)
