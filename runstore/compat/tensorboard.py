@@ -276,7 +276,7 @@ class SummaryWriter:
             self._link = None
 
     def __getattr__(self, name: str) -> Any:
-        return missing_member("SummaryWriter", name, r"add_\w+|export_scalars_to_json|use_metadata")
+        return missing_member("SummaryWriter", name, r"add_\w+|export_scalars_to_json")
 
     @property
     def file_writer(self) -> "_FileWriter":
@@ -323,7 +323,7 @@ class _FileWriter:
             missing("FileWriter", "add_summary")()
 
     def __getattr__(self, name: str) -> Any:
-        return missing_member("FileWriter", name, r"add_\w+|close|reopen")
+        return missing_member("FileWriter", name, r"add_\w+")
 
 
 def _hparams(hparam_dict: Any = None, *rest: Any, **more: Any) -> tuple[_Hparams, ...]:

@@ -1,6 +1,8 @@
 """A drop-in for tensorboardX, whose arguments differ a little from torch's."""
 
+import json
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +34,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         folder = logdir or log_dir
         super().__init__(folder, comment, purge_step, max_queue, flush_secs, filename_suffix)
         self.logdir = self.log_dir
+        self.scalar_dict: dict[str, list[list[Any]]] = {}  # what `add_scalars` was given
 
     def add_scalar(  # type: ignore[override]
         self,
@@ -43,6 +46,26 @@ class SummaryWriter(tensorboard.SummaryWriter):
         summary_description: str = "",
     ) -> None:
         super().add_scalar(tag, scalar_value, global_step, walltime)
+
+    def add_scalars(
+        self,
+        main_tag: str,
+        tag_scalar_dict: Mapping[str, Any],
+        global_step: Step = None,
+        walltime: float | None = None,
+    ) -> None:
+        super().add_scalars(main_tag, tag_scalar_dict, global_step, walltime)
+        step = None if global_step is None else int(global_step)
+        for tag, value in tag_scalar_dict.items():
+            points = self.scalar_dict.setdefault(os.path.join(self.get_logdir(), main_tag, tag), [])
+            number = float(value.item() if hasattr(value, "item") else value)
+            points.append([time.time() if walltime is None else walltime, step, number])
+
+    def export_scalars_to_json(self, path: str | os.PathLike[str]) -> None:
+        """Write what `add_scalars` was given since the last export, as [time, step, value]."""
+        with open(path, "w") as file:
+            json.dump(self.scalar_dict, file)
+        self.scalar_dict = {}
 
     def add_hparams(  # type: ignore[override]
         self,

@@ -329,21 +329,20 @@ def test_an_unsupported_attribute_warns_once_by_name_and_is_empty():
     assert (wandb.Image.MAX_ITEMS, run.define_metric("a", hidden=True).hidden) == (108, True)
 
 
-def test_an_unsupported_call_warns_once_by_name_and_the_script_goes_on():
+def test_an_unsupported_logger_warns_once_by_name_and_the_script_goes_on():
     def script():
-        class Callback(wandb.keras.WandbCallback):
+        class Callback(wandb.keras.WandbMetricsLogger):
             pass
 
-        Callback(monitor="loss")
-        for _ in wandb.Api().runs("p"):
-            raise AssertionError
-        wandb.run.link_artifact("a", "b")
+        Callback(log_freq=5)
+        wandb.Api()
+        wandb.run.display()
         wandb.log({"roc": wandb.plot.roc_curve([], []), "a": 1})
 
     wandb.init(id="r")
     with pytest.warns(RunstoreWarning) as caught:
         script()
     script()
-    names = ["keras.WandbCallback", "Api", "Run.link_artifact", "plot.roc_curve"]
+    names = ["keras.WandbMetricsLogger", "Run.display", "plot.roc_curve"]
     assert [text.split()[1] for text in ours(caught)] == [f"wandb.{name}" for name in names]
     assert list(wandb.summary) == ["a"]

@@ -153,6 +153,33 @@ def test_comet(store):
     assert (run.load("text", step), run.files()) == (text.decode(), ["a.txt"])
 
 
+def test_stable_baselines3_trains_as_it_does_without_a_tracker_and_its_model_is_saved(store):
+    import torch
+    from stable_baselines3 import PPO
+
+    launch("plain", ["-c", OFFLINE, SCRIPTS / "with_sb3.py", "plain"])
+    result = ours("with_sb3.py")
+    assert "Warning" not in result.stderr
+    assert (said := json.loads(result.stdout)) == json.loads(real("with_sb3.py"))
+    run, expected = store.run("r"), torch.load("plain/weights.pt")
+    run.export_file("model.zip", "stored.zip")
+    for path in ("stored.zip", "ours/models/model.zip"):
+        model = PPO.load(path, device="cpu")
+        assert model.num_timesteps == 128
+        torch.testing.assert_close(model.policy.state_dict(), expected, rtol=0, atol=0)
+    torch.testing.assert_close(torch.load("ours/weights.pt"), expected, rtol=0, atol=0)
+    assert (said["saves"], run.status) == ([50, 100, 128], "finished")
+    assert said["config"].items() <= run.config.items()
+
+    def steps(view, key):
+        query = f"select distinct step from {view} where key = ? order by step"
+        return store.sql(query, [key])["step"].to_list()
+
+    assert steps("metrics", "time/fps") == [32, 64, 96, 128]
+    assert steps("media", "gradients/action_net.weight") == [32, 64, 96, 128]
+    assert steps("media", "parameters/action_net.weight") == list(range(3, 128, 4))
+
+
 def test_the_ranks_of_torchrun_get_the_drop_ins_and_share_a_folders_run(store):
     Path("rank.py").write_text(
         "import os\n"

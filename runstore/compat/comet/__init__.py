@@ -147,4 +147,5 @@ def flush() -> bool | None:
 def __getattr__(name: str) -> Any:
     known = {own: globals()[own] for own in __all__}
     known |= {"BaseExperiment": CometExperiment, "get_config": lambda *_, **__: None}
+    known |= {"generate_guid": lambda: os.urandom(16).hex()}
     return missing("comet_ml", name, known)

@@ -12,15 +12,10 @@ from runstore.compat import api_keys
 from runstore.compat.entries import as_json
 from runstore.compat.link import Link
 from runstore.compat.names import as_id
-from runstore.compat.unsupported import ignoring, missing_member, warn_once
+from runstore.compat.unsupported import ignoring, missing, missing_member, warn_once
 from runstore.values.config import plain_config
 
-_OTHERS = r"(create|disable|display|get|log|register|send|set|stop|unregister)_\w+|clean|display"
-_DATA = (
-    r"(auto|autolog|log_env|log_git|offline)_\w+|api_key|config|display_summary_level|filename"
-    r"|distributed_node_identifier|focus_link|log_graph|optimizer|parse_args|(project|run)_id"
-    r"|(start|stop)_time"
-)
+_OTHERS = r"(create|disable|display|get|log|register|send|set|stop|unregister)_\w+"
 
 _latest: "CometExperiment | None" = None
 
@@ -61,7 +56,7 @@ class CometExperiment:
             disabled=self.disabled,
         )
         self.project_name, self.workspace = self._link.project, options.get("workspace")
-        self.url = ""
+        self.url, self.run_id = "", self.id
         self.context: str | None = None
         self.curr_step: int | None = None
         self.curr_epoch: Any = None
@@ -305,6 +300,13 @@ class CometExperiment:
             file_or_folder, f"models/{name}/{file_name or own}", overwrite, True, None, metadata
         )
 
+    def get_callback(self, framework: str, *arguments: Any, **keywords: Any) -> Any:
+        """Warn, and give a callback that logs nothing and lets training go on."""
+        return missing("comet_ml.callbacks", framework)()
+
+    def get_keras_callback(self) -> Any:
+        return self.get_callback("keras")
+
     @contextmanager
     def context_manager(self, context: str) -> Iterator[Self]:
         """Inside it, the names of metrics and parameters begin with `context` and "_"."""
@@ -344,7 +346,7 @@ class CometExperiment:
         self.set_model_graph(graph)
 
     def __getattr__(self, name: str) -> Any:
-        return missing_member("Experiment", name, _OTHERS, _DATA)
+        return missing_member("Experiment", name, _OTHERS)
 
     def _in_context(self, name: str) -> str:
         return f"{self.context}_{name}" if self.context else name

@@ -45,6 +45,7 @@ __all__ = [
     "finish",
     "init",
     "join",
+    "link_model",
     "log",
     "log_artifact",
     "log_model",
@@ -77,6 +78,7 @@ def _of_the_current_run(name: str) -> Callable[..., Any]:
 
 alert = _of_the_current_run("alert")
 define_metric = _of_the_current_run("define_metric")
+link_model = _of_the_current_run("link_model")
 log_artifact = _of_the_current_run("log_artifact")
 log_model = _of_the_current_run("log_model")
 restore = _of_the_current_run("restore")

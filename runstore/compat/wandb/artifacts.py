@@ -15,16 +15,11 @@ import runstore
 from runstore.compat import api_keys
 from runstore.compat.entries import as_json
 from runstore.compat.link import Link
-from runstore.compat.names import as_name
-from runstore.compat.unsupported import Nothing, missing_member
+from runstore.compat.names import as_name, digest
+from runstore.compat.unsupported import ignoring, missing_member, refuse, warn_once
 from runstore.compat.wandb import current
 from runstore.errors import NoFileError, NotFoundError, StateError
 
-_DATA = (
-    r"(digest|linked|source)\w*|(created|updated)_at|(distributed_)?id|collection|commit_hash"
-    r"|entity|file_count|history_step|incremental|is_link|manifest|project|qualified_name|size"
-    r"|state|tags|ttl|url|use_as"
-)
 _VERSIONS = r"""
     select regexp_extract(path, 'v(\d+)\.json$', 1)::int as version, run_id
     from files join runs using (run_id)
@@ -43,9 +38,12 @@ class Artifact:
         type: str,
         description: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        incremental: bool = False,
         *rest: Any,
         **ignored: Any,
     ) -> None:
+        if incremental:
+            refuse("wandb.Artifact(incremental=True)", "Add all files to each version")
         self.name, self.type, self.description = name, type, description
         self.metadata = dict(metadata or {})
         self.aliases: list[str] = []
@@ -55,6 +53,7 @@ class Artifact:
         self._references: dict[str, str] = {}
         self._values: dict[str, Any] = {}
         self._home: tuple[Path, str, str] | None = None  # store, run id and folder, once logged
+        self._stored: dict[str, Any] = {}  # the description that the store has
 
     def add_file(
         self,
@@ -67,6 +66,7 @@ class Artifact:
     ) -> None:
         import shutil
 
+        self._check_draft()
         if not (file := Path(local_path)).is_file():
             raise NoFileError(f"cannot add {os.fspath(local_path)!r} to an artifact: it is no file")
         if policy == "immutable":
@@ -94,43 +94,88 @@ class Artifact:
     def new_file(
         self, name: str, mode: str = "x", encoding: str | None = None, policy: str = "mutable"
     ) -> Iterator[IO[Any]]:
+        self._check_draft()
         with self._stage(name).open(mode, encoding=encoding) as file:
             yield file
 
     def add_reference(self, uri: str, name: str | None = None, *rest: Any, **ignored: Any) -> None:
         """Only the address is kept."""
+        self._check_draft()
         self._references[name or uri.rpartition("/")[2]] = uri
 
     def add(self, obj: Any, name: str, overwrite: bool = False) -> None:
         """A table or an image, which is logged as the value `artifacts/NAME/vN/name`."""
+        self._check_draft()
         self._values[name] = obj
 
     def __setitem__(self, name: str, obj: Any) -> None:
         self.add(obj, name)
 
+    def is_draft(self) -> bool:
+        """Whether it is yet to be logged."""
+        return self._home is None
+
     def save(self, *arguments: Any, **keywords: Any) -> None:
-        if self._home is None:
-            current.needed("Artifact.save()").log_artifact(self)
+        """Log it, or store what has changed in its aliases, description or metadata."""
+        run = current.needed("Artifact.save()") if self.is_draft() else current.get()
+        if run:
+            run.log_artifact(self)
+        else:
+            _update(None, self)
+
+    def link(self, target_path: str, aliases: Iterable[str] | None = None) -> Self:
+        """Store it, unless it is logged already. There is no registry to link it to."""
+        ignoring("wandb.Artifact.link", target_path=target_path)
+        if self.is_draft():
+            self.save()
+        return self
 
     def wait(self, timeout: float | None = None) -> Self:
         return self
 
-    def download(self, root: str | os.PathLike[str] | None = None, *rest: Any, **_: Any) -> str:
+    def download(
+        self,
+        root: str | os.PathLike[str] | None = None,
+        allow_missing_references: bool = False,
+        skip_cache: bool | None = None,
+        path_prefix: str | os.PathLike[str] | None = None,
+        multipart: bool | None = None,
+    ) -> str:
         """Write out its files, by default into ./artifacts, and return the folder."""
         if self._home is None:
             raise StateError(f"artifact {self.name!r} is not logged yet")
+        prefix = os.fspath(path_prefix or "")
+        # A reference may be to a folder, of which the prefix names a part.
+        absent = [x for x in self._references if x.startswith(prefix) or prefix.startswith(x)]
+        if absent and not allow_missing_references:
+            address = self._references[absent[0]]
+            refuse(f"Downloading the references of {self.name!r}", f"Read {address} directly")
         store, run_id, folder = self._home
         run, target = runstore.open(store).run(run_id), Path(root or f"artifacts/{self.name}")
         target.mkdir(parents=True, exist_ok=True)
         for name in run.files():
-            if name.startswith(f"{folder}/"):
+            if name.startswith(f"{folder}/{prefix}"):
                 file = target / as_name(name.removeprefix(folder))
                 file.parent.mkdir(parents=True, exist_ok=True)
                 run.export_file(name, file)
         return os.path.abspath(target)
 
     def __getattr__(self, name: str) -> Any:
-        return missing_member("wandb.Artifact", name, r"[a-z]\w*", _DATA)
+        return missing_member("wandb.Artifact", name, r"[a-z]\w*")
+
+    def _check_draft(self) -> None:
+        if not self.is_draft():
+            raise StateError(f"artifact {self.name!r} is logged already: add to a new Artifact")
+
+    def _facts(self) -> dict[str, Any]:
+        """What `artifacts/NAME/vN.json` holds."""
+        facts = {key: getattr(self, key) for key in ("type", "description", "metadata", "aliases")}
+        return dict(json.loads(as_json(facts | {"references": self._references})))
+
+    def _mark_logged(self, store: Path, run_id: str, folder: str) -> None:
+        self._home, self.version = (store, run_id, folder), folder.rpartition("/")[2]
+        self.name, self._stored = f"{self.name}:{self.version}", self._facts()
+        self.id = self.digest = digest(f"{run_id}/{folder}")  # scripts name their caches by them
 
     def _stage(self, name: str) -> Path:
         self._staged = self._staged or tempfile.TemporaryDirectory(prefix="runstore-")
@@ -139,7 +184,13 @@ class Artifact:
 
 
 def store(link: Link, artifact: Artifact, aliases: Iterable[str]) -> None:
-    if link.disabled or artifact._home:
+    """Log the artifact as the next version. One that is logged already only gains the aliases."""
+    if link.disabled:
+        return
+    given = [aliases] if isinstance(aliases, str) else aliases
+    artifact.aliases = list(dict.fromkeys([*artifact.aliases, *given]))
+    if not artifact.is_draft():
+        _update(link, artifact)
         return
     versions = link.sql(_VERSIONS, link.project, _folder_of(artifact.name))
     version = f"v{versions[0][0] + 1 if versions else 0}"
@@ -150,18 +201,12 @@ def store(link: Link, artifact: Artifact, aliases: Iterable[str]) -> None:
     for name, file in artifact._links.items():
         link.save(file, f"{folder}/{name}")
     link.log({folder: artifact._values}, link.run.step)
-    artifact.aliases = [aliases] if isinstance(aliases, str) else list(aliases)
-    facts = {key: getattr(artifact, key) for key in ("type", "description", "metadata", "aliases")}
-    facts["references"] = artifact._references
-    link.save(api_keys.hidden(as_json(facts)).encode(), f"{folder}.json")
-    artifact.name, artifact.version = f"{artifact.name}:{version}", version
-    artifact._home = link.store, link.id, folder
+    _describe(link, artifact, folder)
+    artifact._mark_logged(link.store, link.id, folder)
 
 
-def find(link: Link, address: str) -> Artifact | Nothing:
-    """`address` is [[ENTITY/]PROJECT/]NAME[:VERSION or ALIAS]."""
-    if link.disabled:
-        return Nothing()
+def find(link: Link, address: str) -> Artifact:
+    """Look up the artifact at [[ENTITY/]PROJECT/]NAME[:VERSION or ALIAS]."""
     path, _, wanted = address.partition(":")
     *_, project, name = link.project, *path.split("/")
     opened = runstore.open(link.store)
@@ -171,13 +216,42 @@ def find(link: Link, address: str) -> Artifact | Nothing:
             opened.run(run_id).export_file(f"{folder}.json", file := Path(scratch, "facts"))
             facts = json.loads(file.read_bytes())
         if wanted in ("", "latest", f"v{number}", *facts["aliases"]):
-            found = Artifact(
-                f"{name}:v{number}", *map(facts.get, ("type", "description", "metadata"))
-            )
-            found.version, found.aliases = f"v{number}", facts["aliases"]
-            found._home = link.store, run_id, folder
+            found = Artifact(name, *map(facts.get, ("type", "description", "metadata")))
+            found.aliases, found._references = facts["aliases"], facts["references"]
+            found._mark_logged(link.store, run_id, folder)
             return found
     raise NotFoundError(f"no run of project {project!r} in {link.store} has logged {address!r}")
+
+
+def _update(link: Link | None, artifact: Artifact) -> None:
+    """Store a logged artifact's description again, which only the run that has it can do."""
+    if not artifact._home or (facts := artifact._facts()) == artifact._stored:
+        return
+    store, run_id, folder = artifact._home
+    own = link if link and (link.store, link.id) == (store, run_id) else None
+    # An alias decides which version a later script loads: the newest one that has it.
+    for alias in sorted((set(facts["aliases"]) ^ set(artifact._stored["aliases"])) - {"latest"}):
+        if not own or _is_taken_by_a_newer_version(own, artifact, alias):
+            advice = "Log the files as a new version with that alias"
+            refuse(f"Changing the alias {alias!r} of {artifact.name!r}", advice)
+    if own:
+        _describe(own, artifact, folder)
+        artifact._stored = facts
+    else:
+        warn_once(f"the change to {artifact.name!r} is not stored: only its own run can make one")
+
+
+def _is_taken_by_a_newer_version(link: Link, artifact: Artifact, alias: str) -> bool:
+    name, _, number = artifact.name.rpartition(":v")
+    try:
+        holder = find(link, f"{name}:{alias}")
+    except NotFoundError:
+        return False
+    return int(holder.name.rpartition(":v")[2]) > int(number)
+
+
+def _describe(link: Link, artifact: Artifact, folder: str) -> None:
+    link.save(api_keys.hidden(as_json(artifact._facts())).encode(), f"{folder}.json")
 
 
 def _folder_of(name: str) -> str:

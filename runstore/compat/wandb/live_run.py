@@ -18,11 +18,11 @@ from runstore.compat.wandb import artifacts, current
 from runstore.compat.wandb.artifacts import Artifact
 from runstore.compat.wandb.run_config import Config
 from runstore.compat.wandb.run_summary import Metric, Metrics, Summary
-from runstore.compat.wandb.watching import Watches
+from runstore.compat.wandb.watching import CHOICES, Watches
 from runstore.errors import InvalidError, StateError, UnsupportedError
 from runstore.values.config import plain_config
 
-_OTHERS = r"\w+_(artifact|model|url)|display|pin_config_keys|status|to_html|write_logs"
+_OTHERS = r"\w+_(artifact|model|url)"
 
 
 class AlertLevel(enum.Enum):
@@ -116,6 +116,11 @@ class Run:
         return str(self._link.folder())
 
     @property
+    def config_static(self) -> Config:
+        """A copy of the config as it is now."""
+        return Config(self.config.as_dict())
+
+    @property
     def path(self) -> str:
         return "/".join(filter(None, (self.entity, self.project, self.id)))
 
@@ -179,7 +184,7 @@ class Run:
         log_graph: bool = False,
     ) -> None:
         """Log histograms of torch modules' "gradients", "parameters" or "all"."""
-        if log not in ("gradients", "parameters", "all", None):
+        if log not in CHOICES:
             raise InvalidError(f"log is 'gradients', 'parameters', 'all' or None, not {log!r}")
         ignoring("wandb.watch", log_graph=log_graph)
         if not self.disabled:
@@ -251,6 +256,8 @@ class Run:
 
     def use_artifact(self, artifact_or_name: Artifact | str, *rest: Any, **ignored: Any) -> Any:
         """One that a run in the store has logged, as "NAME:v0", "NAME:ALIAS" or "NAME"."""
+        if self.disabled:
+            return None
         if isinstance(artifact_or_name, Artifact):
             is_logged = artifact_or_name.version is not None
             return artifact_or_name if is_logged else self.log_artifact(artifact_or_name)
@@ -259,7 +266,23 @@ class Run:
     def log_model(self, path: Any, name: str | None = None, aliases: Any = None) -> None:
         self.log_artifact(path, name, "model", aliases)
 
-    def use_model(self, name: str) -> str:
+    def link_artifact(
+        self, artifact: Artifact, target_path: str, aliases: Iterable[str] | None = None
+    ) -> Artifact:
+        """Store it, unless it is logged already. There is no registry to link it to."""
+        ignoring("wandb.Run.link_artifact", target_path=target_path)
+        return self.log_artifact(artifact) if artifact.is_draft() else artifact
+
+    def link_model(
+        self, path: Any, registered_model_name: str, name: str | None = None, aliases: Any = None
+    ) -> Artifact:
+        """Store it as `log_model` does. There is no registry to link it to."""
+        ignoring("wandb.Run.link_model", registered_model_name=registered_model_name)
+        return self.log_artifact(path, name, "model")
+
+    def use_model(self, name: str) -> str | None:
+        if self.disabled:
+            return None
         folder = Path(self.use_artifact(name).download())
         inside = list(folder.iterdir())
         return str(inside[0] if len(inside) == 1 and inside[0].is_file() else folder)
@@ -282,7 +305,7 @@ class Run:
             self._link.end_with(error)
 
     def __getattr__(self, name: str) -> Any:
-        return missing_member("wandb.Run", name, _OTHERS, "config_static|sync_dir")
+        return missing_member("wandb.Run", name, _OTHERS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (self._link, self._labels, self.config.as_dict(), self.resumed, self._step)

@@ -11,7 +11,7 @@ from typing import Any
 from runstore.compat import api_keys, log_dirs
 from runstore.compat.link import Link, stored
 from runstore.compat.names import as_id
-from runstore.compat.unsupported import ignoring, warn_once
+from runstore.compat.unsupported import ignoring, refuse, warn_once
 from runstore.compat.wandb import current
 from runstore.compat.wandb.live_run import Labels, Run
 from runstore.errors import InvalidError
@@ -102,14 +102,17 @@ def init(
         values = {key: values[key] for key in config_include_keys if key in values}
     for key in config_exclude_keys or ():
         values.pop(key, None)
+    swept = _sweep_parameters(settings)
+    values |= swept
     back_to = None
     if resume_from:
         if not (place := re.fullmatch(r"(.+)\?_step=(\d+)", resume_from)):
             raise InvalidError(f"resume_from is 'ID?_step=STEP', not {resume_from!r}")
         chosen["id"], chosen["resume"], back_to = place[1], "must", int(place[2])
     run = _open(chosen, values, back_to)
+    run.config._locked.update(swept)
     own = {"project": run.project, "run_id": run.id, "mode": chosen["mode"] or "offline"}
-    run.settings = Settings(**vars(settings) | own)
+    run.settings = Settings(**vars(settings) | own | {"run_name": run.name})
     if sync_tensorboard or tensorboard or settings.sync_tensorboard:
         log_dirs.sync_to(run._link)
     if chosen["reinit"] != "create_new" or current.get() is None:
@@ -211,6 +214,15 @@ def _defaults() -> dict[str, Any]:
     paths = ["config-defaults.yaml"] if os.path.isfile("config-defaults.yaml") else []
     paths += filter(None, os.environ.get("WANDB_CONFIG_PATHS", "").split(","))
     return {key: value for path in paths for key, value in _config_of(path).items()}
+
+
+def _sweep_parameters(settings: Settings) -> dict[str, Any]:
+    """The values that the agent of a real sweep, which started this script, has chosen for it."""
+    if path := settings.sweep_param_path or os.environ.get("WANDB_SWEEP_PARAM_PATH"):
+        return _config_of(path)
+    if settings.sweep_id or os.environ.get("WANDB_SWEEP_ID"):
+        refuse("Joining a sweep by its id", "Unset WANDB_SWEEP_ID and pass the values as config")
+    return {}
 
 
 def _config_of(config: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from runstore.compat.link import Link
+from runstore.compat.unsupported import warn_once
 from runstore.errors import NoAttributeError, StateError
 from runstore.values.config import plain_config
 
@@ -11,21 +12,25 @@ _NOT_IN_WANDB = ("clear", "pop", "popitem", "setdefault", "values")  # methods o
 
 
 class Config(MutableMapping[str, Any]):
-    """A run's config, by key or by attribute. Changes are recorded, and are always allowed.
+    """A run's config, by key or by attribute. Changes are recorded, and need no permission.
 
     The script reads its API keys back from it, though the store does not get them.
     """
 
     _items: dict[str, Any]
     _link: Link | None
+    _locked: set[str]  # a sweep's parameters, which the script's own values do not replace
 
     def __init__(self, items: dict[str, Any] | None = None, link: Link | None = None) -> None:
-        vars(self).update(_items=dict(items or {}), _link=link)
+        vars(self).update(_items=dict(items or {}), _link=link, _locked=set())
 
     def update(self, d: Any = None, allow_val_change: Any = None, **more: Any) -> None:  # type: ignore[override]
         """From a dict, a Namespace, absl's flags or any object with fields."""
         changes = ({} if d is None else plain_config(d)) | plain_config(more)
         changes = {key.strip("-"): value for key, value in changes.items()}  # as docopt gives them
+        for key in self._locked.intersection(changes):
+            if changes.pop(key) != self._items[key]:
+                warn_once(f"wandb.config[{key!r}] keeps the value that the sweep has chosen")
         if self._link:
             self._link.configure(changes)
         self._items.update(changes)

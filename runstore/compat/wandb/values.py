@@ -12,18 +12,13 @@ from runstore.compat.unsupported import ignoring, missing_member
 from runstore.errors import InvalidError
 from runstore.values.config import plain_config
 
-_OTHERS = (
-    r"\w+_json|all_(boxes|captions|masks)|add_computed_columns|bind_to_run|captions|cast|durations"
-    r"|encode|file_is_set|get_index|get_media_subdir|guess_mode|has_been_logged|index_ref"
-    r"|inject_head|is_bound|path_is_reference|resolve_ref|sample_rates|set_[fp]k|to_data_array"
-    r"|type_mapping|with_suffix"
-)
-_DATA = r"EXTS|SUPPORTED_\w+|format|log_mode"
+_OTHERS = r"\w+_json|get_index|resolve_ref|to_data_array|type_mapping"
 
 
 class _Value(Media):
     def __getattr__(self, name: str) -> Any:
-        return missing_member(f"wandb.{type(self).__name__}", name, _OTHERS, _DATA)
+        ours = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
+        return missing_member(f"wandb.{ours.__name__}", name, _OTHERS)
 
 
 class _Single(_Value):

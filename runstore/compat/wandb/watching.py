@@ -6,23 +6,36 @@ from typing import Any
 
 import runstore
 
+CHOICES = ("gradients", "parameters", "all", None)  # of what to watch
+
 
 class Watches:
+    """The hooks that a run has put on models."""
+
     def __init__(self, log: Callable[[Mapping[str, Any]], None]) -> None:
         self._log = log
         self._handles: list[tuple[Any, Any]] = []  # a model, and one of its hooks
         self._count = 0
 
-    def add(self, models: list[Any], what: str | None, every: int, first: int | None) -> None:
+    def add(
+        self,
+        models: list[Any],
+        what: str | None,
+        every: int,
+        first: int | None,
+        log: Callable[[Mapping[str, Any]], None] | None = None,
+    ) -> None:
+        """Hook the models. With `log`, their histograms go to that function instead."""
+        log = log or self._log
         for number, model in enumerate(models, self._count if first is None else first):
             self._count += 1
             prefix = f"graph_{number}" if number else ""
             if what in ("parameters", "all"):
-                hook = _Forward(self._log, f"parameters/{prefix}", every)
+                hook = _Forward(log, f"parameters/{prefix}", every)
                 self._handles.append((model, model.register_forward_hook(hook)))
             for name, parameter in model.named_parameters():
                 if what in ("gradients", "all") and parameter.requires_grad:
-                    on_gradient = self._gradient_hook(f"gradients/{prefix}{name}", every)
+                    on_gradient = self._gradient_hook(log, f"gradients/{prefix}{name}", every)
                     self._handles.append((model, parameter.register_hook(on_gradient)))
 
     def remove(self, models: list[Any] | None) -> None:
@@ -31,12 +44,14 @@ class Watches:
                 entry[1].remove()
                 self._handles.remove(entry)
 
-    def _gradient_hook(self, key: str, every: int) -> Callable[[Any], None]:
+    def _gradient_hook(
+        self, log: Callable[[Mapping[str, Any]], None], key: str, every: int
+    ) -> Callable[[Any], None]:
         calls = count(1)
 
         def hook(gradient: Any) -> None:
             if next(calls) % every == 0 and gradient is not None:
-                self._log({key: _histogram(gradient)})
+                log({key: _histogram(gradient)})
 
         hook.__torch_unserializable__ = True  # type: ignore[attr-defined]  # or torch.save warns
         return hook
