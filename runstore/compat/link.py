@@ -13,7 +13,6 @@ from runstore.compat.entries import File, adapted, as_json, leaves
 from runstore.compat.names import as_id, as_name, slug
 from runstore.compat.unsupported import warn_once
 from runstore.errors import InvalidError, NoFileError, StateError, UnsupportedError
-from runstore.storage import root
 from runstore.values.config import plain_config
 
 _MAX_WRITERS = 1024  # processes that write one run without a launcher to number them
@@ -45,7 +44,7 @@ class Link:
         With `alone`, a launcher's other ranks have runs of their own. If the id belongs to another
         project, it is that run without a `project` or with `by_id_alone`, and else a new one.
         """
-        self.project, self.store = project or "default", root.locate(None)
+        self.project = project or "default"
         self.disabled = bool(arguments.get("disabled"))
         self._lasting: dict[str, Any] = {
             name: arguments.pop(name) for name in ("capture", "disabled") if name in arguments
@@ -65,6 +64,7 @@ class Link:
                 run_id = as_id(f"{run_id}.{slug(project)}")
             self._run = self._open(id=run_id, **arguments)
         self.id, self.name = self._run.id, self._run.name
+        self.store = self._lasting["store"] = self._run.store_path  # which a chdir must not move
         self._pid, self._attached = os.getpid(), False
         self._folder: Path | None = None
         self._names: set[str] | None = None  # of the stored files, once somebody needs to know
@@ -178,7 +178,7 @@ class Link:
         return vars(self) | {"_run": None, "_attached": True}
 
     def _open(self, **given: Any) -> runstore.Run:
-        arguments: dict[str, Any] = {"store": self.store, "secrets": api_keys.known()}
+        arguments: dict[str, Any] = {"secrets": api_keys.known()}
         arguments |= self._lasting | given
         for rank in range(1, _MAX_WRITERS):
             try:
