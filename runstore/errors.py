@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 
+from runstore.printing import notify
+
 
 class Error(Exception):
     """The base of everything that runstore raises."""
@@ -69,14 +71,17 @@ class RunstoreWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn from the line that called runstore. On a thread of our own there is none."""
     frame = next(filter(_is_the_users, _frames()), sys._getframe(1))
-    warnings.warn_explicit(
-        f"runstore: {message}",
-        RunstoreWarning,
-        frame.f_code.co_filename,
-        frame.f_lineno,
-        frame.f_globals.get("__name__", "<string>"),
-        frame.f_globals.setdefault("__warningregistry__", {}),
-    )
+    try:
+        warnings.warn_explicit(
+            f"runstore: {message}",
+            RunstoreWarning,
+            frame.f_code.co_filename,
+            frame.f_lineno,
+            frame.f_globals.get("__name__", "<string>"),
+            frame.f_globals.setdefault("__warningregistry__", {}),
+        )
+    except ValueError:  # stderr is closed, or cannot encode the message
+        notify(message)
 
 
 def _frames() -> Iterator[FrameType]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from runstore.printing import is_terminal
+
 _Item = TypeVar("_Item")
 
 
@@ -12,7 +14,7 @@ _Item = TypeVar("_Item")
 def bar(doing: str, total: float | None, shown: bool) -> Iterator[Callable[[float], None]]:
     """Gives a function that adds to the work done. Any thread may call it."""
     is_notebook = hasattr(ipython_shell(), "kernel")
-    if not (shown and (is_notebook or (sys.stderr and sys.stderr.isatty()))):
+    if not (shown and (is_notebook or is_terminal(sys.stderr))):
         yield lambda _: None
         return
     from rich.console import Console

@@ -1,9 +1,11 @@
 """What a run shows on the console."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
+from runstore.printing import is_terminal, say
 from runstore.values.config import leaves
 
 _Item = TypeVar("_Item")
@@ -18,19 +20,32 @@ def echo(step: int, numbers: Mapping[str, float], others: Sequence[tuple[str, An
     return " | ".join([f"step {step}", *shown])
 
 
-def tracked(items: Sequence[_Item]) -> Iterable[_Item]:
+def tracked(items: Sequence[_Item]) -> Iterator[_Item]:
+    """Give the items behind a progress bar. If stderr cannot show one, give them without."""
     from rich.console import Console
-    from rich.progress import track
+    from rich.progress import Progress
 
-    return track(items, "Storing", console=Console(stderr=True)) if items else items
+    console = Console(stderr=True)
+    console.on_broken_pipe = lambda: None  # type: ignore[method-assign]  # rich would exit
+    bar = Progress(console=console, redirect_stdout=False, redirect_stderr=False)
+    task = bar.add_task("Storing", total=len(items))
+    with suppress(Exception):
+        bar.start()
+    try:
+        for item in items:
+            yield item
+            bar.advance(task)
+    finally:
+        with suppress(Exception):
+            bar.stop()
 
 
 def confirm(config: dict[str, Any], may_ask: bool) -> None:
     """Print the config. On a terminal, exit unless the user agrees."""
     found = dict(leaves(config))
     width = max(map(len, found), default=0)
-    print("\n".join(f"{key:<{width}}  {value!r}" for key, value in found.items()), flush=True)
-    if may_ask and all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout)):
+    say("\n".join(f"{key:<{width}}  {value!r}" for key, value in found.items()))
+    if may_ask and is_terminal(sys.stdin) and is_terminal(sys.stdout):
         try:
             answer = input("Start this run? [y/N] ")
         except EOFError:

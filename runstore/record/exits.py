@@ -8,6 +8,7 @@ from typing import Protocol
 from runstore import events
 from runstore.errors import Error, type_name
 from runstore.events import Ended
+from runstore.printing import notify
 from runstore.values.scalars import as_text
 
 _MAX_ERROR = 2000  # characters
@@ -79,7 +80,7 @@ def _end_all() -> None:
         try:
             run._end(ended)
         except Error as failure:
-            print(f"runstore: {failure}", file=sys.stderr)
+            notify(str(failure))
 
 
 def _disown_all() -> None:

@@ -1,7 +1,6 @@
 """`init`, which opens a run, and `prepare`, which readies one for a job."""
 
 import os
-import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from runstore.history.journal import INHERITED
 from runstore.history.retention import Keep
 from runstore.history.scoring import Scorer
 from runstore.history.snapshot import Snapshot
+from runstore.printing import notify
 from runstore.record import display, exits, forks, ranks
 from runstore.record import request as requests
 from runstore.record.masking import Mask, aws_credentials
@@ -196,7 +196,7 @@ def _started(recorder: DiskRecorder, config: object) -> Run:
         verb = "attached to" if request.resume == "attach" else "recording"
         attempt = f", attempt {recorder.attempt}" if recorder.resumed else ""
         where = f"{request.root} and {request.remote}" if request.remote else request.root
-        print(f"runstore: {verb} run {request.run_id}{attempt} in {where}", file=sys.stderr)
+        notify(f"{verb} run {request.run_id}{attempt} in {where}")
     journal = now.journal
     given = news(before.journal.given.get(request.rank, {}) if before else {}, request.config)
     own_config = merged(journal.config, given)  # ranks may differ, and keep their own

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from runstore.errors import InvalidError, StorageError
+from runstore.errors import InvalidError, StorageError, warn
 from runstore.history.reader import RunReader
+from runstore.record import elastic
 from runstore.record.request import Request, id_from, random_id
 from runstore.storage import layout, wal
 from runstore.storage.blobs import digest_of
@@ -48,17 +49,37 @@ def place_of(rank: object, world_size: object) -> Place:
 
 
 def shared_id(request: Request, place: Place) -> str | None:
-    """The id that the other ranks come to as well, or None if there is no need of one."""
-    if not place.launched or place.world_size == 1:
-        if place.rank:
-            raise InvalidError(
-                f"rank {place.rank} needs the run's id: give every rank the same one"
-            )
+    """The id that the other ranks, and the workers after a restart, come to as well.
+
+    None if there is no need of one.
+    """
+    if not place.launched and place.rank:
+        raise InvalidError(f"rank {place.rank} needs the run's id: give every rank the same one")
+    restarts = bool(_number("TORCHELASTIC_MAX_RESTARTS"))
+    may_resume = restarts and request.resume == "allow" and not request.remote
+    if not place.launched or (place.world_size == 1 and not may_resume):
         return None
-    launch, unique = _launch()
     _opened[request.project] += 1
-    key = f"{launch}/{place.world_size}/{request.project}/{_opened[request.project]}"
-    # Launches that cannot be told apart take these ids in turn, and only the latest may be ours.
+    note = elastic.Note.for_next_run(request)
+    if note and (earlier := note.read()):
+        if restarts:
+            return earlier
+        if not request.rank:
+            warn(
+                f"torchrun has restarted its workers, and they start a new run. To resume one "
+                f"such as {earlier!r}, pass --max-restarts to torchrun, or an id to init()."
+            )
+    launch, unique = _launch()
+    size = None if restarts else place.world_size  # nodes may come and go
+    number = note.number if note and restarts else _opened[request.project]
+    run_id = _latest_or_next(request, f"{launch}/{size}/{request.project}/{number}", unique)
+    if note:
+        note.write(run_id)
+    return run_id
+
+
+def _latest_or_next(request: Request, key: str, unique: bool) -> str:
+    """Launches that cannot be told apart take a key's ids in turn. Only the latest may be ours."""
     ids = (id_from(bytes.fromhex(digest_of(f"{key}/{n}".encode()))) for n in count())
     latest = None
     while Contents.of(layout.run_folder(request.root, free := next(ids))).names:
@@ -73,13 +94,20 @@ def _is_ours(request: Request, run_id: str, unique: bool) -> bool:
         return False
     if run is None:  # being made, or deleted
         return not Contents.of(layout.run_folder(request.root, run_id)).fates
-    if _number("TORCHELASTIC_RESTART_COUNT"):
+    lacks_us = not run.journal.newest(request.rank)
+    may_be_restart = run.status != "finished" and _number("TORCHELASTIC_MAX_RESTARTS")
+    if may_be_restart and (since := elastic.agent_start()):
+        starts = [a.started for a in run.journal.trainings if a.started]
+        # Peers that are starting need no comparison of clocks.
+        alike = all(started.world_size == request.world_size for started in starts)
+        if lacks_us and alike and run.status == "running":
+            return True
+        return elastic.is_of_this_launch(request, run, since, _number("GROUP_WORLD_SIZE") or 1)
+    if _number("TORCHELASTIC_RESTART_COUNT"):  # the agent cannot be seen, or the run is finished
         return unique or run.status != "finished"
-    if run.journal.newest(request.rank):
-        return False
     last = max(cursor.time for cursor in run.cursors.values()) / 1e6
     just_done = run.status == "finished" and time.time() - last < wal.LEASE
-    return unique or run.status == "running" or just_done
+    return lacks_us and (unique or run.status == "running" or just_done)
 
 
 def _launch() -> tuple[str, bool]:

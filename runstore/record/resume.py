@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 from runstore import events
@@ -10,6 +9,7 @@ from runstore.errors import DamageError, InvalidError, MismatchError, NotFoundEr
 from runstore.events import Dropped, Position, Restored, Rewound
 from runstore.history.checkpoints import Catalog, Checkpoint, Which, assembled, reading
 from runstore.history.snapshot import Snapshot
+from runstore.printing import notify
 from runstore.record.claim import seen_of
 from runstore.record.recorder import Recorder
 from runstore.record.saving import Saver
@@ -127,7 +127,7 @@ class Resumer:
 
     def _say(self, message: str) -> None:
         if not (self._recorder.request.quiet or self._rank):
-            print(f"runstore: {message}", file=sys.stderr)
+            notify(message)
 
     def _read(self) -> Snapshot | None:
         self._recorder.sync()  # what a refusing disk has held up is not in the log yet

@@ -1,7 +1,6 @@
 """Whether an earlier attempt stands in the way of a new one."""
 
 import os
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from runstore.errors import StateError
 from runstore.history.journal import Attempt
 from runstore.history.liveness import Pulse, this_process
 from runstore.history.snapshot import Snapshot
+from runstore.printing import notify
 from runstore.record.request import Request
 from runstore.storage import fs, wal
 
@@ -35,10 +35,9 @@ def needs_fencing(request: Request, found: Snapshot, attempt: Attempt) -> bool:
     segment = found.last_segment(attempt.log)
     if pulse is not Pulse.ALIVE:
         if pulse is Pulse.BEATING and not request.quiet:
-            print(
-                f"runstore: {run} was last written by {holder}; "
-                f"waiting up to {wal.LEASE:.0f} s to see whether it has stopped",
-                file=sys.stderr,
+            notify(
+                f"{run} was last written by {holder}; "
+                f"waiting up to {wal.LEASE:.0f} s to see whether it has stopped"
             )
         if _lapses(segment):
             return True

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from msgspec.structs import replace
 
-from runstore import events
+from runstore import events, printing
 from runstore.errors import Error, InvalidError, NoAttributeError, StateError, UnsupportedError
 from runstore.events import Configured, Ended, Objective
 from runstore.history.checkpoints import Checkpoint
@@ -153,7 +153,7 @@ class Run:
 
         def say(line: str) -> None:
             if not (self._recorder.request.quiet or self._recorder.request.rank):
-                print(line, flush=True)
+                printing.say(line)
 
         if "meters" in self._resumer.objects:
             raise StateError("the run has its meters already: one set can hold many groups")

@@ -12,6 +12,7 @@ from msgspec import Raw
 from runstore import events
 from runstore.errors import InvalidError
 from runstore.events import Media, Metrics, Text
+from runstore.printing import say
 from runstore.record import display
 from runstore.record.backlog import CallHold
 from runstore.record.flatten import Flattened, plain_numbers
@@ -87,7 +88,7 @@ class Series:
             if hold:
                 recorder.release(hold)
         if self.echoes and (call.numbers or call.others):
-            print(display.echo(self._previous[1], call.numbers, call.others), flush=True)
+            say(display.echo(self._previous[1], call.numbers, call.others))
         call.report(self._skipped if skip_invalid else None)
 
     def history(self, key: str) -> list[tuple[int, Any]]:
@@ -151,7 +152,7 @@ class Series:
     ) -> None:
         # Blobs first, and outside the lock, which the background sync needs too.
         others = []
-        for key, value in display.tracked(call.others) if progress else call.others:
+        for key, value in display.tracked(call.others) if progress and hold else call.others:
             with call.refusing(key, value):
                 others.append((key, value, self._store(value, hold)))
         with self._lock:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from runstore.errors import Error, StorageError, warn
 from runstore.events import Checkpointed
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
+from runstore.printing import notify
 from runstore.record import processes
 from runstore.record.request import Request
 from runstore.storage import blobs, layout
@@ -233,7 +233,7 @@ class Syncer:
 
     def _note(self, note: str) -> None:
         if not (self._request.quiet or self._request.rank):
-            print(f"runstore: {note}", file=sys.stderr)
+            notify(note)
 
     def _spawn(self, task: str, detail: str) -> Popen[bytes]:
         from subprocess import DEVNULL, PIPE

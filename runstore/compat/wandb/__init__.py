@@ -23,6 +23,7 @@ from runstore.compat.wandb.values import (
     Video,
 )
 from runstore.errors import Error
+from runstore.printing import notify
 
 __all__ = [
     "AlertLevel",
@@ -118,7 +119,7 @@ def _attach(attach_id: Run) -> Run:
 
 
 def _say(string: str = "", *rest: Any, **ignored: Any) -> None:
-    print(f"wandb: {string}", file=sys.stderr)
+    notify(string, "wandb")
 
 
 def _pass(*arguments: Any, **keywords: Any) -> None:

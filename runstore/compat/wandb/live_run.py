@@ -4,7 +4,6 @@ import atexit
 import enum
 import glob as globs
 import os
-import sys
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from runstore.compat.wandb.run_config import Config
 from runstore.compat.wandb.run_summary import Metric, Metrics, Summary
 from runstore.compat.wandb.watching import CHOICES, Watches
 from runstore.errors import InvalidError, StateError, UnsupportedError
+from runstore.printing import notify
 from runstore.values.config import plain_config
 
 _OTHERS = r"\w+_(artifact|model|url)"
@@ -196,7 +196,7 @@ class Run:
     def alert(self, title: str, text: str, level: Any = None, wait_duration: Any = None) -> None:
         """Print it, and log it as text under `alerts`. Nobody is notified."""
         line = f"{str(getattr(level, 'value', level) or 'INFO').upper()}: {title}: {text}"
-        print(f"runstore: {line}", file=sys.stderr)
+        notify(line)
         self._live().log({"alerts": line}, self._link.run.step)
 
     def save(

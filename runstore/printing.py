@@ -1,0 +1,35 @@
+"""Printing that never raises, so that a terminal or a pipe cannot stop a training."""
+
+import sys
+from contextlib import suppress
+from typing import TextIO
+
+
+def say(text: str) -> None:
+    """Print a line on stdout, or drop it if stdout is closed or broken."""
+    _print(text, sys.stdout)
+
+
+def notify(message: str, sender: str = "runstore") -> None:
+    """Print a notice on stderr, or drop it if stderr is closed or broken."""
+    _print(f"{sender}: {message}", sys.stderr)
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    """Whether the stream is open and on a terminal."""
+    with suppress(Exception):
+        return stream is not None and stream.isatty()
+    return False
+
+
+def _print(text: str, stream: TextIO | None) -> None:
+    """Characters that the stream cannot encode are written as escapes, such as \\u03b1."""
+    if stream is None:
+        return
+    with suppress(Exception):  # the stream may be any object of the script's
+        try:
+            stream.write(text + "\n")
+        except UnicodeEncodeError:
+            encoding = getattr(stream, "encoding", None) or "ascii"
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.flush()

@@ -1,0 +1,30 @@
+"""A worker that opens its run without an id, saves step 100, reports, and trains until told."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import runstore
+from runstore.record import elastic
+
+folder, rank = Path(sys.argv[1]), os.environ["RANK"]
+elastic.PATIENCE = 1 if (folder / "impatient").exists() else 300
+if (folder / f"slow-rank-{rank}").exists():
+    time.sleep(3)
+
+with runstore.init(capture=False) as run:
+    run.register(state={"rank": rank})
+    step = run.restore()
+    if not step:
+        # A checkpoint that came sooner would be restored by a rank that is slow to start.
+        (folder / f"{run.id}-{rank}.opened").touch()
+        while len(list(folder.glob(f"{run.id}-*.opened"))) < int(os.environ["WORLD_SIZE"]):
+            time.sleep(0.05)
+        run.checkpoint(100)
+    draft = folder / f"{rank}.draft"
+    draft.write_text(f"{run.id} {step} {os.environ['TORCHELASTIC_RESTART_COUNT']} {os.getpid()}")
+    draft.rename(draft.with_suffix(".report"))
+    while not (folder / "stop").exists():
+        run.log({"loss": 1.0})
+        time.sleep(0.1)
