@@ -32,7 +32,7 @@ _CONFIG = Config(
     request_checksum_calculation="when_required",
 )
 _MISSING = ("NoSuchKey", "404")
-_PASSING = ("BadDigest", "ConditionalRequestConflict", "RequestTimeout", "SlowDown", "429")
+_PASSING = ("BadDigest", "ConditionalRequestConflict", "RequestTimeout", "SlowDown")
 _TRANSIT = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
@@ -135,13 +135,15 @@ class S3:
                 return request()
             except exceptions.ClientError as error:
                 code = re.sub(r"\W", "", str(error.response.get("Error", {}).get("Code")))[:50]
-                if code in expected:
-                    return None
                 status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+                # A server that is busy or failing has said nothing of the key, whatever its code.
+                is_busy = status in (408, 429) or (status >= 500 and status != 501)
+                if code in expected and not is_busy:
+                    return None
                 reason = f"{self.server} answers {code}"
                 if status == 403:
                     reason += ": check the AWS credentials, and what they may do in the bucket"
-                may_pass = code in _PASSING or (status >= 500 and status != 501)
+                may_pass = is_busy or code in _PASSING
             except exceptions.NoCredentialsError:
                 reason, may_pass = "no AWS credentials were found", False
             except exceptions.BotoCoreError as error:
