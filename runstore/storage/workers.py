@@ -22,11 +22,12 @@ def each(work: Callable[[_Item], object], items: Iterable[_Item], *, alone: bool
         try:
             while not failures:
                 with lock:
-                    item = next(source)
+                    try:
+                        item = next(source)
+                    except StopIteration:
+                        return
                 work(item)
                 del item
-        except StopIteration:
-            pass
         except BaseException as error:
             failures.append(error)
 

@@ -222,7 +222,7 @@ def _holds_objects(value: object) -> bool:
 
 
 def _stateful_in(value: object) -> Iterator[Any]:
-    return filter(_is_stateful, _walk(value))
+    return (item for item in _walk(value) if _is_stateful(item))
 
 
 def _arrays_in(value: object) -> Iterator[Any]:
