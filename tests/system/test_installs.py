@@ -50,6 +50,7 @@ finally:
 
 def run(*command, cwd=None, code=0):
     env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "RUNSTORE_DIR")}
+    env["PYTHONTZPATH"] = ""  # no time zone database, as on Windows and in bare images
     ran = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
     assert ran.returncode == code, ran.stdout + ran.stderr
     return ran.stdout + ran.stderr
@@ -89,6 +90,8 @@ def test_it_logs_resumes_queries_and_serves(python, source, arrays, wheel, tmp_p
         run("bin/python", "train.py", arrays, cwd=home, code=code)
     query = "select count, last from summary"
     assert run("bin/runstore", "sql", query, "--format", "csv", cwd=home) == "count,last\n10,55.0\n"
+    for command in (["ls"], ["show", "r"]):
+        assert " UTC" in run("bin/runstore", *command, cwd=home)
     assert "extra 'ui'" in run("bin/runstore", "ui", cwd=home, code=1)
 
     install("ui")
