@@ -3,9 +3,15 @@
 The streams stay the same objects and only their `write` is wrapped, so isatty, pdb and Jupyter
 see no change, and handlers that already hold a stream are heard too. Records are heard at
 `Logger.callHandlers`: a handler of ours on the root logger would disable `basicConfig`.
+
+Nothing tells us when a script assigns `sys.stdout`. A wrapper that passes text on to the old stream
+is heard there. One that writes to the old stream's buffer is heard at that buffer, and has its own
+`write` wrapped once it has flushed.
 """
 
+import io
 import logging
+import os
 import sys
 import threading
 import traceback
@@ -37,6 +43,7 @@ class _Tap:
         self._hears_cells = False
 
     def add(self, listener: Listener) -> None:
+        self._follow_streams()
         with self._lock:
             self._listeners = [*self._listeners, listener]
             self._wrap_streams()
@@ -53,6 +60,7 @@ class _Tap:
     def remove(self, listener: Listener) -> None:
         if listener not in self._listeners:
             return
+        self._follow_streams()
         if len(self._listeners) == 1:
             self._drain(Screen.close)
             if (sink := self._sink) is not None:
@@ -65,6 +73,7 @@ class _Tap:
                 self._unwrap()
 
     def tick(self) -> None:
+        self._find_new_buffers()  # flushing is left to the threads that write
         self._drain(Screen.tick)
 
     def disown(self) -> None:
@@ -78,12 +87,73 @@ class _Tap:
                     self._wrapped = [
                         entry
                         for entry in self._wrapped
-                        if entry[0] is not stream or vars(stream).get("write") is entry[3]
+                        if entry[0] is not stream or vars(stream).get(entry[1]) is entry[3]
                     ]
-                self._wrap(stream, "write", self._writer_for(name))
+                self._wrap_stream(stream, name)
+                with suppress(Exception):  # a wrapper from before, such as colorama's
+                    if stream.buffer is (original := getattr(sys, f"__{name}__")).buffer:
+                        self._wrap_stream(original, name)
+
+    def _wrap_stream(self, stream: Any, name: str) -> None:
+        self._wrap(stream, "write", self._writer_for(name))
+        if isinstance(stream, io.TextIOWrapper):
+            self._wrap(stream, "flush", self._unheard)  # what it holds has been heard
+            self._wrap_buffer(stream.buffer, name)
+
+    def _wrap_buffer(self, buffer: Any, name: str) -> None:
+        def is_new() -> bool:
+            muted = getattr(self._thread, "muted", False)
+            return bool(self._listeners) and not (muted or self._is_wrapped(getattr(sys, name)))
+
+        def around_write(write: Any) -> Any:
+            def tapped(data: Any) -> Any:
+                written = write(data)
+                if is_new():
+                    with suppress(Exception):
+                        encoding = getattr(getattr(sys, name), "encoding", None) or "utf-8"
+                        self._hear(name, bytes(data)[:written].decode(encoding, "replace"))
+                return written
+
+            return tapped
+
+        def around_flush(flush: Any) -> Any:
+            def tapped() -> None:
+                flush()
+                if is_new() and _buffer_of(stream := getattr(sys, name)) is buffer:
+                    with self._lock:
+                        self._wrap_stream(stream, name)
+
+            return tapped
+
+        self._wrap(buffer, "write", around_write)
+        self._wrap(buffer, "flush", around_flush)
+
+    def _find_new_buffers(self) -> None:
+        """Listen to a console that was opened anew, as by `os.fdopen(1, "w")`."""
+        for name, descriptor in (("stdout", 1), ("stderr", 2)):
+            if (buffer := _buffer_of(getattr(sys, name))) and not self._is_wrapped(buffer):
+                with suppress(OSError, ValueError):  # it is no file, or is closed
+                    is_console = os.path.sameopenfile(buffer.fileno(), descriptor)
+                    if is_console and self._listeners and self._lock.acquire(timeout=1):
+                        try:
+                            self._wrap_buffer(buffer, name)
+                        finally:
+                            self._lock.release()
+
+    def _follow_streams(self) -> None:
+        """Have streams that replaced ours pass on what they hold, so that it is heard."""
+        for stream in (sys.stdout, sys.stderr) if self._listeners else ():
+            if not self._is_wrapped(stream) and (buffer := _buffer_of(stream)):
+                self._find_new_buffers()
+                if self._is_wrapped(buffer):
+                    with suppress(OSError, ValueError):
+                        stream.flush()
+
+    def _is_wrapped(self, owner: Any, name: str = "write") -> bool:
+        return any(owner is entry[0] and name == entry[1] for entry in self._wrapped)
 
     def _wrap(self, owner: Any, name: str, around: Callable[[Any], Any]) -> None:
-        if not any(owner is known for known, *_ in self._wrapped):
+        if not self._is_wrapped(owner, name):
             with suppress(AttributeError, TypeError):  # no stream, or one that takes no attributes
                 before, ours = vars(owner).get(name), around(getattr(owner, name))
                 setattr(owner, name, ours)
@@ -106,14 +176,20 @@ class _Tap:
                 if isinstance(record := getattr(text, "record", None), dict):
                     self._hear_loguru(record)
                 elif isinstance(text, str):
-                    with self._lock:
-                        lines = self._screens[stream].feed(text)
-                    self._tell(stream, lines)
+                    self._hear(stream, text)
                 return written
 
             return tapped
 
         return around
+
+    def _unheard(self, flush: Any) -> Any:
+        return lambda: flush() if getattr(self._thread, "muted", False) else self._muted(flush)
+
+    def _hear(self, stream: str, text: str) -> None:
+        with self._lock:
+            lines = self._screens[stream].feed(text)
+        self._tell(stream, lines)
 
     def _handling(self, call_handlers: Any) -> Any:
         @wraps(call_handlers)
@@ -121,6 +197,7 @@ class _Tap:
             if not self._listeners or getattr(self._thread, "muted", False):
                 call_handlers(logger, record)
                 return
+            self._follow_streams()  # or a handler would flush their lines unheard
             self._muted(call_handlers, logger, record)
             if _is_filtered_out(logger, record):
                 return
@@ -165,6 +242,11 @@ class _Tap:
             return call(*arguments)
         finally:
             self._thread.muted = False
+
+
+def _buffer_of(stream: Any) -> Any:
+    """None if it is no text file, or is detached."""
+    return stream.buffer if isinstance(stream, io.TextIOWrapper) else None
 
 
 def _is_filtered_out(logger: logging.Logger, record: logging.LogRecord) -> bool:

@@ -141,3 +141,82 @@ def test_a_notebooks_output_stays_in_its_cells(store, monkeypatch, tmp_path):
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     assert (["".join(texts) for texts in shown], lines(store)) == (["", "hi\n", ""], ["hi"])
+
+
+TEE = """
+class Tee:
+    def __init__(self, *streams):
+        self.streams = streams
+    def write(self, text):
+        for stream in self.streams:
+            stream.write(text)
+    def flush(self):
+        for stream in self.streams:
+            stream.flush()
+    def __getattr__(self, name):
+        return getattr(self.streams[0], name)
+"""
+WRAPPERS = [
+    "io.TextIOWrapper(old.buffer, encoding='utf-8')",
+    "io.TextIOWrapper(old.detach(), encoding='utf-8', line_buffering=True)",
+    "codecs.getwriter('utf-8')(old.buffer)",
+    "Tee(old, open('copy', 'w'))",
+    "Tee(io.TextIOWrapper(old.buffer, encoding='utf-8', write_through=True))",
+    "open(old.fileno(), 'w', encoding='utf-8', closefd=False)",
+]
+
+
+@pytest.mark.parametrize("name", ["stdout", pytest.param("stderr", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_stream_that_is_wrapped_anew_is_captured_once(store, monkeypatch, wrapper, name):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    result = python(f"""
+import codecs, io, logging, sys, runstore
+{TEE}
+def say(text):
+    print(text, file=sys.{name})
+with runstore.init(id="r", quiet=True, capture=["console"]):
+    say("before")
+    old = sys.{name}
+    sys.{name} = {wrapper}
+    say("after \\u03b1")
+    logging.basicConfig(stream=sys.{name})
+    logging.warning("a record")
+    say("flushed")
+    sys.{name}.flush()
+    with runstore.init(id="other", quiet=True, capture=["console"]):
+        say("for both")
+    say("last")
+""")
+    written = ["before", "after \u03b1", "flushed", "for both", "last"]
+    assert sorted(getattr(result, name).splitlines()) == sorted([*written, "WARNING:root:a record"])
+    assert lines(store, f"run_id = 'r' and stream = '{name}'") == written
+    assert lines(store, "run_id = 'r' and stream = 'log'") == ["a record"]
+    assert lines(store, "run_id = 'other'") == ["for both"]
+
+
+def test_a_new_wrapper_that_has_flushed_loses_no_line_to_a_kill(store):
+    python("""
+        import io, os, sys, runstore
+        runstore.init(id="r", quiet=True, capture=["console"])
+        sys.stdout = io.TextIOWrapper(sys.stdout.buffer)
+        print("first", flush=True)
+        print("second")
+        os._exit(0)
+    """)
+    assert lines(store) == ["first", "second"]
+
+
+def test_bytes_and_redirected_output_are_not_captured(store):
+    python("""
+        import contextlib, io, sys, runstore
+        from runstore.record.capture.console import tap
+        with runstore.init(id="r", quiet=True, capture=["console"]):
+            sys.stdout.buffer.write(b"binary\\n")
+            for elsewhere in (io.StringIO(), open("file", "w")):
+                with contextlib.redirect_stdout(elsewhere):
+                    tap.tick()
+                    print("elsewhere", flush=True)
+            print("shown")
+    """)
+    assert lines(store) == ["shown"]
