@@ -8,6 +8,7 @@ import warnings
 from typing import NoReturn
 
 from runstore.errors import Error
+from runstore.printing import notify
 
 
 def main() -> None:
@@ -19,6 +20,9 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: (
         f"warning: {inert(str(message).removeprefix('runstore: '))}\n"
     )
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed before the command started
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale that is not UTF-8 must not crash it
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -47,5 +51,5 @@ def _fail(message: str, code: int) -> NoReturn:
 
     # DuckDB quotes the query under its message, with a caret that needs a line of its own.
     lines = re.sub(r"\n+LINE \d+:.*\n *\^+", "", message).split("\n")
-    print("runstore:", inert(" ".join(filter(None, map(str.strip, lines)))), file=sys.stderr)
+    notify(inert(" ".join(filter(None, map(str.strip, lines)))))
     sys.exit(code)

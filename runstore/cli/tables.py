@@ -50,7 +50,8 @@ def json_rows(frame: pl.DataFrame) -> list[dict[str, Any]]:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(_plain(value), ensure_ascii=False, indent=2).translate(_JSON_CONTROLS))
+    escaped = "utf" not in (sys.stdout.encoding or "utf").lower()  # stdout's escapes are not JSON
+    print(json.dumps(_plain(value), ensure_ascii=escaped, indent=2).translate(_JSON_CONTROLS))
 
 
 def inert(text: str) -> str:

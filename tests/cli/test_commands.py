@@ -142,3 +142,16 @@ def test_the_list_of_commands_cuts_no_sentence_short():
 def test_exec_says_that_it_takes_no_program():
     result = cli("exec", "sh", "train.sh")
     assert (result.returncode, "exec takes what would follow python" in result.stderr) == (1, True)
+
+
+def test_json_is_sound_on_an_ascii_stdout(init, monkeypatch):
+    name = "\N{LATIN SMALL LETTER E WITH ACUTE}\N{GREEK SMALL LETTER ALPHA}\N{ROCKET}"
+    init(name=name).finish()
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert json.loads(cli("ls", "--format", "json").stdout)[0]["name"] == name
+    assert "\\xe9\\u03b1\\U0001f680" in cli("ls").stdout
+
+
+def test_a_command_works_with_stdout_closed(logged):
+    result = subprocess.run(["sh", "-c", '"$0" ls >&-', *COMMAND], capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
