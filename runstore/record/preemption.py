@@ -61,10 +61,10 @@ class Preemption:
             raise StateError("no signal is being caught: call catch_preemption() first")
         if not (all_ranks and (distributed := process_group())):
             return self._caught
-        on_cpu = "gloo" in distributed.get_backend_config()
-        torch = sys.modules["torch"]
-        device = "cpu" if on_cpu else torch.accelerator.current_accelerator()
-        caught = torch.tensor(self._caught, device=device)
+        # Such as "cuda:nccl" or "cpu:gloo,cuda:gloo". A bare "cuda" is the current GPU.
+        devices = [pair.partition(":")[0] for pair in distributed.get_backend_config().split(",")]
+        device = "cpu" if "cpu" in devices else devices[0]
+        caught = sys.modules["torch"].tensor(self._caught, device=device)
         distributed.all_reduce(caught, distributed.ReduceOp.MAX)
         return int(caught)
 
