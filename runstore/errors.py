@@ -162,6 +162,36 @@ def decoding(what: object, kind: type[StorageError] = StorageError) -> Iterator[
         raise kind(f"cannot make sense of {what} ({cause})") from error
 
 
+def as_refusal(error: Exception) -> Error:
+    """Whatever reading or converting a user's value has raised, as one of our errors.
+
+    Raises what is no fault of the value: a run that is over, or our warning made an error.
+    """
+    if isinstance(error, StateError | RunstoreWarning):
+        raise error
+    if isinstance(error, Error):
+        return error
+    try:
+        cause = f"{type_name(error)}: {str(error)[:200]}".removesuffix(": ")
+    except Exception:
+        cause = type_name(error)
+    kind = UnsupportedError if isinstance(error, TypeError) else InvalidError
+    refusal = kind(f"reading the value raised {cause}")
+    refusal.__cause__ = error
+    return refusal
+
+
+@contextmanager
+def converting() -> Iterator[None]:
+    """Put it around work on a user's value, so that it raises nothing but our errors."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise as_refusal(error) from error
+
+
 @contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Put it around the imports of an optional dependency."""

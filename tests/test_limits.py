@@ -1,13 +1,19 @@
 """Each limit of schemas/README.md: what is at it is kept, and what is over it is refused."""
 
 import functools
+import io
 import mmap
+import struct
+import tracemalloc
+import zlib
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import PIL.Image
 import pytest
+import torch
+from matplotlib.figure import Figure
 
 import runstore
 from runstore import events
@@ -100,6 +106,83 @@ def test_the_pixels_of_a_picture_in_writing_and_in_reading(run, store, monkeypat
     monkeypatch.setattr(module, "MAX_PIXELS", 7)
     with pytest.raises(ValueError, match="limit of 7 pixels"):
         store.run("r").load("p")
+
+
+def blank(*shape):
+    """An array that takes no memory until it is copied."""
+    return np.broadcast_to(np.float32(0), shape)
+
+
+def unloaded(width, height):
+    """A PNG's header without its pixels, so that loading it would raise another error."""
+    PIL.Image.new("L", (1, 1)).save(file := io.BytesIO(), "png")
+    data = bytearray(file.getvalue())
+    data[16:24] = struct.pack(">II", width, height)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    return PIL.Image.open(io.BytesIO(data))
+
+
+TOO_LARGE = {
+    "array": lambda: runstore.Image(blank(10**6, 10**6)),
+    "tensor": lambda: runstore.Image(torch.zeros(1, dtype=torch.bfloat16).expand(3, 10**6, 10**6)),
+    "mask": lambda: runstore.Image(blank(10**6, 10**6), mask=True),
+    "batch": lambda: runstore.Image(blank(10**8, 3, 32, 32)),
+    "grid": lambda: runstore.Image([blank(1, 20_000), blank(20_000, 1)], range="auto"),
+    "lists": lambda: runstore.Image([[0] * 20_000] * 20_000),
+    "figure": lambda: Figure((200, 200), dpi=100),
+    "unloaded": lambda: unloaded(12_000, 12_000),
+    "unloaded frames": lambda: [unloaded(8000, 8000)] * 17,
+    "frames": lambda: runstore.Animation(blank(10**8, 32, 32)),
+    "one frame": lambda: runstore.Animation(blank(1, 12_000, 12_000)),
+    "table": lambda: runstore.Table(blank(10**10, 2), ["a", "b"]),
+    "column": lambda: runstore.Table({"a": blank(10**10)}),
+    "cell": lambda: runstore.Table({"a": [blank(10**10)]}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("name", TOO_LARGE)
+def test_a_value_over_its_limit_is_refused_by_its_shape(run, name):
+    run.log({"loads what is needed": runstore.Image(blank(2, 2))})
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="over the limit"):
+            run.log({"x": TOO_LARGE[name]()})
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "large",
+    [
+        lambda: {"config": {"text": "x" * (65 << 20)}},
+        pytest.param(
+            lambda: {"config": {"in bytes": "\N{EURO SIGN}" * (22 << 20)}}, marks=pytest.mark.slow
+        ),
+        lambda: {"config": {"a terabyte": ["x" * 2**20] * 2**20}},
+        lambda: {"notes": "x" * (65 << 20)},
+    ],
+)
+def test_a_config_or_label_over_the_size_of_an_event_is_refused_unwritten(init, root, large):
+    arguments = large()
+    for opening in (init, runstore.prepare):
+        with pytest.raises(ValueError, match=f"limit of {64 << 20}"):
+            opening(**arguments)
+    assert not list(root.iterdir())
+    run = init(config={"lr": 1})
+    change = run.edit if "notes" in arguments else run.config.update
+    with pytest.raises(ValueError, match=f"limit of {64 << 20}"):
+        change(**arguments)
+    assert run.config == runstore.open().run("r").config == {"lr": 1}
+
+
+def test_the_nesting_of_a_config_counts_from_its_top(init):
+    config = init(config=nested(20)).config
+    inner = functools.reduce(lambda outer, _: outer.a, range(19), config)
+    with pytest.raises(ValueError, match="32 levels"):
+        inner.b = nested(20)
+    assert config == nested(20)
 
 
 def test_a_state_that_could_not_be_read_back_is_not_saved(run, store, monkeypatch):

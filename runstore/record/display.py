@@ -15,7 +15,9 @@ _MAX_SHOWN = 60  # characters of one value
 def echo(step: int, numbers: Mapping[str, float], others: Sequence[tuple[str, Any]]) -> str:
     shown = [f"{key} {number:.6g}" for key, number in numbers.items()]
     for key, value in others:
-        text = repr(value) if isinstance(value, str | float) else f"<{type(value).__name__}>"
+        text = repr(value) if type(value) is float else f"<{type(value).__name__}>"
+        if issubclass(type(value), str):
+            text = repr(str.__getitem__(value, slice(_MAX_SHOWN)))
         shown.append(f"{key} {text[:_MAX_SHOWN]}{'...' * (len(text) > _MAX_SHOWN)}")
     return " | ".join([f"step {step}", *shown])
 

@@ -1,11 +1,29 @@
 """Sorting the argument of log() into numbers, other values, and what cannot be stored."""
 
+import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from runstore.errors import Error, InvalidError, StorageError, UnsupportedError, type_name, warn
-from runstore.values.scalars import PLAIN_NUMBERS, TENSORS, as_number, check_key, key_part
+from runstore.errors import (
+    Error,
+    InvalidError,
+    StorageError,
+    UnsupportedError,
+    as_refusal,
+    type_name,
+    warn,
+)
+from runstore.values.scalars import (
+    MAX_EXACT,
+    PLAIN_NUMBERS,
+    TENSORS,
+    WIDE_INTEGERS,
+    as_number,
+    check_key,
+    key_part,
+    rounded_integer,
+)
 
 MAX_DEPTH = 32
 MAX_KEYS = 100_000  # in one call
@@ -34,7 +52,11 @@ def _gather(
         if kind in PLAIN_NUMBERS:
             found[prefix + name + suffix] = value
         elif kind in TENSORS and not value.ndim:
-            found[prefix + name + suffix] = value.item()
+            found[prefix + name + suffix] = number = value.item()
+            if type(number) is int and abs(number) > MAX_EXACT:
+                raise ValueError
+        elif kind in WIDE_INTEGERS and abs(int(value)) <= MAX_EXACT:
+            found[prefix + name + suffix] = value
         elif kind is dict and depth < _QUICK_DEPTH:
             count += _gather(value, prefix + name + "/", suffix, found, depth + 1) - 1
         else:
@@ -47,6 +69,8 @@ class _TooManyError(Exception):
 
 
 class Flattened:
+    """The values of one log() call by their keys, and what was wrong with any of them."""
+
     def __init__(self, values: object, prefix: str, suffix: str) -> None:
         if not isinstance(values, Mapping):
             raise UnsupportedError(
@@ -55,23 +79,37 @@ class Flattened:
         self.numbers: dict[str, float] = {}
         self.others: list[tuple[str, Any]] = []  # and numbers whose key is already taken
         self._problems: list[tuple[str, str, Error]] = []
+        self._rounded: dict[str, int] = {}
         self._suffix = suffix
         self._room = MAX_KEYS
         try:
             self._add(values, prefix, (id(values),))
         except _TooManyError:
             raise InvalidError(f"one log() call takes at most {MAX_KEYS:,} keys") from None
+        except Exception as error:  # a mapping that cannot list all its keys
+            self._refuse(prefix + "...", values, error)
 
     @contextmanager
     def refusing(self, key: str, value: object) -> Iterator[None]:
         """Keep a failure to store one value for `report`, so that the others are logged."""
         try:
             yield
-        except (InvalidError, UnsupportedError, StorageError) as error:
+        except Exception as error:
             self._refuse(key, value, error)
 
-    def report(self, skipped: set[str] | None) -> None:
-        """With `skipped`, the keys warned of so far, a value that cannot be stored only warns."""
+    def report(self, skipped: set[str] | None, rounded: set[str]) -> None:
+        """Warn of what was changed, and raise for what was not stored.
+
+        The sets hold the keys warned of so far. With `skipped`, a value that cannot be stored
+        only warns.
+        """
+        for key, whole in self._rounded.items():
+            if key not in rounded:
+                rounded.add(key)
+                warn(
+                    f"{key!r} is stored as {float(whole):.0f}, not {whole}: a metric is a float64, "
+                    "which rounds integers past 2**53. Log it as text to keep every digit."
+                )
         keys = set(self.numbers) if self.others else set()
         for key, _ in self.others:
             if key in keys:
@@ -86,9 +124,11 @@ class Flattened:
                 warn(f"{message}. It is skipped.")
         if problems:
             more = [f"and {len(problems) - 5} more"] if len(problems) > 5 else []
-            raise type(problems[0][1])("\n".join([message for message, _ in problems[:5]] + more))
+            first, lines = problems[0][1], [message for message, _ in problems[:5]]
+            raise type(first)("\n".join(lines + more)) from first.__cause__
 
-    def _refuse(self, key: str, value: object, error: Error) -> None:
+    def _refuse(self, key: str, value: object, raised: Exception) -> None:
+        error = as_refusal(raised)
         shown = key if len(key) <= 100 else key[:100] + "..."
         self._problems.append((key, f"cannot log {shown!r} ({type_name(value)}): {error}", error))
 
@@ -97,12 +137,13 @@ class Flattened:
         self._room -= len(values)
         if self._room < 0:
             raise _TooManyError
-        for name, value in values.items():
-            key = None
+        for name in values.keys():  # noqa: SIM118 - iterating over a TensorDict gives its rows
+            key, value = None, values
             try:
                 key = prefix + (name if type(name) is str and name.isascii() else key_part(name))
-                kind = type(value)
-                if kind is dict or (kind not in PLAIN_NUMBERS and isinstance(value, Mapping)):
+                kind = type(value := values[name])
+                is_plain = kind in PLAIN_NUMBERS or kind is int
+                if kind is dict or (not is_plain and isinstance(value, Mapping)):
                     if id(value) in parents or len(parents) >= MAX_DEPTH:
                         raise InvalidError(f"it holds itself, or nests over {MAX_DEPTH} deep")
                     self._add(value, key + "/", (*parents, id(value)))
@@ -110,12 +151,17 @@ class Flattened:
                 if value is None:
                     continue
                 key = check_key(key + self._suffix)
-                number = value if kind is float else as_number(value)
+                number: Any = value if kind is float else as_number(value)
+                if kind is not float and number and abs(number) >= MAX_EXACT:
+                    if whole := rounded_integer(value, number):
+                        self._rounded[key] = whole
                 if number is None:
                     self.others.append((key, value))
                 elif key in numbers:
                     self.others.append((key, number))
                 else:
                     numbers[key] = number
-            except (InvalidError, UnsupportedError) as error:
-                self._refuse(prefix + repr(name) if key is None else key, value, error)
+            except _TooManyError:
+                raise
+            except Exception as error:
+                self._refuse(prefix + reprlib.repr(name) if key is None else key, value, error)

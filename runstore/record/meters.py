@@ -8,7 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from runstore.errors import InvalidError, StateError, UnsupportedError, type_name
+from runstore.errors import (
+    InvalidError,
+    StateError,
+    UnsupportedError,
+    converting,
+    type_name,
+)
 from runstore.values import tensors
 from runstore.values.array import named_leaves
 from runstore.values.scalars import as_number, check_key
@@ -50,16 +56,18 @@ class Meters:
     def add(self, values: Mapping[Any, Any], weight: Any = 1) -> None:
         """Add numbers or one-element tensors, grouped as in `{"train": {"loss": loss}}`.
 
-        Tensors are summed on their device, so this waits for nothing and keeps no graph.
+        Tensors are summed on their device, so this waits for nothing and keeps no graph. A call
+        that raises adds nothing.
         """
         if not isinstance(values, Mapping):
             raise UnsupportedError(f"add() takes a dict, not {type_name(values)}")
-        weight = _summable(weight, "weight")
-        named = named_leaves(values, "/").items()
-        checked = {check_key(k): _summable(v, repr(k)) for k, v in named if v is not None}
-        for key, value in checked.items():
-            total, weights = self._sums.get(key, (0.0, 0.0))
-            self._sums[key] = total + value * weight, weights + weight
+        with converting():
+            weight, sums = _summable(weight, "weight"), {}
+            for key, value in named_leaves(values, "/").items():
+                if value is not None:
+                    total, weights = self._sums.get(check_key(key), (0.0, 0.0))
+                    sums[key] = total + _summable(value, repr(key)) * weight, weights + weight
+        self._sums.update(sums)
 
     def start(self) -> int:
         """Restore the run and return its step. A new run gets a checkpoint named "start"."""
@@ -139,7 +147,11 @@ def _summable(value: Any, what: str) -> Any:
         if library == "torch":
             return value.detach().reshape(()).to(tensors.widest_float(value))
         return value.reshape(()).astype(float)  # as wide as JAX is set to allow
-    if (number := as_number(value)) is None:
+    try:
+        number = as_number(value)
+    except (InvalidError, UnsupportedError) as error:
+        raise type(error)(f"cannot add {what}: {error}") from error.__cause__
+    if number is None:
         raise UnsupportedError(f"{what} must be one number, not {type_name(value)}")
     return number
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args
 
 from msgspec.structs import replace
 
+from runstore import events
 from runstore.errors import InvalidError, UnsupportedError, needs_extra, type_name
 from runstore.events import Described, Objective
 from runstore.history.checkpoints import Checkpoint
@@ -17,7 +18,7 @@ from runstore.record.masking import Mask
 from runstore.remote import address
 from runstore.remote.address import Address
 from runstore.storage.root import StorePath
-from runstore.values.scalars import check_key, checked_text, checked_texts
+from runstore.values.scalars import check_event_size, check_key, checked_text, checked_texts
 
 Resume = Literal["allow", "never", "overwrite", "must", "attach"]
 
@@ -48,6 +49,11 @@ class Request:
     remote: Address | None = None
     has_new_id: bool = False  # a random one, which no store can have
     mask: Mask = field(default_factory=Mask)
+
+    def __post_init__(self) -> None:
+        first = events.Configured(events.now(), self.config, initial=True)
+        check_event_size(len(events.encode(first)), "the config")
+        check_event_size(len(events.encode((self.project, self.labels))), "the text of the labels")
 
     @property
     def attached(self) -> bool:

@@ -18,7 +18,15 @@ from runstore.record.backlog import CallHold
 from runstore.record.flatten import Flattened, plain_numbers
 from runstore.record.recorder import Recorder
 from runstore.storage.blobs import Blobs
-from runstore.values.scalars import MAX_STEP, PLAIN_NUMBERS, as_step, as_text, checked_text
+from runstore.values.scalars import (
+    MAX_EXACT,
+    MAX_STEP,
+    PLAIN_NUMBERS,
+    as_step,
+    as_text,
+    check_event_size,
+    checked_text,
+)
 
 _MAX_SHAPES = 1024
 
@@ -42,6 +50,7 @@ class Series:
         self._previous: tuple[_Keys, int] = (), 0  # the last call's keys of numbers, and its step
         self._top: int | None = None
         self._skipped: set[str] = set()
+        self._rounded: set[str] = set()
         self.echoes = recorder.request.echo and not (
             recorder.request.quiet or recorder.request.rank
         )
@@ -55,14 +64,20 @@ class Series:
             step is None or (type(step) is int and (0 <= step < 1 << 29 or abs(step) <= MAX_STEP))
         ):
             numbers: Any = values
-            if prefix != "" or suffix != "" or not _are_plain(map(type, values.values())):
+            if prefix != "" or suffix != "":
                 numbers = plain_numbers(values, prefix, suffix) or ()
+            elif not _are_plain(map(type, values.values())):
+                for value in values.values():
+                    kind = type(value)
+                    if kind is not float and (kind is not int or abs(value) > MAX_EXACT):
+                        numbers = plain_numbers(values, prefix, suffix) or ()
+                        break
             if (keys := tuple(numbers)) != (shape := self._shape)[0]:
                 shape = self._shape = self._shapes.get(keys, _NO_SHAPE)
             if shape is not _NO_SHAPE:
                 try:
                     packed = shape[2](*numbers.values())
-                except struct.error:  # complex, or an integer past float64, which is named below
+                except struct.error:  # a complex tensor, which is named below
                     pass
                 else:
                     return self._log_numbers(numbers, shape, packed, step)
@@ -89,7 +104,7 @@ class Series:
                 recorder.release(hold)
         if self.echoes and (call.numbers or call.others):
             say(display.echo(self._previous[1], call.numbers, call.others))
-        call.report(self._skipped if skip_invalid else None)
+        call.report(self._skipped if skip_invalid else None, self._rounded)
 
     def history(self, key: str) -> list[tuple[int, Any]]:
         from runstore.history.results import history
@@ -177,6 +192,8 @@ class Series:
 
     def _store(self, value: Any, hold: CallHold | None) -> _Stored | None:
         """None for what needs no blob."""
+        if isinstance(value, str):
+            check_event_size(len(value), "the text")
         if isinstance(value, float | str):
             return None
         from runstore.values import kinds

@@ -7,7 +7,7 @@ import msgspec
 import PIL.Image
 import PIL.ImageSequence
 
-from runstore.errors import InvalidError
+from runstore.errors import InvalidError, converting
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
@@ -23,6 +23,7 @@ class Animation:
     `range`, `layout` and `mask` are as for `Image`. `frames` is a list of PIL images.
     """
 
+    @converting()
     def __init__(
         self,
         frames: Any,
@@ -34,6 +35,7 @@ class Animation:
         mask: bool = False,
     ) -> None:
         self.fps, self.caption = as_positive(fps, "fps"), image.caption_of(caption)
+        _check_size(pixels.extent_of(frames, layout, mask, batch=True))
         self.frames = pixels.pictures_of(frames, layout, range, mask, batch=True)
 
     def __repr__(self) -> str:
@@ -45,6 +47,7 @@ class Animation:
 
 def of_file(picture: PIL.Image.Image, caption: str | None) -> Animation:
     """From a GIF or the like that PIL has opened."""
+    _check_size(pixels.Extent(getattr(picture, "n_frames", 1), *picture.size))
     fps = 1000 / (picture.info.get("duration") or 100)
     mode = "RGBA" if picture.has_transparency_data else "RGB"
     frames = [frame.convert(mode) for frame in PIL.ImageSequence.Iterator(picture)]
@@ -59,7 +62,7 @@ def accepts(value: Any) -> bool:
 
 def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
     clip = value if isinstance(value, Animation) else Animation(value)
-    _check_size(clip.frames)
+    _check_size(pixels.extent_of(clip.frames, None))  # its frames may have been added to
     files = [image.file_of(frame)[1] for frame in clip.frames]
     meta = {"frames": len(files), "fps": clip.fps, "caption": clip.caption}
     meta |= {"width": clip.frames[0].width, "height": clip.frames[0].height}
@@ -68,16 +71,18 @@ def encode(value: Any, hold: Hold) -> tuple[dict[str, Any], str | None]:
 
 def decode(event: Media, blobs: Blobs) -> Any:
     files = msgspec.msgpack.decode(blobs.get(str(event.blob)), type=list[bytes])
-    _check_size(frames := list(map(image.picture_in, files)))
+    frames = [image.picture_in(file) for file in files]
+    _check_size(pixels.extent_of(frames, None))
     for frame in frames:
         frame.load()
     return Animation(frames, event.meta["fps"], event.meta["caption"])
 
 
-def _check_size(frames: list[PIL.Image.Image]) -> None:
-    width, height = (max((frame.size[axis] for frame in frames), default=0) for axis in (0, 1))
-    if len(frames) * width * height > MAX_PIXELS:
-        size = f"{len(frames)} frames of {width} x {height}"
+def _check_size(extent: pixels.Extent) -> None:
+    count, width, height = extent
+    image.check_pixels(width, height)
+    if count * width * height > MAX_PIXELS:
+        size = f"{count} frames of {width} x {height}"
         raise InvalidError(f"an animation of {size} is over the limit of {MAX_PIXELS} pixels")
 
 

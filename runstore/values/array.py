@@ -13,7 +13,7 @@ from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
 from runstore.values import packing, tensors, tree
 from runstore.values.manifest import Manifest
-from runstore.values.scalars import item_of
+from runstore.values.scalars import in_seconds, item_of
 
 
 class Arrays:
@@ -129,6 +129,8 @@ def _numbers(value: Any) -> Any:
         return [_numbers(item) for item in value]
     if hasattr(value, "detach"):  # NumPy refuses tensors that need grad or are on a GPU
         return value.tolist()
+    if type(value) not in (float, int) and (seconds := in_seconds(value)) is not None:
+        return seconds
     shape = getattr(value, "shape", None)
     if shape is None and not isinstance(value, int | float | complex):
         raise UnsupportedError(f"a list must hold numbers, not {type_name(value)}")

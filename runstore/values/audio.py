@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from runstore import markup
-from runstore.errors import InvalidError, UnsupportedError, warn
+from runstore.errors import InvalidError, UnsupportedError, converting, warn
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
@@ -24,6 +24,7 @@ class Audio:
     Of two axes, the shorter is the channels. `samples` is a NumPy array with time first.
     """
 
+    @converting()
     def __init__(self, samples: Any, sample_rate: int, caption: str | None = None) -> None:
         self.sample_rate, self.caption = as_count(sample_rate, "sample_rate"), caption_of(caption)
         data = array.as_numpy(samples)

@@ -3,23 +3,31 @@
 import argparse
 import dataclasses
 import enum
-import functools
+import math
 import os
 import re
 import types
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from functools import partial
 from typing import Any
 
-from runstore.errors import InvalidError, UnsupportedError, type_name
-from runstore.values.scalars import as_path, as_text, item_of
+from runstore.errors import InvalidError, UnsupportedError, as_refusal, converting, type_name, warn
+from runstore.storage.frames import MAX_BODY
+from runstore.values.scalars import as_path, as_text, check_event_size, in_seconds, item_of
 
 MAX_DEPTH = 32
 _MAX_ELEMENTS = 1000  # of an array that is spelled out
+_NO_ENTRY = object()
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-def plain_config(config: object) -> dict[str, Any]:
-    """A dict of None, bool, int, float, str, lists and dicts."""
+@converting()
+def plain_config(config: object, *, one_event: bool = False) -> dict[str, Any]:
+    """A dict of None, bool, int, float, str, lists and dicts.
+
+    An entry that raises when it is read becomes the name of the error, with a warning. With
+    `one_event`, a config is refused as soon as it is seen to be too large for an event.
+    """
     if isinstance(config, argparse.ArgumentParser):
         raise UnsupportedError("config must be the result of parse_args(), not the parser")
     if isinstance(config, str | os.PathLike):
@@ -33,7 +41,12 @@ def plain_config(config: object) -> dict[str, Any]:
         raise UnsupportedError(
             f"config must be a dict, a file or an object with fields, not {type_name(config)}"
         )
-    return _plain_dict(fields, (id(config),))
+    walk = _Walk(one_event)
+    values = walk.entries(fields, (id(config),), "")
+    if faults := walk.faults:
+        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
+        warn(f"the config holds an error's name in place of {'; '.join(faults[:5])}{more}")
+    return values
 
 
 def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -85,9 +98,9 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return vars(value)
     if dataclasses.is_dataclass(value):
-        return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+        return _Lazy([f.name for f in dataclasses.fields(value)], partial(_attribute, value))
     if attributes := getattr(type(value), "__attrs_attrs__", None):
-        return {each.name: getattr(value, each.name, None) for each in attributes}
+        return _Lazy([each.name for each in attributes], partial(_attribute, value))
     if callable(getattr(type(value), "flags_by_module_dict", None)):
         return _flags(value)
     for method in ("_asdict", "model_dump", "to_dict"):
@@ -110,96 +123,136 @@ def _flags(values: Any) -> dict[str, Any]:
     return {flag.name: flag.value for flag in own if not type_name(flag).startswith(plumbing)}
 
 
-def _attributes(config: object) -> dict[str, Any]:
+def _attributes(config: object) -> Mapping[str, Any]:
     """The public data of an object, including what its class declares."""
-    names = (name for name in dir(config) if not name.startswith("_"))
-    found = ((name, getattr(config, name, None)) for name in names)
-    return {name: value for name, value in found if not isinstance(value, types.MethodType)}
+
+    def fetch(name: str) -> Any:
+        value = _attribute(config, name)
+        return _NO_ENTRY if isinstance(value, types.MethodType) else value
+
+    return _Lazy([name for name in dir(config) if not name.startswith("_")], fetch)
 
 
-def _plain_dict(fields: Mapping[Any, Any], parents: tuple[int, ...]) -> dict[str, Any]:
-    result = {}
-    for key in fields:
-        try:
-            value = fields[key]
-        except Exception as error:  # such as an interpolation that does not resolve
-            value = f"<{type(error).__name__}>"
-        name = str(_plain(key, parents))
-        while name in result:  # 1 and "1"
-            name += "'"
-        result[name] = _plain(value, parents)
-    return result
+def _attribute(owner: object, name: str) -> Any:
+    """None for a field that was never set."""
+    is_property = isinstance(getattr(type(owner), name, None), property)
+    return getattr(owner, name) if is_property else getattr(owner, name, None)
 
 
-def _plain(value: Any, parents: tuple[int, ...]) -> Any:
-    if isinstance(value, enum.Enum):
-        return as_text(value.value) if isinstance(value.value, str) else value.name
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, str):
-        return as_text(value)
-    if isinstance(value, int):
-        return int(value) if -(2**63) <= value < 2**64 else str(value)
-    if isinstance(value, float):
-        return float(value)
-    if isinstance(value, bytes | bytearray):
-        return value.decode(errors="backslashreplace")
-    if isinstance(value, os.PathLike):
-        return as_text(os.fsdecode(value))
-    if id(value) in parents:
-        return "<cycle>"
-    if len(parents) > MAX_DEPTH:
-        raise InvalidError(f"config is nested more than {MAX_DEPTH} levels deep")
-    parents = (*parents, id(value))
-    if (fields := _fields(value)) is not None:
-        return _plain_dict(fields, parents)
-    if isinstance(value, Set):
-        items = [_plain(item, parents) for item in value]
-        numeric = all(isinstance(item, int | float) for item in items)
-        return sorted(items) if numeric else sorted(items, key=str)
-    if isinstance(value, Sequence) and not isinstance(value, range):
-        return list(_plain_dict(_Indexed(value), parents).values())
-    if isinstance(getattr(value, "shape", None), tuple) and hasattr(value, "tolist"):
-        if functools.reduce(int.__mul__, value.shape, 1) > _MAX_ELEMENTS:
-            return f"<{value.dtype} array of shape {tuple(value.shape)}>"
-        content = value.tolist() if value.shape else item_of(value)
-        if type(content) is not type(value):
-            return _plain(content, parents)
-    kind: Any = type(value)
-    has_no_text = kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__
-    if has_no_text and not callable(value):
-        fields = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
-        # Only a bag of settings: a data set or a loader could hold anything, at any size.
-        if fields and all(isinstance(v, bool | int | float | str | None) for v in fields.values()):
-            return _plain_dict(fields, parents)
-    return _describe(value, parents)
+class _Lazy(Mapping[Any, Any]):
+    """Values that are fetched one by one, since each may fail on its own."""
 
+    def __init__(self, keys: Sequence[Any], fetch: Callable[[Any], Any]) -> None:
+        self._keys, self._fetch = keys, fetch
 
-class _Indexed(Mapping[int, Any]):
-    """A sequence whose items are fetched one by one, since each may fail on its own."""
+    def __getitem__(self, key: Any) -> Any:
+        return self._fetch(key)
 
-    def __init__(self, items: Sequence[Any]) -> None:
-        self._items = items
-
-    def __getitem__(self, index: int) -> Any:
-        return self._items[index]
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(range(len(self)))
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys)
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._keys)
 
 
-def _describe(value: Any, parents: tuple[int, ...]) -> str:
-    if isinstance(value, functools.partial):
-        arguments = [repr(_plain(argument, parents)) for argument in value.args]
-        arguments += [f"{k}={_plain(v, parents)!r}" for k, v in value.keywords.items()]
-        return f"{_describe(value.func, parents)}({', '.join(arguments)})"
-    if callable(value) and isinstance(name := getattr(value, "__qualname__", None), str):
-        module = getattr(value, "__module__", None)
-        return name if module in (None, "builtins") else f"{module}.{name}"
-    try:
+class _Walk:
+    """One conversion of a config. `parents` are the ids of what holds a value."""
+
+    def __init__(self, one_event: bool) -> None:
+        self.faults: list[str] = []
+        self._one_event = one_event
+        self._size = 0  # bytes that it will take at least
+        self._is_over_limit = False  # which refuses the whole config, and not one entry
+
+    def entries(
+        self, fields: Mapping[Any, Any], parents: tuple[int, ...], path: str
+    ) -> dict[str, Any]:
+        self._count(len(fields))
+        result = {}
+        for key in fields:
+            name = f"<{type(key).__name__}>"
+            try:
+                name = str(self._plain(key, parents, path))
+                if (value := fields[key]) is _NO_ENTRY:
+                    continue
+                value = self._plain(value, parents, f"{path}{name}.")
+            except Exception as error:  # such as an interpolation that does not resolve
+                if self._is_over_limit:
+                    raise
+                reason = str(as_refusal(error)).partition("\n")[0]
+                self.faults.append(f"{path + name!r} ({reason})")
+                value = f"<{type(error).__name__}>"
+            while name in result:  # 1 and "1"
+                name += "'"
+            result[name] = value
+        return result
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        if self._one_event and self._size > MAX_BODY:
+            self._is_over_limit = True
+            check_event_size(self._size, "the config")
+
+    def _plain(self, value: Any, parents: tuple[int, ...], path: str) -> Any:
+        if isinstance(value, enum.Enum):
+            return as_text(value.value) if isinstance(value.value, str) else value.name
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, str | bytes | bytearray):
+            self._count(len(value))
+            if isinstance(value, str):
+                return as_text(value)
+            return value.decode(errors="backslashreplace")
+        if isinstance(value, int):
+            return int(value) if -(2**63) <= value < 2**64 else str(value)
+        if isinstance(value, float):
+            return float(value)
+        if isinstance(value, os.PathLike):
+            return as_text(os.fsdecode(value))
+        if id(value) in parents:
+            return "<cycle>"
+        if len(parents) > MAX_DEPTH:
+            self._is_over_limit = True
+            raise InvalidError(f"config is nested more than {MAX_DEPTH} levels deep")
+        return self._of_object(value, (*parents, id(value)), path)
+
+    def _of_object(self, value: Any, parents: tuple[int, ...], path: str) -> Any:
+        if (fields := _fields(value)) is not None:
+            return self.entries(fields, parents, path)
+        if isinstance(value, Set):
+            items = self._items(list(value), parents, path)
+            numeric = all(isinstance(item, int | float) for item in items)
+            return sorted(items) if numeric else sorted(items, key=str)
+        if isinstance(value, Sequence) and not isinstance(value, range):
+            return self._items(value, parents, path)
+        is_array = isinstance(getattr(value, "shape", None), tuple) and hasattr(value, "tolist")
+        if is_array and math.prod(value.shape) > _MAX_ELEMENTS:
+            return f"<{value.dtype} array of shape {tuple(value.shape)}>"
+        if (seconds := in_seconds(value)) is not None:
+            return seconds
+        if is_array:
+            content = value.tolist() if value.shape else item_of(value)
+            if type(content) is not type(value):
+                return self._plain(content, parents, path)
+        kind: Any = type(value)
+        has_no_text = kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__
+        if has_no_text and not callable(value):
+            own = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
+            # Only a bag of settings: a data set or a loader could hold anything, at any size.
+            if own and all(isinstance(v, bool | int | float | str | None) for v in own.values()):
+                return self.entries(own, parents, path)
+        return self._describe(value, parents, path)
+
+    def _items(self, items: Sequence[Any], parents: tuple[int, ...], path: str) -> list[Any]:
+        by_index = _Lazy(range(len(items)), items.__getitem__)
+        return list(self.entries(by_index, parents, path).values())
+
+    def _describe(self, value: Any, parents: tuple[int, ...], path: str) -> str:
+        if isinstance(value, partial):
+            given = [repr(argument) for argument in self._items(value.args, parents, path)]
+            given += [f"{k}={v!r}" for k, v in self.entries(value.keywords, parents, path).items()]
+            return f"{self._describe(value.func, parents, path)}({', '.join(given)})"
+        if callable(value) and isinstance(name := getattr(value, "__qualname__", None), str):
+            module = getattr(value, "__module__", None)
+            return name if module in (None, "builtins") else f"{module}.{name}"
         return as_text(_ADDRESS.sub("", str(value)))
-    except Exception:
-        return f"<{type_name(value)}>"

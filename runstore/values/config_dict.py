@@ -25,7 +25,8 @@ class Config(dict[str, Any]):
 
     def update(self, values: object = None, /, **more: Any) -> None:
         """Merge in a dict, a Namespace, a dataclass, the values of a file, or keywords."""
-        changes = ({} if values is None else plain_config(values)) | plain_config(more)
+        changes = {} if values is None else plain_config(values, one_event=True)
+        changes |= plain_config(more, one_event=True)
         if changes and self._listener:
             self._listener(changes)
         self._merge(changes)
@@ -75,4 +76,5 @@ class Config(dict[str, Any]):
 
 
 def _under(key: str, listener: Listener | None) -> Listener | None:
-    return listener and (lambda changes: listener({key: changes}))
+    """The limit on nesting counts from the top of the config, so it is checked at each level."""
+    return listener and (lambda changes: listener(plain_config({key: changes})))

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runstore.errors import InvalidError, UnsupportedError, type_name
+from runstore.errors import InvalidError, UnsupportedError, converting, type_name
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
@@ -29,6 +29,7 @@ class Mesh:
     as floats from 0 to 1 or integers from 0 to 255. It is kept as uint8.
     """
 
+    @converting()
     def __init__(
         self, vertices: Any, faces: Any = None, colors: Any = None, caption: str | None = None
     ) -> None:
@@ -49,6 +50,7 @@ class PointCloud:
     `colors` is as for `Mesh`. An N x 6 array has them in its last columns.
     """
 
+    @converting()
     def __init__(self, points: Any, colors: Any = None, caption: str | None = None) -> None:
         self.caption = caption_of(caption)
         self.points, _, self.colors = _joined(_pieces(points, None, colors), False)

@@ -6,13 +6,13 @@ import msgspec
 import numpy as np
 
 from runstore import events
-from runstore.errors import InvalidError, UnsupportedError, type_name
+from runstore.errors import InvalidError, UnsupportedError, converting, type_name
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
 from runstore.values import modules
 from runstore.values.array import as_numpy
-from runstore.values.scalars import as_step
+from runstore.values.scalars import as_step, in_seconds
 
 MAX_BINS = 4096
 
@@ -28,6 +28,7 @@ class Histogram:
     counts: list[int]
     non_finite: int
 
+    @converting()
     def __init__(self, values: Any, bins: int = 64) -> None:
         bins = as_step(bins, "bins")
         if not 1 <= bins <= MAX_BINS:
@@ -47,6 +48,7 @@ class Histogram:
         self.non_finite = int(data.size - finite.size)
 
     @classmethod
+    @converting()
     def from_bins(cls, counts: Any, edges: Any) -> "Histogram":
         """From bins that are counted already, as in `from_bins(*np.histogram(values))`."""
         counts, edges = _float64(counts), _float64(edges)
@@ -65,6 +67,7 @@ class Histogram:
         return histogram
 
     @classmethod
+    @converting()
     def of_module(cls, module: Any, bins: int = 64) -> dict[str, "Histogram"]:
         """For a torch module, `parameters/NAME` and `gradients/NAME`, where there are gradients."""
         if not hasattr(module, "named_parameters"):
@@ -112,6 +115,8 @@ def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
 
 def _float64(values: Any) -> Any:
     array = as_numpy(values)
+    if array.dtype.kind == "m":
+        array = np.asarray(in_seconds(array))
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise UnsupportedError(f"a histogram needs real numbers, not {type_name(values)}")
     return array.astype(np.float64, copy=False).ravel()

@@ -6,7 +6,7 @@ from typing import Any
 
 import PIL.Image
 
-from runstore.errors import InvalidError
+from runstore.errors import InvalidError, converting
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
@@ -32,6 +32,7 @@ class Image:
         columns: Of the grid. The default makes it about square.
     """
 
+    @converting()
     def __init__(
         self,
         data: Any,
@@ -48,6 +49,7 @@ class Image:
             data = [image.picture for image in data]
         self.caption = caption_of(caption)
         columns = None if columns is None else as_count(columns, "columns")
+        check_pixels(*pixels.grid_size(pixels.extent_of(data, layout, mask), columns))
         self.picture = pixels.grid(pixels.pictures_of(data, layout, range, mask), columns)
 
     def __repr__(self) -> str:
@@ -119,6 +121,12 @@ def picture_in(file: bytes | memoryview) -> PIL.Image.Image:
 
 
 def check_size(picture: PIL.Image.Image) -> None:
-    if picture.width * picture.height > MAX_PIXELS:
-        size = f"{picture.width} x {picture.height}"
+    """Refuse a picture that is over the limit. Its pixels need not be loaded."""
+    check_pixels(*picture.size)
+
+
+def check_pixels(width: int, height: int) -> None:
+    """Refuse a size that is over the limit."""
+    if width * height > MAX_PIXELS:
+        size = f"{width} x {height}"
         raise InvalidError(f"an image of {size} is over the limit of {MAX_PIXELS} pixels")

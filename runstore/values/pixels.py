@@ -4,7 +4,7 @@ import io
 import math
 import os
 import sys
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -24,6 +24,54 @@ def is_picture(value: object) -> bool:
     return isinstance(value, Image.Image) or bool(figures and isinstance(value, figures.Figure))
 
 
+class Extent(NamedTuple):
+    """How many pictures there are, and the greatest width and height among them."""
+
+    pictures: int
+    width: int
+    height: int
+
+
+def extent_of(data: Any, layout: str | None, mask: bool = False, batch: bool = False) -> Extent:
+    """The size of what `pictures_of` would give, found without reading or copying a pixel."""
+    if isinstance(data, Image.Image):
+        return Extent(1, *data.size)
+    if is_picture(data):
+        dpi = sys.modules["matplotlib"].rcParams["savefig.dpi"]
+        width, height = data.get_size_inches() * (data.dpi if dpi == "figure" else dpi)
+        return Extent(1, int(width), int(height))
+    if _is_list_of_pictures(data):
+        counts, widths, heights = zip(
+            Extent(0, 0, 0), *(extent_of(item, layout, mask) for item in data), strict=True
+        )
+        return Extent(sum(counts), max(widths), max(heights))
+    shape: list[int] = []
+    while isinstance(data, list | tuple) and data and len(shape) < 5:
+        shape, data = [*shape, len(data)], data[0]
+    if not (shape := [*shape, *map(int, getattr(data, "shape", ()))]):
+        return Extent(0, 0, 0)  # no array, which `pictures_of` will say
+    sizes = dict(zip(_axes_of(tuple(shape), layout, mask, batch), shape, strict=True))
+    return Extent(sizes.get("N", 1), sizes["W"], sizes["H"])
+
+
+def grid_size(extent: Extent, columns: int | None) -> tuple[int, int]:
+    """The width and height of the picture that `grid` would make."""
+    if not extent.pictures:
+        return 0, 0
+    columns = _columns(extent.pictures, columns)
+    rows = -(-extent.pictures // columns)
+    return columns * (extent.width + _GAP) - _GAP, rows * (extent.height + _GAP) - _GAP
+
+
+def _columns(pictures: int, wanted: int | None) -> int:
+    return min(wanted or math.ceil(math.sqrt(pictures)), pictures)
+
+
+def _is_list_of_pictures(data: Any) -> bool:
+    is_list = isinstance(data, list | tuple)
+    return is_list and all(is_picture(item) or hasattr(item, "shape") for item in data)
+
+
 def pictures_of(
     data: Any, layout: str | None, span: Range, mask: bool = False, batch: bool = False
 ) -> list[Image.Image]:
@@ -38,7 +86,7 @@ def pictures_of(
     if is_picture(data):
         data.savefig(buffer := io.BytesIO(), format="png")
         return [Image.open(buffer).copy()]
-    if isinstance(data, list | tuple) and all(is_picture(x) or hasattr(x, "shape") for x in data):
+    if _is_list_of_pictures(data):
         if isinstance(span, str) and span == "auto":
             span = _span_of_all(data)
         pictures = [picture for item in data for picture in pictures_of(item, layout, span, mask)]
@@ -53,11 +101,10 @@ def pictures_of(
 def grid(pictures: list[Image.Image], columns: int | None) -> Image.Image:
     if len(pictures) == 1:
         return pictures[0]
-    columns = min(columns or math.ceil(math.sqrt(len(pictures))), len(pictures))
+    columns = _columns(len(pictures), columns)
     pictures = alike(pictures)
     width, height = (size + _GAP for size in pictures[0].size)
-    rows = -(-len(pictures) // columns)
-    sheet = _blank(pictures[0], (columns * width - _GAP, rows * height - _GAP))
+    sheet = _blank(pictures[0], grid_size(Extent(len(pictures), *pictures[0].size), columns))
     for index, picture in enumerate(pictures):
         sheet.paste(picture, (index % columns * width, index // columns * height))
     return sheet
@@ -109,22 +156,28 @@ def _blank(like: Image.Image, size: tuple[int, int]) -> Image.Image:
     return canvas
 
 
-def _as_nhwc(array: Any, layout: str | None, mask: bool, batch: bool) -> Any:
-    if not array.size:
-        raise InvalidError(f"an array of shape {array.shape} has no pixels")
+def _axes_of(shape: tuple[int, ...], layout: str | None, mask: bool, batch: bool) -> str:
+    """A letter of "NHWC" for each axis."""
+    if not math.prod(shape):
+        raise InvalidError(f"an array of shape {shape} has no pixels")
     if layout is None:
-        layout = _guess_layout(array.shape, mask, batch)
+        layout = _guess_layout(shape, mask, batch)
     if not isinstance(layout, str):
         raise UnsupportedError(f"layout is text such as 'CHW', not {type_name(layout)}")
     axes = layout.upper().replace("T", "N")
-    if not (len(set(axes)) == len(axes) == array.ndim and {"H", "W"} <= set(axes) <= set("NHWC")):
-        raise InvalidError(f"layout {layout!r} does not name the axes of shape {array.shape}")
+    if not (len(set(axes)) == len(axes) == len(shape) and {"H", "W"} <= set(axes) <= set("NHWC")):
+        raise InvalidError(f"layout {layout!r} does not name the axes of shape {shape}")
+    channels = shape[axes.index("C")] if "C" in axes else 1
+    if channels not in ((1,) if mask else _CHANNELS):
+        raise InvalidError(f"a {'mask' if mask else 'picture'} has no {channels} channels")
+    return axes
+
+
+def _as_nhwc(array: Any, layout: str | None, mask: bool, batch: bool) -> Any:
+    axes = _axes_of(array.shape, layout, mask, batch)
     for absent in set("NC") - set(axes):
         array, axes = array[None], absent + axes
-    array = array.transpose([axes.index(axis) for axis in "NHWC"])
-    if array.shape[3] not in ((1,) if mask else _CHANNELS):
-        raise InvalidError(f"a {'mask' if mask else 'picture'} has no {array.shape[3]} channels")
-    return array
+    return array.transpose([axes.index(axis) for axis in "NHWC"])
 
 
 def _guess_layout(shape: tuple[int, ...], mask: bool, batch: bool) -> str:

@@ -1,19 +1,20 @@
 """Tables. Their rows live in the event, which is what lets SQL read them."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import date, time, timedelta
+from datetime import date, time
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from runstore import events, markup
-from runstore.errors import InvalidError, UnsupportedError, type_name
+from runstore.errors import InvalidError, UnsupportedError, converting, type_name
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
 from runstore.values import spreadsheet
-from runstore.values.scalars import as_number, as_text, key_part
+from runstore.values.scalars import as_number, as_text, check_event_size, in_seconds, key_part
 
 _MAX_DEPTH = 32
 
@@ -28,6 +29,7 @@ class Table:
     columns: list[str]
     rows: list[list[Any]]
 
+    @converting()
     def __init__(self, data: Any, columns: Sequence[str] | None = None) -> None:
         names, rows = _split(data, columns)
         self.columns = [key_part(name) for name in names]
@@ -48,6 +50,9 @@ class Table:
 
 def _split(data: Any, given: Sequence[str] | None) -> tuple[list[Any], list[Any]]:
     columns = None if given is None else list(given)
+    for part in data.values() if isinstance(data, Mapping) else [data]:
+        if not (columns and hasattr(part, "columns")):  # which may pick a few of a wide frame
+            _check_shape(part)
     if hasattr(data, "to_frame"):  # a series
         data = data.to_frame()
     if hasattr(data, "itertuples"):  # pandas, which has several ways to say "missing"
@@ -100,12 +105,15 @@ def _cell(value: Any, column: object, depth: int = 0) -> Any:
         return as_text(value)
     if isinstance(value, PurePath):
         return as_text(str(value))
-    if isinstance(value, np.datetime64 | np.timedelta64):  # finer units would come as integers
-        value = value.astype(f"{value.dtype.kind}8[us]").item()
+    if type(value) is float:
+        return value
+    _check_shape(value)
+    if (seconds := in_seconds(value)) is not None:
+        return _without_nan(seconds)
+    if isinstance(value, np.datetime64):  # finer units would come as integers
+        value = value.astype("M8[us]").item()
     if isinstance(value, date | time):
         return value.isoformat()
-    if isinstance(value, timedelta):
-        return value.total_seconds()
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, int) and not isinstance(value, bool):
@@ -119,6 +127,19 @@ def _cell(value: Any, column: object, depth: int = 0) -> Any:
     if depth < _MAX_DEPTH and isinstance(value, list | tuple):
         return [_cell(item, column, depth + 1) for item in value]
     raise UnsupportedError(f"column {column!r} holds a {type_name(value)}, which no cell can")
+
+
+def _without_nan(seconds: Any) -> Any:
+    """NaT is an empty cell, as all that pandas calls missing is."""
+    if isinstance(seconds, list):
+        return [_without_nan(item) for item in seconds]
+    return None if math.isnan(seconds) else seconds
+
+
+def _check_shape(data: Any) -> None:
+    """Refuse an array or a frame by its shape: each cell takes at least a byte."""
+    if isinstance(shape := getattr(data, "shape", None), tuple):
+        check_event_size(math.prod(shape), f"a table with data of shape {tuple(shape)}")
 
 
 def accepts(value: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runstore.errors import InvalidError, UnsupportedError, suggestion, type_name
+from runstore.errors import InvalidError, UnsupportedError, converting, suggestion, type_name
 from runstore.values import array, tensors, tree
 from runstore.values.scalars import checked_texts
 
@@ -21,6 +21,7 @@ class Stats(dict[str, float]):
     is not a tensor is passed over.
     """
 
+    @converting()
     def __init__(self, values: Any, which: str | Iterable[str] | None = None) -> None:
         wanted = checked_texts(NAMES if which is None else which, "which") or []
         for name in wanted:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import runstore
-from tests.support import curve, python
+from tests.support import curve, ours, python
 
 ONE_AND_A_HALF = [
     1.5,
@@ -50,6 +50,20 @@ def test_numbers_are_exact(run, settle):
     for value in values:
         run.log({"x": value})
     assert repr(settle().metrics()["value"].to_list()) == repr([float(v) for v in values])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("prefix", ["", "val/"])
+@pytest.mark.parametrize("kind", [int, np.int64, np.array, torch.tensor])
+def test_an_integer_that_is_rounded_warns_once_for_its_key(run, kind, prefix, sign):
+    for exact in (1, 2**53, 2**60):  # after the first call, the key takes a shorter path
+        run.log({"x": 0.5, "n": kind(sign * exact)}, prefix=prefix)
+    with pytest.warns(runstore.RunstoreWarning) as caught:
+        run.log({"x": 0.5, "n": kind(sign * (2**53 + 1))}, prefix=prefix)
+    (message,) = ours(caught)
+    assert f"'{prefix}n' is stored as {sign * 2**53}, not {sign * (2**53 + 1)}" in message
+    run.log({"x": 0.5, "n": kind(sign * (2**53 + 3))}, prefix=prefix)
+    assert curve(prefix + "n")[3:] == [(3, sign * 2**53), (4, sign * (2**53 + 4))]
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,8 @@ def test_odd_values_become_stable_and_readable(run, settle):
         "cycle": (cycle, {"self": "<cycle>"}),
         "run": (run, "<Run r of project default>"),
     }
-    run.config.update({key: given for key, (given, _) in pairs.items()}, nan=math.nan)
+    with pytest.warns(runstore.RunstoreWarning, match=r"in place of 'hydra\.c' \([^;]*$"):
+        run.config.update({key: given for key, (given, _) in pairs.items()}, nan=math.nan)
     stored = dict(settle().run("r").config)
     assert math.isnan(stored.pop("nan"))
     assert stored == {key: expected for key, (_, expected) in pairs.items()}
