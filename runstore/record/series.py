@@ -22,6 +22,7 @@ from runstore.values.scalars import (
     MAX_EXACT,
     MAX_STEP,
     PLAIN_NUMBERS,
+    WIDE_INTEGERS,
     as_step,
     as_text,
     check_event_size,
@@ -29,6 +30,7 @@ from runstore.values.scalars import (
 )
 
 _MAX_SHAPES = 1024
+_LEAST_EXACT = -MAX_EXACT
 
 _Keys = tuple[str, ...]
 # Keys that have passed the checks, the same encoded, and what packs that many numbers.
@@ -68,8 +70,9 @@ class Series:
                 numbers = plain_numbers(values, prefix, suffix) or ()
             elif not _are_plain(map(type, values.values())):
                 for value in values.values():
-                    kind = type(value)
-                    if kind is not float and (kind is not int or abs(value) > MAX_EXACT):
+                    if (kind := type(value)) not in PLAIN_NUMBERS and not (
+                        kind in WIDE_INTEGERS and _LEAST_EXACT <= value <= MAX_EXACT
+                    ):
                         numbers = plain_numbers(values, prefix, suffix) or ()
                         break
             if (keys := tuple(numbers)) != (shape := self._shape)[0]:

@@ -66,6 +66,13 @@ def test_an_integer_that_is_rounded_warns_once_for_its_key(run, kind, prefix, si
     assert curve(prefix + "n")[3:] == [(3, sign * 2**53), (4, sign * (2**53 + 4))]
 
 
+def test_unsigned_integers_are_checked_too(run):
+    for _ in range(2):
+        run.log({"n": np.uint64(1)})
+    with pytest.warns(runstore.RunstoreWarning, match=f"not {2**64 - 1}"):
+        run.log({"n": np.uint64(2**64 - 1)})
+
+
 @pytest.mark.parametrize(
     "step", [4096, 4096.0, np.int32(4096), torch.tensor(4096), jnp.array(4096)]
 )
