@@ -80,7 +80,8 @@ def at_home(tensor: Any, form: Form, like: object) -> Any:
     if isinstance(like, torch.Tensor) and like.device.type in _ACCELERATORS:
         return tensor.to(like.device)
     kind, _, index = form.device.partition(":")
-    if kind not in _ACCELERATORS or not vars(torch)[kind].is_available():
+    backends = torch.backends if kind == "mps" else torch  # torch 2.4 has no mps.is_available
+    if kind not in _ACCELERATORS or not getattr(backends, kind).is_available():
         return tensor
     return tensor.to(
         form.device if index and int(index) < vars(torch)[kind].device_count() else kind
