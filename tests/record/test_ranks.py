@@ -1,6 +1,7 @@
 """Real launches: torchrun over loopback, and the environments that launchers set."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -140,6 +141,23 @@ def test_an_elastic_restart_resumes_the_run(launch, store):
         env = elastic | {"TORCHELASTIC_RESTART_COUNT": restarts, "MASTER_PORT": 1000 + restarts}
         launch(0, **env).init(store=store.path).kill()
     assert store.runs()["attempts"].to_list() == [2]
+
+
+@pytest.mark.parametrize("max_restarts", [0, 3])
+def test_a_change_of_membership_resumes_the_run_or_warns(launch, store, tmp_path, max_restarts):
+    """It leaves the restart count at 0, and makes the agent's folder for that count anew."""
+    folder = tmp_path / "agent" / "attempt_0" / "0"
+    env = {"TORCHELASTIC_RUN_ID": "job", "TORCHELASTIC_MAX_RESTARTS": max_restarts}
+    env |= {"TORCHELASTIC_RESTART_COUNT": 0, "TORCHELASTIC_ERROR_FILE": folder / "error.json"}
+    for world_size in (2, 3):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        worker = launch(0, WORLD_SIZE=world_size, **env)
+        worker("import warnings; said = []; warnings.showwarning = lambda m, *_: said.append(m)")
+        said = worker.init(store=store.path)("' '.join(map(str, said))")
+        worker.kill()
+    assert store.runs()["attempts"].to_list() == ([2] if max_restarts else [1, 1])
+    assert ("pass --max-restarts" in said) == (not max_restarts)
 
 
 def test_independent_slurm_tasks_are_separate_runs(launch, store):

@@ -106,6 +106,20 @@ def test_a_node_that_replaces_a_lost_one_joins_the_run(job):
     assert places(job.workers(2)) == [(first[0][0], 100)] * 2
 
 
+def test_two_launches_of_one_name_run_side_by_side_and_restart_apart(job, tmp_path):
+    (folder := tmp_path / "other").mkdir()
+    other, first = Job(folder), []
+    try:
+        for each in (job, other):
+            each.add_node("127.0.0.1", "1")
+            first += each.workers(1)
+        assert [step for _, step in places(first)] == [0, 0]
+        psutil.Process(first[0][3]).kill()
+        assert places(job.workers(1)) == [(first[0][0], 100)]
+    finally:
+        other.relaunch()
+
+
 def test_a_new_launch_of_the_same_name_starts_a_new_run_and_restarts_into_that(job, store):
     runs = []
     (job.folder / "impatient").touch()
