@@ -160,7 +160,9 @@ class Checkpointed(Event, frozen=True, tag="checkpointed"):
     `mark` is the first sequence number after the checkpoint() call. `nearby_score` is the
     objective's value in the log() call just before, if that was at another step. `ranks` is how
     many parts make it whole. `beside` has, by rank, the newest attempt that the writer knew of.
-    `non_finite` counts, by registered name, the arrays that hold NaN or +inf.
+    `non_finite` counts, by registered name, the arrays that hold NaN or +inf, and is absent if they
+    were not examined. `origin` takes the place of `mark` if the state was loaded from a checkpoint
+    of this step: it is where that one's call stood.
     """
 
     step: int
@@ -172,7 +174,8 @@ class Checkpointed(Event, frozen=True, tag="checkpointed"):
     nearby_score: float | None = None
     ranks: int = 1
     beside: tuple[int, ...] = ()
-    non_finite: dict[str, int] = {}
+    non_finite: dict[str, int] | None = None
+    origin: Position | None = None
 
 
 class Dropped(Event, frozen=True, tag="dropped"):

@@ -22,7 +22,7 @@ class SavedPart:
 
     @property
     def mark(self) -> Position:
-        return Position(self.at.attempt, self.event.mark)
+        return self.event.origin or Position(self.at.attempt, self.event.mark)
 
 
 @dataclass(frozen=True, eq=False)

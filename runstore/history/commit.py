@@ -89,12 +89,17 @@ class Part(Struct, frozen=True):
 
 
 class Score(Struct, frozen=True, array_like=True):
-    """A value of the objective, and where it was logged."""
+    """A value of the objective, and where it was logged.
+
+    `below` is the attempt and seq of the training's value at the next lower step, if that step has
+    no checkpoint.
+    """
 
     value: float
     rank: int
     attempt: int
     seq: int
+    below: tuple[int, int] | None = None
 
 
 class Damage(Struct, frozen=True):

@@ -122,7 +122,8 @@ def _steering(parent: Snapshot, checkpoint: Checkpoint, numbering: _Numbering) -
     for rank, part in assembled(checkpoint).parts.items():
         start = numbering.starts[Log(rank, part.at.attempt)]
         changes = {"name": None, "score": checkpoint.score, "nearby_score": None, "beside": ()}
-        event = msgspec.structs.replace(part.event, mark=start + part.event.mark, **changes)
+        mark = numbering.starts[Log(rank, part.mark.attempt)] + part.mark.seq
+        event = msgspec.structs.replace(part.event, mark=mark, origin=None, **changes)
         yield Entry(rank, INHERITED, start + part.at.seq, events.encode(event))
 
 

@@ -148,7 +148,7 @@ class Records:
         objective, steps = self._journal.objective, self._steps
         if not (objective and steps):
             return {}
-        # Between an evaluator's value and the training's, runstore 0.1 stored the wrong one.
+        # Between an evaluator's value and the training's, earlier versions chose wrongly.
         if not self.batches and objective.key not in self.mixed_keys:
             return self._commit.scores
         scores = self.objective_at(steps)
@@ -167,17 +167,23 @@ class Records:
         key = objective.key if (objective := self._journal.objective) else None
         if not (ranks := [of_rank for name, of_rank in self.stats["metrics"] if name == key]):
             return {}
-        rank = rank if rank in ranks else min(ranks)
-        pieces = [
-            rows.take((rows.rank == rank) & np.isin(rows.step, steps))
-            for rows in self.live("metrics", key, self._scoring)
-        ]
+        rank = rank if rank is not None and rank in ranks else min(ranks)
+        pieces = []
+        for rows in self.live("metrics", key, self._scoring):
+            own = rows.take(rows.rank == rank)  # sorted by step
+            is_wanted = np.isin(own.step, steps)
+            lower = np.searchsorted(own.step, steps) - 1
+            is_wanted[lower[lower >= 0]] = True
+            pieces.append(own.take(is_wanted))
         every = rows_.concat(pieces, "metrics")
         last = every.take(order.latest(self.places(every), by=[every.step]))
-        columns = (last.step, last.value, last.rank, last.attempt, last.seq)
-        return {
-            step: Score(*rest) for step, *rest in zip(*(c.tolist() for c in columns), strict=True)
-        }
+        columns = (last.step, self.places(last).stream, last.value, last.attempt, last.seq)
+        scores, below, wanted = {}, None, set(steps)
+        for step, stream, value, attempt, seq in zip(*(c.tolist() for c in columns), strict=True):
+            if step in wanted:
+                scores[step] = Score(value, rank, attempt, seq, below)
+            below = None if step in wanted or stream else (attempt, seq)
+        return scores
 
     def live(
         self,

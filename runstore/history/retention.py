@@ -38,7 +38,9 @@ def surplus(keep: Keep, catalog: Catalog, *, final: bool) -> list[Checkpoint]:
     newest = max(loadable, key=lambda checkpoint: assembled(checkpoint).lead.at)
     kept = {newest, *loadable[-max(keep.last, 1) :], *(c for c in loadable if c.name)}
     kept.update(c for c in loadable if catalog.scorer.was_judged_otherwise(assembled(c)))
-    kept.add(last_finite(catalog))
+    kept.update(before_blow_ups(catalog))
+    if non_finite_in(loadable[-1]) and all(non_finite_in(c) != Counter() for c in loadable):
+        kept.update(c for c in loadable if non_finite_in(c) is None)  # any may be the last finite
     ranked = [checkpoint for checkpoint in catalog.ranked if not assembled(checkpoint).dropped]
     kept.update(ranked[: keep.best])
     if not final and catalog.scorer.is_provisional(assembled(newest)):
@@ -52,16 +54,23 @@ def surplus(keep: Keep, catalog: Catalog, *, final: bool) -> list[Checkpoint]:
     return [checkpoint for checkpoint in loadable if checkpoint not in kept]
 
 
-def last_finite(catalog: Catalog) -> Checkpoint:
-    """Return the last checkpoint from before its arrays blew up, or simply the last.
+def before_blow_ups(catalog: Catalog) -> list[Checkpoint]:
+    """List the checkpoints that have fewer non-finite arrays than any later one, latest first.
 
-    Some arrays hold NaN by design, in every checkpoint. So it is the last of those that have the
-    fewest such arrays.
+    Some arrays hold NaN by design, so only a rise counts. There may be several rises.
     """
-    return min(reversed(catalog.all), key=lambda checkpoint: non_finite_in(checkpoint).total())
+    examined = [(c, n.total()) for c in catalog.all if (n := non_finite_in(c)) is not None]
+    fewest, before = examined[-1][1] if examined else 0, []
+    for checkpoint, count in reversed(examined):
+        if count < fewest:
+            fewest = count
+            before.append(checkpoint)
+    return before
 
 
-def non_finite_in(checkpoint: Checkpoint) -> Counter[str]:
-    """Count its non-finite arrays by registered name, in the rank that has the most."""
-    parts = assembled(checkpoint).parts.values()
-    return reduce(or_, (Counter(part.event.non_finite) for part in parts))
+def non_finite_in(checkpoint: Checkpoint) -> Counter[str] | None:
+    """Count its non-finite arrays by name, in the rank with the most. None if it is not known."""
+    saved = assembled(checkpoint)
+    if saved.lead.event.non_finite is None:
+        return None
+    return reduce(or_, (Counter(part.event.non_finite) for part in saved.parts.values()))

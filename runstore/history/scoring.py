@@ -56,7 +56,7 @@ class Scorer:
     def score(self, saved: Assembled) -> float | None:
         """Return the score of a checkpoint that is saved."""
         lead = saved.lead
-        given, nearby = self._stored(saved)
+        given, nearby = self.stored(saved)
         return self._choose(
             given, lambda: self._run.records.scores.get(lead.event.step), nearby, lead
         )
@@ -74,7 +74,7 @@ class Scorer:
 
     def is_provisional(self, saved: Assembled) -> bool:
         """Whether it has a nearby score, which a value at its own step may yet override."""
-        given, nearby = self._stored(saved)
+        given, nearby = self.stored(saved)
         return given is None and nearby is not None
 
     def was_judged_otherwise(self, saved: Assembled) -> bool:
@@ -93,12 +93,12 @@ class Scorer:
             return given
         if (logged := at_step()) is None:
             return nearby
-        if nearby is not None and lead and self._is_on_another_axis(logged, lead):
+        if lead and self._is_on_another_axis(logged, lead, nearby is not None):
             return nearby
         return logged.value
 
-    def _stored(self, saved: Assembled) -> tuple[float | None, float | None]:
-        """The given and the nearby score, if they are of the objective's key."""
+    def stored(self, saved: Assembled) -> tuple[float | None, float | None]:
+        """Return its given and its nearby score, if they are of the objective's key."""
         then, now = self._objective_of(saved.lead), self._objective
         if (then and then.key) != (now and now.key):
             return None, None
@@ -107,19 +107,32 @@ class Scorer:
     def _objective_of(self, lead: SavedPart) -> Objective | None:
         return self._run.journal.attempts[Log(0, lead.at.attempt)].objective
 
-    def _is_on_another_axis(self, logged: Score, lead: SavedPart) -> bool:
-        """Whether training was evaluated and saved again before this value was logged.
+    def _is_on_another_axis(self, logged: Score, lead: SavedPart, has_nearby: bool) -> bool:
+        """Whether the objective only counted its way up to this step, long after the checkpoint.
 
-        With the objective by epoch and checkpoints by batch, the value of epoch 20 is no score
-        for the checkpoint at batch 20.
+        With the objective by epoch and checkpoints by batch, the value of epoch 20 is no score for
+        the checkpoint at batch 20. The sign is that training was evaluated again in between.
         """
+        at = Position(logged.attempt, logged.seq)
         if self._run.journal.attempts[Log(logged.rank, logged.attempt)].attached:
             return False
-        following = bisect_right(self._nearby_marks, lead.mark)
-        later = self._nearby_marks[following : following + 1]
-        return bool(later) and later[0] <= Position(logged.attempt, logged.seq)
+        if has_nearby and _any_between(self._nearby_marks, lead.mark, at):
+            return True
+        # A lower step that has no checkpoint cannot have been evaluated after the fact. It may be
+        # an evaluation that lags a little, unless another checkpoint came first.
+        if logged.rank or not (logged.below and lead.mark <= Position(*logged.below) < at):
+            return False
+        return has_nearby or _any_between(self._marks, lead.mark, at)
+
+    @cached_property
+    def _marks(self) -> list[Position]:
+        return sorted(saved.lead.mark for saved in self._run.assembly.whole)
 
     @cached_property
     def _nearby_marks(self) -> list[Position]:
         leads = (saved.lead for saved in self._run.assembly.whole)
         return sorted(lead.mark for lead in leads if lead.event.nearby_score is not None)
+
+
+def _any_between(marks: list[Position], after: Position, until: Position) -> bool:
+    return bisect_right(marks, after) < bisect_right(marks, until)

@@ -1,16 +1,18 @@
 """Saving a step again without losing what its earlier checkpoint held.
 
-A script that reopens a run may register fewer objects than the training did. Its save takes the
-place of the training's, so what it lacks is carried over into it.
+A script may load a checkpoint only to save it under a name, and may register fewer objects than the
+training did. Its save takes the place of the training's, so the rest is carried over into it.
 """
 
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
 
 from runstore.errors import DamageError, StateError, warn
+from runstore.events import Checkpointed
 from runstore.history.checkpoints import Catalog, Checkpoint, assembled
 from runstore.record.recorder import Recorder
 
@@ -21,73 +23,96 @@ if TYPE_CHECKING:
     from runstore.values.nodes import Node
 
 
-@dataclass(frozen=True)
-class Carried:
-    """Stored trees for a new checkpoint, by name, and their counts of non-finite arrays."""
+class Loaded(NamedTuple):
+    """The step whose checkpoint the registered objects were last loaded from."""
 
-    trees: dict[str, Node] = field(default_factory=dict)
-    non_finite: dict[str, int] = field(default_factory=dict)
+    step: int
+    by_restore: bool  # which loads the generators too, and rewinds history
 
 
 class CarryOver:
     """Finds what each save of one attempt has to carry over."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+        self._recorder, self._request = recorder, recorder.request
         self._earlier_steps: set[int] | None = None if recorder.has_past else set()
-        self.loaded_step: int | None = None  # by load_state(), which leaves the generators alone
+        self.loaded: Loaded | None = None
 
-    def take(self, step: int, names: Collection[str], ranks: int, hold: Hold) -> Carried:
-        """Pin and return what the step's checkpoint has beyond `names`, for a save by `ranks`."""
-        if not (old := self._checkpoint_at(step)):
-            return Carried()
-        request, saved = self._recorder.request, assembled(old)
-        if not request.rank and max(saved.parts) >= (request.world_size or len(saved.parts)):
-            loss = f"{old!r} has the state of {len(saved.parts)} ranks"
-            if saved.lead.event.ranks > 1 and saved.name is None:
-                raise StateError(
-                    f"{loss}, and saving its step from {request.world_size} would replace it: "
-                    "export() or fork it, or else drop_checkpoint() it first"
-                )
-            warn(f"{loss}, and the new one at that step only that of {request.world_size}")
-        with suppress(DamageError), self._recorder.syncer.lending():  # then it holds nothing
-            return self._from(old, names, ranks, hold)
-        return Carried()
+    def take(
+        self, event: Checkpointed, names: Collection[str], hold: Hold
+    ) -> tuple[Checkpointed, dict[str, Node]]:
+        """Complete a save of the objects `names` from the step's earlier checkpoint, if any.
 
-    def _from(self, old: Checkpoint, names: Collection[str], ranks: int, hold: Hold) -> Carried:
+        Returns its event, and the stored trees to add to it, whose blobs are pinned.
+        """
+        if self._earlier_steps is None:
+            self._earlier_steps = (
+                {c.step for c in catalog.all} if (catalog := self._read()) else set()
+            )
+        # Otherwise it can only hold what this attempt has registered, and the run need not be read.
+        if event.step in self._earlier_steps or self.loaded == Loaded(event.step, False):
+            catalog = self._read()
+            if catalog and (olds := [c for c in catalog.all if c.step == event.step]):
+                self._check_ranks(olds[-1], event)
+                with suppress(DamageError):  # then it holds nothing
+                    return self._from(olds[-1], catalog, event, names, hold)
+        return event, {}
+
+    def _check_ranks(self, old: Checkpoint, event: Checkpointed) -> None:
+        saved, size = assembled(old), self._request.world_size
+        if self._request.rank or not size or max(saved.parts) < size:
+            return
+        loss = f"{old!r} has the state of {len(saved.parts)} ranks"
+        if saved.lead.event.ranks > 1 and old.name in (None, event.name):
+            raise StateError(
+                f"{loss}, and saving its step from {size} would replace it: export() or fork it, "
+                "or else drop_checkpoint() it first"
+            )
+        warn(f"{loss}, and the new one at that step only that of {size}")
+
+    def _from(
+        self,
+        old: Checkpoint,
+        catalog: Catalog,
+        event: Checkpointed,
+        names: Collection[str],
+        hold: Hold,
+    ) -> tuple[Checkpointed, dict[str, Node]]:
         from runstore.history.loading import GLOBALS
         from runstore.values import nodes
         from runstore.values.manifest import Manifest
 
         saved = assembled(old)
-        if not (part := saved.parts.get(self._recorder.request.rank)):
-            return Carried()
-        stored = Manifest(hold.blobs, part.event.state).trees
-        lacking = [name for name in stored if name not in names]
-        if not (lacking or old.step == self.loaded_step):
-            return Carried()
-        if lacking and saved.lead.event.ranks not in (1, ranks):
-            raise StateError(
-                f"{old!r} also holds {', '.join(lacking)}, in a part for each rank: register "
-                "that too, or save its step with all_ranks=True"
-            )
-        trees = {name: stored[name] for name in stored if name in lacking or name == GLOBALS}
-        for digest in {extent.blob for tree in trees.values() for extent in nodes.extents_in(tree)}:
-            hold.adopt(digest, hold.blobs)
-        if lacking and not self._recorder.request.rank:
-            warn(
-                f"{old!r} also holds {', '.join(lacking)}, which is not registered. The new "
-                "checkpoint at that step carries it over, as it was."
-            )
-        return Carried(trees, {n: c for n, c in part.event.non_finite.items() if n in lacking})
+        if not (part := saved.parts.get(self._request.rank)):
+            return event, {}
+        with self._recorder.syncer.lending():
+            stored = Manifest(hold.blobs, part.event.state).trees
+            lacking = [name for name in stored if name not in names]
+            more = f"{old!r} also holds {', '.join(lacking)}, which is not registered"
+            if not (self.loaded and self.loaded.step == old.step):
+                if lacking and old.name in (None, event.name):
+                    raise StateError(
+                        f"{more}, and this save would replace it: load_state({old.step}) first, "
+                        "save at another step, or drop_checkpoint() it"
+                    )
+                return event, {}
+            if self.loaded.by_restore and not lacking:
+                return event, {}
+            if lacking and saved.lead.event.ranks not in (1, event.ranks):
+                raise StateError(f"{more}, in a part for each rank: save with all_ranks=True")
+            trees = {name: stored[name] for name in stored if name in (*lacking, GLOBALS)}
+            for digest in {e.blob for tree in trees.values() for e in nodes.extents_in(tree)}:
+                hold.adopt(digest, hold.blobs)
+        if lacking and not self._request.rank:
+            warn(f"{more}. The new checkpoint at that step carries it over, as it was.")
+        given, nearby = catalog.scorer.stored(saved)
+        return replace(
+            event,
+            origin=part.mark,
+            score=given if event.score is None else event.score,
+            nearby_score=nearby,
+            non_finite={n: c for n, c in (part.event.non_finite or {}).items() if n in lacking},
+        ), trees
 
-    def _checkpoint_at(self, step: int) -> Checkpoint | None:
-        """The run is read only for a step that may hold more than this attempt has registered."""
-        if self._earlier_steps is None:
-            self._earlier_steps = {checkpoint.step for checkpoint in self._checkpoints()}
-        if step not in self._earlier_steps and step != self.loaded_step:
-            return None
-        return next((c for c in reversed(self._checkpoints()) if c.step == step), None)
-
-    def _checkpoints(self) -> list[Checkpoint]:
-        return Catalog(run).all if (run := self._recorder.read()) else []
+    def _read(self) -> Catalog | None:
+        return Catalog(run) if (run := self._recorder.read()) else None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from runstore import events
-from runstore.errors import Error, InvalidError, warn
+from runstore.errors import DamageError, Error, InvalidError, warn
 from runstore.events import Dropped
 from runstore.history import retention
 from runstore.history.checkpoints import Catalog, Checkpoint, Which, assembled
@@ -121,21 +122,47 @@ class Keeper:
         if run.journal.objective and not catalog.ranked:
             self._say(str(catalog.no_score("Keep removes nothing until a checkpoint has a score")))
             return
-        run.sync_logs()  # the parts of other ranks, and the scores of an evaluator
-        self._give_up(surplus)
+        fuller = self._last_with_more(catalog, surplus)
+        if surplus := [checkpoint for checkpoint in surplus if checkpoint is not fuller]:
+            run.sync_logs()  # the parts of other ranks, and the scores of an evaluator
+            self._give_up(surplus)
+
+    def _last_with_more(self, catalog: Catalog, surplus: list[Checkpoint]) -> Checkpoint | None:
+        """The last checkpoint with an object that the very last lacks. Training may need it."""
+        # Within an attempt the registered objects only grow, so each attempt's last will do.
+        lasts = {assembled(c).lead.at.attempt: c for c in catalog.all}.values()
+        *earlier, last = sorted(lasts, key=lambda checkpoint: checkpoint.step)
+        if set(earlier).isdisjoint(surplus):
+            return None
+        for checkpoint in reversed(earlier):
+            if more := self._names_in(checkpoint) - self._names_in(last):
+                if checkpoint in surplus:
+                    self._say(
+                        f"Keep holds on to the checkpoint at step {checkpoint.step}, the last "
+                        f"with {', '.join(sorted(more))}: drop_checkpoint() frees it"
+                    )
+                return checkpoint
+        return None
+
+    def _names_in(self, checkpoint: Checkpoint) -> set[str]:
+        from runstore.values.manifest import Manifest
+
+        with suppress(DamageError):  # or it is only at the remote
+            return set(Manifest(self._blobs, assembled(checkpoint).lead.event.state).names)
+        return set()
 
     def _explain(self, catalog: Catalog) -> None:
         """Say why more checkpoints stay than were asked for, once for each cause."""
         if not catalog.all:
             return
-        last, finite = catalog.all[-1], retention.last_finite(catalog)
-        if finite is not last:
-            names = retention.non_finite_in(last) - retention.non_finite_in(finite)
+        last = catalog.all[-1]
+        for before in retention.before_blow_ups(catalog)[:1]:
+            now, then = (retention.non_finite_in(c) or Counter() for c in (last, before))
             self._say(
-                f"{', '.join(names)} has NaN or infinite values in the checkpoint at step "
-                f"{last.step}, so Keep holds on to the one at step {finite.step}: "
-                f"restore(rewind_to={finite.step}) goes back to it",
-                cause=f"not finite after step {finite.step}",
+                f"the checkpoint at step {last.step} has NaN or infinite values in "
+                f"{', '.join(now - then)} that the one at step {before.step} has not. Keep holds "
+                f"on to that one, and restore(rewind_to={before.step}) goes back to it.",
+                cause=f"not finite after step {before.step}",
             )
         saved = assembled(last)
         if saved.lead.at.attempt == self._recorder.attempt:

@@ -223,5 +223,6 @@ def _warn_of_new_objective(before: Snapshot, now: Snapshot) -> None:
     if old != new and any(map(Scorer(now).was_judged_otherwise, now.assembly.whole)):
         warn(
             f"the objective of run {now.run_id!r} has changed from {worded(old)} to {worded(new)}. "
-            "Its earlier checkpoints are ranked only by the new one, and Keep frees none of them."
+            "Scores of another key no longer count, and Keep frees no checkpoint that was saved "
+            "for another objective."
         )

@@ -10,6 +10,7 @@ from runstore.events import Dropped, Position, Restored, Rewound
 from runstore.history.checkpoints import Catalog, Checkpoint, Which, assembled, reading
 from runstore.history.snapshot import Snapshot
 from runstore.printing import notify
+from runstore.record.carry_over import Loaded
 from runstore.record.claim import seen_of
 from runstore.record.recorder import Recorder
 from runstore.record.saving import Saver
@@ -32,6 +33,7 @@ class Resumer:
         self.objects: dict[str, Any] = {}
         self._restored_step: int | None = None
         self._has_restored = False
+        self._step_at_load: int | None = None  # the run's, at the last load_state()
 
     @property
     def step(self) -> int:
@@ -41,6 +43,9 @@ class Resumer:
     def step_to_save(self, step: object) -> int:
         if step is not None:
             return as_step(step)
+        loaded = self._saver.carry_over.loaded
+        if loaded and not loaded.by_restore and self.step == self._step_at_load:
+            return loaded.step  # the objects are of that step, and would overwrite the last
         if self._rank and not self._series.has_logged:
             warn(f"rank {self._rank} has logged nothing, so it cannot know the step: pass step=")
         return self.step
@@ -91,7 +96,7 @@ class Resumer:
         mark = own.mark if own else None
         self._turn(Restored(events.now(), checkpoint.step, lead, mark, self._seen()))
         self._restored_step, self._has_restored = checkpoint.step, True
-        self._saver.carry_over.loaded_step = None
+        self._saver.carry_over.loaded = Loaded(checkpoint.step, by_restore=True)
         cut = top is not None and top > checkpoint.step
         self._say(
             f"restored the checkpoint at step {checkpoint.step}"
@@ -111,7 +116,8 @@ class Resumer:
             except NotFoundError:
                 continue  # the training has freed it while we were reading, so ask again
             state.put_back()
-            self._saver.carry_over.loaded_step = checkpoint.step
+            self._saver.carry_over.loaded = Loaded(checkpoint.step, by_restore=False)
+            self._step_at_load = self.step
             return checkpoint.step
         return 0
 
@@ -166,7 +172,8 @@ class Resumer:
             return checkpoint, state
         raise DamageError(
             f"no checkpoint of run {snapshot.run_id!r} is sound ({'; '.join(faults[:3])}). "
-            "To start again, pass resume='overwrite'."
+            "Put the files back from a backup or with `runstore pull --run`, or start again with "
+            "resume='overwrite'."
         )
 
     def _read_to_restore(self, snapshot: Snapshot, checkpoint: Checkpoint) -> ReadState:

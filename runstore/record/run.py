@@ -192,8 +192,9 @@ class Run:
     ) -> bool:
         """Save the registered objects, durably. Make it the last thing in its step.
 
-        `step` counts the updates completed, and defaults to `Run.step`. Without `score`, the
-        score is the objective's value at this step, or else in the log() call just before.
+        `step` counts the updates completed. It defaults to `Run.step`, or just after `load_state`
+        to the step that was loaded. Without `score`, the score is the objective's value at this
+        step, or else in the log() call just before.
         Saving a step again replaces its unnamed checkpoint; using a name again moves the name.
 
         With `background`, it returns once the state is copied, and a failure is raised by the

@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from runstore import events
-from runstore.errors import Error, InvalidError, StorageError, UnsupportedError, type_name, warn
+from runstore.errors import (
+    Error,
+    InvalidError,
+    StorageError,
+    UnsupportedError,
+    suggestion,
+    type_name,
+    warn,
+)
 from runstore.events import Checkpointed, Objective
 from runstore.history import scoring
 from runstore.history.checkpoints import RESERVED_NAMES, Catalog, Checkpoint, Which
@@ -144,7 +152,12 @@ class Saver:
         catalog = Catalog(run) if (run := self._recorder.read()) else None
         score = catalog.scorer.score_if_saved(step, given, nearby, rank) if catalog else None
         if not (run and catalog) or score is None:
-            raise InvalidError("if_best needs a score: pass score=, or log the objective first")
+            keys = (key for key, _ in run.records.stats["metrics"]) if run else ()
+            wanted = self._objective.key if self._objective else ""
+            hint = suggestion(wanted, set(keys) - {wanted})
+            raise InvalidError(
+                f"if_best needs a score: pass score=, or log the objective first{hint}"
+            )
         # Rank 0 may have saved this very step already.
         best = next((c.score for c in catalog.ranked if not rank or c.step < step), None)
         own, other = (scoring.cost(each, run.journal.objective) for each in (score, best))
@@ -166,8 +179,8 @@ class Saver:
         recorder, hold = self._recorder, self._recorder.hold("state")
         self._keeper.make_room()
         try:
-            carried = self.carry_over.take(event.step, trees, event.ranks, hold)
-            stored: Stored = _retried(lambda: self._packer.save(hold, trees, carried.trees))
+            event, carried = self.carry_over.take(event, trees, hold)
+            stored: Stored = _retried(lambda: self._packer.save(hold, trees, carried))
             # Or else a power cut could keep the checkpoint and lose what led to it.
             _retried(recorder.sync)
         except BaseException as error:
@@ -182,7 +195,7 @@ class Saver:
             time=events.now(),
             state=stored.digest,
             bytes=stored.size,
-            non_finite=stored.non_finite | carried.non_finite,
+            non_finite=stored.non_finite | (event.non_finite or {}),
         )
         try:
             recorder.steer(event)

@@ -106,6 +106,12 @@ class Shipper:
                 carrier.send("state", refs, lambda share: advance(share / 2))
                 if (lost := state & carrier.faults.keys()) and lost - cargo.needed_by(self._anew()):
                     raise StaleError  # Keep has freed it
+                if lost and self._whole and self._whole.isdisjoint(cargo.needed_by(run)):
+                    if not state - lost:
+                        raise DamageError(
+                            f"its newer history would leave {self._dest.name} without a checkpoint "
+                            f"that loads: {carrier.faults[min(lost)]}"
+                        )
                 carrier.send("values", refs, lambda share: advance(share / 2))
                 self._report(run, carrier.faults)
                 if any(ref.area == "values" and ref.digest in carrier.faults for ref in refs):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from runstore.values.tensors import Form, RawBytes
 
-_BLOCK = 1 << 19  # bytes that are scanned at a time, so that the second pass finds them cached
+_BLOCK = 1 << 17  # numbers that are scanned at a time, so that the second pass finds them cached
 
 
 class _Floats(NamedTuple):
@@ -25,16 +25,15 @@ _FLOATS = {
 def found_in(raw: RawBytes, form: Form) -> bool:
     """Whether these bytes of an array hold a NaN, or +inf.
 
-    What is infinite on purpose does not count: -inf, as in a mask, and a single number, such as
-    the best loss so far. NumPy's scalars are results and not weights, so they never count.
+    What is infinite on purpose does not count: -inf, as in a mask, and an array of only +inf,
+    such as the best loss so far. NumPy's scalars are results and not weights, so they never count.
     """
     if form.library == "numpy-scalar" or not (floats := _FLOATS.get(form.dtype)):
         return False
-    positive = floats.infinity + (not form.shape)
-    negative = floats.infinity + (1 << 8 * floats.width - 1) + 1
-    for start in range(0, len(raw), _BLOCK):
-        block = raw[start : start + _BLOCK]
-        signed, unsigned = (int(block.view(f"<{kind}{floats.width}").max()) for kind in "iu")
-        if signed >= positive or unsigned >= negative:
-            return True
+    signed, unsigned = (raw.view(f"<{kind}{floats.width}") for kind in "iu")
+    minus_infinity = floats.infinity + (1 << 8 * floats.width - 1)
+    for start in range(0, len(signed), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        if signed[block].max() >= floats.infinity or unsigned[block].max() > minus_infinity:
+            return not signed.min() == signed.max() == floats.infinity
     return False

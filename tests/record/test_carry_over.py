@@ -57,9 +57,9 @@ def test_a_damaged_checkpoint_does_not_stand_in_the_way(init, trained, store, ro
     trained()
     blob_of(root, weights(1)).unlink()
     with init() as run:
-        run.register(model={"w": 1})
-        run.checkpoint(1)
-    assert store.run("r").checkpoint(1).load() == {"model": {"w": 1}}
+        run.register(model={})
+        run.checkpoint(run.load_state(1))
+    assert list(store.run("r").checkpoint(1).load()) == ["model"]
 
 
 @pytest.mark.parametrize("all_ranks", [False, True])
@@ -74,3 +74,34 @@ def test_one_rank_does_not_replace_several_in_silence(init, store, all_ranks):
     with told(runstore.Error if all_ranks else runstore.RunstoreWarning, match="state of 2 ranks"):
         run.checkpoint(1)
     assert store.sql("select ranks from checkpoints").item() == (2 if all_ranks else 1)
+
+
+def test_a_save_that_was_not_loaded_from_the_step_is_refused(init, trained):
+    draw = trained()
+    with init() as run:
+        run.register(model={"w": 0})
+        with pytest.raises(runstore.Error, match=r"also holds optimizer.*load_state\(1\)"):
+            run.checkpoint(1)
+    assert resumed(init)[2] == draw
+
+
+@pytest.mark.parametrize("reopened", [False, True])
+@pytest.mark.parametrize("given", [False, True])
+def test_naming_the_best_keeps_its_step_its_score_and_its_past(init, settle, reopened, given):
+    (run := init(maximize="acc")).register(model=(model := {}))
+    for model["epoch"], acc in enumerate([0.3, 0.9, 0.2], start=1):
+        run.log({"loss": 1}, model["epoch"] * 100)
+        run.log({"acc": acc}, model["epoch"])
+        run.checkpoint(model["epoch"] * 100, score=acc if given else None)
+    if reopened:
+        run.finish()
+        (run := init()).register(model=model)
+    run.load_state("best")
+    run.checkpoint(name="release")
+    stored = settle().run("r")
+    best = stored.checkpoint("best")
+    assert (best.name, best.step, best.score) == ("release", 200, 0.9)
+    assert stored.checkpoint().load() == {"model": {"epoch": 3}}
+    assert stored.results("best")["acc"] == 0.9
+    assert init(id="fork", fork=best).step == 200
+    assert (run.restore(rewind_to="release"), run.step) == (200, 200)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import runstore
-from runstore import Keep
+from runstore import Keep, events
 from tests.support import blob_files, blob_of, ours, weights
 
 
@@ -228,7 +228,7 @@ def test_the_last_finite_checkpoint_outlives_a_nan(init, store, background, dtyp
             run.checkpoint(step, background=background)
         run.finish()
     (message,) = ours(caught)
-    assert "model has NaN or infinite values in the checkpoint at step 30" in message
+    assert "step 30 has NaN or infinite values in model" in message
     assert kept(store) == [20, 40, 50]
     (run := init(keep=Keep(last=1))).register(model=model)
     with pytest.warns(runstore.RunstoreWarning, match=r"restore\(rewind_to=20\)"):
@@ -249,13 +249,13 @@ def test_a_nan_in_one_ranks_shard_counts(init, store):
     runs[0].register(shard={"w": np.array([1, np.nan])})
     runs[1].register(shard={"w": np.zeros(2)})
     runs[0].checkpoint(2, all_ranks=True)
-    with pytest.warns(runstore.RunstoreWarning, match="shard has NaN"):
+    with pytest.warns(runstore.RunstoreWarning, match="values in shard"):
         runs[1].checkpoint(2, all_ranks=True)
     assert kept(store) == [1, 2]
 
 
 def test_values_that_are_not_finite_by_design_raise_no_alarm(init, store):
-    state = {"unset": np.full(4, np.nan), "best": torch.tensor(1.0), "mask": torch.zeros(2, 2)}
+    state = {"unset": np.full(4, np.nan), "best": torch.ones(2), "mask": torch.zeros(2, 2)}
     with init(keep=Keep()) as run:
         run.register(state=state)
         run.checkpoint(1)
@@ -264,3 +264,64 @@ def test_values_that_are_not_finite_by_design_raise_no_alarm(init, store):
         state.update(loss=math.nan, val=np.float32("nan"), bits=np.full(3, 0x7FFFFFFF, np.int32))
         run.checkpoint(2)
     assert kept(store) == [2]
+
+
+def test_a_harmless_nan_does_not_hide_a_later_one(init, store):
+    state = {"per_class": np.ones(2), "w": np.ones(2)}
+    (run := init(keep=Keep())).register(state=state)
+    with pytest.warns(runstore.RunstoreWarning) as caught:  # noqa: PT031
+        for step in range(1, 10):
+            state["per_class"][0] = math.nan if step >= 3 else 1
+            state["w"][0] = math.nan if step >= 8 else step
+            run.checkpoint(step)
+    assert (kept(store), len(ours(caught))) == ([2, 7, 9], 2)
+
+
+def test_checkpoints_that_were_never_examined_stay_while_the_weights_are_nan(init, store):
+    with init() as run:
+        for step in (1, 2):  # as the first release wrote them
+            run._recorder.steer(events.Checkpointed(events.now(), step, 1, "0" * 64, 0))
+    with init(keep=Keep()) as run:
+        run.register(state={"w": np.full(2, np.nan)})
+        run.checkpoint(3)
+    assert kept(store) == [1, 2, 3]
+
+
+def test_the_last_checkpoint_with_the_optimizer_outlives_a_save_without(init, store):
+    with init() as run:
+        run.register(model={}, optimizer={})
+        run.checkpoint(1)
+        run.checkpoint(2)
+    for step in (3, 4):
+        (run := init(keep=Keep())).register(model={})
+        with pytest.warns(runstore.RunstoreWarning, match="step 2, the last with optimizer"):
+            run.checkpoint(step)
+        run.finish()
+    assert kept(store) == [2, 4]
+
+
+def test_an_epoch_that_is_not_saved_does_not_rescore_the_batch_with_its_number(init, settle):
+    run = init(maximize="acc", keep=Keep())
+    for epoch, acc in enumerate([0.1, 0.9, *[0.3] * 6, 0.5], start=1):
+        run.log({"acc": acc}, epoch)
+        assert run.checkpoint(epoch * 4, if_best=True) == (epoch < 3)
+    run.finish()
+    assert settle().sql("select step, score from checkpoints").rows() == [(8, 0.9)]
+
+
+def test_an_epoch_does_not_score_a_batch_that_has_no_score_of_its_own(init, settle):
+    run = init(maximize="acc", keep=Keep())
+    with pytest.warns(runstore.RunstoreWarning, match="removes nothing"):  # noqa: PT031
+        for epoch in range(1, 6):
+            run.checkpoint(epoch * 4)
+            run.log({"acc": 1 / epoch}, epoch)
+            run.log({"lr": 1}, epoch)
+    assert settle().sql("select score from checkpoints")["score"].to_list() == [None] * 5
+
+
+def test_an_evaluation_that_lags_a_little_still_scores_its_step(init, store):
+    run = init(maximize="acc")
+    run.checkpoint(100)
+    run.log({"acc": 0.1}, 90)
+    run.log({"acc": 0.2}, 100)
+    assert store.run("r").checkpoint().score == 0.2

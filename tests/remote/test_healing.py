@@ -2,6 +2,7 @@
 
 import pytest
 
+import runstore
 from runstore import RunstoreWarning
 from runstore.errors import DamageError
 from runstore.remote import bucket_blobs, worker
@@ -72,3 +73,20 @@ def test_a_loss_that_is_on_record_is_only_a_warning(store, root, dest, tmp_path,
     assert all(problem.repaired for problem in other.verify())
     with pytest.warns(RunstoreWarning, match="cannot be loaded"):
         assert has_weights(other.path, 4)
+
+
+def test_a_damaged_checkpoint_does_not_cost_a_copy_its_only_sound_one(init, store, root, tmp_path):
+    (run := init(keep=runstore.Keep())).register(state=(state := {"w": weights(1)}))
+    run.checkpoint(1)
+    store.push(tmp_path / "backup")
+    state["w"] = weights(2)
+    run.checkpoint(2)
+    flip(blob_of(root, weights(2)), 99)
+    with pytest.raises(OSError, match="without a checkpoint that loads"):
+        store.push(tmp_path / "backup")
+    backup = runstore.open(tmp_path / "backup").run("r")
+    assert (backup.checkpoint().load()["state"]["w"] == weights(1)).all()
+    state["w"] = weights(3)
+    run.checkpoint(3)
+    store.push(tmp_path / "backup")
+    assert backup.checkpoint().step == 3
