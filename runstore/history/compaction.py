@@ -18,7 +18,7 @@ from runstore.history.commit import Commit, Part, Table
 from runstore.history.reader import RunReader
 from runstore.history.rows import RECORD_TABLES, RecordTable, Rows
 from runstore.history.snapshot import Snapshot
-from runstore.storage import fs, layout
+from runstore.storage import fs, host, layout, wal
 from runstore.storage.blobs import digest_of
 
 BATCH_BYTES = 32 << 20  # of log for each commit, give or take a segment: this bounds memory
@@ -142,13 +142,16 @@ def discard(snapshot: Snapshot, parts: list[Part]) -> None:
 
 
 def _remove_what_is_archived(snapshot: Snapshot) -> None:
-    """Go by the commit that is in force now, which covers at least what `snapshot` read."""
+    """Go by the newest commit that is safely stored. As a rule it covers what `snapshot` read."""
     listing = snapshot.files.list()
     files, folder = listing.files, listing.files.folder
-    if not listing.commit:
+    stored = listing.commits
+    if host.may_upload_late(folder):  # a removal takes effect at once, and a new commit does not
+        stored = [n for n in stored if fs.age_of(files.commit(n)) >= wal.UPLOAD_DELAY]
+    if not stored:
         return
     try:
-        commit = commits.read(files.commit(listing.commit))
+        commit = commits.read(files.commit(stored[-1]))
     except FileNotFoundError:
         return  # a later compaction is doing the same
     fs.sync_folder(folder)  # the commit may be another's, which has not got this far
@@ -173,7 +176,7 @@ def _remove_what_is_archived(snapshot: Snapshot) -> None:
     for name, origin in listing.parts.items():
         if name not in wanted and origin.commit <= commit.number:  # a higher one may be on its way
             fs.remove(folder / name)
-    for number in listing.commits[:-1]:
+    for number in stored[:-1]:
         fs.remove(files.commit(number))
     for name in listing.drafts:
         if fs.age_of(folder / name) > fs.ABANDONED:

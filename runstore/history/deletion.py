@@ -15,13 +15,16 @@ from runstore.errors import (
     storage_errors,
 )
 from runstore.history.fate import Generations
+from runstore.history.liveness import Pulse
 from runstore.history.reader import RunReader
-from runstore.storage import fs, layout
+from runstore.history.snapshot import Snapshot
+from runstore.storage import fs, layout, wal
 
 
 def delete(root: Path, run_id: str) -> None:
     folder = layout.run_folder(root, layout.check_id(run_id))
     with _deciding("delete", folder):
+        layout.check_spelling(root, run_id)
         while True:
             found = Generations.of(folder)
             if not found.current:
@@ -33,6 +36,7 @@ def delete(root: Path, run_id: str) -> None:
 def undelete(root: Path, run_id: str, replace: bool) -> None:
     folder = layout.run_folder(root, layout.check_id(run_id))
     with storage_errors(f"undelete the run at {folder}"):
+        layout.check_spelling(root, run_id)
         while True:
             found = Generations.of(folder)
             if not (hidden := found.hidden):
@@ -118,6 +122,8 @@ def _switch(root: Path, found: Generations, generation: int, *, deleted: bool) -
     refusal = StateError(f"run {folder.name!r} is being written: stop it first")
     if old and _is_running(root, folder.name, old):
         raise refusal
+    if old:
+        fence_silent_writers(root, folder.name, old)
     if not found.decide(generation, deleted=deleted):
         return False
     # A writer claims its log and then reads the decision, so one of us sees the other.
@@ -128,9 +134,32 @@ def _switch(root: Path, found: Generations, generation: int, *, deleted: bool) -
     return True
 
 
+def fence_silent_writers(root: Path, run_id: str, generation: int) -> None:
+    """Stop the jobs that may only be suspended, so that none writes on into a hidden run."""
+    if run := _read(root, run_id, generation):
+        for log in _silent_logs(run):
+            fs.publish(run.files.fence(log), [b"its run was deleted or replaced"])
+
+
 def _is_running(root: Path, run_id: str, generation: int) -> bool:
+    if not (run := _read(root, run_id, generation)):
+        return False
+    if "running" in map(run.status_of, run.journal.attempts.values()):
+        return True
+    for log in _silent_logs(run):  # by this host's clock, which may be ahead of the writer's
+        with suppress(OSError):
+            if fs.clock(run.files.folder) - fs.modified_at(run.last_segment(log)) < wal.LEASE:
+                return True
+    return False
+
+
+def _silent_logs(run: Snapshot) -> list[layout.Log]:
+    lapsed = (log for log, pulse in run.pulses.items() if pulse is Pulse.LAPSED)
+    return [log for log in lapsed if run.journal.attempts[log].fence is None]
+
+
+def _read(root: Path, run_id: str, generation: int) -> Snapshot | None:
     try:
-        run = RunReader(root, run_id, generation, steering_only=True).read()
+        return RunReader(root, run_id, generation, steering_only=True).read()
     except DamageError:
-        return False  # a damaged run must be removable
-    return run is not None and "running" in map(run.status_of, run.journal.attempts.values())
+        return None  # a damaged run must be removable

@@ -30,10 +30,8 @@ def this_process() -> Process:
 def pulse_of(process: Process | None, heartbeat: float) -> Pulse:
     """`heartbeat` is when the writer last touched its segment, in seconds since the epoch."""
     if process and process.scope == host.scope():
-        try:
-            return Pulse.ALIVE if host.birth(process.pid) == process.birth else Pulse.DEAD
-        except PermissionError:
-            pass
+        if (running := host.is_running(process.pid, process.birth)) is not None:
+            return Pulse.ALIVE if running else Pulse.DEAD
     elif process and process.host == host.name() and heartbeat < host.boot_time() - wal.HEARTBEAT:
         # Most likely this machine before a reboot. A name is too little to be certain.
         return Pulse.LAPSED

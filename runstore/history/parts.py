@@ -28,12 +28,10 @@ class Checker:
 
     def is_sound(self, path: str, digest: str, part: Part | None = None) -> bool:
         if not self.knows(path, digest):
-            with regular.open_file(path) as file:
-                identity = _identity(os.fstat(file.fileno()), digest)
-                data = file.readall()
+            data, status = regular.read_and_stat(path)
             if digest_of(data) != digest or (part and not looks_like(part, data)):
                 return False
-            self._sound[path] = identity
+            self._sound[path] = _identity(status, digest)
         return True
 
     def fault_of(self, path: str, part: Part) -> DamageError | None:

@@ -5,6 +5,7 @@ the segments listed with it hold each event, and the commit's cursors keep any f
 twice. If a listed file is gone when it is opened, there is a newer commit: start again.
 """
 
+import io
 import os
 import time
 from dataclasses import dataclass, field
@@ -76,6 +77,9 @@ class RunReader:
                     return self._read(progress, limit)
                 except (FileNotFoundError, _StaleError):
                     time.sleep(0.001 * tried)
+                except DamageError:
+                    layout.check_spelling(self._root, self._run_id)  # it may be another's folder
+                    raise
         raise StorageError(f"cannot read {self._folder}: its files keep disappearing")
 
     def forget(self) -> None:
@@ -143,10 +147,10 @@ class RunReader:
         path = listing.files.commit(listing.commit)
         identity: tuple[object, ...] = (path,)
         if listing.commit:
-            stat = os.stat(path)
+            stat = regular.status_of(path)
             identity += (stat.st_ino, stat.st_size, stat.st_mtime_ns)
         if progress and progress.identity == identity:
-            if all(segment.exists() for segment in progress.heads):
+            if all(map(os.path.exists, progress.heads)):
                 return progress
         commit = commits.read(path) if listing.commit else Commit()
         return _Progress(identity, commit, {cursor.log: cursor for cursor in commit.cursors})
@@ -201,13 +205,15 @@ class RunReader:
 
 
 def _read_from(path: Path, offset: int, progress: _Progress) -> tuple[bytes, float]:
-    with regular.open_file(path) as file:
+    def read(file: io.FileIO) -> tuple[bytes, float]:
         head = file.read(frames.HEADER_SIZE)
         if not head.startswith(progress.heads.get(path, b"")):
             raise _StaleError  # the store was deleted and made again
         progress.heads[path] = head
         file.seek(offset)
         return file.readall(), os.fstat(file.fileno()).st_mtime
+
+    return regular.read_with(path, read)
 
 
 def _journal_of(progress: _Progress, earlier: Snapshot | None) -> Journal:
@@ -248,7 +254,7 @@ def _check_commit_is_there(listing: Listing, progress: _Progress) -> None:
 def _check_folder_is_its_own(folder: Path, progress: _Progress, journal: Journal) -> None:
     if journal.run_id not in ("", folder.name):
         raise DamageError(f"{folder} holds run {journal.run_id!r}: the folder must have that name")
-    # A shorter one may be in the making, on a file system without hard links.
+    # Without hard links, the first release made a segment empty before it filled it.
     nothing_is_sound = not any(cursor.seq for cursor in progress.cursors.values())
-    if nothing_is_sound and any(path.stat().st_size > 4096 for path in progress.heads):
+    if nothing_is_sound and any(regular.status_of(path).st_size > 4096 for path in progress.heads):
         raise DamageError(f"no event in {folder} is sound: if it was renamed, rename it back")

@@ -49,9 +49,8 @@ def logged(run: Snapshot, log: Log, first: int, hint: Cursor | None = None) -> l
     firsts = [s for s in listing.segments.get(log, ()) if start.segment <= s <= end.segment]
     for segment, until in zip(firsts, [*firsts[1:], end.seq], strict=False):
         if max(until, run.reaches.get(log, {}).get(segment, 0)) > expected:
-            with regular.open_file(run.files.segment(log, segment)) as file:
-                file.seek(start.offset if segment == start.segment else 0)
-                data = file.readall()
+            offset = start.offset if segment == start.segment else 0
+            data = regular.read(run.files.segment(log, segment), offset=offset)
             for _, _, seq, body in frames.scan(run.files.salt(log), data):
                 if expected <= seq < until or expected == seq < end.seq:
                     found.append((seq, body))

@@ -28,6 +28,7 @@ def export(run: Snapshot, folder: Path) -> None:
         if folder.exists() and any(folder.iterdir()):
             raise ExistsError(f"cannot export to {folder}: it is not empty")
     with decoding(f"run {run.run_id!r}"):
+        fs.check_distinct(folder, run.journal.files)
         _export(run, folder)
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from runstore.errors import (
     Error,
+    ExistsError,
     NotFoundError,
     StorageError,
     decoding,
@@ -31,7 +32,7 @@ from runstore.query.index import Idle
 from runstore.query.needs import Runs, either
 from runstore.query.shelf import Shelf
 from runstore.query.sources import Sources
-from runstore.storage import host, layout, workers
+from runstore.storage import host, layout, regular, workers
 from runstore.storage.root import caches
 
 MIN_INDEXED = 32  # runs; fewer are read as quickly as an index
@@ -66,7 +67,7 @@ class Survey:
         """One run as it is now."""
         if layout.is_id(run_id):
             self._sync(frozenset([run_id]))
-            with self._reporting():
+            with self._reporting(), suppress(ExistsError):  # the disk takes it for another id
                 if snapshot := self._reader_of(run_id).read():
                     self._problems += snapshot.damage_reports()
                     return snapshot
@@ -170,6 +171,8 @@ class Survey:
         try:
             with storage_errors(f"read {self._runs}{run_id}"), decoding(f"run {run_id!r}"):
                 yield
+        except ExistsError:  # there is no such run, but the disk takes its id for another
+            self._forget(run_id)
         except StorageError as error:
             self._forget(run_id)
             self._problems.append(f"run {run_id!r} is left out: {error}")
@@ -231,7 +234,7 @@ class Survey:
         # Both before the run is read, so that a change meanwhile shows at the next look.
         stamp = self._stamp_of(folder := self._runs + run_id)
         try:
-            names = index.names_hash(os.listdir(folder))
+            names = index.names_hash(regular.names_in(folder))
         except (FileNotFoundError, NotADirectoryError):
             self._forget(run_id)
             return
@@ -326,6 +329,6 @@ def _idle(snapshot: Snapshot | None, names: str, folder: str) -> Idle:
 def _file_stamp(folder: str, name: str) -> tuple[int, int]:
     with suppress(FileNotFoundError, ValueError):
         if name:
-            stat = os.stat(f"{folder}{os.sep}{name}")
+            stat = regular.status_of(f"{folder}{os.sep}{name}")
             return stat.st_size, stat.st_mtime_ns
     return 0, 0

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -47,10 +48,13 @@ def claim(
             generation, before, fenced = _clear_the_way(request, reader)
             files = RunFiles(folder, generation)
             fs.make_folder(folder)
+            layout.check_spelling(request.root, request.run_id)  # now that nobody else can make it
             log = Log(request.rank, before.journal.last_number(request.rank) + 1 if before else 1)
             opening = _opening(request, before, fenced)
+            bodies = [events.encode(event) for event in opening]
+            still_counts = partial(_still_counts, request, files, log, opening[0])
             try:
-                writer = wal.LogWriter(files, log, [events.encode(e) for e in opening], on_full)
+                writer = wal.LogWriter(files, log, bodies, on_full, still_counts)
             except FileExistsError:
                 continue
             try:
@@ -73,6 +77,17 @@ def seen_of(snapshot: Snapshot, rank: int) -> tuple[Position, ...]:
     """How far each attached log of the rank has got."""
     attached = (attempt.log for attempt in snapshot.journal.of_rank(rank) if attempt.attached)
     return tuple(Position(log.attempt, snapshot.cursors[log].seq) for log in attached)
+
+
+def _still_counts(request: Request, files: RunFiles, log: Log, started: Event, first: int) -> bool:
+    """Whether the history has this attempt, not fenced, up to its segment `first` or its end."""
+    run = RunReader(request.root, request.run_id, steering_only=True).read()
+    if not (run and run.files == files and (attempt := run.journal.attempts.get(log))):
+        return False
+    if attempt.started not in (None, started):  # the store was removed and made again
+        return False
+    is_open = attempt.fence is None and log in run.pulses and run.cursors[log].segment >= first
+    return is_open or attempt.ended is not None
 
 
 def _clear_the_way(request: Request, reader: RunReader) -> tuple[int, Snapshot | None, Log | None]:

@@ -1,12 +1,14 @@
 """One open attempt: where its events go, and how it reads the run back."""
 
+import os
 import threading
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from runstore import events
-from runstore.errors import Error, StateError, StorageError, storage_errors
+from runstore.errors import Error, StateError, StorageError, storage_errors, warn
 from runstore.events import Ended, Event
 from runstore.history.journal import EDITS
 from runstore.history.reader import RunReader
@@ -16,7 +18,7 @@ from runstore.record.claim import claim
 from runstore.record.compactor import Compactor
 from runstore.record.request import Request
 from runstore.record.syncer import Syncer
-from runstore.storage import fs
+from runstore.storage import fs, layout
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
 from runstore.storage.layout import Area, Log
@@ -112,6 +114,7 @@ class DiskRecorder(Recorder):
     def open(self) -> tuple[Snapshot | None, Snapshot]:
         """Start the attempt. Returns the run as it was just before and just after."""
         request = self.request
+        had_folder = os.path.isdir(layout.run_folder(request.root, request.run_id))
         self._writer, log, before, after = claim(request, self._reader, self._compactor.start)
         self._backlog = Backlog(self._writer, partial(self.hold, "values"), self._unpin)
         self._files, self.lock = after.files, self._writer.lock
@@ -128,6 +131,8 @@ class DiskRecorder(Recorder):
             with storage_errors(f"write to {self._files.folder}"):
                 fs.remove(self._files.segment(log, 0))
             raise WithdrawnError
+        if self._writer.uploads_late and had_folder:
+            self._warn_if_cut_short(before)
         return before, after
 
     def steer(self, event: Event) -> None:
@@ -184,11 +189,10 @@ class DiskRecorder(Recorder):
 
     def sync(self) -> None:
         if not self._closed:
-            self._check_fence()
             if self._writer.waiting:
-                self._writer.sync()  # the numbers, whether or not the values fit
+                self._writer.flush()  # the numbers, whether or not the values fit
                 self.catch_up()
-            self._writer.sync()
+            self._writer.flush()
 
     def end(self, ended: Ended) -> None:
         if self._closed:
@@ -226,6 +230,25 @@ class DiskRecorder(Recorder):
         self._writer.disown(
             f"run {self.request.run_id!r} belongs to the parent process: in a forked child, "
             "open a run of its own, or this one with resume='attach'"
+        )
+
+    def _warn_if_cut_short(self, before: Snapshot | None) -> None:
+        """A log whose end the mount never uploaded looks like that of a process that was killed."""
+        request = self.request
+        if request.rank or request.attached or request.remote:
+            return
+        if before:
+            if not (last := before.journal.newest(0)) or last.ended:
+                return
+            seconds = before.cursors[last.log].time / 1e6
+            found = f"a log that breaks off at {time.strftime('%F %T', time.localtime(seconds))}"
+        elif self._files.generation == 1 and request.world_size == 1:
+            found = "a folder and no log"
+        else:
+            return
+        warn(
+            f"run {request.run_id!r} has {found}, on a mount that may upload files late. If the "
+            "mount went down too, what it had not uploaded is lost, checkpoints included."
         )
 
     def _place_for(self, area: Area) -> tuple[Blobs, Path]:

@@ -1,6 +1,5 @@
 """Whether an earlier attempt stands in the way of a new one."""
 
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -49,17 +48,12 @@ def needs_fencing(request: Request, found: Snapshot, attempt: Attempt) -> bool:
 
 def _lapses(segment: Path) -> bool:
     """Wait out what is left of the lease. False as soon as the writer shows a sign of life."""
-
-    def heartbeat() -> float:
-        with segment.open("rb") as file:  # opening makes NFS refresh what it has cached
-            return os.fstat(file.fileno()).st_mtime
-
     with suppress(FileNotFoundError):
-        first = heartbeat()
+        first = fs.modified_at(segment)
         # Both by the file system's clock, because this host's may be wrong.
         age = max(fs.clock(segment.parent) - first, 0)
         deadline = time.monotonic() + wal.LEASE - age
-        while heartbeat() == first:
+        while fs.modified_at(segment) == first:
             if time.monotonic() >= deadline:
                 return True
             time.sleep(wal.SYNC_INTERVAL)

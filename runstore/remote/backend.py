@@ -1,7 +1,6 @@
 """Files by key, which is all that a copy asks of the place where a store lies."""
 
 import math
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -54,26 +53,25 @@ class Folder:
     def list(self, folder: str, enough: float = math.inf) -> dict[str, Listed]:
         top, found = self._root / folder, {}
         with storage_errors(f"read {top}"):
-            for path in top.rglob("*"):
+            for path in regular.retry_if_stale(lambda top: [*top.rglob("*")], top):
                 with suppress(FileNotFoundError):
-                    if path.is_file() and not layout.is_draft(path.name):
-                        stat = path.stat()
+                    if regular.retry_if_stale(Path.is_file, path) and not layout.is_draft(
+                        path.name
+                    ):
+                        stat = regular.status_of(path)
                         tag = f"{stat.st_ino}/{stat.st_size}/{stat.st_mtime_ns}"
                         found[path.relative_to(top).as_posix()] = Listed(stat.st_ctime, tag)
         return found
 
     def has(self, key: str) -> bool:
         with storage_errors(f"read {self._root / key}"):
-            return (self._root / key).exists()
+            return regular.retry_if_stale(Path.exists, self._root / key)
 
     def get(self, key: str) -> Fetched | None:
         path = self._root / key
-        with (
-            storage_errors(f"read {path}"),
-            suppress(FileNotFoundError),
-            regular.open_file(path) as file,
-        ):
-            return Fetched(file.readall(), os.fstat(file.fileno()).st_mtime)
+        with storage_errors(f"read {path}"), suppress(FileNotFoundError):
+            data, status = regular.read_and_stat(path)
+            return Fetched(data, status.st_mtime)
         return None
 
     def put(self, key: str, data: bytes) -> None:

@@ -59,6 +59,7 @@ class Copier:
                 return None
         elif theirs.current not in (0, ours.current):
             fates.check_may_hide(self._source, ours, self._dest, theirs.current)
+            self._dest.fence_silent_writers(self._run_id, theirs.current)
         if shipper and run:
             self._make_room(ours.current, theirs)
             shipper.ship(run, advance)

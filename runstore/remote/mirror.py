@@ -84,9 +84,11 @@ class Mirror:
 
     def _update(self, folder: Path, wanted: _Tags) -> None:
         if not wanted:
-            fs.remove_tree(folder)
+            if not layout.other_spelling(self._root, folder.name):
+                fs.remove_tree(folder)
             return
         fs.make_folders_unsynced(folder)
+        layout.check_spelling(self._root, folder.name)
         have, contents = _tags_in(folder), Contents(folder, frozenset(wanted))
         stale = {name for name, tag in wanted.items() if have.get(name) != tag}
         listings = [contents.listing(generation) for generation in contents.generations]

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from runstore.errors import NoFileError, StorageError, storage_errors
+from runstore.history import deletion
 from runstore.history.fate import Generations
 from runstore.history.references import References
 from runstore.remote import bucket_blobs
@@ -24,6 +25,7 @@ class Side:
 
     def __init__(self, backend: Backend, folder: Path) -> None:
         self.backend, self.root, self.name = backend, folder, backend.name
+        self._spelled_alike: set[str] = set()  # the ids whose folders have just that name
 
     def check(self) -> None:
         root.check(self.root)
@@ -39,11 +41,13 @@ class Side:
         """After it, the run's folder under `root` is as it is now."""
         folder = layout.run_folder(self.root, run_id)
         with storage_errors(f"read {folder}"):
+            self._check_spelling(run_id)
             return Generations.of(folder)
 
     def hold(self, run_id: str, area: layout.Area) -> Hold | BucketHold:
         with storage_errors(f"write {(folder := layout.run_folder(self.root, run_id))}"):
             fs.make_folder(folder)
+            self._check_spelling(run_id)
         return Hold(Blobs(self.root, area), layout.new_copy_pin(folder, area))
 
     def free(self, chunks: set[str], manifests: set[str]) -> bool:
@@ -54,11 +58,20 @@ class Side:
             )
         return True
 
+    def fence_silent_writers(self, run_id: str, generation: int) -> None:
+        """Stop the suspended jobs of a generation that is about to be hidden."""
+        deletion.fence_silent_writers(self.root, run_id, generation)
+
     def key(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
 
     def worded(self, problem: object) -> str:
         return str(problem).replace(str(self.root), self.name)
+
+    def _check_spelling(self, run_id: str) -> None:
+        if run_id not in self._spelled_alike and layout.run_folder(self.root, run_id).exists():
+            layout.check_spelling(self.root, run_id)
+            self._spelled_alike.add(run_id)
 
     @cached_property
     def _references(self) -> References:
@@ -94,6 +107,9 @@ class Bucket(Side):
     def look(self, run_id: str) -> Generations:
         self._mirror.refresh([run_id])
         return super().look(run_id)
+
+    def fence_silent_writers(self, run_id: str, generation: int) -> None:
+        """No job writes its log in a bucket."""
 
     def hold(self, run_id: str, area: layout.Area) -> BucketHold:
         return BucketHold(self.backend, run_id, area, self._checked)

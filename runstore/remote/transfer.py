@@ -109,8 +109,15 @@ def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
                 unfreed.append(run_id)
         step(1)
 
+    def copy_in_turn(some: list[str]) -> None:
+        for run_id in some:
+            copy(run_id)
+
+    alike: dict[str, list[str]] = {}  # ids that the destination may take for one, and must refuse
+    for run_id in run_ids:
+        alike.setdefault(layout.folded(run_id), []).append(run_id)
     with progress.bar(f"Copying to {dest.name}", len(run_ids), True) as advance:
-        workers.each(copy, run_ids, alone=len(run_ids) < 2)
+        workers.each(copy_in_turn, list(alike.values()), alone=len(alike) < 2)
         try:
             cargo.free(dest, unfreed)
         except StorageError as error:

@@ -51,6 +51,7 @@ def fetch(local: Side, remote: Side, run_id: str, rank: int, resume: str) -> Non
     say(found=True)
     local.create()
     fs.make_folder(folder := layout.run_folder(local.root, run_id))
+    layout.check_spelling(local.root, run_id)
     resumes = resume in ("allow", "must")
     chosen: set[str] = set()  # a restore that needs another checkpoint fetches it
     wanted = (lambda run: _last(run) | chosen) if resumes else cargo.nothing

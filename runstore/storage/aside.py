@@ -20,8 +20,6 @@ def keep(path: Path) -> None:
             break
         if filecmp.cmp(path, kept, shallow=False):
             return
-    try:
-        fs.link(path, kept)
-    except OSError:  # no hard links here
+    if not fs.try_link(path, kept):
         fs.place(kept, [regular.read(path)], exclusive=True)
     fs.sync_folder(path.parent)

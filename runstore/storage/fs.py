@@ -7,14 +7,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from runstore.errors import storage_errors
-from runstore.storage import host, layout
+from runstore.errors import ExistsError, storage_errors
+from runstore.storage import host, layout, regular
 
 Bytes = bytes | bytearray | memoryview
 
 ABANDONED = 3600.0  # seconds after which a draft is taken to be of a process that was killed
 
-_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EINVAL, errno.EMLINK)
+_UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+_NO_HARD_LINKS = (*_UNSUPPORTED, errno.EMLINK, errno.EXDEV)
+_MAX_BACKOFF = 64  # times as long as the try that failed
 _NOT_OURS = (errno.EPERM, errno.EACCES, errno.EROFS)  # as a folder above the store may be
 _SUSPECT_AGE = 600.0  # seconds
 _readings: dict[int, tuple[float, float]] = {}  # by device: its clock, and the monotonic one then
@@ -59,6 +61,39 @@ def append(path: Path, data: Bytes) -> None:
         close(fd)
 
 
+def refuses_appends(folder: Path) -> bool:
+    """Try whether the file system cannot add to a file at all, as some mounts cannot."""
+    draft = layout.draft_in(folder)
+    try:
+        _write_new(draft, [b"1"])
+        append(draft, b"2")
+    except OSError as error:
+        return error.errno in (*_UNSUPPORTED, errno.ESPIPE)
+    finally:
+        with suppress(OSError):
+            unlink(draft)
+    return False
+
+
+def try_link(source: Path, path: Path) -> bool:
+    """Give a file a second name. Returns False if the file system has no hard links."""
+    try:
+        link(source, path)
+    except OSError as error:
+        if error.errno in _NO_HARD_LINKS:
+            return False
+        if error.errno != errno.EIO:
+            raise
+        # That is how some mounts say so. A disk that has failed only once takes another link.
+        try:
+            link(source, probe := layout.draft_in(path.parent))
+        except OSError:
+            return False
+        remove(probe)
+        raise
+    return True
+
+
 def remove(path: Path) -> None:
     with suppress(FileNotFoundError):
         unlink(path)
@@ -76,26 +111,35 @@ def remove_tree(path: Path) -> None:
 
 def sync_path(path: Path) -> None:
     """Sync what another process has written, which may be another user's, and its name."""
+    regular.retry_if_stale(_sync_file_at, path)
+    sync_folder(path.parent)
+
+
+def _sync_file_at(path: Path) -> None:
     fd = os.open(path, host.SYNC_FLAGS)
     try:
         sync(fd)
     finally:
         close(fd)
-    sync_folder(path.parent)
 
 
 def size_of(path: Path) -> int:
     """0 if it is gone."""
     try:
-        return path.stat().st_size
+        return regular.status_of(path).st_size
     except FileNotFoundError:
         return 0
+
+
+def modified_at(path: Path) -> float:
+    """Return when a file was last written or touched. It is opened, so that NFS asks its server."""
+    return regular.read_with(path, lambda file: os.fstat(file.fileno()).st_mtime)
 
 
 def age_of(path: Path) -> float:
     """Seconds since it was last written, or 0 if it is gone."""
     try:
-        stat = path.stat()
+        stat = regular.status_of(path)
     except FileNotFoundError:
         return 0.0
     age = time.time() - stat.st_mtime
@@ -157,18 +201,50 @@ def export(path: Path, pieces: Iterable[Bytes]) -> None:
         place(path, pieces)
 
 
+def check_distinct(folder: Path, names: Iterable[str]) -> None:
+    """Raise if the disk would take two of these paths inside `folder` for the same file."""
+    seen: dict[str, list[str]] = {}
+    for name in dict.fromkeys(names):
+        alike = seen.setdefault(layout.folded(name), [])
+        for other in alike:
+            if _are_one_file(folder, other, name):
+                raise ExistsError(
+                    f"cannot write both {other!r} and {name!r} to {folder}: its disk does not "
+                    "tell them apart. Choose a folder on another disk."
+                )
+        alike.append(name)
+
+
+def _are_one_file(folder: Path, first: str, second: str) -> bool:
+    with storage_errors(f"write to {folder}"):
+        trial = layout.draft_in(next(p for p in (folder, *folder.parents) if p.is_dir()))
+        try:
+            export(layout.inside(trial, first), [])
+            return layout.inside(trial, second).exists()
+        finally:
+            remove_tree(trial)
+
+
 def place(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> None:
     """Like `publish`, but the name is durable only once its folder has been synced."""
-    draft = layout.draft_in(path.parent)
-    try:
-        _write_new(draft, pieces)
-        if exclusive:
-            _link_or_move(draft, path)
-        else:
-            rename(draft, path)
-    finally:
-        with suppress(OSError):
-            unlink(draft)
+    if exclusive:
+        pieces = list(pieces)  # they may have to be written again
+    backoff = 1
+    while True:
+        draft, began = layout.draft_in(path.parent), time.monotonic()
+        try:
+            _write_new(draft, pieces)
+            if not exclusive:
+                rename(draft, path)
+                return
+            if _link_exclusively(draft, path) or _rename_exclusively(draft, path):
+                return
+        finally:
+            with suppress(OSError):
+                unlink(draft)
+        # Contenders may undo each other's tries, so each waits for a random time.
+        backoff = min(2 * backoff, _MAX_BACKOFF)
+        time.sleep((time.monotonic() - began) * backoff * os.urandom(1)[0] / 255)
 
 
 def _write_new(path: Path, pieces: Iterable[Bytes]) -> None:
@@ -181,20 +257,36 @@ def _write_new(path: Path, pieces: Iterable[Bytes]) -> None:
         close(fd)
 
 
-def _link_or_move(draft: Path, path: Path) -> None:
+def _link_exclusively(draft: Path, path: Path) -> bool:
     try:
-        link(draft, path)
+        return try_link(draft, path)
     except FileExistsError:
         # NFS may retry a link whose reply was lost, and then reports our own file as in the way.
         if os.stat(draft).st_nlink != 2:
             raise
-    except OSError as error:
-        if error.errno not in _NO_HARD_LINKS:
-            raise
-        close(create(path))  # still exclusive, but empty for a moment
+        return True
+
+
+def _rename_exclusively(draft: Path, path: Path) -> bool:
+    """Take the name without a hard link. Returns False if a contender has removed our draft.
+
+    Each contender shows its draft as a candidate, removes the other candidates, looks whether
+    the name is free, and renames. Of any two, the later to look has removed the other's candidate
+    or finds its file. So no rename replaces a file, and one who stalls or dies holds nobody up.
+    """
+    folder, prefix = path.parent, layout.candidate_prefix(path)
+    rename(draft, candidate := layout.new_candidate(path))
+    try:
+        for name in regular.names_in(folder):
+            if name.startswith(prefix) and name != candidate.name:
+                remove(folder / name)
+        if path.name in regular.names_in(folder):  # a `stat` may be answered from a cache
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), os.fspath(path))
         try:
-            rename(draft, path)
-        except BaseException:
-            if draft.exists():
-                remove(path)
-            raise
+            rename(candidate, path)
+        except FileNotFoundError:
+            return False
+        return True
+    finally:
+        with suppress(OSError):
+            unlink(candidate)

@@ -13,6 +13,14 @@ OPEN_FLAGS: int = getattr(os, "O_BINARY", 0)
 SYNC_FLAGS = os.O_WRONLY if sys.platform == "win32" else os.O_RDONLY
 
 _LOCAL = ("apfs", "btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs")
+# Where a file that was synced has reached its disk or server, though it is still open.
+_SYNCING = (
+    *_LOCAL,
+    *("bcachefs", "ext2", "hfs", "ntfs", "ntfs3", "ramfs", "refs", "ufs"),
+    *("exfat", "fuseblk", "msdos", "vfat"),  # fuseblk is FUSE on a disk of this machine
+    *("9p", "drvfs", "ecryptfs", "fuse.fuse-overlayfs", "virtiofs"),  # these pass it on
+    *("beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "smb3", "smbfs", "wekafs"),
+)
 
 
 def sync_file(fd: int) -> None:
@@ -49,15 +57,27 @@ def refresh(folder: Path) -> None:
 
 def is_local(path: Path) -> bool:
     """Whether its file system is known to have no cache that another host can leave stale."""
+    return _file_system(path) in _LOCAL
+
+
+def may_upload_late(path: Path) -> bool:
+    """Whether its file system may keep a synced file in a cache until some time after its close.
+
+    Mounts of cloud storage do, and so any file system that is not known is taken to.
+    """
+    return _file_system(path) not in _SYNCING
+
+
+def _file_system(path: Path) -> str | None:
     import psutil
 
     real = Path(os.path.realpath(path))
     try:
         mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
     except OSError:
-        return False
-    innermost = sorted(mounts, key=lambda mount: len(mount.mountpoint))[-1:]
-    return any(mount.fstype.lower() in _LOCAL for mount in innermost)
+        return None
+    mounts.sort(key=lambda mount: len(mount.mountpoint))
+    return mounts[-1].fstype.lower() if mounts else None
 
 
 @contextmanager
@@ -109,6 +129,18 @@ def scope() -> str:
         return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
     except OSError:
         return os.urandom(8).hex()  # matches nobody, which leaves the heartbeat to decide
+
+
+def is_running(pid: int, born: int) -> bool | None:
+    """Say whether the process with this pid and `birth` is running, or None if that is unknown."""
+    try:
+        found = birth(pid)
+    except PermissionError:
+        return None
+    if found in (None, born) or born < 0:  # a negative one stands for no process
+        return found == born
+    # Elsewhere a birth is a time of day, which may move when the clock is set.
+    return False if sys.platform == "linux" else None
 
 
 def birth(pid: int) -> int | None:

@@ -2,13 +2,15 @@
 
 import os
 import re
+import unicodedata
 from bisect import insort
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Literal, NamedTuple, get_args
 from zlib import crc32
 
-from runstore.errors import InvalidError, UnsupportedError, type_name
+from runstore.errors import ExistsError, InvalidError, UnsupportedError, type_name
+from runstore.storage import regular
 
 MAX_ID = 128
 MAX_FOLDERS = 200  # in the name of a stored file
@@ -86,6 +88,36 @@ def run_ids(root: Path) -> list[str]:
 
 def run_folder(root: Path, run_id: str) -> Path:
     return root / RUNS / run_id
+
+
+def other_spelling(root: Path, run_id: str) -> str | None:
+    """Return the other id whose folder this disk takes `run_id` for, if there is one.
+
+    Some disks ignore case, or dots at the end of a name. Others cost one `stat` and no listing.
+    """
+    variants = {run_id.swapcase(), run_id.rstrip(".")} - {run_id}
+    if not any(os.path.lexists(run_folder(root, variant)) for variant in variants):
+        return None
+    if not os.path.lexists(run_folder(root, run_id)):
+        return None
+    if run_id in (names := regular.names_in(root / RUNS)):
+        return None
+    return next((name for name in names if folded(name) == folded(run_id)), None)
+
+
+def check_spelling(root: Path, run_id: str) -> None:
+    """Raise ExistsError if this disk takes the id for that of another run."""
+    if other := other_spelling(root, run_id):
+        raise ExistsError(
+            f"the id {run_id!r} cannot be used in {root}: its disk does not tell it from "
+            f"{other!r}. Write {other!r} for that run, or choose another id."
+        )
+
+
+def folded(name: str) -> str:
+    """Return a form that is equal for all the names that some disk takes for the same path."""
+    parts = unicodedata.normalize("NFD", name).casefold().split("/")
+    return "/".join(part.rstrip(". ") for part in parts)
 
 
 def fate(folder: Path, number: int) -> Path:
@@ -167,6 +199,16 @@ def inside(folder: Path, name: str) -> Path:
 
 def draft_in(folder: Path) -> Path:
     return folder / f".draft-{os.urandom(8).hex()}"
+
+
+def candidate_prefix(path: Path) -> str:
+    """Return how the names start of the drafts that compete to become `path`."""
+    return f".draft-{crc32(os.fsencode(path.name)):08x}"
+
+
+def new_candidate(path: Path) -> Path:
+    """Return a name for a draft that competes to become `path`."""
+    return path.with_name(candidate_prefix(path) + os.urandom(4).hex())
 
 
 def is_draft(name: str) -> bool:
@@ -263,7 +305,7 @@ class Contents:
     @classmethod
     def of(cls, folder: Path) -> "Contents":
         try:
-            return cls(folder, frozenset(os.listdir(folder)))
+            return cls(folder, frozenset(regular.names_in(folder)))
         except FileNotFoundError:
             return cls(folder, frozenset())
 

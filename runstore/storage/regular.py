@@ -1,25 +1,94 @@
-"""Reading only what is a regular file. In a stranger's store, a name may be a pipe or a device."""
+"""Reading a store's files, which may be a stranger's, and which other hosts may remove meanwhile.
 
+Only regular files are read: in a stranger's store, a name may be a pipe or a device.
+"""
+
+import errno
 import io
 import os
 import stat
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
 
 from runstore.errors import DamageError
 from runstore.storage import host
 
 _Path = str | os.PathLike[str]
+_Named = TypeVar("_Named", bound=_Path)
+_Result = TypeVar("_Result")
+
+_STALE_RETRIES = 5
 
 
-def open_file(path: _Path) -> io.FileIO:
-    fd = os.open(path, os.O_RDONLY | host.OPEN_FLAGS | getattr(os, "O_NONBLOCK", 0))
-    if not stat.S_ISREG(os.fstat(fd).st_mode):
-        os.close(fd)
-        raise DamageError(f"{path} is not a regular file")
-    return io.FileIO(fd)
+def retry_if_stale(look: Callable[[_Named], _Result], path: _Named) -> _Result:
+    """Return `look(path)`, and look again if the file's handle has gone stale.
+
+    NFS gives ESTALE for an open file that another host has removed or replaced. The next look
+    raises FileNotFoundError or finds the new file. A mount that stays stale still raises ESTALE,
+    and so never passes for an empty one.
+    """
+    for _ in range(_STALE_RETRIES):
+        try:
+            return look(path)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        with suppress(OSError):  # or the name may lead to the same handle again
+            host.refresh(Path(path).parent)
+    return look(path)
 
 
-def read(path: _Path, limit: int | None = None) -> bytes:
-    with open_file(path) as file:
+def read_with(path: _Path, reader: Callable[[io.FileIO], _Result]) -> _Result:
+    """Open a file and return what `reader` makes of it. It may be called more than once."""
+
+    def look(path: _Path) -> _Result:
+        with _open(path) as file:
+            return reader(file)
+
+    return retry_if_stale(look, path)
+
+
+def read(path: _Path, limit: int | None = None, *, offset: int = 0) -> bytes:
+    """Return a file's bytes from `offset` on. A file of over `limit` bytes counts as damaged."""
+
+    def reader(file: io.FileIO) -> bytes:
         if limit is not None and os.fstat(file.fileno()).st_size > limit:
             raise DamageError(f"{path} is damaged: it is larger than such a file can be")
+        if offset:
+            file.seek(offset)
         return file.readall()
+
+    return read_with(path, reader)
+
+
+def read_and_stat(path: _Path) -> tuple[bytes, os.stat_result]:
+    """Return a file's bytes, and its status from just before they were read."""
+
+    def reader(file: io.FileIO) -> tuple[bytes, os.stat_result]:
+        status = os.fstat(file.fileno())
+        return file.readall(), status
+
+    return read_with(path, reader)
+
+
+def status_of(path: _Path) -> os.stat_result:
+    """Like `os.stat`, but it looks again if the handle is stale."""
+    return retry_if_stale(os.stat, path)
+
+
+def names_in(folder: _Path) -> list[str]:
+    """Like `os.listdir`, but it looks again if the handle is stale."""
+    return retry_if_stale(os.listdir, folder)
+
+
+def _open(path: _Path) -> io.FileIO:
+    fd = os.open(path, os.O_RDONLY | host.OPEN_FLAGS | getattr(os, "O_NONBLOCK", 0))
+    try:
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            raise DamageError(f"{path} is not a regular file")
+    except BaseException:
+        os.close(fd)
+        raise
+    return io.FileIO(fd)

@@ -16,7 +16,7 @@ from runstore.errors import (
     storage_errors,
     type_name,
 )
-from runstore.storage import fs, layout, regular
+from runstore.storage import fs, host, layout, regular
 
 FORMAT = 1
 DEFAULT = "runstore-data"
@@ -57,8 +57,10 @@ def create(root: Path) -> None:
     check_writable(root)
     with storage_errors(f"create a store at {root}"):
         if _is_store(root):
+            _check_appends(root)
             return
         fs.make_folder(root)
+        _check_appends(root)
         ours = (layout.RUNS, layout.BLOBS, layout.INDEX)
         clashes = [name for name in ours if (root / name).exists()]
         if clashes and _strangers(root) and not _is_store(root):
@@ -74,7 +76,8 @@ def create(root: Path) -> None:
         ):
             with suppress(FileExistsError):
                 fs.publish(root / name, [content, b"\n"], exclusive=True)
-        _is_store(root)
+        if not _is_store(root):  # the marker is empty
+            fs.publish(root / layout.MARKER, [marker(), b"\n"])
 
 
 def check(root: Path) -> None:
@@ -113,6 +116,14 @@ def check_marker(content: bytes, root: Path | str) -> None:
         )
 
 
+def _check_appends(root: Path) -> None:
+    if host.may_upload_late(root) and fs.refuses_appends(root):
+        raise StorageError(
+            f"cannot write a store at {root}: its file system cannot append to a file. "
+            "With rclone, mount it with --vfs-cache-mode writes."
+        )
+
+
 def _strangers(root: Path) -> list[str]:
     return [n for n in os.listdir(root) if n not in layout.TOP_LEVEL and not layout.is_draft(n)]
 
@@ -124,6 +135,6 @@ def _is_store(root: Path) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         return False
     if not content:
-        return False  # being written, on a file system without hard links
+        return False  # without hard links, the first release made it empty before it filled it
     check_marker(content, root)
     return True

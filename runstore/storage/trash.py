@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runstore import progress
-from runstore.storage import fs, layout
+from runstore.storage import fs, layout, regular
 from runstore.storage.blobs import Blobs
 
 # Which of these digests a pin or an event names, by a look that starts with the call.
@@ -38,7 +38,7 @@ def sweep(
             _put_back(path, blobs.path(digest))
             continue
         with suppress(FileNotFoundError):  # another collector was quicker
-            size = path.stat().st_size
+            size = regular.status_of(path).st_size
             fs.unlink(path)
             sizes.append(size)
     return sizes
@@ -55,11 +55,8 @@ def _put_back(path: Path, place: Path) -> None:
     """A copy that a writer has made meanwhile stays, since that one was just checked."""
     fs.make_folder(place.parent)
     with suppress(FileNotFoundError):
-        try:
-            fs.link(path, place)
-        except FileExistsError:
-            pass
-        except OSError:  # no hard links here
-            fs.rename(path, place)
+        with suppress(FileExistsError):
+            if not (fs.try_link(path, place) or place.exists()):
+                fs.rename(path, place)
         fs.sync_folder(place.parent)
         fs.unlink(path)

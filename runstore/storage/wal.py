@@ -3,6 +3,7 @@
 A log is a series of segments, each named by its first sequence number. A segment need be sound
 only up to the next one's first number. So one move serves both a full segment and a failed write
 or fsync: publish a new segment that starts with all that is not yet known to be durable.
+On a mount that uploads a file only once it is closed, the same move is how the log gets there.
 """
 
 import os
@@ -12,8 +13,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from runstore.errors import InvalidError, StateError, StorageError, warn
-from runstore.storage import fs
+from runstore.errors import InvalidError, StateError, StorageError, storage_errors, warn
+from runstore.storage import fs, host, regular
 from runstore.storage.frames import MAX_BODY, frame, frame_twice
 from runstore.storage.layout import Log, RunFiles
 
@@ -21,6 +22,10 @@ SYNC_INTERVAL = 0.5  # seconds
 HEARTBEAT = 5.0  # seconds between touches of the current segment
 LEASE = 60.0  # seconds without a touch, after which other hosts presume the writer dead
 SEGMENT_BYTES = 32 << 20
+# On a mount that may upload late:
+UPLOAD_INTERVAL = 30.0  # seconds after which a segment with events is closed
+UPLOAD_DELAY = 600.0  # seconds after which a closed file is taken to have arrived
+MAX_SEGMENTS = 32  # that are closed before a compaction is asked for
 MAX_HELD_BYTES = 256 << 20  # kept in memory while the disk refuses writes
 WARNING_INTERVAL = 60.0  # seconds
 MAX_REST = 20.0  # seconds between retries
@@ -29,8 +34,8 @@ MAX_REST = 20.0  # seconds between retries
 class _Segment:
     """An open segment. After any failure it takes no more writes: its end is not to be trusted."""
 
-    def __init__(self, path: Path, base: int) -> None:
-        self.path = path
+    def __init__(self, path: Path, first_seq: int, base: int) -> None:
+        self.path, self.first_seq, self.opened_at = path, first_seq, time.monotonic()
         self.base = base  # bytes of the log that came before it
         self.fd = fs.open_to_append(path)
         self.stat = os.fstat(self.fd)
@@ -48,18 +53,23 @@ class _Segment:
                         raise
                     self.fault = error
 
-    def is_removed(self) -> bool:
+    def is_removed(self, *, by_inode: bool) -> bool:
         try:
-            return not os.path.samestat(os.stat(self.path), self.stat)
+            status = regular.status_of(self.path)
+            return by_inode and not os.path.samestat(status, self.stat)
         except (FileNotFoundError, NotADirectoryError):
             return True
 
-    def close(self) -> None:
+    def close(self) -> OSError | None:
+        """Close it, and return the error that this gave, if any."""
         with self._syncing:
             fd, self.fd = self.fd, -1
             self.fault = self.fault or OSError("the segment is closed")
-            with suppress(OSError):
+            try:
                 fs.close(fd)
+            except OSError as error:
+                return error if fd >= 0 else None
+        return None
 
 
 def _is_absent(path: Path) -> bool:
@@ -74,14 +84,27 @@ class LogWriter:
     """The one writer of a log. It may be called from any thread, and from a signal handler."""
 
     def __init__(
-        self, files: RunFiles, log: Log, opening: Sequence[bytes], on_full: Callable[[], None]
+        self,
+        files: RunFiles,
+        log: Log,
+        opening: Sequence[bytes],
+        on_full: Callable[[], None],
+        still_counts: Callable[[int], bool],
     ) -> None:
-        """Claim the log with its first records, or raise FileExistsError if another has."""
+        """Claim the log with its first records, or raise FileExistsError if another has.
+
+        `still_counts` says whether the run's history has this log, not fenced, up to the segment
+        with that first seq. It is asked only when the files alone cannot tell.
+        """
+        self.uploads_late = host.may_upload_late(files.folder)
         self._salt = files.salt(log)
         data = b"".join(frame_twice(self._salt, seq, body) for seq, body in enumerate(opening))
         fs.publish(files.segment(log, 0), [data], exclusive=True)
         self._files, self._log, self._on_full = files, log, on_full
-        self._segment = _Segment(files.segment(log, 0), base=0)
+        self._segment = _Segment(files.segment(log, 0), first_seq=0, base=0)
+        self._still_counts = still_counts
+        self._checked: _Segment | None = self._segment  # the current one at the last `check_fence`
+        self._closed_segments = self._closed_bytes = 0  # since `on_full` was last called
         self.next_seq = len(opening)
         self._durable_seq, self._durable_bytes = self.next_seq, len(data)
         self._unsynced = bytearray()  # the frames from `_durable_seq` on
@@ -139,11 +162,21 @@ class LogWriter:
             size = self._durable_bytes + len(self._unsynced)
         if size > self._durable_bytes:
             segment.sync()
+        # After the fsync, since on NFS that is when a later attempt can first read the events.
+        self._check_not_fenced()
         if segment.fault:
             self._replace(segment)
+            self._check_not_fenced()
         else:
             with self.lock:
                 self._settle(seq, size)
+
+    def flush(self) -> None:
+        """Like `sync`, and also let a mount that uploads late have all that was appended."""
+        self.sync()
+        if self.uploads_late:
+            self._roll_over()
+            self._check_not_fenced()
 
     @property
     def closed(self) -> bool:
@@ -192,19 +225,48 @@ class LogWriter:
             fs.close(self._segment.fd)
 
     def check_fence(self) -> None:
-        """Stop for good if this writer has been fenced, or its log was removed."""
-        segment = self._segment
-        if removed := segment.is_removed():
-            with self.lock:  # compaction rightly removes one that has a successor, or has ended
-                removed = segment is self._segment and not (segment.fault or self._refusal)
+        """Stop for good if this writer has been fenced, or its log was removed.
+
+        Compaction removes a fenced log's segments, and then its fence. So a writer that looks
+        for them in the other order finds the fence, or misses the segment that it saw last.
+        """
+        segment, checked = self._segment, self._checked
+        with suppress(FileNotFoundError, NotADirectoryError):
+            regular.retry_if_stale(host.refresh, self._files.folder)
         fence, reason = self._files.fence(self._log), ""
-        if removed or fence.exists():
+        if regular.retry_if_stale(Path.exists, fence):
             with suppress(OSError):
-                reason = fence.read_text(errors="replace")
-            self.close(
-                f"attempt {self._log.attempt} at {self._files.folder} can no longer write: "
-                + (reason or "a later attempt has taken over, or its log was removed")
-            )
+                reason = regular.read(fence).decode(errors="replace")
+        else:
+            # Mounts of cloud storage make up their inode numbers, and change them.
+            is_there = checked and not checked.is_removed(by_inode=not self.uploads_late)
+            if is_there or self._may_go_on_without(checked):
+                with self.lock:
+                    if self._checked is checked:
+                        self._checked = segment
+                return
+        self._stop_for_good(reason or "a later attempt has taken over, or its log was removed")
+
+    def _may_go_on_without(self, gone: _Segment | None) -> bool:
+        """Compaction rightly removes a segment that has a successor, or whose log has ended."""
+        with self.lock:
+            segment = self._segment
+            if gone is segment and not (segment.fault or self._refusal or self._replacing):
+                return False
+        return self._still_counts(segment.first_seq)
+
+    def _check_not_fenced(self) -> None:
+        with storage_errors(f"write to {self._files.folder}"):
+            self.check_fence()
+        if self.closed:
+            raise StateError(self._refusal)
+
+    def _stop_for_good(self, reason: str) -> None:
+        attempt = f"attempt {self._log.attempt} at {self._files.folder}"
+        with self.lock:
+            if not self.closed:  # it may be sealed, and must not say that it has finished
+                self._refusal = f"{attempt} can no longer write: {reason}"
+        self.close(reason)
 
     def _write_the_rest(self, segment: _Segment) -> None:
         """After a write that was cut short or interrupted."""
@@ -233,14 +295,18 @@ class LogWriter:
                 self._segment = self._successor_of(old)
             finally:
                 self._replacing = False
-        old.close()
+        had_events = self._segment.first_seq > old.first_seq
+        if (error := old.close()) and self.uploads_late and had_events:
+            self._stop_for_good(f"the mount has failed to store {old.path.name} ({error})")
 
     def _successor_of(self, old: _Segment) -> _Segment:
         seq, held = self.next_seq, self._unsynced[:]
         path = self._files.segment(self._log, self._durable_seq)
+        if path == old.path:  # then a file of that name no longer shows that it was not removed
+            self._checked = None
         try:
             fs.publish(path, [held])
-            new = _Segment(path, base=self._durable_bytes)
+            new = _Segment(path, self._durable_seq, self._durable_bytes)
         except OSError as error:
             # A segment that was only full can grow until the next try, unless its successor
             # may exist: a reader that has gone on to that would miss what is appended here.
@@ -261,11 +327,13 @@ class LogWriter:
                     touched = now
             rested = now >= resting_until
             try:
-                self.check_fence()
                 if rested or not self._segment.fault:
                     self.sync()
+                else:
+                    self.check_fence()
                 if rested:
-                    self._roll_over()
+                    if self._is_due() and not self._refusal:
+                        self._roll_over()
                     self.retry()
             except StateError:
                 return
@@ -276,7 +344,21 @@ class LogWriter:
                     with suppress(Warning):  # raised under -W error, and must not end the retries
                         self.warn_of(self._segment.fault or self.hindrance)
 
+    def _is_due(self) -> bool:
+        segment = self._segment
+        if self.uploads_late and time.monotonic() - segment.opened_at >= UPLOAD_INTERVAL:
+            return True
+        return self._durable_bytes - segment.base >= SEGMENT_BYTES
+
     def _roll_over(self) -> None:
-        if self._durable_bytes - self._segment.base >= SEGMENT_BYTES and not self._refusal:
-            self._replace(self._segment)
-            self._on_full()
+        """Close the current segment, if it has synced events, and go on in a new one."""
+        segment = self._segment
+        if size := self._durable_bytes - segment.base:
+            self._replace(segment)
+            self._closed_segments += 1
+            self._closed_bytes += size
+            if self._closed_bytes >= SEGMENT_BYTES or self._closed_segments >= MAX_SEGMENTS:
+                self._closed_segments = self._closed_bytes = 0
+                if not self._refusal:  # else the attempt is ending, and compacts by itself
+                    with suppress(OSError):  # the next call catches up
+                        self._on_full()

@@ -58,7 +58,9 @@ def read(packs: Iterable[str], blobs: Blobs) -> dict[str, File]:
 
 
 def write_out(packs: Iterable[str], folder: Path, blobs: Blobs) -> None:
-    files = {layout.inside(folder, name): file for name, file in read(packs, blobs).items()}
+    stored = read(packs, blobs)
+    files = {layout.inside(folder, name): file for name, file in stored.items()}
+    fs.check_distinct(folder, stored)
     for path, file in files.items():
         fs.export(path, [file.content])
         if file.executable:

@@ -24,10 +24,12 @@ SECTOR = 512
 _PLUMBING = {
     "_Segment.sync",
     "LogWriter.sync",
+    "LogWriter.flush",
     "DiskRecorder.sync",
     "Snapshot.sync_logs",
     "Hold.settle",
     "_retried",
+    "retry_if_stale",
 }
 
 

@@ -1,12 +1,15 @@
 """Wall clocks that jump, or that differ between hosts."""
 
 import itertools
+import os
 import time
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from runstore import Keep
-from runstore.storage import host, layout
+from runstore.storage import host, layout, wal
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 from tests.support import curve
 
@@ -66,6 +69,43 @@ def test_a_host_whose_clock_is_ahead_takes_nothing_from_a_live_run(
     jump(YEAR)
     store.compact()
     store.gc()
+    with pytest.raises(RuntimeError, match="is being written"):
+        store.delete("r")
     writer("run.log({'x': 1}); run.flush()")
     assert curve("x") == [(0, 0), (1, 1)]
     assert draft.exists()
+
+
+class TestOnMacOS:
+    """There a process's start is a time of day, and psutil moves it when the clock is set."""
+
+    @pytest.fixture
+    def writer(self, spawn, monkeypatch):
+        writer = spawn()
+        writer("""
+            import os, types
+            from runstore.storage import fs, host
+            host.sys, host.scope = types.SimpleNamespace(platform="darwin"), host.name
+            host.sync_file = fs.sync = os.fsync
+            run = runstore.init(id="r", store=root, quiet=True, capture=False)
+            run.log({"x": 0})
+        """)
+        monkeypatch.setattr(host, "sys", SimpleNamespace(platform="darwin"))
+        monkeypatch.setattr(host, "scope", host.name)
+        monkeypatch.setattr(host, "sync_file", os.fsync)
+        monkeypatch.setattr("runstore.storage.fs.sync", os.fsync)
+        monkeypatch.setattr(wal, "LEASE", YEAR)
+        return writer
+
+    def test_a_live_writer_stays_alive_when_the_clock_steps(self, writer, store, monkeypatch):
+        with monkeypatch.context() as patch:
+            real = psutil.Process.create_time
+            patch.setattr(psutil.Process, "create_time", lambda process: real(process) + 1)
+            assert store.run("r").status == "running"
+            store.compact()
+        writer("run.log({'x': 1}); run.flush()")
+        assert curve("x") == [(0, 0), (1, 1)]
+
+    def test_a_dead_one_is_known_at_once(self, writer, store):
+        writer.kill()
+        assert store.run("r").status == "crashed"

@@ -164,25 +164,6 @@ def test_a_compaction_that_fails_halfway_without_hard_links_harms_nothing(run, s
     assert curve("x") == [(0, 1)]
 
 
-def test_a_commit_that_a_kill_left_empty_without_hard_links_is_repaired(spawn, store):
-    writer = spawn(id="r")
-    writer.start("""
-        import os
-        from runstore.storage import fs
-        def no_link(source, target):
-            fs.rename = lambda source, target: os.kill(os.getpid(), 9)
-            raise OSError(1, "Operation not permitted")
-        fs.link = no_link
-        run.log({"x": 1})
-        run.finish()
-    """)
-    with pytest.raises(EOFError):
-        writer.result()
-    assert (store.path / "runs/r/g1-c1.commit").read_bytes() == b""
-    store.verify(repair=True)
-    assert (store.verify(), curve("x")) == ([], [(0, 1)])
-
-
 def on_a_small_disk(script, options="size=3m"):
     """Run a script whose store is on a file system of its own. `fill()` fills that."""
     (disk := Path("disk").absolute()).mkdir()

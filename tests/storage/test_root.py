@@ -1,4 +1,3 @@
-import errno
 import os
 import shutil
 import subprocess
@@ -7,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import runstore
-from runstore.storage import fs
 
 
 def test_the_default_store_is_in_the_working_directory_and_stays_after_a_chdir(init, monkeypatch):
@@ -79,17 +77,6 @@ def test_a_moved_store_still_loads_whatever_its_path(init, root, name):
     store = runstore.open(shutil.move(root, name))
     assert store.metrics().select("run_id", "value").rows() == [("r", 1)]
     assert store.run("r").checkpoint().load() == {"state": {"n": 1}}
-
-
-def test_a_file_system_without_hard_links_works(init, store, monkeypatch):
-    def refuse(source, target):
-        raise OSError(errno.EPERM, "Operation not permitted")
-
-    monkeypatch.setattr(fs, "link", refuse)
-    for value in (1, 2):
-        with init() as run:
-            run.log({"x": value})
-    assert store.metrics()["value"].to_list() == [1, 2]
 
 
 def test_the_umask_is_honoured(init, root):

@@ -19,6 +19,7 @@ from runstore.compat.names import as_name, digest
 from runstore.compat.unsupported import ignoring, missing_member, refuse, warn_once
 from runstore.compat.wandb import current
 from runstore.errors import NoFileError, NotFoundError, StateError
+from runstore.storage import fs
 
 _VERSIONS = r"""
     select regexp_extract(path, 'v(\d+)\.json$', 1)::int as version, run_id
@@ -153,11 +154,12 @@ class Artifact:
         store, run_id, folder = self._home
         run, target = runstore.open(store).run(run_id), Path(root or f"artifacts/{self.name}")
         target.mkdir(parents=True, exist_ok=True)
-        for name in run.files():
-            if name.startswith(f"{folder}/{prefix}"):
-                file = target / as_name(name.removeprefix(folder))
-                file.parent.mkdir(parents=True, exist_ok=True)
-                run.export_file(name, file)
+        own = [name for name in run.files() if name.startswith(f"{folder}/{prefix}")]
+        places = {name: as_name(name.removeprefix(folder)) for name in own}
+        fs.check_distinct(target.absolute(), places.values())
+        for name, place in places.items():
+            (target / place).parent.mkdir(parents=True, exist_ok=True)
+            run.export_file(name, target / place)
         return os.path.abspath(target)
 
     def __getattr__(self, name: str) -> Any:

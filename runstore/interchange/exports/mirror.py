@@ -46,6 +46,8 @@ class Mirror:
 
     def look(self) -> None:
         self._stale.update(event.run_id for event in self._follower.events(0, False))
+        if not self._stale <= self._folders.keys():
+            fs.check_distinct(self._target, sorted({*self._folders, *self._stale}))
         for run_id in sorted(self._stale):
             if time.monotonic() >= self._rests.get(run_id, 0):
                 try:

@@ -20,6 +20,7 @@ from runstore.history.snapshot import Snapshot
 from runstore.interchange.exports import tables
 from runstore.query import selection
 from runstore.query.survey import Survey
+from runstore.storage import fs
 from runstore.values.scalars import as_path, checked_text, checked_texts
 
 TRACKERS = {"tensorboard": "TensorBoard", "wandb": "W&B", "comet": "Comet"}
@@ -65,6 +66,8 @@ def export(
             return Exported(
                 tuple(run_ids), tables.write(connection, as_path(target), to, named, wanted)
             )
+    if to == "tensorboard":
+        fs.check_distinct(as_path(target), run_ids)
     return _each_run(survey, run_ids, TRACKERS[to], _sender(to, target, wanted))
 
 

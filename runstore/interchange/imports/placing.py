@@ -68,6 +68,8 @@ def _place_by_id(root: Path, source: Source) -> Place:
         run_id = source.run_id if number == 1 else f"{source.run_id}-{number}"
         if not layout.run_folder(root, run_id).exists():
             break
+        if layout.other_spelling(root, run_id):
+            continue
         if not (run := RunReader(root, run_id, steering_only=True).read()):
             free = free or run_id  # deleted, and yet a later one may be ours
         elif (progress := _progress(run, source)) is not None:

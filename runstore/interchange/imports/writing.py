@@ -205,6 +205,7 @@ class _RunWriter:
             roots.create(self._root)
             fs.make_folder(self._files.folder.parent)
             fs.make_folder(self._files.folder)
+            layout.check_spelling(self._root, self._place.run_id)
             self._has_folder = True
 
     def _publish(self, segments: "_Segments", attempt: Attempt, taken: dict[str, Progress]) -> None:
