@@ -67,12 +67,13 @@ def refuses_appends(folder: Path) -> bool:
     try:
         _write_new(draft, [b"1"])
         append(draft, b"2")
+        # Also because rclone 1.60 can hang if a file is removed just as it is closed.
+        return regular.read(draft) != b"12"
     except OSError as error:
         return error.errno in (*_UNSUPPORTED, errno.ESPIPE)
     finally:
         with suppress(OSError):
             unlink(draft)
-    return False
 
 
 def try_link(source: Path, path: Path) -> bool:

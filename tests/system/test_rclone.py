@@ -28,6 +28,12 @@ def root(root, mount):
     return mount.path / "store"
 
 
+@pytest.fixture
+def spawn(spawn, mount):
+    yield spawn
+    mount.kill()  # first, since a process that waits for a hung mount cannot be killed
+
+
 def crash(mount, job):
     """As when the machine goes away: the mount first, so that it never sees the job's close."""
     mount.kill()
