@@ -47,8 +47,8 @@ class Job:
         reports = sorted(self.folder.glob("*.report"))
         assert len(reports) == count
         rows = [report.read_text().split() for report in reports]
-        for report in reports:
-            report.unlink()
+        for path in [*reports, *self.folder.glob("*.opened")]:
+            path.unlink()
         return [(run_id, *map(int, numbers)) for run_id, *numbers in rows]
 
     def _has_ended(self):

@@ -16,10 +16,10 @@ if (folder / f"slow-rank-{rank}").exists():
 with runstore.init(capture=False) as run:
     run.register(state={"rank": rank})
     step = run.restore()
+    (folder / f"{rank}.opened").touch()
     if not step:
         # A checkpoint that came sooner would be restored by a rank that is slow to start.
-        (folder / f"{run.id}-{rank}.opened").touch()
-        while len(list(folder.glob(f"{run.id}-*.opened"))) < int(os.environ["WORLD_SIZE"]):
+        while len(list(folder.glob("*.opened"))) < int(os.environ["WORLD_SIZE"]):
             time.sleep(0.05)
         run.checkpoint(100)
     draft = folder / f"{rank}.draft"
