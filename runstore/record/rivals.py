@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from pathlib import Path
 from weakref import WeakValueDictionary
 
 from runstore.errors import StateError
@@ -12,6 +11,7 @@ from runstore.history.snapshot import Snapshot
 from runstore.printing import notify
 from runstore.record.request import Request
 from runstore.storage import fs, wal
+from runstore.storage.layout import Log
 
 # By the token of their first event.
 writers_here: WeakValueDictionary[str, wal.LogWriter] = WeakValueDictionary()
@@ -31,14 +31,13 @@ def needs_fencing(request: Request, found: Snapshot, attempt: Attempt) -> bool:
     holder = "another process"
     if started:
         holder = f"process {started.process.pid} on {started.process.host}"
-    segment = found.last_segment(attempt.log)
     if pulse is not Pulse.ALIVE:
         if pulse is Pulse.BEATING and not request.quiet:
             notify(
                 f"{run} was last written by {holder}; "
                 f"waiting up to {wal.LEASE:.0f} s to see whether it has stopped"
             )
-        if _lapses(segment):
+        if _lapses(found, attempt.log):
             return True
     raise StateError(
         f"{run} (rank {attempt.log.rank}) is being written by {holder}: stop it, "
@@ -46,14 +45,19 @@ def needs_fencing(request: Request, found: Snapshot, attempt: Attempt) -> bool:
     )
 
 
-def _lapses(segment: Path) -> bool:
+def _lapses(found: Snapshot, log: Log) -> bool:
     """Wait out what is left of the lease. False as soon as the writer shows a sign of life."""
+    segment = found.last_segment(log)
+
+    def has_moved_on() -> bool:
+        return max(found.files.list().segments.get(log, [0])) > found.cursors[log].segment
+
     with suppress(FileNotFoundError):
         first = fs.modified_at(segment)
         # Both by the file system's clock, because this host's may be wrong.
         age = max(fs.clock(segment.parent) - first, 0)
         deadline = time.monotonic() + wal.LEASE - age
-        while fs.modified_at(segment) == first:
+        while fs.modified_at(segment) == first and not has_moved_on():
             if time.monotonic() >= deadline:
                 return True
             time.sleep(wal.SYNC_INTERVAL)

@@ -258,6 +258,19 @@ class TestASuspendedJob:
         with pytest.raises(RuntimeError, match="was deleted"):
             job("run.checkpoint()")
 
+    def test_is_not_displaced_if_it_wakes_and_goes_on_in_a_new_segment(
+        self, job, init, monkeypatch
+    ):
+        def clock(folder, real=fs.clock):  # which is read as the wait for the lease begins
+            job("writer = run._recorder._writer; writer._replace(writer._segment)")
+            return real(folder)
+
+        job("run.flush()")
+        monkeypatch.setattr(fs, "clock", clock)
+        with pytest.raises(RuntimeError, match="is being written by"):
+            init()
+        job("run.finish()")
+
     @pytest.mark.parametrize("primitive", ["sync", "create"])
     def test_is_stopped_though_it_slept_within_a_flush(self, job, init, root, primitive):
         """Before its fsync, or before it publishes a new segment after a write has failed."""

@@ -69,7 +69,7 @@ def test_metrics_arrive_without_a_flush(mount, root, spawn):
     job.init(id="r", store=root)("run.log({'x': 7})")
     job("from tests.support import wait_until; writer = run._recorder._writer")
     job("wait_until(lambda: writer._segment.first_seq == writer.next_seq)")
-    job("wait_until(lambda: writer._closed_segments)")
+    job("wait_until(lambda: writer._closed_bytes == writer._durable_bytes)")
     mount.wait_for_uploads()
     crash(mount, job)
     assert runstore.open(root).metrics()["value"].to_list() == [7]
