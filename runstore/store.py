@@ -37,14 +37,14 @@ class Store:
         self._address = address.locate(path)
         self._sync: Callable[[Collection[str] | None], None] = lambda _: None
         if isinstance(self._address, Path):
-            self._root = self._address
+            self._root, fetch = self._address, None
         else:
             from runstore.remote.cache import Cache
 
             cache = Cache(self._address)
-            self._root, self._sync = cache.root, cache.sync
+            self._root, self._sync, fetch = cache.root, cache.sync, cache.fetch_blob
         root.check(self._root)
-        self._survey = Survey(self._root, self._sync)
+        self._survey = Survey(self._root, self._sync, fetch)
         self._database = database.Database(self._survey)
 
     @property

@@ -110,7 +110,10 @@ def store_of(checkpoint: Checkpoint) -> Path:
 
 def refreshed(checkpoint: Checkpoint) -> tuple[Snapshot, Checkpoint]:
     """The checkpoint and its run as they are now. Raises if it is no longer there."""
-    if run := RunReader(store_of(checkpoint), checkpoint.run_id, checkpoint._generation).read():
+    blobs = checkpoint._blobs
+    if run := RunReader(
+        blobs.root, checkpoint.run_id, checkpoint._generation, fetch=blobs.fetch
+    ).read():
         for found in Catalog(run).all:
             if found._saved.lead.event == checkpoint._saved.lead.event:
                 return run, found
@@ -127,10 +130,8 @@ def reading(checkpoint: Checkpoint) -> Iterator[Source]:
     try:
         yield Source(checkpoint._blobs, checkpoint._saved, repr(checkpoint))
     except DamageError:
-        from runstore.history.references import is_left_out
-
         run, _ = refreshed(checkpoint)
-        if any(is_left_out(run, part.event.state) for part in checkpoint._saved.parts.values()):
+        if any(run.is_omitted(part.event.state) for part in checkpoint._saved.parts.values()):
             raise NoFileError(
                 f"{checkpoint!r} was left out when the run was copied: push or pull the run again, "
                 "from a store that has it"

@@ -1,6 +1,7 @@
 """The three Parquet tables, and rows to and from them."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,34 @@ def events_table(run_id: str, batches: Sequence[Batch]) -> pa.Table:
     plain["payload"] = [events.body_to_json(entry.body) for entry in entries]
     steps = columns.of_values([head.step for head in heads], pa.int64())
     return _table(run_id, "events", plain, step=steps)
+
+
+def entries_in(rows: pa.Table) -> Iterator[Entry]:
+    """Turn rows of the tables `values` and `events` back into the events that they were made of."""
+    for some in rows.to_batches(MIN_ROW_GROUP):
+        fields = (some[name].to_pylist() for name in ("rank", "attempt", "seq", "payload"))
+        for rank, attempt, seq, payload in zip(*fields, strict=True):
+            yield Entry(rank, attempt, seq, events.encode(json.loads(payload)))
+
+
+def add_calls(batch: Batch, rows: pa.Table) -> None:
+    """Turn one log's rows of the table `metrics`, sorted by seq, back into calls of `batch`."""
+    seq, time, step, value = (columns.as_numpy(rows[n]) for n in ("seq", "time", "step", "value"))
+    labels = rows["key"].combine_chunks().dictionary_encode()
+    keys, codes = labels.dictionary.to_pylist(), columns.as_numpy(labels.indices)
+    starts = np.flatnonzero(np.diff(seq, prepend=-1))
+    sizes, shapes = np.diff(starts, append=len(seq)), np.empty(len(starts), np.int64)
+    for size in np.unique(sizes).tolist():
+        own = sizes == size
+        each = codes[starts[own, None] + np.arange(size)].view(f"V{codes.itemsize * size}")
+        distinct, numbers = np.unique(each.ravel(), return_inverse=True)
+        shapes[own] = numbers + len(batch.shapes)
+        for shape in distinct.view(codes.dtype).reshape(-1, size).tolist():
+            batch.shapes.append(tuple(keys[code] for code in shape))
+    batch.calls.frombytes(
+        np.column_stack([seq[starts], time[starts], step[starts], shapes]).tobytes()
+    )
+    batch.values += value.astype("<f8", copy=False).tobytes()
 
 
 def encode(table: pa.Table, metadata: dict[str, str] | None = None) -> memoryview:

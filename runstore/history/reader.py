@@ -14,13 +14,14 @@ from pathlib import Path
 from runstore.errors import DamageError, StorageError, decoding, storage_errors
 from runstore.history import commit as commits
 from runstore.history import tail
-from runstore.history.commit import Commit, Cursor, Damage
+from runstore.history.commit import Commit, Cursor
 from runstore.history.fate import Generations
 from runstore.history.journal import Journal
 from runstore.history.liveness import Pulse, pulse_of
 from runstore.history.parts import Checker
 from runstore.history.snapshot import Snapshot
 from runstore.storage import frames, layout, regular
+from runstore.storage.blobs import Fetch
 from runstore.storage.layout import Listing, Log
 
 _TRIES = 100
@@ -54,9 +55,13 @@ class RunReader:
         *,
         steering_only: bool = False,
         checker: Checker | None = None,
+        fetch: Fetch | None = None,
     ) -> None:
-        """`steering_only` saves memory, and makes the snapshots' records incomplete."""
-        self._root, self._run_id = root, run_id
+        """`steering_only` saves memory, and makes the snapshots' records incomplete.
+
+        `fetch` is where the snapshots get the blobs that are not in this store.
+        """
+        self._root, self._run_id, self._fetch = root, run_id, fetch
         self._generation, self._steering_only = generation, steering_only
         self._folder = layout.run_folder(root, run_id)
         self._progress: _Progress | None = None
@@ -128,8 +133,11 @@ class RunReader:
                 pulses=pulses,
                 whole=whole,
                 checker=self._checker,
+                fetch=self._fetch,
                 reaches={log: dict(own) for log, own in progress.reaches.items()},
-                earlier=old.latest_records if old and old.commit is progress.commit else None,
+                latest_records=old.latest_records
+                if old and old.commit is progress.commit
+                else None,
             )
         return self._snapshot
 
@@ -160,40 +168,24 @@ class RunReader:
     ) -> tuple[dict[Log, float], bool]:
         """Read on in every log. Returns their heartbeats, and whether all was read."""
         # All the reading comes before any decoding, to give compaction the least time to cut in.
-        pieces: list[tuple[Log, int, int | None, bytes]] = []
+        pieces: list[tuple[Log, tail.Unread, bytes]] = []
         heartbeats: dict[Log, float] = {}
         size, whole = 0, True
         for log, firsts in listing.segments.items():
-            cursor = progress.cursors.get(log, Cursor(*log))
-            for first, until in zip(firsts, [*firsts[1:], None], strict=True):
-                if first < cursor.segment:
-                    continue
+            for segment in tail.unread(firsts, progress.cursors.get(log, Cursor(*log))):
                 if limit is not None and size >= limit:
                     whole = False
                     break
-                offset = cursor.offset if first == cursor.segment else 0
-                data, heartbeats[log] = _read_from(
-                    listing.files.segment(log, first), offset, progress
-                )
-                pieces.append((log, first, until, data))
+                path = listing.files.segment(log, segment.first)
+                data, heartbeats[log] = _read_from(path, segment.offset, progress)
+                pieces.append((log, segment, data))
                 size += len(data) + 1
-        for log, first, until, data in pieces:
-            path = listing.files.segment(log, first)
+        for log, segment, data in pieces:
             cursor = progress.cursors.get(log, Cursor(*log))
-            missing = []
-            if first != cursor.segment:
-                if first > cursor.seq:
-                    gone = listing.files.segment(log, cursor.segment).name
-                    missing = [Damage(gone, f"it is missing; {tail.lost(cursor.seq, first)}")]
-                cursor = Cursor(*log, first, 0, max(cursor.seq, first), cursor.time)
             growing = pulses.get(log, Pulse.ALIVE).running
-            salt = listing.files.salt(log)
-            batch, after = tail.read_batch(
-                path.name, data, cursor, salt=salt, until=until, growing=growing
-            )
-            batch.damage[:0] = missing
+            batch, after = tail.read_segment(listing.files, cursor, segment, data, growing=growing)
             reaches = progress.reaches.setdefault(log, {})
-            reaches[first] = max(reaches.get(first, first), batch.reach)
+            reaches[segment.first] = max(reaches.get(segment.first, segment.first), batch.reach)
             if self._steering_only:
                 batch = tail.Batch(log, steering=batch.steering, damage=batch.damage)
             if batch.events or batch.damage:

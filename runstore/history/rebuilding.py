@@ -1,6 +1,5 @@
 """Writing a run's archive anew from what is left of it: one damaged part, or a lost commit."""
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +11,9 @@ import pyarrow as pa
 from runstore import events
 from runstore.errors import DamageError
 from runstore.history import compaction, parquet, salvage, tail
-from runstore.history.commit import Commit, Cursor, Damage, Entry, Part, Table
+from runstore.history.commit import Commit, Cursor, Damage, Part, Table
 from runstore.history.fate import Generations
 from runstore.history.journal import INHERITED, Journal
-from runstore.history.parts import Checker
 from runstore.history.rows import RECORD_TABLES, Mask, Rows
 from runstore.history.rules import Timeline
 from runstore.history.snapshot import Snapshot
@@ -120,10 +118,21 @@ def rebuild_commit(root: Path, run_id: str, lost: Path) -> None:
         damage.append(Damage(lost.name, f"it was rebuilt; {_some(gaps) or 'all events are lost'}"))
     cursors = cursors or {Log(0, 1): Cursor(0, 1)}
     tables = {table: _before(cursors, rows) for table, rows in tables.items()}
-    steering = _steering_in(tables["events"])
+    entries = parquet.entries_in(tables["events"])
+    steering = tuple(entry for entry in entries if events.decode_head(entry.body).key is None)
     journal = Journal(cursors, steering)
     before = Commit(number - 1)
-    run = Snapshot(root, run_id, listing.files, before, (), cursors, journal, {}, True, Checker())
+    run = Snapshot(
+        root=root,
+        run_id=run_id,
+        files=listing.files,
+        commit=before,
+        batches=(),
+        cursors=cursors,
+        journal=journal,
+        pulses={},
+        whole=True,
+    )
 
     made: list[Part] = []
     try:
@@ -205,16 +214,6 @@ def _before(cursors: dict[Log, Cursor], rows: pa.Table) -> pa.Table:
     for log, cursor in cursors.items():
         covered |= _of(log, rows) & (seqs < cursor.seq)
     return rows.filter(covered)
-
-
-def _steering_in(rows: pa.Table) -> tuple[Entry, ...]:
-    columns = (rows[name].to_pylist() for name in ("rank", "attempt", "seq", "payload"))
-    every = ((place, json.loads(payload)) for *place, payload in zip(*columns, strict=True))
-    return tuple(
-        Entry(rank, attempt, seq, events.encode(event))
-        for (rank, attempt, seq), event in every
-        if event.get("key") is None
-    )
 
 
 def _judged(journal: Journal, tables: list[Rows]) -> list[Rows]:

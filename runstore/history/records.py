@@ -63,11 +63,12 @@ class Records:
         self._files, self._commit, self.batches = files, commit, batches
         self._journal, self._steps, self._checker = journal, checkpoint_steps, checker
         self._scoring: dict[tuple[str, str], Rows] = {}  # the objective's rows, by part and key
+        self._pieces: dict[RecordTable, list[Piece]] | None = None
 
     def go_on_from(self, earlier: "Records") -> None:
         """Settle only the batches that `earlier` lacks, if they leave the rest as it was."""
         timelines = self._timelines
-        if "pieces" not in vars(earlier) or not all(
+        if earlier._pieces is None or not all(
             timelines[rank].is_like(timeline) for rank, timeline in earlier._timelines.items()
         ):
             return
@@ -82,14 +83,19 @@ class Records:
         ]
         if not any(self._may_change(some, newer) for some in settled):
             self.revisions, self._scoring = earlier.revisions, earlier._scoring
-            self.pieces = {t: self._with(earlier.pieces[t], new[t], t) for t in RECORD_TABLES}
+            self._pieces = {t: self._with(earlier.pieces[t], new[t], t) for t in RECORD_TABLES}
 
-    @cached_property
+    @property
     def pieces(self) -> dict[RecordTable, list[Piece]]:
         """The records that are only in the logs."""
-        if not self.batches:
-            return {table: [] for table in RECORD_TABLES}
-        return {t: self._with([], self._judged(rows), t) for t, rows in self._logged.items()}
+        if self._pieces is None:
+            self._pieces = {
+                table: self._with([], self._judged(self._logged[table]), table)
+                if self.batches
+                else []
+                for table in RECORD_TABLES
+            }
+        return self._pieces
 
     @cached_property
     def fresh(self) -> dict[RecordTable, Rows]:

@@ -95,7 +95,11 @@ class References:
                 if area == self._blobs.area
             ]
             reader = self._readers.pop(name, None) or RunReader(
-                self._blobs.root, run_id, generation, steering_only=self._blobs.area == "state"
+                self._blobs.root,
+                run_id,
+                generation,
+                steering_only=self._blobs.area == "state",
+                fetch=self._blobs.fetch,
             )
             if not (run := reader.read()):
                 continue
@@ -150,7 +154,7 @@ def _may_come_back(run: Snapshot, ref: BlobRef) -> bool:
         is_wanted = any(p.event.state == ref.digest for c in loadable for p in c.parts.values())
     else:
         is_wanted = all(Path(damage.file).name != ref.digest for damage in run.commit.damage)
-    return is_wanted and not is_left_out(run, ref.digest, ref.area)
+    return is_wanted and not run.is_omitted(ref.digest, ref.area)
 
 
 def _marks(digests: Iterable[str]) -> _Marks:
@@ -167,11 +171,6 @@ def state_blobs(blobs: Blobs, manifests: Iterable[str]) -> Iterator[str]:
         if blobs.path(digest).exists():
             with suppress(DamageError):
                 yield from blobs_of(blobs, digest)
-
-
-def is_left_out(run: Snapshot, manifest: str, area: layout.Area = "state") -> bool:
-    """Whether a manifest is not here because the run was copied without it."""
-    return run.files.omitted(area).exists() and not Blobs(run.root, area).has(manifest)
 
 
 def dead_pins(run: Snapshot, rank: int | None = None) -> list[Path]:

@@ -14,8 +14,8 @@ from runstore.history.liveness import Pulse
 from runstore.history.parts import Checker
 from runstore.history.tail import Batch
 from runstore.storage import fs
-from runstore.storage.blobs import Blobs
-from runstore.storage.layout import Log, RunFiles
+from runstore.storage.blobs import Blobs, Fetch
+from runstore.storage.layout import Area, Log, RunFiles
 
 if TYPE_CHECKING:
     from runstore.history.assembly import Assembly
@@ -27,7 +27,7 @@ GIVE_UP = 7 * 86400.0  # seconds after which a silent writer on another host is 
 _PRECEDENCE = ("running", "failed", "crashed", "interrupted", "finished")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Snapshot:
     root: Path
     run_id: str
@@ -38,10 +38,13 @@ class Snapshot:
     journal: Journal
     pulses: dict[Log, Pulse]  # of the logs that still have a segment
     whole: bool  # False if reading stopped at a limit
-    checker: Checker
+    checker: Checker = field(default_factory=Checker)
+    fetch: Fetch | None = None
     # By first seq, how far each segment that was read goes. Those of copies may overlap.
     reaches: dict[Log, dict[int, int]] = field(default_factory=dict)
-    earlier: Records | None = None  # of the same commit, which may save settling all again
+    # This snapshot's once they are asked for. Until then an earlier one's, of the same commit,
+    # which may save judging all again.
+    latest_records: Records | None = None
 
     @cached_property
     def records(self) -> Records:
@@ -49,15 +52,11 @@ class Snapshot:
 
         steps = [found.lead.event.step for found in self.assembly.whole]
         records = Records(self.files, self.commit, self.batches, self.journal, steps, self.checker)
-        earlier, self.earlier = self.earlier, None
+        earlier, self.latest_records = self.latest_records, None
         if earlier and self.goes_on_from(earlier.batches):
             records.go_on_from(earlier)
+        self.latest_records = records
         return records
-
-    @property
-    def latest_records(self) -> Records | None:
-        """This snapshot's if they were asked for, or else an earlier one's."""
-        return vars(self).get("records", self.earlier)
 
     def goes_on_from(self, batches: tuple[Batch, ...]) -> bool:
         count = len(batches)
@@ -72,12 +71,20 @@ class Snapshot:
     @property
     def blobs(self) -> Blobs:
         """Of logged values and saved files."""
-        return Blobs(self.root, "values")
+        return self.blobs_in("values")
 
     @property
     def state(self) -> Blobs:
         """Of checkpoints."""
-        return Blobs(self.root, "state")
+        return self.blobs_in("state")
+
+    def blobs_in(self, area: Area) -> Blobs:
+        """Return one area of the store's blobs."""
+        return Blobs(self.root, area, self.fetch)
+
+    def is_omitted(self, digest: str, area: Area = "state") -> bool:
+        """Whether a blob is not here because the run was copied without it."""
+        return self.files.omitted(area).exists() and not self.blobs_in(area).has(digest)
 
     def is_over(self, log: Log) -> bool:
         """Whether nothing more can be written to a log that still has a segment."""

@@ -1,15 +1,18 @@
 """Decoding the part of a log that no commit covers yet."""
 
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated
+from heapq import merge
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from runstore import events
+from runstore.events import Head, Metrics
 from runstore.history.commit import Cursor, Damage, Entry
 from runstore.storage import frames
-from runstore.storage.layout import Log
+from runstore.storage.layout import Log, RunFiles
 
 BULK_BYTES = 256 << 10  # less is decoded as quickly frame by frame
 
@@ -46,6 +49,66 @@ class Batch:
     @property
     def events(self) -> int:
         return len(self.calls) // 4 + len(self.steering) + len(self.keyed)
+
+    @property
+    def entries(self) -> list[Entry]:
+        """The events that are not `Metrics`, in order."""
+        return sorted([*self.steering, *(entry for entry, _ in self.keyed)])
+
+    def add(self, entry: Entry, head: Head) -> None:
+        """Take in an event that is not `Metrics`."""
+        if head.key is None:
+            self.steering.append(entry)
+        else:
+            self.keyed.append((entry, head))
+
+    def metrics(self) -> Iterator[tuple[int, Metrics]]:
+        """Yield each `Metrics` event with its seq, in order."""
+        end = 0
+        for seq, time, step, shape in zip(*[iter(self.calls)] * 4, strict=True):
+            start, end = end, end + 8 * len(keys := self.shapes[shape])
+            yield seq, Metrics(time, step, keys, bytes(self.values[start:end]))
+
+    def bodies(self) -> Iterator[tuple[int, bytes]]:
+        """Yield every event as a log has it, with its seq, in order."""
+        calls = ((seq, events.encode(call)) for seq, call in self.metrics())
+        return merge(calls, ((entry.seq, entry.body) for entry in self.entries))
+
+
+class Unread(NamedTuple):
+    """The part of a segment that lies past a cursor."""
+
+    first: int  # the segment's first seq
+    until: int | None  # the next segment's, if there is one
+    offset: int  # bytes into the segment
+
+
+def unread(firsts: list[int], cursor: Cursor) -> list[Unread]:
+    """List what is left to read of a log whose segments start at these seqs."""
+    return [
+        Unread(first, until, cursor.offset if first == cursor.segment else 0)
+        for first, until in zip(firsts, [*firsts[1:], None], strict=False)
+        if first >= cursor.segment
+    ]
+
+
+def read_segment(
+    files: RunFiles, cursor: Cursor, segment: Unread, data: bytes, *, growing: bool
+) -> tuple[Batch, Cursor]:
+    """Decode the `data` of the next segment that `unread` gave, and return the cursor after it.
+
+    Segments may overlap, and each event is taken from the first that has it.
+    """
+    log, missing = cursor.log, []
+    if segment.first != cursor.segment:
+        if segment.first > cursor.seq:
+            gone = files.segment(log, cursor.segment).name
+            missing = [Damage(gone, f"it is missing; {lost(cursor.seq, segment.first)}")]
+        cursor = Cursor(*log, segment.first, 0, max(cursor.seq, segment.first), cursor.time)
+    name, salt = files.segment(log, segment.first).name, files.salt(log)
+    batch, after = read_batch(name, data, cursor, salt=salt, until=segment.until, growing=growing)
+    batch.damage[:0] = missing
+    return batch, after
 
 
 def read_batch(
@@ -104,11 +167,7 @@ def read_batch(
             batch.calls.extend((seq, time, call.step, metrics[1]))
             batch.values += call.values
         elif head := _head_of(body):
-            entry = Entry(cursor.rank, cursor.attempt, seq, body)
-            if head.key is None:
-                batch.steering.append(entry)
-            else:
-                batch.keyed.append((entry, head))
+            batch.add(Entry(cursor.rank, cursor.attempt, seq, body), head)
             time = head.time
         else:
             report(start, end, lost(seq, seq + 1))

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from runstore.events import Inspected, Media, Position, Saved
 from runstore.history import blob_refs
 from runstore.history.blob_refs import BlobRef
-from runstore.history.references import is_left_out
 from runstore.history.snapshot import Snapshot
 
 
@@ -23,7 +22,7 @@ def uses_in(run: Snapshot, without: Collection[str]) -> Iterator[Use]:
     for found in run.assembly.whole:
         label = f"the checkpoint at step {found.lead.event.step}"
         for part in () if found.dropped else found.parts.values():
-            if not is_left_out(run, part.event.state):
+            if not run.is_omitted(part.event.state):
                 yield from (
                     Use(label, ref, found.lead.at) for ref in blob_refs.in_event(part.event)
                 )

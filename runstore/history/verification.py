@@ -179,7 +179,7 @@ class Examiner:
         users: dict[tuple[Blobs, str], list[Use]] = {}
         errors: dict[tuple[Blobs, str], OSError] = {}
         for use in uses_in(run, without):
-            blobs, digests = Blobs(run.root, use.ref.area), [use.ref.digest]
+            blobs, digests = run.blobs_in(use.ref.area), [use.ref.digest]
             try:
                 if use.ref.kind == "manifest":
                     Manifest(blobs, use.ref.digest)

@@ -1,30 +1,31 @@
 """A run's events since some point, and the run until some time, from Parquet and logs alike."""
 
 import heapq
-import json
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import polars as pl
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from runstore import events
 from runstore.errors import NotFoundError, storage_errors, suggestion, warn
 from runstore.history import parquet
-from runstore.history.commit import Commit, Cursor, Entry, Part
+from runstore.history.commit import Commit, Cursor, Part
 from runstore.history.journal import Journal
 from runstore.history.liveness import Pulse
+from runstore.history.replay import Archive
 from runstore.history.rows import concat
 from runstore.history.snapshot import Snapshot
 from runstore.history.tail import Batch
 from runstore.query.times import as_datetime
+from runstore.storage import regular
 from runstore.storage.layout import Log
 
 
@@ -68,7 +69,7 @@ def until(run: Snapshot, time: int) -> Snapshot:
     journal = Journal(cursors, (entry for batch in batches for entry in batch.steering))
     if not journal.opened:
         raise NotFoundError(f"run {run.run_id!r} had not started by {as_datetime(time)}")
-    bare = replace(run, commit=Commit(), earlier=None)
+    bare = replace(run, commit=Commit(), latest_records=None)
     return replace(bare, batches=tuple(batches), cursors=cursors, journal=journal, pulses=pulses)
 
 
@@ -87,7 +88,7 @@ def metrics(run: Snapshot, keys: list[str] | None) -> pl.DataFrame:
 
 def _of_log(run: Snapshot, log: Log, first: int) -> Iterator[Event]:
     for batch in _batches(run, log, first):
-        others = ((e.seq, msgspec.msgpack.decode(e.body)) for e in _entries(batch))
+        others = ((e.seq, msgspec.msgpack.decode(e.body)) for e in batch.entries)
         for seq, payload in heapq.merge(_calls(batch), others, key=lambda pair: pair[0]):
             if seq >= first:
                 time, kind, step = payload["time"], payload["type"], payload.get("step")
@@ -98,7 +99,7 @@ def _of_log(run: Snapshot, log: Log, first: int) -> Iterator[Event]:
 def _batches(run: Snapshot, log: Log, first: int) -> Iterator[Batch]:
     """In order, from the one that holds the event `first`."""
     if any(cursor.log == log and cursor.seq > first for cursor in run.commit.cursors):
-        yield _archived(run, log, first)
+        yield Archive(run, partial(_read, run)).since({log: first})[log]
     fresh = (batch for batch in reversed(run.batches) if batch.log == log and batch.events)
     yield from reversed(list(takewhile(lambda batch: _last_seq(batch) >= first, fresh)))
 
@@ -108,22 +109,16 @@ def _last_seq(batch: Batch) -> int:
     return max([*batch.calls[-4:-3], *(entry.seq for entry in lasts)])
 
 
-def _entries(batch: Batch) -> list[Entry]:
-    return sorted([*batch.steering, *(entry for entry, _ in batch.keyed)])
-
-
 def _calls(batch: Batch) -> Iterator[tuple[int, dict[str, Any]]]:
-    values, end = np.frombuffer(batch.values, "<f8"), 0
-    for seq, time, step, shape in zip(*[iter(batch.calls)] * 4, strict=True):
-        keys = batch.shapes[shape]
-        start, end = end, end + len(keys)
-        numbers = dict(sorted(zip(keys, values[start:end].tolist(), strict=True)))
-        yield seq, {"type": "metrics", "time": time, "step": step, "values": numbers}
+    for seq, call in batch.metrics():
+        values = np.frombuffer(call.values, "<f8").tolist()
+        numbers = dict(sorted(zip(call.keys, values, strict=True)))
+        yield seq, {"type": "metrics", "time": call.time, "step": call.step, "values": numbers}
 
 
 def _places(batch: Batch) -> NDArray[np.int64]:
     """The seq and time of each event, in order."""
-    others = [(entry.seq, events.decode_head(entry.body).time) for entry in _entries(batch)]
+    others = [(entry.seq, events.decode_head(entry.body).time) for entry in batch.entries]
     calls = np.array(batch.calls, np.int64).reshape(-1, 4)
     every = np.concatenate([calls[:, :2], np.array(others, np.int64).reshape(-1, 2)])
     return every[np.argsort(every[:, 0])]
@@ -137,40 +132,9 @@ def _through(batch: Batch, last: int) -> Batch:
     return Batch(batch.log, batch.shapes, calls, batch.values[:size], steering, keyed)
 
 
-def _archived(run: Snapshot, log: Log, first: int) -> Batch:
-    """The batch that the Parquet rows were made from."""
-
-    def rows(*tables: str) -> list[pl.DataFrame]:
-        parts = (part for table in tables for part in run.records.parts(table))
-        return [found for part in parts if (found := _read(run, part, log, first)) is not None]
-
-    batch = Batch(log)
-    if numbers := rows("metrics"):
-        points = pl.concat(numbers).sort("seq", maintain_order=True)
-        calls = points.group_by("seq", maintain_order=True).agg(
-            pl.first("time").dt.epoch("us"), pl.first("step"), "key"
-        )
-        shapes = calls.select("key").unique(maintain_order=True).with_row_index("shape")
-        calls = calls.join(shapes, "key", maintain_order="left").drop("key").cast(pl.Int64)
-        batch.shapes = list(map(tuple, shapes["key"].to_list()))
-        batch.calls.frombytes(calls.to_numpy().tobytes())
-        batch.values += points["value"].to_numpy().astype("<f8").tobytes()
-    others = sorted(row for found in rows("values", "events") for row in found.iter_rows())
-    for seq, payload in others:
-        entry = Entry(*log, seq, events.encode(json.loads(payload)))
-        if (head := events.decode_head(entry.body)).key is None:
-            batch.steering.append(entry)
-        else:
-            batch.keyed.append((entry, head))
-    return batch
-
-
-def _read(run: Snapshot, part: Part, log: Log, first: int) -> pl.DataFrame | None:
+def _read(run: Snapshot, part: Part) -> bytes | None:
     if fault := run.records.fault_of(part):
         warn(str(fault))
         return None
-    path, numeric = run.records.path_of(part), part.table == "metrics"
-    columns = ["seq", "time", "step", "key", "value"] if numeric else ["seq", "payload"]
-    wanted = [("rank", "=", log.rank), ("attempt", "=", log.attempt), ("seq", ">=", first)]
-    with storage_errors(f"read {path}"), path.open("rb") as source:
-        return pl.DataFrame(pq.read_table(source, columns=columns, filters=wanted))
+    with storage_errors(f"read {(path := run.records.path_of(part))}"):
+        return regular.read(path)

@@ -13,8 +13,8 @@ from runstore.storage import root as roots
 
 def verify(path: str | os.PathLike[str] | None, repair: bool, progress: bool) -> list[Problem]:
     root = roots.locate(path)
-    if root in roots.caches:
-        raise StateError(f"{roots.caches[root]} is no folder: pull it into one, and verify that")
+    if url := roots.bucket_of(root):
+        raise StateError(f"{url} is no folder: pull it into one, and verify that")
     with suppress(DamageError):  # of the marker, which is among the problems
         roots.check(root)
     problems = (repairing.repair if repair else verification.verify)(root, progress)

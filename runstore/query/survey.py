@@ -33,7 +33,8 @@ from runstore.query.needs import Runs, either
 from runstore.query.shelf import Shelf
 from runstore.query.sources import Sources
 from runstore.storage import host, layout, regular, workers
-from runstore.storage.root import caches
+from runstore.storage.blobs import Fetch
+from runstore.storage.root import bucket_of
 
 MIN_INDEXED = 32  # runs; fewer are read as quickly as an index
 SETTLED = 2.0  # seconds; a younger folder may change again and keep its timestamp
@@ -45,12 +46,16 @@ _Stamp = tuple[int, int, int]
 class Survey:
     """Threads may share it. `sync` is called before each look, with the runs needed or None."""
 
-    def __init__(self, root: Path, sync: Callable[[Runs], None] | None = None) -> None:
+    def __init__(
+        self, root: Path, sync: Callable[[Runs], None] | None = None, fetch: Fetch | None = None
+    ) -> None:
         self._root, self._sync = root, sync or (lambda _: None)
         self._runs = f"{root / layout.RUNS}{os.sep}"
         self._checker = Checker()
         self._packs = packs.Packs(root, self._checker)
-        self._reader = lru_cache(64)(lambda run_id: RunReader(root, run_id, checker=self._checker))
+        self._reader = lru_cache(64)(
+            lambda run_id: RunReader(root, run_id, checker=self._checker, fetch=fetch)
+        )
         self._trusts_stamps = host.is_local(root)
         self._listed: tuple[_Stamp | None, list[str]] = None, []
         self._problems: list[str] = []
@@ -75,7 +80,7 @@ class Survey:
 
     def no_run(self, run_id: str) -> NotFoundError:
         """Says what may have been meant. Of a bucket, it knows only what has been fetched."""
-        message = f"there is no run {run_id!r} in {caches.get(self._root, self._root)}"
+        message = f"there is no run {run_id!r} in {bucket_of(self._root) or self._root}"
         with self._updating():
             self._look(None)
             runs = self._small_view("runs", None)

@@ -13,7 +13,6 @@ from runstore.history import blob_refs
 from runstore.history.snapshot import Snapshot
 from runstore.query.survey import Survey
 from runstore.storage import layout
-from runstore.storage.blobs import Blobs
 from runstore.storage.layout import Area, Contents
 
 _COLUMNS = ("history", "checkpoints", "values", "bytes", "deduplicated")
@@ -64,7 +63,7 @@ def _files(path: Path) -> Iterator[tuple[str, int]]:
 
 def _blobs(run: Snapshot, area: Area) -> Iterator[str]:
     """The path of a blob for each time that the run names it."""
-    blobs = Blobs(run.root, area)
+    blobs = run.blobs_in(area)
     for ref in blob_refs.of_run(run, area):
         with suppress(DamageError):  # then its blobs count as nobody's
             yield from (str(blobs.path(digest)) for digest in ref.expand(blobs))

@@ -15,6 +15,7 @@ from runstore.errors import DamageError, StateError, warn
 from runstore.events import Checkpointed
 from runstore.history.checkpoints import Catalog, Checkpoint, assembled
 from runstore.record.recorder import Recorder
+from runstore.storage.blobs import Blobs
 
 if TYPE_CHECKING:
     from collections.abc import Collection
@@ -85,24 +86,24 @@ class CarryOver:
         saved = assembled(old)
         if not (part := saved.parts.get(self._request.rank)):
             return event, {}
-        with self._recorder.syncer.lending():
-            stored = Manifest(hold.blobs, part.event.state).trees
-            lacking = [name for name in stored if name not in names]
-            more = f"{old!r} also holds {', '.join(lacking)}, which is not registered"
-            if not (self.loaded and self.loaded.step == old.step):
-                if lacking and old.name in (None, event.name):
-                    raise StateError(
-                        f"{more}, and this save would replace it: load_state({old.step}) first, "
-                        "save at another step, or drop_checkpoint() it"
-                    )
-                return event, {}
-            if self.loaded.by_restore and not lacking:
-                return event, {}
-            if lacking and saved.lead.event.ranks not in (1, event.ranks):
-                raise StateError(f"{more}, in a part for each rank: save with all_ranks=True")
-            trees = {name: stored[name] for name in stored if name in (*lacking, GLOBALS)}
-            for digest in {e.blob for tree in trees.values() for e in nodes.extents_in(tree)}:
-                hold.adopt(digest, hold.blobs)
+        source = Blobs(self._request.root, "state", self._recorder.syncer.fetch_blob)
+        stored = Manifest(source, part.event.state).trees
+        lacking = [name for name in stored if name not in names]
+        more = f"{old!r} also holds {', '.join(lacking)}, which is not registered"
+        if not (self.loaded and self.loaded.step == old.step):
+            if lacking and old.name in (None, event.name):
+                raise StateError(
+                    f"{more}, and this save would replace it: load_state({old.step}) first, "
+                    "save at another step, or drop_checkpoint() it"
+                )
+            return event, {}
+        if self.loaded.by_restore and not lacking:
+            return event, {}
+        if lacking and saved.lead.event.ranks not in (1, event.ranks):
+            raise StateError(f"{more}, in a part for each rank: save with all_ranks=True")
+        trees = {name: stored[name] for name in stored if name in (*lacking, GLOBALS)}
+        for digest in {e.blob for tree in trees.values() for e in nodes.extents_in(tree)}:
+            hold.adopt(digest, source)
         if lacking and not self._request.rank:
             warn(f"{more}. The new checkpoint at that step carries it over, as it was.")
         given, nearby = catalog.scorer.stored(saved)

@@ -106,7 +106,10 @@ class DiskRecorder(Recorder):
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        self._reader = RunReader(request.root, request.run_id)
+        self._new_reader = partial(
+            RunReader, request.root, request.run_id, fetch=self.syncer.fetch_blob
+        )
+        self._reader = self._new_reader()
         self._reading = threading.Lock()
         self._compactor = Compactor(request.root, request.run_id)
         self._ended = self._closed = False
@@ -151,7 +154,7 @@ class DiskRecorder(Recorder):
             finally:
                 self._reading.release()
         else:
-            snapshot = RunReader(self.request.root, self.request.run_id).read()
+            snapshot = self._new_reader().read()
         if snapshot is None or snapshot.files != self._files:
             raise StateError(f"run {self.request.run_id!r} was removed or overwritten")
         return snapshot

@@ -27,7 +27,7 @@ CAPTURES = ("provenance", "source", "console", "system")
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz023456789"  # 32, without the ones that read alike
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
     root: Path
     run_id: str

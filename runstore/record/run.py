@@ -205,7 +205,15 @@ class Run:
         self._recorder.check_may_steer("checkpoint")
         step = self._resumer.step_to_save(step)
         objects = self._resumer.objects
-        return self._saver.save(objects, step, score, name, background, all_ranks, if_best)
+        return self._saver.save(
+            objects,
+            step,
+            score=score,
+            name=name,
+            background=background,
+            all_ranks=all_ranks,
+            if_best=if_best,
+        )
 
     def drop_checkpoint(self, which: Checkpoint | str | int) -> None:
         """Give up a checkpoint of this run, or the one with that name or step, and free its disk.
@@ -241,16 +249,14 @@ class Run:
         With no checkpoint it returns 0, and supersedes what earlier attempts logged.
         `rewind_to` ("best", a step or a name) goes further back, and abandons what came after.
         """
-        with self._recorder.syncer.lending():
-            return self._resumer.restore(rewind_to)
+        return self._resumer.restore(rewind_to)
 
     def load_state(self, which: str | int) -> int:
         """Load the registered objects from "best", "last", a step or a name. Returns the step.
 
         It changes neither history nor the global generators.
         """
-        with self._recorder.syncer.lending():
-            return self._resumer.load_state(which)
+        return self._resumer.load_state(which)
 
     def rewind(self, step: int, keys: Iterable[str] | None = None) -> None:
         """Supersede all above `step`, for scripts that keep their own checkpoint files.

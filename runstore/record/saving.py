@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -48,6 +48,7 @@ class Saver:
         self._failure: Error | None = None
         self._plain = False  # the registered objects are data alone
         self._advisor = Advisor(recorder)
+        self._made_packer: Packer | None = None  # it loads NumPy
         self._nearby = scoring.Nearby()
         self.carry_over = CarryOver(recorder)
 
@@ -55,6 +56,7 @@ class Saver:
         self,
         objects: Mapping[str, Any],
         step: int,
+        *,
         score: object,
         name: object,
         background: bool,
@@ -131,7 +133,7 @@ class Saver:
         """Complete all that is under way, and return the failure that was not yet raised."""
         self._in_flight.wait()
         self._keeper.finish()
-        vars(self).pop("_packer", None)  # and with it the snapshot's memory
+        self._made_packer = None  # and with it the snapshot's memory
         failure, self._failure = self._failure, None
         return failure
 
@@ -141,11 +143,12 @@ class Saver:
         self._turn = threading.RLock()
         self._keeper.disown()
 
-    @cached_property
+    @property
     def _packer(self) -> Packer:
         from runstore.values.packing import Packer
 
-        return Packer(scans=True)
+        self._made_packer = self._made_packer or Packer(scans=True)
+        return self._made_packer
 
     def _is_best(self, step: int, given: float | None, nearby: float | None) -> bool:
         rank = self._recorder.request.rank

@@ -5,9 +5,7 @@ from __future__ import annotations
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache, partial
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from runstore import errors
@@ -18,10 +16,12 @@ from runstore.history.snapshot import Snapshot
 from runstore.printing import notify
 from runstore.record import processes
 from runstore.record.request import Request
-from runstore.storage import blobs, layout
+from runstore.storage import layout
 
 if TYPE_CHECKING:
     from subprocess import Popen
+
+    from runstore.remote.backend import Backend
 
 PATIENCE = 300.0  # seconds for which `finish` waits for a sync that sends nothing
 WARNING_INTERVAL = 600.0  # seconds
@@ -35,6 +35,7 @@ class Syncer:
     def __init__(self, request: Request) -> None:
         self._request, self._remote = request, request.remote
         self._attempt = 0
+        self._backend: Backend | None = None
         self._process: Popen[bytes] | None = None
         self._listener: threading.Thread | None = None
         self._ending, self._lock = threading.Event(), threading.RLock()
@@ -118,27 +119,16 @@ class Syncer:
                 f"--store {request.root}"
             )
 
-    @contextmanager
-    def lending(self) -> Iterator[None]:
-        """Meanwhile, a blob that is not on this disk is read from the remote."""
-        remote, root = self._remote, self._request.root
-        if remote is None or root in blobs.elsewhere:
-            yield
-            return
+    def fetch_blob(self, area: layout.Area, digest: str) -> bytes | None:
+        """Get a blob from the remote, if the run has one."""
+        if self._remote is None:
+            return None
+        from runstore.remote import sides
 
-        @cache
-        def fetcher() -> Callable[[layout.Area, str], bytes | None]:
-            from runstore.remote import sides
-
-            # Or a folder that is not mounted would pass for one whose blobs are lost.
-            sides.check_marker(backend := sides.backend_at(remote))
-            return partial(sides.fetch_blob, backend)
-
-        blobs.elsewhere[root] = lambda area, digest: fetcher()(area, digest)
-        try:
-            yield
-        finally:
-            del blobs.elsewhere[root]
+        self._backend = self._backend or sides.backend_at(self._remote)
+        if (stored := sides.fetch_blob(self._backend, area, digest)) is None:
+            sides.check_marker(self._backend)  # a folder that is not mounted has lost nothing
+        return stored
 
     def disown(self) -> None:
         """In a forked child, which has not the thread."""

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from runstore.errors import storage_errors
@@ -23,13 +22,19 @@ class Cache:
     def __init__(self, url: str) -> None:
         backend = sides.backend_at(url)
         sides.check_marker(backend)
-        self.root = _folder_for(backend)
+        self._url, self._backend, self.root = url, backend, _folder_for(backend)
         self._mirror = Mirror(backend, self.root, parts=True)
         self._looked: dict[str | None, float] = {}  # None stands for all runs
         self._lock = threading.Lock()
         self._make()
-        root.caches[self.root] = url
-        blobs.elsewhere[self.root] = partial(_fetch_blob, backend, self.root)
+
+    def fetch_blob(self, area: layout.Area, digest: str) -> bytes | None:
+        """Get a blob from the bucket, and keep it here for the next time."""
+        stored = sides.fetch_blob(self._backend, area, digest)
+        if stored and blobs.content_of(stored, digest) is not None:
+            with suppress(OSError):  # a full disk costs only the next fetch
+                fs.export(layout.blob(self.root, area, digest), [stored])
+        return stored
 
     def sync(self, run_ids: Collection[str] | None) -> None:
         """Bring these runs up to date, or all."""
@@ -51,9 +56,10 @@ class Cache:
 
     def _make(self) -> None:
         with storage_errors(f"make the cache {self.root}"):
-            if not (self.root / layout.MARKER).exists():
+            if not (self.root / layout.CACHE_OF).exists():
                 self.root.parent.mkdir(0o700, parents=True, exist_ok=True)
                 fs.export(self.root / layout.MARKER, [root.marker()])
+                fs.export(self.root / layout.CACHE_OF, [self._url.encode()])
 
 
 def _folder_for(backend: Backend) -> Path:
@@ -61,11 +67,3 @@ def _folder_for(backend: Backend) -> Path:
     place = blobs.digest_of(f"{getattr(backend, 'server', '')}/{backend.name}".encode())
     readable = re.sub(r"[^A-Za-z0-9._]+", "-", backend.name)[:80]
     return home / "runstore" / f"{readable}-{place[:16]}"
-
-
-def _fetch_blob(backend: Backend, folder: Path, area: layout.Area, digest: str) -> bytes | None:
-    stored = sides.fetch_blob(backend, area, digest)
-    if stored and blobs.content_of(stored, digest) is not None:
-        with suppress(OSError):  # a full disk costs only the next fetch
-            fs.export(layout.blob(folder, area, digest), [stored])
-    return stored

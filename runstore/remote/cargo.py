@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from runstore.errors import DamageError, StorageError
 from runstore.history.blob_refs import BlobRef
-from runstore.history.references import is_left_out
 from runstore.history.snapshot import Snapshot
 from runstore.remote.bucket_blobs import key_of
 from runstore.remote.sides import Side
@@ -48,10 +47,10 @@ def _fences(run: Snapshot) -> set[Log]:
 
 
 def left_out(run: Snapshot, manifests: Iterable[str]) -> set[str]:
-    return {digest for digest in manifests if is_left_out(run, digest)}
+    return {digest for digest in manifests if run.is_omitted(digest)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Counted(Blobs):
     """A hold asks for a blob's file only if it is going to write it."""
 
@@ -98,7 +97,10 @@ class Carrier:
             sizes: list[int] = []
             try:
                 with _in_memory:
-                    hold.adopt(digest, _Counted(self._source.root, area, sizes.append))
+                    hold.adopt(
+                        digest,
+                        _Counted(self._source.root, area, self._source.fetch, count=sizes.append),
+                    )
                 if sizes:
                     self._count(sizes[0])
             except DamageError as fault:
@@ -119,7 +121,7 @@ class Carrier:
 
         def read(ref: BlobRef) -> None:
             try:
-                found[ref.digest] = ref.expand(Blobs(self._source.root, area))
+                found[ref.digest] = ref.expand(self._source.blobs(area))
             except DamageError as fault:
                 self.faults[ref.digest] = fault
 
@@ -140,6 +142,6 @@ def free(side: Side, run_ids: Iterable[str]) -> None:
         for name, manifest in contents.unfreed.items():
             marks[side.key(contents.folder / name)] = manifest
             with suppress(DamageError):  # it has been freed, or never came
-                chunks.update(blobs_of(Blobs(side.root, "state"), manifest))
+                chunks.update(blobs_of(side.blobs("state"), manifest))
     if not chunks or side.free(chunks, set(marks.values())):
         workers.each(side.backend.delete, marks, alone=len(marks) < 4)

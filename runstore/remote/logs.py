@@ -128,7 +128,7 @@ class Writer:
         self._run, self._dest, self._there, self._count = run, dest, there, count
         self._files = RunFiles(layout.run_folder(dest.root, run.run_id), run.files.generation)
 
-    def send_commit(self, archive: Archive) -> None:
+    def send_commit(self, read: Callable[[commits.Part], bytes]) -> None:
         """Publish the run's commit under the next number here, with the parts that are new."""
         ours, files, backend, key = (
             self._run.commit,
@@ -147,7 +147,7 @@ class Writer:
         }
 
         def send(part: commits.Part) -> None:
-            backend.put(key(files.folder / part.name), data := archive.read(parts[part]))
+            backend.put(key(files.folder / part.name), data := read(parts[part]))
             self._count(len(data))
 
         backend.put(key(files.arriving(number)), b"")
@@ -169,7 +169,9 @@ class Writer:
             for log in logs:
                 fresh = (event for event in tails[log] if event[0] >= firsts[log])
                 twice = {entry.seq for entry in steering[log]}
-                for first, data in self._cut(log, firsts[log], chain(archived[log], fresh), twice):
+                for first, data in self._cut(
+                    log, firsts[log], chain(archived[log].bodies(), fresh), twice
+                ):
                     if not self._add_segment(log, first, data):
                         return
 

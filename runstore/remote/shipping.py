@@ -23,6 +23,7 @@ from runstore.remote import cargo, logs
 from runstore.remote.bucket_blobs import key_of
 from runstore.remote.cargo import Carrier
 from runstore.remote.sides import Side
+from runstore.storage.blobs import digest_of
 from runstore.storage.layout import Area, Contents, Log, RunFiles, run_folder
 
 SHORT_LAG = 100_000  # events, which are quick to rebuild from Parquet
@@ -55,7 +56,7 @@ class Shipper:
         self._run_id = run_id
         self._files = RunFiles(run_folder(route.dest.root, run_id), generation)
         self._ours, self._theirs = (
-            RunReader(side.root, run_id, generation, steering_only=True)
+            RunReader(side.root, run_id, generation, steering_only=True, fetch=side.fetch)
             for side in (route.source, route.dest)
         )
         self._whole: set[str] = set()  # manifests that are known to be at the destination
@@ -74,7 +75,7 @@ class Shipper:
 
     def ship(self, run: Snapshot, advance: Callable[[float], None]) -> None:
         before, pinned = self._compared(run), set[str]()
-        firsts, archive = logs.behind(before, run), replay.Archive(run, self._part)
+        firsts, archive = logs.behind(before, run), replay.Archive(run, self._read_part)
         self.news = set(firsts)
         if self._route.pins_source and _is_unsound_in_part(run, before, firsts):
             self._compact_source(run, firsts)
@@ -186,7 +187,7 @@ class Shipper:
             # What a fork inherits has gaps in its numbers, which in a log would be damage.
             inherits = any(log.attempt == INHERITED for log in firsts)
             if covers and (inherits or not log_first):
-                writer.send_commit(archive)
+                writer.send_commit(self._read_part)
             elif inherits:
                 raise StorageError(
                     f"what it has inherited does not fit the archive in {self._dest.name}: copy "
@@ -238,10 +239,12 @@ class Shipper:
         self._source.look(self._run_id)
         return self.read()
 
-    def _part(self, part: Part) -> bytes | None:
+    def _read_part(self, part: Part) -> bytes:
         path = run_folder(self._source.root, self._run_id) / part.name
-        found = self._source.backend.get(self._source.key(path))
-        return found.data if found else None
+        stored = self._source.backend.get(self._source.key(path))
+        if stored is None or digest_of(stored.data) != part.digest:
+            raise DamageError(f"{path} is {'damaged' if stored else 'missing'}")
+        return stored.data
 
 
 def _named_since(

@@ -15,8 +15,8 @@ from runstore.remote.address import Address
 from runstore.remote.backend import Backend, Folder
 from runstore.remote.bucket_blobs import BucketHold
 from runstore.remote.mirror import Mirror
-from runstore.storage import blobs, fs, layout, root, trash
-from runstore.storage.blobs import Blobs
+from runstore.storage import fs, layout, root, trash
+from runstore.storage.blobs import Blobs, Fetch
 from runstore.storage.holds import Hold
 
 
@@ -26,6 +26,11 @@ class Side:
     def __init__(self, backend: Backend, folder: Path) -> None:
         self.backend, self.root, self.name = backend, folder, backend.name
         self._spelled_alike: set[str] = set()  # the ids whose folders have just that name
+        self.fetch: Fetch | None = None
+
+    def blobs(self, area: layout.Area) -> Blobs:
+        """Return one area of its blobs, for reading."""
+        return Blobs(self.root, area, self.fetch)
 
     def check(self) -> None:
         root.check(self.root)
@@ -75,7 +80,7 @@ class Side:
 
     @cached_property
     def _references(self) -> References:
-        return References(Blobs(self.root, "state"), refresh=self.look)
+        return References(self.blobs("state"), refresh=self.look)
 
 
 class Bucket(Side):
@@ -85,6 +90,7 @@ class Bucket(Side):
         super().__init__(backend, folder)
         self._mirror = Mirror(backend, folder, parts=False)
         self._checked: dict[str, float] = {}
+        self.fetch = partial(fetch_blob, backend)
 
     def check(self) -> None:
         check_marker(self.backend)
@@ -148,8 +154,4 @@ def side_at(address: Address) -> Iterator[Side]:
         yield Side(backend, address)
         return
     with tempfile.TemporaryDirectory(prefix="runstore-", ignore_cleanup_errors=True) as name:
-        blobs.elsewhere[Path(name)] = partial(fetch_blob, backend)
-        try:
-            yield Bucket(backend, Path(name))
-        finally:
-            del blobs.elsewhere[Path(name)]
+        yield Bucket(backend, Path(name))

@@ -9,6 +9,7 @@ from struct import Struct
 
 from runstore.errors import DamageError, from_later_version, storage_errors
 from runstore.storage import fs, layout, regular
+from runstore.storage.zstd import unzstd
 
 CHUNK_BYTES = 16 << 20  # what larger contents are cut into
 MAX_BLOB = 1 << 30
@@ -19,8 +20,8 @@ _CODECS = _RAW, _ZSTD, _PLANES = 0, 1, 2
 _SLACK = 64  # bytes by which a file may be longer than its content
 _LOOKS = 5  # for a blob that collectors are moving to the trash and back
 
-# By a store's folder: where this process gets the files of blobs that are not there.
-elsewhere: dict[Path, Callable[[layout.Area, str], bytes | None]] = {}
+# Gets the stored form of a blob from another store, or None if that has none either.
+Fetch = Callable[[layout.Area, str], bytes | None]
 
 
 def digest_of(data: fs.Bytes) -> str:
@@ -31,10 +32,14 @@ def digest_of(data: fs.Bytes) -> str:
 
 @dataclass(frozen=True)
 class Blobs:
-    """One area of a store's blobs, for reading. Writers go through a `Hold`."""
+    """One area of a store's blobs, for reading. Writers go through a `Hold`.
+
+    A blob that is missing or damaged here is asked of `fetch`, if that is given.
+    """
 
     root: Path
     area: layout.Area
+    fetch: Fetch | None = None
 
     def path(self, digest: str) -> Path:
         return layout.blob(self.root, self.area, digest)
@@ -78,8 +83,7 @@ class Blobs:
         return {folder / name: digest for name in names if (digest := layout.trashed_digest(name))}
 
     def _fetched(self, digest: str) -> bytes | None:
-        fetch = elsewhere.get(self.root)
-        return fetch(self.area, digest) if fetch else None
+        return self.fetch(self.area, digest) if self.fetch else None
 
     def _places(self, digest: str) -> Iterator[Path]:
         for _ in range(_LOOKS):
@@ -148,16 +152,4 @@ def decode(
 
         out = into if into is not None and len(into) == length else np.empty(length, np.uint8).data
         return out if planes.decode(payload, out) else None
-    return None
-
-
-def unzstd(frame: memoryview, length: int) -> bytes | None:
-    """The content of a zstd frame. It is unpacked only if it claims the right length."""
-    import zstandard
-
-    try:
-        if zstandard.frame_content_size(frame) == length:
-            return zstandard.ZstdDecompressor().decompress(frame)
-    except zstandard.ZstdError:
-        pass
     return None

@@ -18,6 +18,7 @@ COPIED = 0  # in place of the count of logs, in the name of a part that a copy h
 
 MARKER = "runstore.json"
 GITIGNORE = ".gitignore"
+CACHE_OF = ".cache-of"  # in place of a store, the folder is a cache of the bucket that this names
 RUNS = "runs"
 BLOBS = "blobs"
 INDEX = "index"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from runstore.storage.blobs import unzstd
+from runstore.storage.zstd import unzstd
 
 WIDTHS = (1, 2, 4, 8)
 

@@ -25,8 +25,6 @@ _MAX_MARKER = 1 << 16  # bytes
 
 StorePath = str | os.PathLike[str] | None
 
-caches: dict[Path, str] = {}  # the folders in which this process shows a bucket, and its URL
-
 
 class _Marker(msgspec.Struct):
     format: int
@@ -92,10 +90,18 @@ def check(root: Path) -> None:
 
 
 def check_writable(root: Path) -> None:
-    if root in caches:
+    """Raise if the folder is only a bucket's cache, in which a change would be lost."""
+    if url := bucket_of(root):
         raise StateError(
-            f"{caches[root]} is read-only: pull the run into a folder, change it there, and push"
+            f"{url} is read-only: pull the run into a folder, change it there, and push"
         )
+
+
+def bucket_of(root: Path) -> str | None:
+    """Return the URL of the bucket that this folder is a cache of, if it is one."""
+    with suppress(OSError):
+        return regular.read(root / layout.CACHE_OF, _MAX_MARKER).decode(errors="replace")
+    return None
 
 
 def marker() -> bytes:

@@ -3,6 +3,7 @@
 import enum
 from collections import deque, namedtuple
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -65,9 +66,10 @@ class Manifest:
             return (node for node in every if isinstance(node, Shard))
 
         with decoding(f"{name!r} in {self._blobs.path(self._digest)}"):
-            tree, joiner = self.trees[name], shards.Joiner(self._blobs, meshes, of_peers)
+            unpack = partial(packing.unpack, self._blobs)
+            tree, joiner = self.trees[name], shards.Joiner(unpack, meshes, of_peers)
             wanted = [node for node in nodes.walk(tree) if isinstance(node, Array)]
-            arrays = dict(zip(map(id, wanted), packing.unpack(self._blobs, wanted), strict=True))
+            arrays = dict(zip(map(id, wanted), unpack(wanted), strict=True))
             return _Builder(name if like else None, arrays, joiner).decode(Owned(tree), like)
 
 

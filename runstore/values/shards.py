@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 from runstore.errors import MismatchError, UnsupportedError
-from runstore.storage.blobs import Blobs
 from runstore.values import tensors
 from runstore.values.nodes import Array, Shard
 
@@ -42,9 +41,12 @@ class Joiner:
     """Makes tensors of the shards of one tree."""
 
     def __init__(
-        self, blobs: Blobs, meshes: Sequence[Any], of_peers: Callable[[], Iterable[Shard]]
+        self,
+        load: Callable[[list[Array]], list[Any]],
+        meshes: Sequence[Any],
+        of_peers: Callable[[], Iterable[Shard]],
     ) -> None:
-        self._blobs, self._meshes, self._of_peers = blobs, meshes, of_peers
+        self._load, self._meshes, self._of_peers = load, meshes, of_peers
 
     def tensor_of(self, shard: Shard, like: Any) -> Any:
         """A DTensor if that is what it replaces, or may be. Otherwise the whole tensor."""
@@ -96,9 +98,7 @@ class Joiner:
         return whole
 
     def _locals(self, pieces: Iterable[Shard]) -> list[Any]:
-        from runstore.values.packing import unpack  # which imports this module, through `tree`
-
-        return unpack(self._blobs, [piece.local for piece in pieces])
+        return self._load([piece.local for piece in pieces])
 
 
 def _layout(mesh: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
