@@ -17,7 +17,7 @@ import stores
 from common import print_machine, print_table
 
 import runstore
-from runstore.storage import wal
+from runstore.storage import background_sync
 
 KEYS = stores.keys_of(10)
 ROWS = [dict(zip(KEYS, row, strict=True)) for row in stores.curves(0, stores.Size(1, 10, 100_000))]
@@ -119,7 +119,7 @@ def compaction(steps: int = 2_000_000) -> Figures:
         for step, row in zip(range(steps), itertools.cycle(ROWS)):
             run.log(row, step=step)
             if step % 10_000 == 0:
-                time.sleep(wal.SYNC_INTERVAL / 10)  # segments end at a sync
+                time.sleep(background_sync.SYNC_INTERVAL / 10)  # segments end at a sync
         run.flush()
         ran = subprocess.run(
             [sys.executable, "-c", script, folder], capture_output=True, check=True

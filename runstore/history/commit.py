@@ -119,6 +119,10 @@ class Commit(Struct, frozen=True):
     scored_by: str | None = None  # the objective's key
     scores: dict[int, Score] = {}  # its values at the steps of checkpoints
 
+    def encoded(self) -> bytes:
+        """Return the content of its file."""
+        return frames.frame_twice(0, self.number, msgspec.msgpack.encode(self))
+
     def in_grace(self) -> dict[str, int]:
         """The retired parts that a reader may still hold."""
         return {name: at for name, at in self.retired.items() if events.now() - at < GRACE * 1e6}
@@ -131,10 +135,10 @@ class Commit(Struct, frozen=True):
 _Read = TypeVar("_Read")
 
 
-def publish(files: layout.RunFiles, commit: Commit) -> None:
-    """Raises FileExistsError if another compaction has taken the number."""
-    data = frames.frame_twice(0, commit.number, msgspec.msgpack.encode(commit))
-    fs.publish(files.commit(commit.number), [data], exclusive=True)
+def publish(files: layout.RunFiles, commit: Commit) -> fs.Outcome:
+    """Create the commit's file, which only one of the compactions with that number can."""
+    path, number = files.commit(commit.number), commit.number
+    return fs.publish_and_confirm(path, [commit.encoded()], lambda: files.list().commit == number)
 
 
 def read(path: Path) -> Commit:

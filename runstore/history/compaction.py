@@ -76,13 +76,9 @@ def _archive(snapshot: Snapshot) -> bool:
 
 def publish(snapshot: Snapshot, commit: Commit, made: list[Part]) -> bool:
     """False if another commit has the number."""
-    try:
-        commits.publish(snapshot.files, commit)
-    except FileExistsError:
+    if (outcome := commits.publish(snapshot.files, commit)) is fs.Outcome.TAKEN:
         discard(snapshot, made)
-        return False
-    # The number is also free once a later commit has replaced it, and then this one is void.
-    return snapshot.files.list().commit == commit.number
+    return outcome is fs.Outcome.WON
 
 
 def _new_parts(snapshot: Snapshot) -> Iterator[tuple[Part, list[Part]]]:

@@ -18,7 +18,7 @@ from runstore.history.fate import Generations
 from runstore.history.liveness import Pulse
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
-from runstore.storage import fs, layout, wal
+from runstore.storage import fs, layout, lease
 
 
 def delete(root: Path, run_id: str) -> None:
@@ -148,7 +148,7 @@ def _is_running(root: Path, run_id: str, generation: int) -> bool:
         return True
     for log in _silent_logs(run):  # by this host's clock, which may be ahead of the writer's
         with suppress(OSError):
-            if fs.clock(run.files.folder) - fs.modified_at(run.last_segment(log)) < wal.LEASE:
+            if fs.clock(run.files.folder) - fs.modified_at(run.last_segment(log)) < lease.LEASE:
                 return True
     return False
 

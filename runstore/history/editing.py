@@ -1,6 +1,7 @@
 """Adding an event, such as new labels, from outside a run: an attached attempt, written whole."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from random import SystemRandom
 
@@ -12,9 +13,10 @@ from runstore.events import Described, Ended, Event, Started
 from runstore.history.journal import EDITS
 from runstore.history.liveness import this_process
 from runstore.history.reader import RunReader
-from runstore.storage import frames, fs
-from runstore.storage.layout import Log
+from runstore.history.snapshot import Snapshot
+from runstore.storage.layout import Log, RunFiles
 from runstore.storage.root import check_writable
+from runstore.storage.segment_builder import SegmentBuilder
 from runstore.values.scalars import checked_text, checked_texts
 
 
@@ -41,21 +43,27 @@ def edit(root: Path, run_id: str, event: Event, generation: int | None = None) -
         token, project = os.urandom(8).hex(), run.journal.project
         started = Started(now, run_id, project, token, this_process(), attached=True)
         event = replace(event, time=run.journal.after_labels(now))
-        whole: list[Event] = [started, event, Ended(now, "finished", 0)]
-        salt, path = run.files.salt(log), run.files.segment(log, 0)
-        data = [frames.frame_twice(salt, seq, events.encode(e)) for seq, e in enumerate(whole)]
-        with storage_errors(f"write {path}"):
-            try:
-                fs.publish(path, data, exclusive=True)
-            except FileExistsError:
-                continue
-            # The name is also free once compaction has archived an attempt of that number.
-            after = reader.read()
-            if (
-                after
-                and after.files == run.files
-                and after.journal.attempts[log].started == started
-            ):
-                return
-            fs.remove(path)
+        if open_log(reader, run.files, log, [started, event, Ended(now, "finished", 0)]):
+            return
     raise NotFoundError(f"there is no run {run_id!r} in {root}")
+
+
+def open_log(
+    reader: RunReader, files: RunFiles, log: Log, opening: Sequence[Event]
+) -> tuple[SegmentBuilder, Snapshot] | None:
+    """Publish a log's first segment, with control events of which the first is `Started`.
+
+    Returns the segment and the run with it, or None if another process has that attempt.
+    """
+    segment, after = SegmentBuilder(files, log), None
+    for event in opening:
+        segment.add(events.encode(event), twice=True)
+
+    def counts() -> bool:
+        nonlocal after
+        if not (after := reader.read()) or after.files != files:
+            return False
+        return after.journal.attempts[log].started == opening[0]
+
+    with storage_errors(f"write {segment.path}"):
+        return (segment, after) if segment.publish(counts) and after else None

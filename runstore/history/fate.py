@@ -89,12 +89,12 @@ class Generations:
         fate = Fate(time, generation, deleted, self.top, purged, forgotten)
         folder, earlier = self.contents.folder, self.contents.fates
         number = max(earlier, default=0) + 1
-        try:
-            fs.publish(layout.fate(folder, number), [fate.encoded(number)], exclusive=True)
-        except FileExistsError:
-            return False
-        # The number is also free once a later decision has replaced it, and then this one is void.
-        if Contents.of(folder).fates[-1] != number:
+        outcome = fs.publish_and_confirm(
+            layout.fate(folder, number),
+            [fate.encoded(number)],
+            lambda: Contents.of(folder).fates[-1] == number,
+        )
+        if outcome is not fs.Outcome.WON:
             return False
         for old in earlier:
             with suppress(OSError):

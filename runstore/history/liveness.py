@@ -5,7 +5,7 @@ import os
 import time
 
 from runstore.events import Process
-from runstore.storage import host, wal
+from runstore.storage import host, lease
 
 
 class Pulse(enum.Enum):
@@ -32,7 +32,7 @@ def pulse_of(process: Process | None, heartbeat: float) -> Pulse:
     if process and process.scope == host.scope():
         if (running := host.is_running(process.pid, process.birth)) is not None:
             return Pulse.ALIVE if running else Pulse.DEAD
-    elif process and process.host == host.name() and heartbeat < host.boot_time() - wal.HEARTBEAT:
+    elif process and process.host == host.name() and heartbeat < host.boot_time() - lease.HEARTBEAT:
         # Most likely this machine before a reboot. A name is too little to be certain.
         return Pulse.LAPSED
-    return Pulse.BEATING if time.time() - heartbeat < wal.LEASE else Pulse.LAPSED
+    return Pulse.BEATING if time.time() - heartbeat < lease.LEASE else Pulse.LAPSED

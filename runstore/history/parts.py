@@ -4,7 +4,7 @@ import os
 
 from runstore.errors import DamageError, storage_errors
 from runstore.history.commit import Part
-from runstore.storage import regular
+from runstore.storage import regular, stamps
 from runstore.storage.blobs import digest_of
 
 MAX_UNPACKED = 4 << 30  # bytes that any part may unpack to
@@ -17,12 +17,12 @@ class Checker:
     """It remembers only within a process, so that the next one finds what has rotted since."""
 
     def __init__(self) -> None:
-        self._sound: dict[str, tuple[object, ...]] = {}
+        self._sound: dict[str, tuple[str, stamps.Stamp]] = {}
 
     def knows(self, path: str, digest: str) -> bool:
         """Whether it was found sound, and has not changed. It reads nothing."""
         try:
-            return self._sound.get(path) == _identity(os.stat(path), digest)
+            return self._sound.get(path) == (digest, stamps.of(os.stat(path)))
         except OSError:
             return False
 
@@ -31,7 +31,7 @@ class Checker:
             data, status = regular.read_and_stat(path)
             if digest_of(data) != digest or (part and not looks_like(part, data)):
                 return False
-            self._sound[path] = _identity(status, digest)
+            self._sound[path] = digest, stamps.of(status)
         return True
 
     def fault_of(self, path: str, part: Part) -> DamageError | None:
@@ -70,7 +70,3 @@ def looks_like(part: Part, data: bytes) -> bool:
 
 def is_a_bomb(rows: int, unpacked: int, file_size: int) -> bool:
     return rows * _ROW_BYTES + unpacked > max(MAX_UNPACKED, MAX_RATIO * file_size)
-
-
-def _identity(stat: os.stat_result, digest: str) -> tuple[object, ...]:
-    return digest, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

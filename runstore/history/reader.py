@@ -20,7 +20,7 @@ from runstore.history.journal import Journal
 from runstore.history.liveness import Pulse, pulse_of
 from runstore.history.parts import Checker
 from runstore.history.snapshot import Snapshot
-from runstore.storage import frames, layout, regular
+from runstore.storage import frames, layout, regular, stamps
 from runstore.storage.blobs import Fetch
 from runstore.storage.layout import Listing, Log
 
@@ -155,8 +155,7 @@ class RunReader:
         path = listing.files.commit(listing.commit)
         identity: tuple[object, ...] = (path,)
         if listing.commit:
-            stat = regular.status_of(path)
-            identity += (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+            identity += stamps.of(regular.status_of(path))
         if progress and progress.identity == identity:
             if all(map(os.path.exists, progress.heads)):
                 return progress

@@ -10,11 +10,11 @@ from runstore.history import commit as commits
 from runstore.history import compaction
 from runstore.history.fate import Generations
 from runstore.history.reader import RunReader
-from runstore.storage import fs, layout, wal
+from runstore.storage import fs, layout, lease
 
 PATIENCE = 1.0  # seconds after which no other run is begun
 MAX_LOOKS = 200  # in a larger store, each run that ends looks at some others, by chance
-QUIET = 2 * wal.HEARTBEAT  # seconds; a log that was touched since is not worth reading
+QUIET = 2 * lease.HEARTBEAT  # seconds; a log that was touched since is not worth reading
 
 
 def tidy(root: Path, own_id: str) -> None:

@@ -5,7 +5,6 @@ repeated. File events only shorten the wait between two looks: they do not cross
 """
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -21,14 +20,14 @@ from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
 from runstore.query import replay
 from runstore.query.replay import Event
-from runstore.storage import layout
+from runstore.storage import layout, stamps
 from runstore.storage.layout import Log
 from runstore.values.scalars import as_number
 
 POLL = 0.5  # seconds between looks, if no file event comes
 
 _GATHER = 0.05  # seconds between looks at the least, so that a busy writer does not spin us
-_COARSE = 3.0  # seconds within which a folder may change twice and keep one modification time
+_COARSE = stamps.GRANULARITY + 1  # seconds for which a changed folder is looked at again
 _MAX_WATCHED = 1000  # folders; the system allows a user only so many
 _WRITES: list[type[files.FileSystemEvent]] = [
     files.DirCreatedEvent,
@@ -42,7 +41,7 @@ _WRITES: list[type[files.FileSystemEvent]] = [
 class _Followed:
     reader: RunReader | None = None  # only while the run may change
     firsts: dict[int, dict[Log, int]] = field(default_factory=dict)  # by generation: not yet seen
-    stamp: int | None = None  # of its folder
+    stamp: stamps.Stamp | None = None  # of its folder
     restless_until: float = math.inf
     active: bool = False  # running or queued
 
@@ -117,7 +116,7 @@ class Follower:
         """Only a run with a writer changes without a change to its folder."""
         now, stamp = time.monotonic(), None
         with suppress(OSError):
-            stamp = os.stat(layout.run_folder(self._root, run_id)).st_mtime_ns
+            stamp = stamps.at(layout.run_folder(self._root, run_id))
         if stamp != followed.stamp:
             followed.stamp, followed.restless_until = stamp, now + _COARSE
         elif followed.reader is None:

@@ -32,15 +32,14 @@ from runstore.query.index import Idle
 from runstore.query.needs import Runs, either
 from runstore.query.shelf import Shelf
 from runstore.query.sources import Sources
-from runstore.storage import host, layout, regular, workers
+from runstore.storage import host, layout, regular, stamps, workers
 from runstore.storage.blobs import Fetch
 from runstore.storage.root import bucket_of
+from runstore.storage.stamps import Stamp
 
 MIN_INDEXED = 32  # runs; fewer are read as quickly as an index
-SETTLED = 2.0  # seconds; a younger folder may change again and keep its timestamp
 
 _LOOKS = 3
-_Stamp = tuple[int, int, int]
 
 
 class Survey:
@@ -57,7 +56,7 @@ class Survey:
             lambda run_id: RunReader(root, run_id, checker=self._checker, fetch=fetch)
         )
         self._trusts_stamps = host.is_local(root)
-        self._listed: tuple[_Stamp | None, list[str]] = None, []
+        self._listed: tuple[Stamp | None, list[str]] = None, []
         self._problems: list[str] = []
         self._reported: set[str] = set()
         self._lock = threading.RLock()
@@ -147,7 +146,7 @@ class Survey:
     def _start_afresh(self) -> None:
         self._shelf, self._has_index = Shelf(self._root), False
         self._active: dict[str, Active] = {}
-        self._stamps: dict[str, _Stamp | None] = {}  # of the sound idle runs that were checked
+        self._stamps: dict[str, Stamp | None] = {}  # of the sound idle runs that were checked
 
     @contextmanager
     def _updating(self) -> Iterator[None]:
@@ -211,8 +210,7 @@ class Survey:
             for run_id in run_ids:
                 if known := stamp_of(run_id):
                     try:
-                        now = stat(run_id, dir_fd=runs)
-                        if known == (now.st_ino, now.st_mtime_ns, now.st_ctime_ns):
+                        if known == stamps.of(stat(run_id, dir_fd=runs)):
                             continue
                     except OSError:
                         pass
@@ -228,12 +226,10 @@ class Survey:
                 self._listed = stamp, layout.run_ids(self._root)
         return self._listed[1]
 
-    def _stamp_of(self, folder: str) -> _Stamp | None:
+    def _stamp_of(self, folder: str) -> Stamp | None:
         """What will differ once the names in it do. None if nothing can be relied on to."""
-        with suppress(FileNotFoundError, NotADirectoryError):
-            if self._trusts_stamps and time.time() - (now := os.stat(folder)).st_ctime > SETTLED:
-                return now.st_ino, now.st_mtime_ns, now.st_ctime_ns
-        return None
+        stamp = stamps.at(folder) if self._trusts_stamps else None
+        return stamp if stamp and stamps.age(stamp, time.time()) > stamps.GRANULARITY else None
 
     def _refresh(self, run_id: str) -> None:
         # Both before the run is read, so that a change meanwhile shows at the next look.
@@ -332,8 +328,7 @@ def _idle(snapshot: Snapshot | None, names: str, folder: str) -> Idle:
 
 
 def _file_stamp(folder: str, name: str) -> tuple[int, int]:
-    with suppress(FileNotFoundError, ValueError):
-        if name:
-            stat = regular.status_of(f"{folder}{os.sep}{name}")
-            return stat.st_size, stat.st_mtime_ns
+    with suppress(ValueError):
+        if name and (stamp := stamps.at(f"{folder}{os.sep}{name}")):
+            return stamps.portable(stamp)
     return 0, 0

@@ -22,15 +22,16 @@ from runstore.errors import (
     storage_errors,
 )
 from runstore.events import Configured, Described, Event, Position, Started
-from runstore.history import deletion
+from runstore.history import deletion, editing
 from runstore.history.fate import Generations
 from runstore.history.liveness import this_process
 from runstore.history.reader import RunReader
 from runstore.history.snapshot import Snapshot
 from runstore.record import rivals
 from runstore.record.request import Request
-from runstore.storage import fs, layout, root, wal
+from runstore.storage import background_sync, fs, layout, root, wal
 from runstore.storage.layout import Log, RunFiles
+from runstore.storage.lease import Lease
 
 _TRIES = 1000
 
@@ -50,26 +51,13 @@ def claim(
             fs.make_folder(folder)
             layout.check_spelling(request.root, request.run_id)  # now that nobody else can make it
             log = Log(request.rank, before.journal.last_number(request.rank) + 1 if before else 1)
-            opening = _opening(request, before, fenced)
-            bodies = [events.encode(event) for event in opening]
-            still_counts = partial(_still_counts, request, files, log, opening[0])
-            try:
-                writer = wal.LogWriter(files, log, bodies, on_full, still_counts)
-            except FileExistsError:
-                continue
-            try:
-                # The name is also free once compaction has archived an attempt of that number.
-                after = reader.read()
-            except BaseException:
-                writer.close("it failed to open")
-                raise
-            if after and after.files == files:
-                started = after.journal.attempts[log].started
-                if started and started == opening[0]:
-                    rivals.writers_here[started.token] = writer
-                    return writer, log, before, after
-            writer.close("the claim was withdrawn")
-            fs.remove(files.segment(log, 0))
+            opening = _opening(request, token := os.urandom(8).hex(), before, fenced)
+            if opened := editing.open_log(reader, files, log, opening):
+                writer = wal.LogWriter(opened[0], on_full)
+                lease = Lease(writer, partial(_still_counts, request, files, log, opening[0]))
+                background_sync.start(writer, lease)
+                rivals.writers_here[token] = writer
+                return writer, log, before, opened[1]
     raise StateError(f"cannot open run {request.run_id!r}: others keep opening it first")
 
 
@@ -159,7 +147,9 @@ def _starts_afresh(request: Request, found: Snapshot | None) -> bool:
     return request.resume == "overwrite" and not peers_are_starting
 
 
-def _opening(request: Request, before: Snapshot | None, fenced: Log | None) -> list[Event]:
+def _opening(
+    request: Request, token: str, before: Snapshot | None, fenced: Log | None
+) -> list[Event]:
     now = events.now()
     fences = None
     if before and fenced:
@@ -169,7 +159,7 @@ def _opening(request: Request, before: Snapshot | None, fenced: Log | None) -> l
             now,
             request.run_id,
             request.project,
-            token=os.urandom(8).hex(),
+            token=token,
             process=this_process(),
             world_size=request.world_size,
             attached=request.attached,

@@ -19,7 +19,7 @@ from runstore.history.snapshot import Snapshot
 from runstore.printing import notify
 from runstore.record import rivals
 from runstore.record.request import Request
-from runstore.storage import fs, layout, wal
+from runstore.storage import background_sync, fs, layout
 from runstore.storage.blobs import digest_of
 
 PATIENCE = 30.0  # seconds that a new node waits for the others to reopen an unfinished run
@@ -120,7 +120,7 @@ def _has_other_workers(request: Request, run: Snapshot, since: float) -> bool:
 def _watch(run: Snapshot) -> Iterator[Snapshot]:
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
-        time.sleep(wal.SYNC_INTERVAL)
+        time.sleep(background_sync.SYNC_INTERVAL)
         yield _read_again(run)
 
 

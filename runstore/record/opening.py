@@ -14,7 +14,7 @@ from runstore.history.retention import Keep
 from runstore.history.scoring import Scorer
 from runstore.history.snapshot import Snapshot
 from runstore.printing import notify
-from runstore.record import display, exits, forks, ranks
+from runstore.record import display, exits, forks, ranks, shared_id
 from runstore.record import request as requests
 from runstore.record.masking import Mask, aws_credentials
 from runstore.record.recorder import DiskRecorder, Recorder, WithdrawnError
@@ -121,7 +121,7 @@ def init(
         request = replace(
             request, root=folder, resume="allow", rank=0, world_size=1, temporary=True
         )
-    elif id is None and not disabled and (shared := ranks.shared_id(request, place)):
+    elif id is None and not disabled and (shared := shared_id.find(request, place)):
         request = replace(request, run_id=shared)
     run = _disabled(request) if disabled else _opened(request, config)
     _is_first = False

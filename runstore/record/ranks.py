@@ -1,27 +1,14 @@
-"""Which rank this process is, and how the ranks of one job find one run without talking."""
+"""Which rank this process is."""
 
 import os
-import re
 import sys
-import time
-from collections import Counter
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
-from runstore.errors import InvalidError, StorageError, warn
-from runstore.history.reader import RunReader
-from runstore.record import elastic
-from runstore.record.request import Request, id_from, random_id
-from runstore.storage import layout, wal
-from runstore.storage.blobs import digest_of
-from runstore.storage.layout import Contents
+from runstore.errors import InvalidError
 from runstore.values.scalars import as_step
 
 MAX_WORLD_SIZE = 1 << 20
-
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_opened: Counter[str] = Counter()  # runs without an id, by project: every rank counts alike
 
 
 @dataclass(frozen=True)
@@ -48,84 +35,6 @@ def place_of(rank: object, world_size: object) -> Place:
     return Place(own, size)
 
 
-def shared_id(request: Request, place: Place) -> str | None:
-    """The id that the other ranks, and the workers after a restart, come to as well.
-
-    None if there is no need of one.
-    """
-    if not place.launched and place.rank:
-        raise InvalidError(f"rank {place.rank} needs the run's id: give every rank the same one")
-    restarts = bool(_number("TORCHELASTIC_MAX_RESTARTS"))
-    may_resume = restarts and request.resume == "allow" and not request.remote
-    if not place.launched or (place.world_size == 1 and not may_resume):
-        return None
-    _opened[request.project] += 1
-    note = elastic.Note.for_next_run(request)
-    if note and (earlier := note.read()):
-        if restarts:
-            return earlier
-        if not request.rank:
-            warn(
-                f"torchrun has restarted its workers, and they start a new run. To resume one "
-                f"such as {earlier!r}, pass --max-restarts to torchrun, or an id to init()."
-            )
-    launch, unique = _launch()
-    size = None if restarts else place.world_size  # nodes may come and go
-    number = note.number if note and restarts else _opened[request.project]
-    run_id = _latest_or_next(request, f"{launch}/{size}/{request.project}/{number}", unique)
-    if note:
-        note.write(run_id)
-    return run_id
-
-
-def _latest_or_next(request: Request, key: str, unique: bool) -> str:
-    """Launches that cannot be told apart take a key's ids in turn. Only the latest may be ours."""
-    ids = (id_from(bytes.fromhex(digest_of(f"{key}/{n}".encode()))) for n in count())
-    latest = None
-    while Contents.of(layout.run_folder(request.root, free := next(ids))).names:
-        latest = free
-    return latest if latest and _is_ours(request, latest, unique) else free
-
-
-def _is_ours(request: Request, run_id: str, unique: bool) -> bool:
-    try:
-        run = RunReader(request.root, run_id, steering_only=True).read()
-    except StorageError:
-        return False
-    if run is None:  # being made, or deleted
-        return not Contents.of(layout.run_folder(request.root, run_id)).fates
-    lacks_us = not run.journal.newest(request.rank)
-    may_be_restart = run.status != "finished" and _number("TORCHELASTIC_MAX_RESTARTS")
-    if may_be_restart and (since := elastic.agent_start()):
-        starts = [a.started for a in run.journal.trainings if a.started]
-        # Peers that are starting need no comparison of clocks.
-        alike = all(started.world_size == request.world_size for started in starts)
-        if lacks_us and alike and run.status == "running":
-            return True
-        return elastic.is_of_this_launch(request, run, since, _number("GROUP_WORLD_SIZE") or 1)
-    if _number("TORCHELASTIC_RESTART_COUNT"):  # the agent cannot be seen, or the run is finished
-        return unique or run.status != "finished"
-    last = max(cursor.time for cursor in run.cursors.values()) / 1e6
-    just_done = run.status == "finished" and time.time() - last < wal.LEASE
-    return lacks_us and (unique or run.status == "running" or just_done)
-
-
-def _launch() -> tuple[str, bool]:
-    """What the ranks have in common, and whether no other launch has it too."""
-    env = os.environ
-    name = env.get("TORCHELASTIC_RUN_ID", "")
-    if _UUID.fullmatch(name):  # torchrun's own choice, and the same after an elastic restart
-        return name, True
-    if _number("TORCHELASTIC_MAX_RESTARTS") and name not in ("", "none"):
-        return f"{name}/{env.get('SLURM_JOB_ID')}", False  # the address may move at a restart
-    if not _number("TORCHELASTIC_MAX_RESTARTS") and (distributed := process_group()):
-        # The first rank to get here sets it. Nobody waits for anybody.
-        store = distributed.distributed_c10d._get_default_store()
-        return store.compare_set("runstore/launch", "", random_id()).decode(), True
-    shared = ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")
-    return "/".join([name, *(env.get(variable, "") for variable in shared)]), False
-
-
 def process_group() -> Any:
     """torch.distributed, if this process has joined a group."""
     distributed = sys.modules.get("torch.distributed")
@@ -140,12 +49,12 @@ def _in_process_group() -> Place | None:
 
 def _in_environment() -> Place | None:
     """As torchrun sets it. SLURM's own variables make no rendezvous."""
-    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    rank, size = number_in_env("RANK"), number_in_env("WORLD_SIZE")
     if rank is None or size is None or not os.environ.get("MASTER_ADDR"):
         return None
     return Place(rank, size, True) if rank < size <= MAX_WORLD_SIZE else None
 
 
-def _number(variable: str) -> int | None:
+def number_in_env(variable: str) -> int | None:
     text = os.environ.get(variable, "")
     return int(text) if text.isascii() and text.isdigit() else None

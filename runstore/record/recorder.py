@@ -112,13 +112,14 @@ class DiskRecorder(Recorder):
         self._reader = self._new_reader()
         self._reading = threading.Lock()
         self._compactor = Compactor(request.root, request.run_id)
-        self._ended = self._closed = False
+        self._has_claimed = self._ended = self._closed = False
 
     def open(self) -> tuple[Snapshot | None, Snapshot]:
         """Start the attempt. Returns the run as it was just before and just after."""
         request = self.request
         had_folder = os.path.isdir(layout.run_folder(request.root, request.run_id))
         self._writer, log, before, after = claim(request, self._reader, self._compactor.start)
+        self._has_claimed = True
         self._backlog = Backlog(self._writer, partial(self.hold, "values"), self._unpin)
         self._files, self.lock = after.files, self._writer.lock
         self.attempt, self._known = log.attempt, list(after.cursors)
@@ -219,13 +220,13 @@ class DiskRecorder(Recorder):
         self.syncer.finish()
 
     def abandon(self, ended: Ended) -> None:
-        if writer := vars(self).get("_writer"):
+        if self._has_claimed:
             try:
                 with suppress(Exception):
                     self.end(ended)
             finally:
                 self._closed = True
-                writer.close("it failed to open")
+                self._writer.close("it failed to open")
 
     def disown(self) -> None:
         self._closed, self._reading = True, threading.Lock()
@@ -266,4 +267,4 @@ class DiskRecorder(Recorder):
 
     def _check_fence(self) -> None:
         with storage_errors(f"write to {self._files.folder}"):
-            self._writer.check_fence()
+            self._writer.check_lease()

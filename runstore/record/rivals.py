@@ -10,7 +10,7 @@ from runstore.history.liveness import Pulse, this_process
 from runstore.history.snapshot import Snapshot
 from runstore.printing import notify
 from runstore.record.request import Request
-from runstore.storage import fs, wal
+from runstore.storage import background_sync, fs, lease, wal
 from runstore.storage.layout import Log
 
 # By the token of their first event.
@@ -35,7 +35,7 @@ def needs_fencing(request: Request, found: Snapshot, attempt: Attempt) -> bool:
         if pulse is Pulse.BEATING and not request.quiet:
             notify(
                 f"{run} was last written by {holder}; "
-                f"waiting up to {wal.LEASE:.0f} s to see whether it has stopped"
+                f"waiting up to {lease.LEASE:.0f} s to see whether it has stopped"
             )
         if _lapses(found, attempt.log):
             return True
@@ -56,9 +56,9 @@ def _lapses(found: Snapshot, log: Log) -> bool:
         first = fs.modified_at(segment)
         # Both by the file system's clock, because this host's may be wrong.
         age = max(fs.clock(segment.parent) - first, 0)
-        deadline = time.monotonic() + wal.LEASE - age
+        deadline = time.monotonic() + lease.LEASE - age
         while fs.modified_at(segment) == first and not has_moved_on():
             if time.monotonic() >= deadline:
                 return True
-            time.sleep(wal.SYNC_INTERVAL)
+            time.sleep(background_sync.SYNC_INTERVAL)
     return False

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from runstore.errors import StorageError, storage_errors
-from runstore.storage import fs, layout, regular
+from runstore.storage import fs, layout, regular, stamps
 
 
 class UnreachableError(StorageError):
@@ -59,7 +59,7 @@ class Folder:
                         path.name
                     ):
                         stat = regular.status_of(path)
-                        tag = f"{stat.st_ino}/{stat.st_size}/{stat.st_mtime_ns}"
+                        tag = str(stamps.of(stat))
                         found[path.relative_to(top).as_posix()] = Listed(stat.st_ctime, tag)
         return found
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, groupby
 
-import msgspec
 from msgspec.structs import replace
 
 from runstore import events
@@ -22,11 +21,12 @@ from runstore.history.journal import INHERITED
 from runstore.history.replay import Archive, Numbered
 from runstore.history.snapshot import GIVE_UP, Snapshot
 from runstore.remote.sides import Side
-from runstore.storage import frames, fs, layout, wal, workers
+from runstore.storage import fs, layout, lease, workers
 from runstore.storage.layout import Contents, Log, RunFiles
+from runstore.storage.segment_builder import SegmentBuilder
 
 SEGMENT_BYTES = 8 << 20
-BEAT = wal.LEASE / 4  # seconds by which a copy's heartbeat may lag
+BEAT = lease.LEASE / 4  # seconds by which a copy's heartbeat may lag
 
 
 def progress(run: Snapshot | None) -> dict[Log, int]:
@@ -156,8 +156,7 @@ class Writer:
         retired = old.in_grace() | {p.name: now for p in old.parts if p.name not in names}
         cursors = tuple(map(self._cursor_here, ours.cursors))
         commit = replace(ours, number=number, cursors=cursors, parts=tuple(parts), retired=retired)
-        data = frames.frame_twice(0, number, msgspec.msgpack.encode(commit))
-        self._create(key(files.commit(number)), data)
+        self._create(key(files.commit(number)), commit.encoded())
 
     def send_segments(
         self, firsts: Mapping[Log, int], archive: Archive, tails: Mapping[Log, list[Numbered]]
@@ -199,14 +198,14 @@ class Writer:
     def _cut(
         self, log: Log, first: int, numbered: Iterable[Numbered], twice: set[int]
     ) -> Iterator[tuple[int, bytes]]:
-        salt, data = self._files.salt(log), bytearray()
+        segment = SegmentBuilder(self._files, log, first)
         for seq, body in numbered:
-            data += (frames.frame_twice if seq in twice else frames.frame)(salt, seq, body)
-            if len(data) >= SEGMENT_BYTES:
-                yield first, bytes(data)
-                first, data = seq + 1, bytearray()
-        if data:
-            yield first, bytes(data)
+            segment.add(body, twice=seq in twice, seq=seq)
+            if len(segment.data) >= SEGMENT_BYTES:
+                yield segment.first_seq, bytes(segment.data)
+                segment = segment.successor()
+        if segment.data:
+            yield segment.first_seq, bytes(segment.data)
 
     def _add_segment(self, log: Log, first: int, data: bytes) -> bool:
         key, there = self._dest.key(self._files.segment(log, first)), self._there

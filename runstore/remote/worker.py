@@ -24,7 +24,7 @@ from runstore.remote import address, cargo, logs, ranks
 from runstore.remote.copier import Copier
 from runstore.remote.shipping import Route
 from runstore.remote.sides import Bucket, Side, side_at
-from runstore.storage import fs, host, layout, wal
+from runstore.storage import fs, host, layout, lease
 from runstore.storage.layout import Contents, Log, RunFiles
 
 INTERVAL = 10.0  # seconds between pushes, if no checkpoint comes
@@ -84,7 +84,7 @@ def fetch(local: Side, remote: Side, run_id: str, rank: int, resume: str) -> Non
             return
         holder = newest.started.process.host if newest.started else "another host"
         if not heard:
-            waiting = f"waiting up to {wal.LEASE:.0f} s to see whether it has stopped"
+            waiting = f"waiting up to {lease.LEASE:.0f} s to see whether it has stopped"
             say(note=f"run {run_id!r} was last written on {holder}; {waiting}")
         since = heard.setdefault(logs.heartbeat(here, newest.log), time.monotonic())
         if len(heard) > 2:  # one more may come with the last push of a job that was killed
@@ -92,9 +92,9 @@ def fetch(local: Side, remote: Side, run_id: str, rank: int, resume: str) -> Non
                 f"run {run_id!r} (rank {rank}) is being written on {holder}: stop it, choose "
                 "another id or rank, or pass resume='attach' to add records beside it"
             )
-        if time.monotonic() - since > wal.LEASE:  # its clock is ahead of ours
+        if time.monotonic() - since > lease.LEASE:  # its clock is ahead of ours
             return
-        time.sleep(wal.LEASE / 30)
+        time.sleep(lease.LEASE / 30)
 
 
 class Pusher:

@@ -1,9 +1,10 @@
 """The seam that every change to a store goes through. Tests replace its primitives."""
 
+import enum
 import errno
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -193,6 +194,27 @@ def publish(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> 
     """
     place(path, pieces, exclusive=exclusive)
     sync_folder(path.parent)
+
+
+class Outcome(enum.Enum):
+    """How a race to create a file has ended."""
+
+    WON = enum.auto()
+    TAKEN = enum.auto()  # another's file has the name
+    REPLACED = enum.auto()  # ours was created, and a later file counts in its place
+
+
+def publish_and_confirm(path: Path, pieces: Iterable[Bytes], counts: Callable[[], bool]) -> Outcome:
+    """Create a file exclusively, and then ask `counts` whether it is the one in force.
+
+    Creating it is not enough. A name is free again once the file that won it has been replaced by
+    a later one, or archived, and removed.
+    """
+    try:
+        publish(path, pieces, exclusive=True)
+    except FileExistsError:
+        return Outcome.TAKEN
+    return Outcome.WON if counts() else Outcome.REPLACED
 
 
 def export(path: Path, pieces: Iterable[Bytes]) -> None:

@@ -9,18 +9,15 @@ On a mount that uploads a file only once it is closed, the same move is how the 
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from runstore.errors import InvalidError, StateError, StorageError, storage_errors, warn
-from runstore.storage import fs, host, regular
+from runstore.storage import fs, host
 from runstore.storage.frames import MAX_BODY, frame, frame_twice
-from runstore.storage.layout import Log, RunFiles
+from runstore.storage.segment_builder import SegmentBuilder
 
-SYNC_INTERVAL = 0.5  # seconds
-HEARTBEAT = 5.0  # seconds between touches of the current segment
-LEASE = 60.0  # seconds without a touch, after which other hosts presume the writer dead
 SEGMENT_BYTES = 32 << 20
 # On a mount that may upload late:
 UPLOAD_INTERVAL = 30.0  # seconds after which a segment with events is closed
@@ -28,18 +25,18 @@ UPLOAD_DELAY = 600.0  # seconds after which a closed file is taken to have arriv
 MAX_SEGMENTS = 32  # that are closed before a compaction is asked for
 MAX_HELD_BYTES = 256 << 20  # kept in memory while the disk refuses writes
 WARNING_INTERVAL = 60.0  # seconds
-MAX_REST = 20.0  # seconds between retries
 
 
-class _Segment:
+class Segment:
     """An open segment. After any failure it takes no more writes: its end is not to be trusted."""
 
     def __init__(self, path: Path, first_seq: int, base: int) -> None:
         self.path, self.first_seq, self.opened_at = path, first_seq, time.monotonic()
         self.base = base  # bytes of the log that came before it
         self.fd = fs.open_to_append(path)
-        self.stat = os.fstat(self.fd)
+        self.status = os.fstat(self.fd)
         self.fault: OSError | None = None
+        self.is_rewritten = False  # its successor has its name, so a file there proves nothing
         # One fsync at a time, because the kernel reports a failure to only one of them.
         self._syncing = threading.RLock()
 
@@ -52,13 +49,6 @@ class _Segment:
                     if error.errno is None:  # a signal handler's, such as TimeoutError
                         raise
                     self.fault = error
-
-    def is_removed(self, *, by_inode: bool) -> bool:
-        try:
-            status = regular.status_of(self.path)
-            return by_inode and not os.path.samestat(status, self.stat)
-        except (FileNotFoundError, NotADirectoryError):
-            return True
 
     def close(self) -> OSError | None:
         """Close it, and return the error that this gave, if any."""
@@ -83,30 +73,16 @@ def _is_absent(path: Path) -> bool:
 class LogWriter:
     """The one writer of a log. It may be called from any thread, and from a signal handler."""
 
-    def __init__(
-        self,
-        files: RunFiles,
-        log: Log,
-        opening: Sequence[bytes],
-        on_full: Callable[[], None],
-        still_counts: Callable[[int], bool],
-    ) -> None:
-        """Claim the log with its first records, or raise FileExistsError if another has.
-
-        `still_counts` says whether the run's history has this log, not fenced, up to the segment
-        with that first seq. It is asked only when the files alone cannot tell.
-        """
-        self.uploads_late = host.may_upload_late(files.folder)
-        self._salt = files.salt(log)
-        data = b"".join(frame_twice(self._salt, seq, body) for seq, body in enumerate(opening))
-        fs.publish(files.segment(log, 0), [data], exclusive=True)
-        self._files, self._log, self._on_full = files, log, on_full
-        self._segment = _Segment(files.segment(log, 0), first_seq=0, base=0)
-        self._still_counts = still_counts
-        self._checked: _Segment | None = self._segment  # the current one at the last `check_fence`
+    def __init__(self, opening: SegmentBuilder, on_full: Callable[[], None]) -> None:
+        """Go on from the log's published first segment. `on_full` asks for a compaction."""
+        self.files, self.log, self._salt = opening.files, opening.log, opening.salt
+        self.uploads_late = host.may_upload_late(self.files.folder)
+        self.segment = Segment(opening.path, first_seq=0, base=0)
+        self.check_lease: Callable[[], None] = lambda: None  # it may call `stop_for_good`
+        self._on_full = on_full
         self._closed_segments = self._closed_bytes = 0  # since `on_full` was last called
-        self.next_seq = len(opening)
-        self._durable_seq, self._durable_bytes = self.next_seq, len(data)
+        self.next_seq = opening.next_seq
+        self._durable_seq, self._durable_bytes = self.next_seq, len(opening.data)
         self._unsynced = bytearray()  # the frames from `_durable_seq` on
         self._refusal: str | None = None  # why nothing more may be appended
         self._warned_at = -WARNING_INTERVAL
@@ -119,15 +95,14 @@ class LogWriter:
         # signal handler could take them in the wrong order.
         self.lock = threading.RLock()
         self._stop = threading.Event()
-        threading.Thread(target=self._tend, name="runstore-sync", daemon=True).start()
 
     def append(self, body: bytes, twice: bool = False) -> None:
         """Hand a record to the kernel. If the disk refuses, hold it for a retry and warn."""
         if len(body) > MAX_BODY:
             raise InvalidError(f"an event of {len(body)} bytes is over the limit of {MAX_BODY}")
         with self.lock:
-            if self._segment.fault and len(self._unsynced) > MAX_HELD_BYTES:
-                raise self.trouble(self._segment.fault, "; no more can be held")
+            if self.segment.fault and len(self._unsynced) > MAX_HELD_BYTES:
+                raise self.trouble(self.segment.fault, "; no more can be held")
             while True:
                 seq = self.next_seq
                 data = (frame_twice if twice else frame)(self._salt, seq, body)
@@ -136,7 +111,7 @@ class LogWriter:
             # No call stands between that test and the write, so no handler and no Ctrl-C does.
             if self._refusal:
                 raise StateError(self._refusal)
-            segment = self._segment
+            segment = self.segment
             self.next_seq = seq + 1
             self._unsynced += data
             if not segment.fault:
@@ -158,7 +133,7 @@ class LogWriter:
         with self.lock:
             if self.closed:
                 raise StateError(self._refusal)
-            segment, seq = self._segment, self.next_seq
+            segment, seq = self.segment, self.next_seq
             size = self._durable_bytes + len(self._unsynced)
         if size > self._durable_bytes:
             segment.sync()
@@ -178,6 +153,23 @@ class LogWriter:
             self._roll_over()
             self._check_not_fenced()
 
+    def roll_over_if_due(self) -> None:
+        """Go on in a new segment if this one is full, or has waited long enough for its upload."""
+        segment = self.segment
+        is_full = self._durable_bytes - segment.base >= SEGMENT_BYTES
+        is_old = self.uploads_late and time.monotonic() - segment.opened_at >= UPLOAD_INTERVAL
+        if (is_full or is_old) and not self._refusal:
+            self._roll_over()
+
+    def wait_until_closed(self, timeout: float) -> bool:
+        """Wait for at most `timeout` seconds, and return whether it is closed."""
+        return self._stop.wait(timeout)
+
+    @property
+    def is_leaving_segment(self) -> bool:
+        """Whether the current segment may have a successor already, or may hold the log's end."""
+        return bool(self.segment.fault or self._refusal or self._replacing)
+
     @property
     def closed(self) -> bool:
         return self._stop.is_set()
@@ -185,11 +177,11 @@ class LogWriter:
     @property
     def unsaved(self) -> int:
         """How many events the disk has refused."""
-        return self.waiting + (self.next_seq - self._durable_seq if self._segment.fault else 0)
+        return self.waiting + (self.next_seq - self._durable_seq if self.segment.fault else 0)
 
     def trouble(self, fault: OSError | None, more: str = "") -> StorageError:
         count = "1 event is" if self.unsaved == 1 else f"{self.unsaved} events are"
-        folder = self._files.folder
+        folder = self.files.folder
         error = StorageError(f"cannot write to {folder} ({fault}): {count} not saved{more}")
         error.errno = fault.errno if fault else None
         return error
@@ -215,60 +207,30 @@ class LogWriter:
         with self.lock:
             self.seal(refusal)
             self._stop.set()
-        self._segment.close()
+        self.segment.close()
 
     def disown(self, refusal: str) -> None:
         """Stop in a forked child, where locks may be held by threads that do not exist."""
         self.lock = threading.RLock()
         self._refusal = refusal
         with suppress(OSError):
-            fs.close(self._segment.fd)
-
-    def check_fence(self) -> None:
-        """Stop for good if this writer has been fenced, or its log was removed.
-
-        Compaction removes a fenced log's segments, and then its fence. So a writer that looks
-        for them in the other order finds the fence, or misses the segment that it saw last.
-        """
-        segment, checked = self._segment, self._checked
-        with suppress(FileNotFoundError, NotADirectoryError):
-            regular.retry_if_stale(host.refresh, self._files.folder)
-        fence, reason = self._files.fence(self._log), ""
-        if regular.retry_if_stale(Path.exists, fence):
-            with suppress(OSError):
-                reason = regular.read(fence).decode(errors="replace")
-        else:
-            # Mounts of cloud storage make up their inode numbers, and change them.
-            is_there = checked and not checked.is_removed(by_inode=not self.uploads_late)
-            if is_there or self._may_go_on_without(checked):
-                with self.lock:
-                    if self._checked is checked:
-                        self._checked = segment
-                return
-        self._stop_for_good(reason or "a later attempt has taken over, or its log was removed")
-
-    def _may_go_on_without(self, gone: _Segment | None) -> bool:
-        """Compaction rightly removes a segment that has a successor, or whose log has ended."""
-        with self.lock:
-            segment = self._segment
-            if gone is segment and not (segment.fault or self._refusal or self._replacing):
-                return False
-        return self._still_counts(segment.first_seq)
+            fs.close(self.segment.fd)
 
     def _check_not_fenced(self) -> None:
-        with storage_errors(f"write to {self._files.folder}"):
-            self.check_fence()
+        with storage_errors(f"write to {self.files.folder}"):
+            self.check_lease()
         if self.closed:
             raise StateError(self._refusal)
 
-    def _stop_for_good(self, reason: str) -> None:
-        attempt = f"attempt {self._log.attempt} at {self._files.folder}"
+    def stop_for_good(self, reason: str) -> None:
+        """Close it, and have every later call raise with this reason."""
+        attempt = f"attempt {self.log.attempt} at {self.files.folder}"
         with self.lock:
             if not self.closed:  # it may be sealed, and must not say that it has finished
                 self._refusal = f"{attempt} can no longer write: {reason}"
         self.close(reason)
 
-    def _write_the_rest(self, segment: _Segment) -> None:
+    def _write_the_rest(self, segment: Segment) -> None:
         """After a write that was cut short or interrupted."""
         if not segment.fault:
             try:
@@ -282,31 +244,30 @@ class LogWriter:
             del self._unsynced[: size - self._durable_bytes]
             self._durable_seq, self._durable_bytes = seq, size
 
-    def _replace(self, old: _Segment) -> None:
+    def _replace(self, old: Segment) -> None:
         with self.lock:
             if self.closed:
                 raise StateError(self._refusal)
-            if old is not self._segment:
+            if old is not self.segment:
                 return
             if self._replacing:  # we are in a signal handler, and it would undo our work
                 raise self.trouble(old.fault)
             try:
                 self._replacing = True
-                self._segment = self._successor_of(old)
+                self.segment = self._successor_of(old)
             finally:
                 self._replacing = False
-        had_events = self._segment.first_seq > old.first_seq
+        had_events = self.segment.first_seq > old.first_seq
         if (error := old.close()) and self.uploads_late and had_events:
-            self._stop_for_good(f"the mount has failed to store {old.path.name} ({error})")
+            self.stop_for_good(f"the mount has failed to store {old.path.name} ({error})")
 
-    def _successor_of(self, old: _Segment) -> _Segment:
+    def _successor_of(self, old: Segment) -> Segment:
         seq, held = self.next_seq, self._unsynced[:]
-        path = self._files.segment(self._log, self._durable_seq)
-        if path == old.path:  # then a file of that name no longer shows that it was not removed
-            self._checked = None
+        path = self.files.segment(self.log, self._durable_seq)
+        old.is_rewritten |= path == old.path
         try:
             fs.publish(path, [held])
-            new = _Segment(path, self._durable_seq, self._durable_bytes)
+            new = Segment(path, self._durable_seq, self._durable_bytes)
         except OSError as error:
             # A segment that was only full can grow until the next try, unless its successor
             # may exist: a reader that has gone on to that would miss what is appended here.
@@ -318,41 +279,9 @@ class LogWriter:
             new.fault = old.fault
         return new
 
-    def _tend(self) -> None:
-        touched = resting_until = time.monotonic()
-        while not self._stop.wait(SYNC_INTERVAL):
-            if (now := time.monotonic()) - touched >= HEARTBEAT:
-                with suppress(OSError):
-                    fs.touch(os.fspath(self._segment.path))
-                    touched = now
-            rested = now >= resting_until
-            try:
-                if rested or not self._segment.fault:
-                    self.sync()
-                else:
-                    self.check_fence()
-                if rested:
-                    if self._is_due() and not self._refusal:
-                        self._roll_over()
-                    self.retry()
-            except StateError:
-                return
-            except (OSError, Warning):
-                # A retry copies all that is held, and log() waits meanwhile.
-                resting_until = time.monotonic() + min(10 * (time.monotonic() - now), MAX_REST)
-                if self.unsaved:
-                    with suppress(Warning):  # raised under -W error, and must not end the retries
-                        self.warn_of(self._segment.fault or self.hindrance)
-
-    def _is_due(self) -> bool:
-        segment = self._segment
-        if self.uploads_late and time.monotonic() - segment.opened_at >= UPLOAD_INTERVAL:
-            return True
-        return self._durable_bytes - segment.base >= SEGMENT_BYTES
-
     def _roll_over(self) -> None:
         """Close the current segment, if it has synced events, and go on in a new one."""
-        segment = self._segment
+        segment = self.segment
         if size := self._durable_bytes - segment.base:
             self._replace(segment)
             self._closed_segments += 1

@@ -22,7 +22,8 @@ SECTOR = 512
 
 # These only pass a sync on. The one who asked for it is their caller.
 _PLUMBING = {
-    "_Segment.sync",
+    "Segment.sync",
+    "SegmentBuilder.publish",
     "LogWriter.sync",
     "LogWriter.flush",
     "DiskRecorder.sync",

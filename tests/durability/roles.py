@@ -14,7 +14,7 @@ from runstore.history import compaction, garbage
 from runstore.history.checkpoints import Catalog
 from runstore.history.reader import RunReader
 from runstore.record.compactor import Compactor
-from runstore.storage import fs, layout, wal
+from runstore.storage import background_sync, fs, layout, wal
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 
 STEPS = 24  # of each run
@@ -24,7 +24,7 @@ PAUSE = 0.02  # seconds between rounds, which leaves the writers some CPU
 def prepare(fuse):
     """With a `fuse`, the process kills itself just before that many changes to the store."""
     warnings.simplefilter("error", runstore.RunstoreWarning)
-    wal.SEGMENT_BYTES, wal.SYNC_INTERVAL = 20_000, 0.02
+    wal.SEGMENT_BYTES, background_sync.SYNC_INTERVAL = 20_000, 0.02
     Compactor.start = lambda compactor: None  # there is a process for that, which gets killed
     changes = itertools.count(1)
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from runstore import Keep
-from runstore.storage import host, layout, wal
+from runstore.storage import host, layout, lease
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 from tests.support import curve
 
@@ -94,7 +94,7 @@ class TestOnMacOS:
         monkeypatch.setattr(host, "scope", host.name)
         monkeypatch.setattr(host, "sync_file", os.fsync)
         monkeypatch.setattr("runstore.storage.fs.sync", os.fsync)
-        monkeypatch.setattr(wal, "LEASE", YEAR)
+        monkeypatch.setattr(lease, "LEASE", YEAR)
         return writer
 
     def test_a_live_writer_stays_alive_when_the_clock_steps(self, writer, store, monkeypatch):

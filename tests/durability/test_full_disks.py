@@ -16,7 +16,7 @@ import pytest
 
 import runstore
 from runstore.record import saving
-from runstore.storage import fs, wal
+from runstore.storage import background_sync, fs, wal
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 from tests.support import curve, ours, wait_until
 
@@ -34,7 +34,7 @@ REFUSALS = {
 @pytest.fixture
 def refusing(monkeypatch):
     monkeypatch.setattr(saving, "RETRY_DELAYS", ())
-    monkeypatch.setattr(wal, "SYNC_INTERVAL", 0.01)
+    monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 0.01)
 
     @contextmanager
     def refusing(how):
@@ -87,7 +87,7 @@ def test_numbers_do_not_wait_behind_an_array_and_the_array_is_as_it_was(run, sto
 
 
 def test_what_waits_keeps_its_order_and_its_place_before_a_rewind(init, refusing, monkeypatch):
-    monkeypatch.setattr(wal, "SYNC_INTERVAL", 1000)
+    monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 1000)
     run = init()
     with refusing("a quota of files"):
         run.log({"array": np.full(2, 1)}, step=1)
@@ -98,7 +98,7 @@ def test_what_waits_keeps_its_order_and_its_place_before_a_rewind(init, refusing
 
 
 def test_gc_spares_what_is_stored_of_a_value_that_waits(init, store, refusing, monkeypatch):
-    monkeypatch.setattr(wal, "SYNC_INTERVAL", 1000)
+    monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 1000)
     run = init()
     with refusing("folders that cannot be synced"):
         run.log({"array": np.arange(4)})
@@ -120,7 +120,7 @@ def test_the_values_that_wait_are_bounded(run, store, refusing, monkeypatch):
 
 
 def test_a_run_that_holds_all_it_can_is_finished_once_the_disk_is_back(init, refusing, monkeypatch):
-    monkeypatch.setattr(wal, "SYNC_INTERVAL", 1000)
+    monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 1000)
     monkeypatch.setattr(wal, "MAX_HELD_BYTES", 10)
     run = init()
     with refusing("a full disk"):

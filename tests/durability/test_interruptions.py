@@ -15,7 +15,7 @@ import pytest
 import runstore
 from runstore.history import results
 from runstore.history.reader import RunReader
-from runstore.storage import fs, wal
+from runstore.storage import fs, lease
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 from tests.support import curve, python, wait_until
 
@@ -113,7 +113,7 @@ def every_few(points):
 
 @every_few(300)
 def test_after_ctrl_c_in_init_the_run_can_be_opened_again(init, root, monkeypatch, stride):
-    monkeypatch.setattr(wal, "LEASE", 0)
+    monkeypatch.setattr(lease, "LEASE", 0)
     for point in itertools.count(0, stride):
         opened, run_id = [], str(point)
         if not interrupted(lambda: opened.append(init(id=run_id)), point, ctrl_c):  # noqa: B023

@@ -11,7 +11,7 @@ import pytest
 
 import runstore
 from runstore.history.fate import Generations
-from runstore.storage import fs, host, layout, wal
+from runstore.storage import fs, host, layout, lease
 from tests.durability.disk import SECTOR, Cuts, Luck, Sync, Write, lay_out
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 from tests.durability.workloads import STORE, WORKLOADS, Bench
@@ -72,7 +72,7 @@ class Trial:
         shutil.rmtree(self._top, ignore_errors=True)
         lay_out(image, self._top)
         self.images += 1
-        root, before_the_boot = self._top / STORE, time.time() - 2 * wal.LEASE
+        root, before_the_boot = self._top / STORE, time.time() - 2 * lease.LEASE
         for segment in root.glob("runs/*/*.wal"):
             os.utime(segment, (before_the_boot, before_the_boot))
         if root.exists():

@@ -12,7 +12,7 @@ from runstore import Keep
 from runstore.history import compaction
 from runstore.record import exits
 from runstore.record.compactor import Compactor
-from runstore.storage import fs, host, layout, trash, wal, workers
+from runstore.storage import background_sync, fs, host, layout, lease, trash, workers
 from runstore.storage.blobs import Blobs
 from tests.durability.disk import Disk
 from tests.durability.promises import Promised, state_at, values_at
@@ -34,8 +34,8 @@ class Bench:
         self.disk, self.root = Disk(top, monkeypatch), top / STORE
         self.promises = [(0, {})]  # from how many steps of the trace on, and by run id
         self._monkeypatch, self._jobs, self._births = monkeypatch, [], itertools.count(1)
-        self.tend = wal.LogWriter._tend
-        monkeypatch.setattr(wal.LogWriter, "_tend", lambda writer: None)
+        self.tend = background_sync._loop
+        monkeypatch.setattr(background_sync, "_loop", lambda writer, lease: None)
         monkeypatch.setattr(workers, "THREADS", 1)
         monkeypatch.setattr(Compactor, "start", lambda compactor: None)
         monkeypatch.setattr(threading, "excepthook", lambda killed: None)
@@ -121,12 +121,12 @@ class Job:
         """One round of the thread that syncs."""
         answers, stop = iter([False, True]), self.writer._stop
         self.writer._stop = SimpleNamespace(wait=lambda _: next(answers), is_set=stop.is_set)
-        self._bench.tend(self.writer)
+        self._bench.tend(self.writer, lease.Lease(self.writer, lambda first: True))
         self.writer._stop = stop
         self.promise(steps=self.step)
 
     def roll_over(self):
-        self.writer._replace(self.writer._segment)
+        self.writer._replace(self.writer.segment)
 
     def save(self, name):
         Path(name).write_text(name)
@@ -210,7 +210,7 @@ def a_sync_that_fails(bench):
     job.roll_over()
     job.train(4).train(5)
     bench.compact("a")
-    bench.disk.fail_sync("wal._tend")
+    bench.disk.fail_sync("background_sync._loop")
     job.wait_a_second()
     job.checkpoint()
     job.finish()

@@ -9,7 +9,7 @@ import pytest
 
 import runstore
 from runstore.history import compaction, tail
-from runstore.storage import fs, wal
+from runstore.storage import background_sync, fs
 from tests.support import HANG, curve
 
 EVERYTHING = "from events order by run_id, rank, attempt, seq"
@@ -56,14 +56,14 @@ def test_events_and_fields_from_a_later_version_are_passed_over_and_carried_alon
 
 
 def test_a_long_log_is_taken_in_bounded_batches(init, store, root, monkeypatch):
-    monkeypatch.setattr(wal, "SYNC_INTERVAL", 1000)
+    monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 1000)
     monkeypatch.setattr(compaction, "BATCH_BYTES", 1)
     monkeypatch.setitem(compaction.SMALL_ROWS, "metrics", 10)
     run = init()
     for step in range(50):
         run.log({"x": step})
         if step % 10 == 9:
-            run._recorder._writer._replace(run._recorder._writer._segment)
+            run._recorder._writer._replace(run._recorder._writer.segment)
     run.rewind(24)
     run.finish()
     assert curve("x") == [(step, step) for step in range(25)]
@@ -152,8 +152,8 @@ def test_a_reader_sees_each_row_once_while_others_log_and_compact(spawn, store):
     writer.start("""
         import time
         from runstore.history.compaction import compact
-        from runstore.storage import wal
-        wal.SEGMENT_BYTES, wal.SYNC_INTERVAL = 1000, 0.005
+        from runstore.storage import background_sync, wal
+        wal.SEGMENT_BYTES, background_sync.SYNC_INTERVAL = 1000, 0.005
         def reopen():
             run = runstore.init(id="r", store=root, quiet=True)
             run._recorder._writer._on_full = lambda: compact(root, "r")

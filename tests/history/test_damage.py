@@ -4,7 +4,7 @@ import pytest
 
 import runstore
 from runstore.history.reader import RunReader
-from runstore.storage import frames, wal
+from runstore.storage import background_sync, frames
 from runstore.storage.layout import Log, RunFiles
 from tests.support import curve, flip
 
@@ -68,12 +68,12 @@ def test_compaction_sets_a_damaged_segment_aside_and_the_warning_stays(segment, 
 
 @pytest.mark.parametrize(("first", "lost"), [(0, "events 0-1 are lost"), (2, "event 2 is lost")])
 def test_a_missing_segment_is_reported(init, root, monkeypatch, first, lost):
-    monkeypatch.setattr(wal, "SYNC_INTERVAL", 1000)
+    monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 1000)
     run = init()
     for step in range(3):
         run.log({"x": step})
         run.flush()
-        run._recorder._writer._replace(run._recorder._writer._segment)
+        run._recorder._writer._replace(run._recorder._writer.segment)
     (root / f"runs/r/g1-r0-a1-s{first}.wal").unlink()
     with pytest.warns(runstore.RunstoreWarning, match=lost):
         assert len(curve("x")) == 2

@@ -8,7 +8,7 @@ import pytest
 import runstore
 from runstore.history.reader import RunReader
 from runstore.query import index, packs, survey
-from runstore.storage import fs
+from runstore.storage import fs, stamps
 from tests.support import flip
 
 RUNS = [f"run{number}" for number in range(6)]
@@ -71,7 +71,7 @@ CHANGES = [
 def test_a_stale_index_gives_no_stale_answer(change, init, store, root, tmp_path, monkeypatch):
     for path in [root / "runs", *root.glob("runs/*")]:
         fs.touch(path, (0, 0))
-    monkeypatch.setattr(survey, "SETTLED", -1)  # so that the open store goes by timestamps
+    monkeypatch.setattr(stamps, "GRANULARITY", -1)  # so that the open store goes by timestamps
     before = answers(store)
     change(init, store)
     expected = without_index(root, tmp_path)
@@ -79,7 +79,7 @@ def test_a_stale_index_gives_no_stale_answer(change, init, store, root, tmp_path
 
 
 def test_a_folder_that_has_just_changed_is_not_judged_by_its_timestamp(store, root, monkeypatch):
-    monkeypatch.setattr(survey, "SETTLED", 3600)
+    monkeypatch.setattr(stamps, "GRANULARITY", 3600)
     (root / "runs/run0/new").touch()
     assert store._survey._stamp_of(str(root / "runs/run0")) is None
 

@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 
 import runstore
-from runstore.query import survey
+from runstore.storage import stamps
 from tests.support import flip
 
 WITH_NAN = {
@@ -111,7 +111,7 @@ def test_ctrl_c_as_a_run_turns_idle_neither_doubles_nor_loses_it(init, root):
 
 
 def test_damage_is_told_of_by_the_store_that_compacted_it(spawn, store, root, monkeypatch):
-    monkeypatch.setattr(survey, "SETTLED", -1)
+    monkeypatch.setattr(stamps, "GRANULARITY", -1)
     writer = spawn(id="r")
     writer("for n in range(200): run.log({'x': n})")
     writer.kill()

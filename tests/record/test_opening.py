@@ -5,7 +5,7 @@ import time
 import pytest
 
 import runstore
-from runstore.storage import fs, wal
+from runstore.storage import fs, lease
 from tests.support import HANG, curve, python, wait_until
 
 
@@ -169,12 +169,12 @@ class TestFromAnotherHost:
     @pytest.fixture
     def silent(self, spawn, monkeypatch):
         """A writer whose heart does not beat."""
-        monkeypatch.setattr(wal, "LEASE", 0.2)
+        monkeypatch.setattr(lease, "LEASE", 0.2)
         process = spawn()
         process("""
-            from runstore.storage import host, wal
+            from runstore.storage import lease, background_sync, host, wal
             host.name = host.scope = lambda: "elsewhere"
-            wal.HEARTBEAT, wal.SYNC_INTERVAL = 1e9, 0.05
+            lease.HEARTBEAT, background_sync.SYNC_INTERVAL = 1e9, 0.05
             run = runstore.init(id="r", store=root, quiet=True, capture=False)
             run.log({"x": 0})
         """)
@@ -182,8 +182,8 @@ class TestFromAnotherHost:
 
     @pytest.fixture
     def far(self, silent, monkeypatch):
-        monkeypatch.setattr(wal, "LEASE", HANG)
-        silent("wal.HEARTBEAT = 0.05")
+        monkeypatch.setattr(lease, "LEASE", HANG)
+        silent("lease.HEARTBEAT = 0.05")
         return silent
 
     def test_a_beating_writer_is_running_and_is_not_displaced(self, far, init, store):
@@ -211,12 +211,12 @@ class TestFromAnotherHost:
     ):
         far.kill()
         assert store.run("r").status == "running"
-        monkeypatch.setattr(wal, "LEASE", 0.2)
+        monkeypatch.setattr(lease, "LEASE", 0.2)
         wait_until(lambda: store.run("r").status == "crashed")
 
     def test_a_suspended_writer_loses_nothing_to_a_compaction(self, far, store, monkeypatch):
         os.kill(far.pid, signal.SIGSTOP)
-        monkeypatch.setattr(wal, "LEASE", 0.2)
+        monkeypatch.setattr(lease, "LEASE", 0.2)
         wait_until(lambda: store.run("r").status == "crashed")
         store.compact()
         os.kill(far.pid, signal.SIGCONT)
@@ -227,15 +227,15 @@ class TestFromAnotherHost:
         self, silent, init, store
     ):
         # Cut off from the file system's news, as a node that is about to wake.
-        silent("real = wal.LogWriter.check_fence")
-        silent("wal.LogWriter.check_fence = lambda self: None")
+        silent("real = lease.Lease.check_fence")
+        silent("lease.Lease.check_fence = lambda self: None")
         run = init()
         silent("run.log({'x': 666}, step=5); run.checkpoint(5)")
         run.log({"x": 1})
         assert curve("x") == [(0, 0), (1, 1)]
         assert store.sql("from checkpoints").is_empty()
         assert len(store.sql("from events where type = 'metrics'")) == 3
-        silent("wal.LogWriter.check_fence = real")
+        silent("lease.Lease.check_fence = real")
         with pytest.raises(RuntimeError, match="taken over"):
             silent("run.flush()")
         run.finish()

@@ -14,7 +14,7 @@ from runstore.history.checkpoints import Catalog, assembled
 from runstore.history.fate import Generations
 from runstore.history.reader import RunReader
 from runstore.record import exits, keeper
-from runstore.storage import fs, host, layout, wal, workers
+from runstore.storage import fs, host, layout, lease, workers
 from tests.remote.support import dying, new_store, opened
 
 SEEDS = range(100 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 2)
@@ -27,7 +27,7 @@ class User:
         monkeypatch.setattr(fs, "sync", lambda fd: None)
         monkeypatch.setattr(fs, "sync_folder", lambda path: None)
         monkeypatch.setattr(host, "scope", lambda: f"boot {self._host}")
-        monkeypatch.setattr(wal, "LEASE", 0)
+        monkeypatch.setattr(lease, "LEASE", 0)
         monkeypatch.setattr(workers, "THREADS", 1)
         monkeypatch.setattr(keeper, "PATIENCE", None)
 

@@ -12,7 +12,7 @@ from runstore.record.syncer import Syncer
 from runstore.remote import logs, worker
 from runstore.remote.shipping import Shipper
 from runstore.remote.sides import side_at
-from runstore.storage import host, wal
+from runstore.storage import host, lease
 from runstore.storage.layout import Log
 from tests.remote.support import dying, has_weights, history, new_store, opened, train, trained
 from tests.support import weights
@@ -130,7 +130,7 @@ def test_gc_keeps_the_files_that_a_fenced_attempt_saved(store, root, dest, tmp_p
         there.setattr(host, "scope", lambda: "another boot")
         old = train(opened(root), 2)
     (new := new_store(tmp_path / "new")).pull(root)
-    monkeypatch.setattr(wal, "LEASE", 0)
+    monkeypatch.setattr(lease, "LEASE", 0)
     trained(new.path, 4)
     (late := tmp_path / "late.txt").write_text("too late")
     old.save(late)
@@ -191,7 +191,7 @@ def test_a_takeover_keeps_its_checkpoint_from_the_old_machine_s_last_push(
         there.setattr(host, "scope", lambda: "another boot")
         old = train(opened(root, keep=Keep(best=0)), 2)
     store.push(dest)
-    monkeypatch.setattr(wal, "LEASE", 0)
+    monkeypatch.setattr(lease, "LEASE", 0)
     fetch(new := tmp_path / "new", dest)
     train(opened(new), 3)
     for step in (3, 4):

@@ -11,7 +11,7 @@ from runstore.errors import DamageError, ExistsError, NoFileError
 from runstore.record import advice, processes
 from runstore.remote import logs, worker
 from runstore.remote.sides import side_at
-from runstore.storage import host, wal
+from runstore.storage import host, lease
 from runstore.storage.layout import Log
 from tests.remote.support import has_weights, history, new_store, opened, train, trained
 from tests.support import weights
@@ -60,7 +60,7 @@ def laptop(root, tmp_path, monkeypatch):
     run.checkpoint(8)
     run.finish()
     with monkeypatch.context() as later:
-        later.setattr(wal, "LEASE", 0)
+        later.setattr(lease, "LEASE", 0)
         trained(laptop.path, 3)
     return laptop
 

@@ -17,7 +17,7 @@ from runstore.record import exits, keeper
 from runstore.record.syncer import Syncer
 from runstore.remote import logs, worker
 from runstore.remote.sides import side_at
-from runstore.storage import fs, host, wal, workers
+from runstore.storage import fs, host, lease, workers
 from runstore.storage.layout import Log
 from tests.remote.support import dying, opened
 
@@ -79,7 +79,7 @@ class Cloud:
             (fs, "sync", lambda fd: None),
             (fs, "sync_folder", lambda path: None),
             (host, "scope", lambda: self.host),
-            (wal, "LEASE", 0),
+            (lease, "LEASE", 0),
             (workers, "THREADS", 1),
             (keeper, "PATIENCE", None),
             (worker, "say", lambda **news: None),

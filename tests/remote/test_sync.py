@@ -13,7 +13,7 @@ from runstore import Keep, RunstoreWarning
 from runstore.errors import DamageError, ExistsError, InvalidError, NoFileError, StateError
 from runstore.remote import logs, worker
 from runstore.remote.sides import side_at
-from runstore.storage import host, wal
+from runstore.storage import host, lease
 from runstore.storage.layout import Log
 from tests.remote.support import files, has_weights, history, opened, train, trained
 from tests.support import blob_of, flip, ours, python, wait_until, weights
@@ -245,7 +245,7 @@ def test_a_run_that_is_alive_elsewhere_is_not_taken_over(old_machine, dest, tmp_
 def test_a_takeover_fences_the_old_machine(old_machine, store, dest, tmp_path, monkeypatch):
     run, pusher = old_machine
     with monkeypatch.context() as later:
-        later.setattr(wal, "LEASE", 0.2)
+        later.setattr(lease, "LEASE", 0.2)
         fetch(tmp_path / "new", dest)
         trained(tmp_path / "new", 4)
     runstore.open(tmp_path / "new").push(dest)
@@ -262,7 +262,7 @@ def test_a_takeover_fences_the_old_machine(old_machine, store, dest, tmp_path, m
 
 def test_a_copy_is_running_only_while_its_heartbeat_comes(old_machine, root, dest, monkeypatch):
     _, pusher = old_machine
-    now = time.time() + 2 * wal.LEASE
+    now = time.time() + 2 * lease.LEASE
     monkeypatch.setattr(time, "time", lambda: now)
     assert runstore.open(dest).run("r").status == "crashed"
     pusher.beat()

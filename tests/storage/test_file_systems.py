@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import runstore
-from runstore.storage import aside, fs, host, layout, regular, wal
+from runstore.storage import aside, fs, host, layout, lease, regular, wal
 from tests.support import curve, wait_until
 
 
@@ -125,7 +125,7 @@ class TestWhatTheFirstReleaseLeftEmpty:
         run.log({"x": 1})
         run.finish()
         (segment := root / "runs/r/g1-r0-a2-s0.wal").touch()
-        os.utime(segment, (time.time() - 2 * wal.LEASE,) * 2)
+        os.utime(segment, (time.time() - 2 * lease.LEASE,) * 2)
         with init() as run:
             run.log({"x": 2})
         assert curve("x") == [(0, 1), (1, 2)]
@@ -202,7 +202,7 @@ class TestOnAMountThatUploadsLate:
             if fd == segment_fd:
                 failing(errno.EIO)()
 
-        segment_fd = run._recorder._writer._segment.fd
+        segment_fd = run._recorder._writer.segment.fd
         monkeypatch.setattr(fs, "close", close)
         with pytest.raises(RuntimeError, match="the mount has failed to store"):
             run.checkpoint()
@@ -235,12 +235,12 @@ class TestASuspendedJob:
     @pytest.fixture
     def job(self, spawn, monkeypatch):
         """It is on another host, and looks at the disk only when it is called."""
-        monkeypatch.setattr(wal, "LEASE", 0)
+        monkeypatch.setattr(lease, "LEASE", 0)
         job = spawn()
         job("""
-            from runstore.storage import fs, host, wal
+            from runstore.storage import lease, background_sync, fs, host, wal
             host.name = host.scope = lambda: "elsewhere"
-            wal.SYNC_INTERVAL = 1e6
+            background_sync.SYNC_INTERVAL = 1e6
             run = runstore.init(id="r", store=root, quiet=True, capture=False)
             run.log({"x": 0})
         """)
@@ -283,7 +283,7 @@ class TestASuspendedJob:
                 wait_until((root / "wake").exists)
                 return real(argument)
             if primitive == "create":
-                run._recorder._writer._segment.fault = OSError("a fault")
+                run._recorder._writer.segment.fault = OSError("a fault")
             setattr(fs, primitive, sleeping)
             run.flush()
             """,

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import runstore
-from runstore.storage import fs, wal
+from runstore.storage import background_sync, fs, lease, wal
 from tests.support import curve, wait_until
 
 
@@ -22,12 +22,12 @@ def test_the_log_is_synced_in_the_background_and_never_by_log(run, monkeypatch):
 
 
 def test_flush_syncs_before_it_returns(init, monkeypatch):
-    monkeypatch.setattr(wal, "SYNC_INTERVAL", 1000)
+    monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 1000)
     run, sizes = init(), []
     monkeypatch.setattr(fs, "sync", lambda fd: sizes.append(os.fstat(fd).st_size))
     run.log({"x": 1})
     run.flush()
-    assert sizes == [run._recorder._writer._segment.path.stat().st_size]
+    assert sizes == [run._recorder._writer.segment.path.stat().st_size]
 
 
 def test_events_wait_out_a_full_disk_and_nothing_claims_success_meanwhile(run, monkeypatch):
@@ -79,9 +79,9 @@ def test_what_is_held_for_a_full_disk_is_bounded(run, monkeypatch):
 def test_after_a_failed_fsync_the_unsynced_events_are_written_anew(
     init, store, monkeypatch, compact_first
 ):
-    monkeypatch.setattr(wal, "SYNC_INTERVAL", 1000)
+    monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 1000)
     run = init()
-    durable = run._recorder._writer._segment.path.stat().st_size
+    durable = run._recorder._writer.segment.path.stat().st_size
     for step in range(3):
         run.log({"x": step})
     if compact_first:
@@ -102,7 +102,7 @@ def test_full_segments_are_compacted_by_another_process_while_the_run_goes_on(
     init, root, monkeypatch
 ):
     monkeypatch.setattr(wal, "SEGMENT_BYTES", 2000)
-    monkeypatch.setattr(wal, "SYNC_INTERVAL", 0.01)
+    monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 0.01)
     run = init()
     for step in range(100):
         run.log({"x": step})
@@ -120,20 +120,20 @@ def test_a_segment_that_cannot_be_rolled_over_keeps_taking_events(run, monkeypat
     run.flush()
     monkeypatch.setattr(fs, "create", full)
     with pytest.raises(OSError, match="No space left"):
-        writer._replace(writer._segment)
+        writer._replace(writer.segment)
     run.log({"x": 1})
     assert curve("x") == [(0, 0), (1, 1)]
 
 
 def test_a_roll_over_that_fails_after_its_rename_is_taken_up_again(init, store, monkeypatch):
-    monkeypatch.setattr(wal, "SYNC_INTERVAL", 1000)
+    monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 1000)
     run = init()
     writer = run._recorder._writer
     run.log({"x": 0})
     with monkeypatch.context() as patch:
         patch.setattr(fs, "sync_folder", full)
         with pytest.raises(OSError, match="No space left"):
-            writer._replace(writer._segment)
+            writer._replace(writer.segment)
     store.compact()  # removes the segment that the writer still has open
     with pytest.warns(runstore.RunstoreWarning):
         run.log({"x": 1})
@@ -142,7 +142,7 @@ def test_a_roll_over_that_fails_after_its_rename_is_taken_up_again(init, store, 
 
 
 def test_a_handler_that_interrupts_a_rewrite_loses_nothing(init, monkeypatch):
-    monkeypatch.setattr(wal, "SYNC_INTERVAL", 1000)
+    monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 1000)
     run = init()
 
     def interrupted(source, target):
@@ -154,7 +154,7 @@ def test_a_handler_that_interrupts_a_rewrite_loses_nothing(init, monkeypatch):
         os.replace(source, target)
 
     run.log({"x": 0})
-    run._recorder._writer._segment.fault = OSError("a fault")
+    run._recorder._writer.segment.fault = OSError("a fault")
     monkeypatch.setattr(fs, "rename", interrupted)
     run.flush()
     run.finish()
@@ -162,8 +162,8 @@ def test_a_handler_that_interrupts_a_rewrite_loses_nothing(init, monkeypatch):
 
 
 def test_the_heartbeat_goes_on_while_the_disk_is_full(init, monkeypatch):
-    monkeypatch.setattr(wal, "SYNC_INTERVAL", 0.01)
-    monkeypatch.setattr(wal, "HEARTBEAT", 0.01)
+    monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 0.01)
+    monkeypatch.setattr(lease, "HEARTBEAT", 0.01)
     run, touches = init(), []
     monkeypatch.setattr(fs, "write", full)
     with pytest.warns(runstore.RunstoreWarning):

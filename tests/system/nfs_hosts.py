@@ -14,7 +14,7 @@ import time
 import warnings
 
 import runstore
-from runstore.storage import regular, wal
+from runstore.storage import background_sync, lease, regular
 
 DEEDS = ["finished", "resumed", "overwritten", "deleted", "purged"]
 CALLS = ["checkpoint", "flush", "finish", "log"]
@@ -37,15 +37,15 @@ class Host:
 
     def train(self, run_id, tended):
         """Without its sync thread, a run's next call is always the first to look at the disk."""
-        real = wal.LogWriter._tend
-        wal.LogWriter._tend = real if tended else lambda self: None
+        real = background_sync._loop
+        background_sync._loop = real if tended else lambda writer, lease: None
         run = self.open(run_id)
-        wal.LogWriter._tend = real
+        background_sync._loop = real
         run.log({"x": 1}, 1)
         return run.checkpoint(1)
 
     def do(self, run_id, deed):
-        wal.LEASE, store = 0, runstore.open(self.root)
+        lease.LEASE, store = 0, runstore.open(self.root)
         if deed in ("finished", "resumed", "overwritten"):
             run = self.open(run_id, resume="overwrite" if deed == "overwritten" else "must")
             run.log({"x": -2}, run.restore() + 1)

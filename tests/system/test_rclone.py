@@ -68,7 +68,7 @@ def test_metrics_arrive_without_a_flush(mount, root, spawn):
     job("from runstore.storage import wal; wal.UPLOAD_INTERVAL = 0.1")
     job.init(id="r", store=root)("run.log({'x': 7})")
     job("from tests.support import wait_until; writer = run._recorder._writer")
-    job("wait_until(lambda: writer._segment.first_seq == writer.next_seq)")
+    job("wait_until(lambda: writer.segment.first_seq == writer.next_seq)")
     job("wait_until(lambda: writer._closed_bytes == writer._durable_bytes)")
     mount.wait_for_uploads()
     crash(mount, job)

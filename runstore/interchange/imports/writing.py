@@ -49,6 +49,7 @@ from runstore.storage import root as roots
 from runstore.storage.blobs import Blobs
 from runstore.storage.holds import Hold
 from runstore.storage.layout import Log, RunFiles
+from runstore.storage.segment_builder import SegmentBuilder
 from runstore.values import files
 from runstore.values.config import news, plain_config
 from runstore.values.scalars import MAX_STEP, as_text
@@ -239,43 +240,33 @@ class _Segments:
 
     def __init__(self, run_files: RunFiles, log: Log, seq: int) -> None:
         self.log, self.published = log, False
-        self.time = self.size = self.points = 0
+        self.time = self.points = 0
         self.landmarks: list[tuple[int, Event]] = []  # the events that tell it from a rival's
-        self._files, self._salt = run_files, run_files.salt(log)
-        self._first = self._seq = seq
-        self._frames: list[bytes] = []
+        self._segment = SegmentBuilder(run_files, log, seq)
+
+    @property
+    def size(self) -> int:
+        return len(self._segment.data)
 
     def add(self, event: Event) -> None:
-        body, frame = events.encode(event), frames.frame
         if isinstance(event, Metrics):
             self.points += len(event.keys)
         elif hasattr(event, "key"):
             self.points += hasattr(event, "step")
-        else:
-            frame = frames.frame_twice
-            if isinstance(event, Started | Imported):
-                self.landmarks.append((self._seq, event))
-        self._frames.append(frame(self._salt, self._seq, body))
-        self._seq += 1
-        self.size += len(self._frames[-1])
+        elif isinstance(event, Started | Imported):
+            self.landmarks.append((self._segment.next_seq, event))
+        is_control = not (isinstance(event, Metrics) or hasattr(event, "key"))
+        self._segment.add(events.encode(event), twice=is_control)
         self.time = event.time
 
     def add_points(self, points: Points) -> None:
-        self._frames.append(points.framed(self._salt, self._seq))
-        self._seq += len(points.rows)
+        segment = self._segment
+        segment.add_frames(points.framed(segment.salt, segment.next_seq), len(points.rows))
         self.points += len(points.rows)
-        self.size += len(self._frames[-1])
         self.time = points.time
 
     def publish(self, counts: Callable[[], bool]) -> None:
-        path = self._files.segment(self.log, self._first)
-        try:
-            fs.publish(path, [b"".join(self._frames)], exclusive=True)
-        except FileExistsError:
-            raise _OvertakenError from None
-        # The name is also free once compaction has archived a rival's segment of that name.
-        if not counts():
-            fs.remove(path)
+        if not self._segment.publish(counts):
             raise _OvertakenError
-        self._first, self.published = self._seq, True
-        self._frames, self.landmarks, self.size, self.points = [], [], 0, 0
+        self._segment, self.published = self._segment.successor(), True
+        self.landmarks, self.points = [], 0
