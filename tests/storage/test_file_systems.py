@@ -262,7 +262,7 @@ class TestASuspendedJob:
         self, job, init, monkeypatch
     ):
         def clock(folder, real=fs.clock):  # which is read as the wait for the lease begins
-            job("writer = run._recorder._writer; writer._replace(writer._segment)")
+            job("writer = run._recorder._writer; writer._replace(writer.segment)")
             return real(folder)
 
         job("run.flush()")
