@@ -17,7 +17,7 @@ import stores
 from common import print_machine, print_table
 
 import runstore
-from runstore.storage import background_sync
+from runstore.storage.log import background_sync
 
 KEYS = stores.keys_of(10)
 ROWS = [dict(zip(KEYS, row, strict=True)) for row in stores.curves(0, stores.Size(1, 10, 100_000))]
@@ -107,7 +107,7 @@ def pace(rounds: int = 3, steps: int = 3200) -> Figures:
 def compaction(steps: int = 2_000_000) -> Figures:
     script = """if True:
         import pathlib, sys, time
-        from runstore.history.compaction import compact
+        from runstore.history.maintenance.compaction import compact
         start = time.perf_counter()
         compact(pathlib.Path(sys.argv[1]), "r")
         took = time.perf_counter() - start

@@ -15,8 +15,9 @@ from pathlib import Path
 import numpy as np
 
 import runstore
-from runstore.remote import cache, sides, worker
-from runstore.remote.backend import Folder
+from runstore.remote.backends import cache, endpoints
+from runstore.remote.backends.backend import Folder
+from runstore.remote.sync import worker
 from runstore.storage.layout import Log
 
 URL = "s3://bucket"
@@ -121,8 +122,8 @@ def traffic() -> None:
     options = {"keep": runstore.Keep(best=0), "quiet": True, "capture": False}
     with (
         runstore.init(id="live", store="live", **options) as run,
-        sides.side_at(Path("live").absolute()) as local,
-        sides.side_at(URL) as bucket,
+        endpoints.endpoint_at(Path("live").absolute()) as local,
+        endpoints.endpoint_at(URL) as bucket,
     ):
         pusher = worker.Pusher(local, bucket, "live", Log(0, 1))
         pusher.push(final=False)
@@ -139,8 +140,8 @@ def traffic() -> None:
 
 
 def main() -> None:
-    real = sides.backend_at
-    sides.backend_at = lambda at: Counting(Path("bucket").absolute()) if at == URL else real(at)
+    real = endpoints.backend_at
+    endpoints.backend_at = lambda at: Counting(Path("bucket").absolute()) if at == URL else real(at)
     worker.say, cache.FRESH = lambda **_: None, 0
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         os.environ["XDG_CACHE_HOME"] = os.path.join(folder, "cache")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import typer
 
 from runstore.cli.commands import app
-from runstore.query import direction
+from runstore.query.analysis import frames
 
 REPO = Path(__file__).parents[1]
 
@@ -19,34 +19,34 @@ PUBLIC = {
     "Recording": {
         "runstore.init": "record.opening.init",
         "runstore.prepare": "record.opening.prepare",
-        "runstore.Keep": "history.retention.Keep",
-        "runstore.cycle": "record.cycling.cycle",
+        "runstore.Keep": "history.checkpoints.retention.Keep",
+        "runstore.cycle": "record.checkpoints.cycling.cycle",
         "run": "record.run.Run",
-        "meters": "record.meters.Meters",
+        "meters": "record.logging.meters.Meters",
     },
     "Values": {
-        "runstore.Image": "values.image.Image",
-        "runstore.Animation": "values.animation.Animation",
-        "runstore.Arrays": "values.array.Arrays",
-        "runstore.Audio": "values.audio.Audio",
-        "runstore.Histogram": "values.histogram.Histogram",
-        "runstore.Mesh": "values.geometry.Mesh",
-        "runstore.PointCloud": "values.geometry.PointCloud",
-        "runstore.Stats": "values.tensor_stats.Stats",
-        "runstore.Table": "values.table.Table",
+        "runstore.Image": "values.media.image.Image",
+        "runstore.Animation": "values.media.animation.Animation",
+        "runstore.Arrays": "values.media.array.Arrays",
+        "runstore.Audio": "values.media.audio.Audio",
+        "runstore.Histogram": "values.media.histogram.Histogram",
+        "runstore.Mesh": "values.media.geometry.Mesh",
+        "runstore.PointCloud": "values.media.geometry.PointCloud",
+        "runstore.Stats": "values.media.tensor_stats.Stats",
+        "runstore.Table": "values.media.table.Table",
     },
     "Reading": {
         "runstore.open": "__init__.open",
         "store": "store.Store",
-        "stored_run": "query.stored_run.StoredRun",
-        "checkpoint": "history.checkpoints.Checkpoint",
+        "stored_run": "query.runs.stored_run.StoredRun",
+        "checkpoint": "history.checkpoints.catalog.Checkpoint",
     },
     "Results": {
-        "results": "query.stored_run.Results",
-        "event": "query.replay.Event",
-        "problem": "history.verification.Problem",
-        "collected": "history.garbage.Collected",
-        "copied": "remote.transfer.Copied",
+        "results": "query.runs.stored_run.Results",
+        "event": "query.runs.event_stream.Event",
+        "problem": "history.integrity.verification.Problem",
+        "collected": "history.maintenance.garbage.Collected",
+        "copied": "remote.replicate.transfer.Copied",
         "exported": "interchange.exports.request.Exported",
         "report": "interchange.imports.report.Report",
     },
@@ -143,7 +143,7 @@ def _arguments(function: ast.FunctionDef) -> str:
     for argument in ast.walk(function.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None
-    text = ast.unparse(function.args).replace("direction.MAX", repr(direction.MAX))
+    text = ast.unparse(function.args).replace("frames.MAX", repr(frames.MAX))
     return f"({re.sub(r'^(self|cls)(, |$)', '', text)})"
 
 

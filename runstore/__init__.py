@@ -7,22 +7,22 @@ import os as _os
 from typing import TYPE_CHECKING
 
 from runstore.errors import Error, RunstoreWarning
-from runstore.history.checkpoints import Checkpoint
-from runstore.history.retention import Keep
-from runstore.record.cycling import cycle
+from runstore.history.checkpoints.catalog import Checkpoint
+from runstore.history.checkpoints.retention import Keep
+from runstore.record.checkpoints.cycling import cycle
 from runstore.record.opening import init, prepare
 from runstore.record.run import Run
 
 if TYPE_CHECKING:
     from runstore.store import Store
-    from runstore.values.animation import Animation
-    from runstore.values.array import Arrays
-    from runstore.values.audio import Audio
-    from runstore.values.geometry import Mesh, PointCloud
-    from runstore.values.histogram import Histogram
-    from runstore.values.image import Image
-    from runstore.values.table import Table
-    from runstore.values.tensor_stats import Stats
+    from runstore.values.media.animation import Animation
+    from runstore.values.media.array import Arrays
+    from runstore.values.media.audio import Audio
+    from runstore.values.media.geometry import Mesh, PointCloud
+    from runstore.values.media.histogram import Histogram
+    from runstore.values.media.image import Image
+    from runstore.values.media.table import Table
+    from runstore.values.media.tensor_stats import Stats
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,16 +49,16 @@ __all__ = [
 
 # Loaded on demand, because they need NumPy, PIL, DuckDB or Polars.
 _HOMES = {
-    "Animation": "values.animation",
-    "Arrays": "values.array",
-    "Audio": "values.audio",
-    "Histogram": "values.histogram",
-    "Image": "values.image",
-    "Mesh": "values.geometry",
-    "PointCloud": "values.geometry",
-    "Stats": "values.tensor_stats",
+    "Animation": "values.media.animation",
+    "Arrays": "values.media.array",
+    "Audio": "values.media.audio",
+    "Histogram": "values.media.histogram",
+    "Image": "values.media.image",
+    "Mesh": "values.media.geometry",
+    "PointCloud": "values.media.geometry",
+    "Stats": "values.media.tensor_stats",
     "Store": "store",
-    "Table": "values.table",
+    "Table": "values.media.table",
 }
 
 

@@ -30,12 +30,12 @@ class Position(Struct, frozen=True, order=True):
 
 
 class Process(Struct, frozen=True):
-    """A writer. `scope` names the boot and namespace in which `pid` and `birth` identify it."""
+    """A writer. Its pid and start time identify it within `scope`, a boot and namespace."""
 
     host: str
     scope: str
     pid: Annotated[int, Meta(ge=0, lt=2**31)]
-    birth: int
+    start_time: int = msgspec.field(name="birth")
 
 
 class Objective(Struct, frozen=True):

@@ -56,8 +56,8 @@ def figure(content: Html, caption: str | None) -> Html:
 def embedded(media_type: str, content: bytes | memoryview) -> Html:
     """A picture or a sound."""
     source = f'src="data:{media_type};base64,{b64encode(content).decode()}"'
-    is_sound = media_type.startswith("audio/")
-    return Html(f"<audio controls {source}></audio>" if is_sound else f"<img {source}>")
+    is_valid = media_type.startswith("audio/")
+    return Html(f"<audio controls {source}></audio>" if is_valid else f"<img {source}>")
 
 
 def _row(tag: str, cells: Iterable[object]) -> str:

@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING, Any, Literal
 import polars as pl
 
 from runstore.errors import NotFoundError, StateError, StorageError
-from runstore.history import compaction, deletion, garbage
-from runstore.history.verification import Problem
+from runstore.history.integrity.verification import Problem
+from runstore.history.maintenance import compaction, deletion, garbage
 from runstore.progress import each
-from runstore.query import cards, comparison, curves, database, direction, frames, selection
-from runstore.query.curves import Between
-from runstore.query.selection import Runs, Texts
-from runstore.query.stored_run import StoredRun
-from runstore.query.survey import Survey
-from runstore.remote import address
+from runstore.query.analysis import comparison, curves, frames, selection
+from runstore.query.analysis.curves import Between
+from runstore.query.analysis.selection import Runs, Texts
+from runstore.query.cache.run_cache import RunCache
+from runstore.query.runs import cards
+from runstore.query.runs.stored_run import StoredRun
+from runstore.query.sql import database
+from runstore.remote.backends import address
 from runstore.storage import layout, root
 from runstore.values.scalars import as_path, checked_text, checked_texts
 
@@ -26,8 +28,8 @@ if TYPE_CHECKING:
     from runstore.interchange.exports.request import Exported
     from runstore.interchange.imports.importer import Paths
     from runstore.interchange.imports.report import Report
-    from runstore.query.replay import Event
-    from runstore.remote.transfer import Copied
+    from runstore.query.runs.event_stream import Event
+    from runstore.remote.replicate.transfer import Copied
 
 
 class Store:
@@ -39,13 +41,13 @@ class Store:
         if isinstance(self._address, Path):
             self._root, fetch = self._address, None
         else:
-            from runstore.remote.cache import Cache
+            from runstore.remote.backends.cache import BucketCache
 
-            cache = Cache(self._address)
+            cache = BucketCache(self._address)
             self._root, self._sync, fetch = cache.root, cache.sync, cache.fetch_blob
         root.check(self._root)
-        self._survey = Survey(self._root, self._sync, fetch)
-        self._database = database.Database(self._survey)
+        self._run_cache = RunCache(self._root, self._sync, fetch)
+        self._database = database.Database(self._run_cache)
 
     @property
     def path(self) -> Path:
@@ -75,9 +77,9 @@ class Store:
 
         It names the store's Parquet files, and some small ones that are written beside it.
         """
-        from runstore.query import engines
+        from runstore.query.sql import engines
 
-        return engines.write_views(self._survey, as_path(folder))
+        return engines.write_views(self._run_cache, as_path(folder))
 
     def spark(self, session: Any, *, folder: str | os.PathLike[str] | None = None) -> None:
         """Register runs, params, metrics and summary, as they are now, in a SparkSession.
@@ -85,10 +87,10 @@ class Store:
         The executors read the store at its path. Some small files are written for them into the
         store, or into `folder`, which they must see too.
         """
-        from runstore.query import engines
+        from runstore.query.sql import engines
 
         place = self._root / layout.INDEX if folder is None else as_path(folder)
-        engines.register(self._survey, session, place)
+        engines.register(self._run_cache, session, place)
 
     def runs(
         self,
@@ -122,7 +124,7 @@ class Store:
         repeats, from the lowest rank that logged the key.
         """
         run_ids = selection.ids_in(runs)
-        self._survey.check_exist(run_ids or ())  # a misspelt id is an error, not an empty table
+        self._run_cache.check_exist(run_ids or ())  # a misspelt id is an error, not an empty table
         return frames.metrics(self._database, checked_texts(keys, "keys"), run_ids, wide)
 
     def scan_metrics(self, runs: Runs | None = None) -> pl.LazyFrame:
@@ -131,24 +133,24 @@ class Store:
         It keeps working for as long as a connection from `duckdb` does.
         """
         run_ids = selection.ids_in(runs)
-        self._survey.check_exist(run_ids or ())
+        self._run_cache.check_exist(run_ids or ())
         return frames.scan_metrics(self._database, run_ids)
 
     def best(
-        self, key: str, mode: Literal["max", "min"] = direction.MAX, *, runs: Runs | None = None
+        self, key: str, mode: Literal["max", "min"] = frames.MAX, *, runs: Runs | None = None
     ) -> pl.DataFrame:
         """Each run's best value of `key`, its step and the config, best first. NaN is ignored."""
         run_ids = selection.known_ids(self, runs)
         return frames.best(self._database, checked_text(key, "key"), mode, run_ids)
 
     def at_best(
-        self, key: str, mode: Literal["max", "min"] = direction.MAX, *, runs: Runs | None = None
+        self, key: str, mode: Literal["max", "min"] = frames.MAX, *, runs: Runs | None = None
     ) -> pl.DataFrame:
         """Each run's best step of `key`, best first, with every metric logged at that step."""
         ranked = comparison.at_best(self, checked_text(key, "key"), mode, runs)
-        if mode is direction.MAX:
-            minimized = self._survey.gather({"minimized": frozenset(ranked["run_id"])})
-            direction.warn_if_minimized(minimized["minimized"], key, ranked)
+        if mode is frames.MAX:
+            minimized = self._run_cache.gather({"minimized": frozenset(ranked["run_id"])})
+            frames.warn_if_minimized(minimized["minimized"], key, ranked)
         return ranked
 
     def seeds(
@@ -238,9 +240,9 @@ class Store:
             timeout: Stops after that many seconds without an event. 0 never waits.
             until_done: Stops once none of the runs is running or queued.
         """
-        from runstore.query.following import Follower
+        from runstore.query.runs.following import Follower
 
-        self._survey.check_exist((run_ids := selection.ids_in(runs)) or ())
+        self._run_cache.check_exist((run_ids := selection.ids_in(runs)) or ())
         return Follower(self._root, run_ids, history, self._sync).events(timeout, until_done)
 
     def run(self, id: str, *, at: datetime | str | None = None) -> StoredRun:
@@ -249,7 +251,7 @@ class Store:
         With `at`, as it stood at that time, with the records that were live then. A time without
         a zone is in UTC.
         """
-        return StoredRun(self._survey, checked_text(id, "a run id"), at)
+        return StoredRun(self._run_cache, checked_text(id, "a run id"), at)
 
     def du(self, *, progress: bool = False) -> pl.DataFrame:
         """The bytes of each run, most first, and in a last row those that no run needs.
@@ -262,7 +264,7 @@ class Store:
         if not isinstance(self._address, Path):
             raise StateError(f"du measures a folder, and {self._address} is in a bucket")
         oldest_first = self.sql("select run_id from runs order by started_at, run_id")["run_id"]
-        return usage.du(self._root, self._survey, oldest_first.to_list(), progress)
+        return usage.du(self._root, self._run_cache, oldest_first.to_list(), progress)
 
     def export(
         self,
@@ -282,7 +284,7 @@ class Store:
         """
         from runstore.interchange.exports import request
 
-        return request.export(self, self._survey, target, to, runs, keys, follow)
+        return request.export(self, self._run_cache, target, to, runs, keys, follow)
 
     def import_(
         self,
@@ -316,12 +318,12 @@ class Store:
         """
         root.check_writable(self._root)
         moved, failures = 0, []
-        for run_id in each("Compacting", self._survey.run_ids(), progress):
+        for run_id in each("Compacting", self._run_cache.run_ids(), progress):
             try:
                 moved += compaction.compact(self._root, run_id)
             except StorageError as error:
                 failures.append(f"run {run_id!r} was not compacted: {error}")
-        self._survey.reindex()
+        self._run_cache.reindex()
         if failures:
             raise StorageError("\n".join(failures))
         return moved
@@ -335,9 +337,9 @@ class Store:
         another store has the run, first try `pull(src, runs=id)`, which replaces damaged blobs.
         `progress` shows a bar.
         """
-        from runstore.query import soundness
+        from runstore.query import integrity
 
-        return soundness.verify(self._root, repair, progress)
+        return integrity.verify(self._root, repair, progress)
 
     def delete(self, id: str) -> None:
         """Take a run out of the views, and free its id. Its disk is freed by `gc`."""
@@ -345,7 +347,7 @@ class Store:
         try:
             deletion.delete(self._root, id)
         except NotFoundError:
-            raise self._survey.no_run(id) from None
+            raise self._run_cache.no_run(id) from None
 
     def undelete(self, id: str, *, replace: bool = False) -> None:
         """Bring back a run that was deleted or overwritten, if `gc` has not run since.
@@ -365,7 +367,7 @@ class Store:
         collected = garbage.collect(self._root, dry_run, progress)
         if collected.runs and not dry_run:
             with suppress(StorageError):  # it is derived, and the disk may still be full
-                self._survey.reindex(strict=True)
+                self._run_cache.reindex(strict=True)
         return collected
 
     def push(
@@ -378,7 +380,7 @@ class Store:
         under some id, that raises after the other runs are copied. The result has the ids that
         changed in `runs`, and counts of `files` and `bytes`.
         """
-        from runstore.remote import transfer
+        from runstore.remote.replicate import transfer
 
         return transfer.push(self._address, dest, selection.ids_in(runs), checkpoints)
 
@@ -386,7 +388,7 @@ class Store:
         self, src: str | os.PathLike[str], *, runs: Runs | None = None, checkpoints: bool = True
     ) -> "Copied":
         """Copy what is new from another store into this one. It is `push` the other way."""
-        from runstore.remote import transfer
+        from runstore.remote.replicate import transfer
 
         return transfer.pull(self._address, src, selection.ids_in(runs), checkpoints)
 
@@ -397,5 +399,5 @@ class Store:
         return cards.of_store(self, str(self._address))
 
 
-def survey_of(store: Store) -> Survey:
-    return store._survey
+def run_cache_of(store: Store) -> RunCache:
+    return store._run_cache

@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 import runstore
-from runstore.record import exits
+from runstore.record.process import exits
 from runstore.storage.blobs import Blobs
-from runstore.storage.holds import Hold
+from runstore.storage.pins import BlobWriter
 from tests.support import Remote
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -74,10 +74,10 @@ def blobs(root):
 
 
 @pytest.fixture
-def hold(blobs, tmp_path):
+def blob_writer(blobs, tmp_path):
     """Makes a new hold on `blobs`, outside any run."""
     pins = (tmp_path / f"{number}.pin" for number in itertools.count())
-    return lambda: Hold(blobs, next(pins))
+    return lambda: BlobWriter(blobs, next(pins))
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def spawn(root):
 
 
 @pytest.fixture(params=["in the log", "compacted"])
-def settle(request, store):
+def maybe_compact(request, store):
     """Leave what was logged in the log, or compact it: either must read the same."""
 
     def settled():

@@ -11,18 +11,23 @@ import numpy as np
 import psutil
 
 import runstore
-from runstore.history import upkeep
-from runstore.record import keeper, syncer
+from runstore.history.maintenance import upkeep
+from runstore.record.attempt import remote_sync
+from runstore.record.checkpoints import pruner
 from runstore.storage import layout
 from runstore.storage.blobs import digest_of
 
 HANG = 300  # seconds, after which a wait fails. No test may depend on anything being quicker.
 
 # What a run puts off when the machine is slow, it always does here and in each `Remote`.
-keeper.PATIENCE = keeper.CHEAP = upkeep.PATIENCE = syncer.CLAIM_PATIENCE = HANG
+pruner.PATIENCE = pruner.CHEAP = upkeep.PATIENCE = remote_sync.CLAIM_PATIENCE = HANG
 
 _forkserver = multiprocessing.get_context("forkserver")
-_HEAVY = ["pandas", "runstore.history.compaction", "runstore.history.results"]
+_HEAVY = [
+    "pandas",
+    "runstore.history.maintenance.compaction",
+    "runstore.history.checkpoints.results",
+]
 _forkserver.set_forkserver_preload(["pytest", "tests.support", *_HEAVY])
 
 

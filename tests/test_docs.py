@@ -53,7 +53,7 @@ def test_what_is_stored_follows_the_schemas(init, store, root):
 def test_the_worked_example_is_what_log_writes(run, root, monkeypatch):
     (example,) = blocks("schemas/README.md", "hex")
     expected = bytes.fromhex("".join(line.split("   ")[0] for line in example.splitlines()))
-    monkeypatch.setattr("runstore.record.series.time_ns", lambda: 1_800_000_000 * 10**9)
+    monkeypatch.setattr("runstore.record.logging.logger.time_ns", lambda: 1_800_000_000 * 10**9)
     run.log({"loss": 0.5}, step=7)
     assert (root / "runs/r/g1-r0-a1-s0.wal").read_bytes().endswith(expected)
 

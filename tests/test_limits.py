@@ -17,10 +17,12 @@ from matplotlib.figure import Figure
 
 import runstore
 from runstore import events
-from runstore.history import parts
-from runstore.record.flatten import MAX_KEYS
-from runstore.storage import blobs, frames, layout, wal
-from runstore.values import animation, image, packing
+from runstore.history.format import parts
+from runstore.record.logging.flatten import MAX_KEYS
+from runstore.storage import blobs, layout
+from runstore.storage.log import frames, wal
+from runstore.values.media import animation, image
+from runstore.values.state import chunking
 
 PAGE = (Path(__file__).parents[1] / "schemas/README.md").read_text()
 
@@ -82,12 +84,12 @@ def test_the_deepest_config_cell_and_state_are_read_back(init, store):
 
 
 @pytest.mark.slow
-def test_the_size_of_an_event_and_of_a_blob(run, store, hold):
+def test_the_size_of_an_event_and_of_a_blob(run, store, blob_writer):
     with pytest.raises(ValueError, match=f"limit of {64 << 20}"):
         run.log({"t": "x" * (64 << 20), "x": 1})
     assert store.metrics()["value"].to_list() == [1]
     with mmap.mmap(-1, 2**30 + 1) as untouched, pytest.raises(ValueError, match=str(2**30)):
-        hold().put(untouched)
+        blob_writer().put(untouched)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +188,7 @@ def test_the_nesting_of_a_config_counts_from_its_top(init):
 
 
 def test_a_state_that_could_not_be_read_back_is_not_saved(run, store, monkeypatch):
-    monkeypatch.setattr(packing, "MAX_MANIFEST", 20_000)
+    monkeypatch.setattr(chunking, "MAX_MANIFEST", 20_000)
     run.register(state=(state := {"w": np.zeros(10_000)}))
     run.checkpoint(1)
     state["list"] = [0.5] * 10_000
@@ -214,8 +216,8 @@ def test_the_page_states_the_sizes_that_the_code_has():
         f"| {frames.MAX_BODY >> 20} MiB |",
         f"| One blob | {blobs.MAX_BLOB >> 30} GiB",
         f"chunks of {blobs.CHUNK_BYTES >> 20} MiB",
-        f"its arrays | {packing.MAX_MANIFEST >> 20} MiB",
-        f"A chunk, unpacked | {packing.MAX_CHUNK >> 20} MiB",
+        f"its arrays | {chunking.MAX_MANIFEST >> 20} MiB",
+        f"A chunk, unpacked | {chunking.MAX_CHUNK >> 20} MiB",
         f"| Segment | {wal.SEGMENT_BYTES >> 20} MiB",
         f"| 2^{image.MAX_PIXELS.bit_length() - 1} pixels",
         f"an animation 2^{animation.MAX_PIXELS.bit_length() - 1}",

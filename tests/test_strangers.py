@@ -13,9 +13,11 @@ import pyarrow as pa
 import pytest
 
 import runstore
-from runstore.history import parquet, thrift
-from runstore.storage import frames, layout
+from runstore.history.format import parquet
+from runstore.history.integrity import thrift
+from runstore.storage import layout
 from runstore.storage.blobs import digest_of
+from runstore.storage.log import frames
 from tests.fuzz import forge
 from tests.support import Remote
 
@@ -208,7 +210,7 @@ CASES = {
     "a part outside the folder": commit(
         lambda c: c["parts"][0].update(name="../../../outside/victim")
     ),
-    "a commit with no log": commit(lambda c: c.update(cursors=[], steering=[], parts=[])),
+    "a commit with no log": commit(lambda c: c.update(cursors=[], control_events=[], parts=[])),
     "a commit with a huge rank": commit(lambda c: c["cursors"][0].update(rank=2**40)),
     "a commit with garbage for an event": commit(lambda c: c["steering"].append([0, 1, 9, b"?"])),
     "a commit with a huge count": commit(
@@ -281,7 +283,8 @@ def confined():
     process = Remote()
     process(
         """
-        import psutil, resource, tests.test_strangers as own, runstore.store, runstore.values.kinds
+        import psutil, resource, tests.test_strangers as own
+        import runstore.store, runstore.values.media.kinds
         limit = psutil.Process().memory_info().vms + own.HEADROOM
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         resource.setrlimit(resource.RLIMIT_FSIZE, (64 << 20, 64 << 20))

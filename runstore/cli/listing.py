@@ -49,7 +49,7 @@ def ls(
     A column is one of the view runs, a config entry, or a metric: val/acc for its last value,
     val/acc:max or val/acc:min. By default csv and json have all but the metrics.
     """
-    from runstore.query import listing
+    from runstore.query.analysis import listing
 
     opened = runstore.open(store)
     runs = opened.runs(**options.filters(project, tag, status, config))
@@ -79,7 +79,7 @@ def best(
     form: options.FormatOption = Format.table,
 ) -> None:
     """Rank the runs by their best value of a metric."""
-    from runstore.query import listing
+    from runstore.query.analysis import listing
 
     if by and metrics:
         raise typer.BadParameter("give --by or --metrics, not both")
@@ -109,7 +109,7 @@ def diff(
 
 def _is_minimized(store: Store, key: str, among: list[str] | None) -> bool:
     """By the newest run that has the key as its objective."""
-    from runstore.query import recent
+    from runstore.query.runs import recent
 
     for run_id in recent.runs_with(store, key, among)[::-1][:_MAX_ASKED]:
         if (objective := store.run(run_id).objective) and objective[0] == key:

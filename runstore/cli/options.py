@@ -7,7 +7,7 @@ import typer
 
 from runstore.cli.tables import Format
 from runstore.errors import Error
-from runstore.history import deletion
+from runstore.history.maintenance import deletion
 from runstore.storage import root
 
 if TYPE_CHECKING:

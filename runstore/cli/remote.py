@@ -8,7 +8,7 @@ from runstore.cli.options import StoreOption
 from runstore.errors import counted
 
 if TYPE_CHECKING:
-    from runstore.remote.transfer import Copied
+    from runstore.remote.replicate.transfer import Copied
 
 _WHERE = "A folder, or s3://BUCKET/PREFIX."
 
@@ -27,7 +27,8 @@ def push(
     store: StoreOption = None,
 ) -> None:
     """Copy what is new to another store. Safe to interrupt and repeat."""
-    from runstore.remote import address, transfer
+    from runstore.remote.backends import address
+    from runstore.remote.replicate import transfer
 
     own = address.locate(store)
     _print("Pushed", transfer.push(own, dest, runs or None, not no_checkpoints))
@@ -40,7 +41,8 @@ def pull(
     store: StoreOption = None,
 ) -> None:
     """Copy what is new from another store into this one, which is made if need be."""
-    from runstore.remote import address, transfer
+    from runstore.remote.backends import address
+    from runstore.remote.replicate import transfer
 
     own = address.locate(store)
     _print("Pulled", transfer.pull(own, src, runs or None, not no_checkpoints))

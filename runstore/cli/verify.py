@@ -31,9 +31,9 @@ def verify(
     """
     import polars as pl
 
-    from runstore.query import soundness
+    from runstore.query import integrity
 
-    problems = soundness.verify(store, repair, progress=True)
+    problems = integrity.verify(store, repair, progress=True)
     if form is Format.table:  # the cells are sentences, which a table would cut
         for found in problems:
             state = "found" if not found.repaired else "lost" if found.cost else "repaired"

@@ -12,7 +12,7 @@ from runstore.cli import options
 from runstore.cli.tables import cell, inert
 
 if TYPE_CHECKING:
-    from runstore.query.replay import Event
+    from runstore.query.runs.event_stream import Event
 
 _SHOWN = ["metrics", "console", "text", "media"]
 _SHOWN += ["started", "restored", "rewound", "checkpointed", "ended"]
@@ -34,7 +34,7 @@ def tail(
     store: options.StoreOption = None,
 ) -> None:
     """Print the last of what a run has logged and printed."""
-    from runstore.query import recent
+    from runstore.query.runs import recent
 
     opened, wanted = runstore.open(store), types or _SHOWN
     stored = opened.run(run)
@@ -79,7 +79,8 @@ def plot(
     from rich.console import Console
 
     from runstore.display.terminal import chart
-    from runstore.query import listing, recent
+    from runstore.query.analysis import listing
+    from runstore.query.runs import recent
 
     opened, console = runstore.open(store), Console(highlight=False)
     listing.check_logged(opened, [key] if x in ("step", "time", "elapsed") else [key, x])

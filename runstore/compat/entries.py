@@ -8,7 +8,7 @@ from typing import Any
 
 import runstore
 from runstore.compat.unsupported import Nothing
-from runstore.values.config import plain_config
+from runstore.values.config.plain import plain_config
 
 _MAX_DEPTH = 32
 

@@ -13,7 +13,7 @@ from runstore.compat.entries import File, adapted, as_json, leaves
 from runstore.compat.names import as_id, as_name, slug
 from runstore.compat.unsupported import warn_once
 from runstore.errors import InvalidError, NoFileError, StateError, UnsupportedError
-from runstore.values.config import plain_config
+from runstore.values.config.plain import plain_config
 
 _MAX_WRITERS = 1024  # processes that write one run without a launcher to number them
 

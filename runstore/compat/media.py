@@ -11,8 +11,8 @@ import PIL.Image
 
 import runstore
 from runstore.compat.entries import File, figure_of
-from runstore.values import animation
-from runstore.values.array import as_numpy
+from runstore.values.media import animation
+from runstore.values.media.array import as_numpy
 
 _CHANNELS = (1, 3, 4)
 

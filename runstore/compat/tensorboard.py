@@ -12,7 +12,7 @@ from runstore.compat import api_keys, log_dirs
 from runstore.compat.entries import as_json
 from runstore.compat.link import Link
 from runstore.compat.unsupported import ignoring, missing, missing_member
-from runstore.values.config import plain_config
+from runstore.values.config.plain import plain_config
 
 __all__ = ["SummaryWriter"]
 

@@ -6,7 +6,7 @@ import polars as pl
 from msgspec import Meta
 
 from runstore.dashboard.questions import OfRuns
-from runstore.query.selection import where
+from runstore.query.analysis.selection import where
 from runstore.store import Store
 
 _MAX_MARKS = 40  # checkpoints of a run, beside its best and named ones

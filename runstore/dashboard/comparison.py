@@ -6,7 +6,7 @@ from typing import Any
 
 from runstore.dashboard.questions import Question
 from runstore.errors import NotFoundError
-from runstore.query.stored_run import StoredRun
+from runstore.query.runs.stored_run import StoredRun
 from runstore.store import Store
 
 MAX_LINES = 2000  # of one file's diff

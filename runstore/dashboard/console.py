@@ -4,9 +4,9 @@ import threading
 from typing import Any
 
 from runstore.dashboard.questions import Question
-from runstore.query import sandbox
-from runstore.query.database import Database
-from runstore.store import Store, survey_of
+from runstore.query.sql import sandbox
+from runstore.query.sql.database import Database
+from runstore.store import Store, run_cache_of
 
 _turn = threading.Lock()  # so that the sandbox's limit on memory holds for all queries together
 
@@ -16,7 +16,7 @@ class Query(Question):
 
 
 def ask(store: Store, query: Query) -> sandbox.Answer:
-    with _turn, Database(survey_of(store)).connect_for(query.sql) as connection:
+    with _turn, Database(run_cache_of(store)).connect_for(query.sql) as connection:
         return sandbox.ask(connection, query.sql)
 
 

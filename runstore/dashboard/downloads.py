@@ -13,9 +13,9 @@ from starlette.types import Receive, Scope, Send
 from runstore.dashboard.media import AtStep
 from runstore.dashboard.questions import OfRun, Step
 from runstore.errors import InvalidError, NotFoundError, storage_errors
-from runstore.history.checkpoints import Catalog
-from runstore.store import Store, survey_of
-from runstore.values.pixels import viewable
+from runstore.history.checkpoints.catalog import Catalog
+from runstore.store import Store, run_cache_of
+from runstore.values.media.pixels import viewable
 
 # Only for files that runstore encoded itself. All others are plain bytes.
 _TYPES = {".png": "image/png", ".gif": "image/gif", ".wav": "audio/wav"}
@@ -87,7 +87,7 @@ def checkpoint(store: Store, query: Mapping[str, str]) -> Attachment:
     asked = msgspec.convert(query, State, strict=False)
     label = f"{asked.step}-{asked.name}" if asked.name else str(asked.step)
     # One step may have several, so neither the step nor the name alone says which.
-    for found in reversed(Catalog(survey_of(store).snapshot(asked.run)).all):
+    for found in reversed(Catalog(run_cache_of(store).snapshot(asked.run)).all):
         if (found.step, found.name) == (asked.step, asked.name):
             return Attachment(f"{asked.run}-{label}{asked.suffix}", found.export)
     raise NotFoundError(f"run {asked.run!r} has no checkpoint {label}: it may have been freed")

@@ -9,8 +9,8 @@ from msgspec import Meta
 
 from runstore.dashboard.questions import MAX_RUNS, Question
 from runstore.errors import InvalidError
-from runstore.query.overview import number_in
-from runstore.store import Store, survey_of
+from runstore.query.cache.summary_views import number_in
+from runstore.store import Store, run_cache_of
 
 MAX_SWEEP = 2000  # lines in the parallel coordinates
 MAX_REPORTS = 50  # of damage
@@ -83,7 +83,7 @@ def fields(store: Store, asked: InProject) -> dict[str, Any]:
 
 def damage(store: Store, _: Question) -> dict[str, Any]:
     """What the answers so far had to leave out."""
-    reports = survey_of(store).reported()
+    reports = run_cache_of(store).reported()
     return {"total": len(reports), "reports": reports[:MAX_REPORTS]}
 
 

@@ -7,16 +7,17 @@ import numpy as np
 import PIL.Image
 
 from runstore.dashboard.questions import OfRun, OfRuns, Step
-from runstore.query import repeats
-from runstore.query.selection import where
+from runstore.query.analysis import repeats
+from runstore.query.analysis.selection import where
 from runstore.store import Store
-from runstore.values.animation import Animation
-from runstore.values.array import as_numpy, named_leaves
-from runstore.values.audio import Audio
-from runstore.values.geometry import Mesh, PointCloud
-from runstore.values.histogram import Histogram
-from runstore.values.table import Table
-from runstore.values.tensors import library_of
+from runstore.values.media.animation import Animation
+from runstore.values.media.array import as_numpy
+from runstore.values.media.audio import Audio
+from runstore.values.media.geometry import Mesh, PointCloud
+from runstore.values.media.histogram import Histogram
+from runstore.values.media.table import Table
+from runstore.values.state.tensors import library_of
+from runstore.values.state.tree import named_leaves
 
 MAX_ROWS = 500  # of a table
 MAX_TEXT = 100_000  # characters

@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 from rich.text import Text
 
-from runstore.query.thinning import Numbers
-from runstore.query.times import as_datetime
+from runstore.query.analysis.thinning import Numbers
+from runstore.query.analysis.times import as_datetime
 
 _COLORS = ("cyan", "yellow", "magenta", "green", "red", "blue")
 _MARKS = "*o+x#@%&"

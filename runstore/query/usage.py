@@ -9,16 +9,16 @@ import polars as pl
 
 from runstore import progress
 from runstore.errors import DamageError, NotFoundError, StorageError, storage_errors, warn
-from runstore.history import blob_refs
-from runstore.history.snapshot import Snapshot
-from runstore.query.survey import Survey
+from runstore.history.maintenance import blob_refs
+from runstore.history.state.snapshot import Snapshot
+from runstore.query.cache.run_cache import RunCache
 from runstore.storage import layout
 from runstore.storage.layout import Area, Contents
 
 _COLUMNS = ("history", "checkpoints", "values", "bytes", "deduplicated")
 
 
-def du(root: Path, survey: Survey, run_ids: list[str], shown: bool) -> pl.DataFrame:
+def du(root: Path, run_cache: RunCache, run_ids: list[str], shown: bool) -> pl.DataFrame:
     """A blob counts for the first of `run_ids` that needs it, and as saved each time after."""
     with storage_errors(f"measure {root}"):
         # One look at the disk, so that the rows add up while runs go on writing.
@@ -27,7 +27,7 @@ def du(root: Path, survey: Survey, run_ids: list[str], shown: bool) -> pl.DataFr
     rows: list[tuple[str | None, int, int, int, int, int]] = []
     for run_id in progress.each("Measuring", run_ids, shown):
         try:
-            run = survey.snapshot(run_id)
+            run = run_cache.snapshot(run_id)
             named = {area: list(_blobs(run, area)) for area in layout.AREAS}
             paths = Contents.of(run.files.folder).paths_of(run.files.generation)
             own = [name for path in paths for name, _ in _files(path)]

@@ -7,22 +7,24 @@ from pathlib import Path
 
 from runstore.errors import warn
 from runstore.events import Objective
-from runstore.history.checkpoints import Checkpoint
-from runstore.history.editing import labels_of
-from runstore.history.journal import INHERITED
-from runstore.history.retention import Keep
-from runstore.history.scoring import Scorer
-from runstore.history.snapshot import Snapshot
+from runstore.history.checkpoints.catalog import Checkpoint
+from runstore.history.checkpoints.retention import Keep
+from runstore.history.checkpoints.scoring import Scorer
+from runstore.history.maintenance.editing import labels_of
+from runstore.history.state.metadata import INHERITED
+from runstore.history.state.snapshot import Snapshot
 from runstore.printing import notify
-from runstore.record import display, exits, forks, ranks, shared_id
 from runstore.record import request as requests
+from runstore.record.attempt import forks, shared_id
+from runstore.record.attempt.recorder import DiskRecorder, Recorder, WithdrawnError
+from runstore.record.logging import display
 from runstore.record.masking import Mask, aws_credentials
-from runstore.record.recorder import DiskRecorder, Recorder, WithdrawnError
+from runstore.record.process import exits, ranks
 from runstore.record.request import Request, Resume
 from runstore.record.run import Run
 from runstore.storage import layout, root
 from runstore.storage.layout import Log
-from runstore.values.config import changed_keys, merged, news, plain_config
+from runstore.values.config.plain import changed_keys, merged, news, plain_config
 from runstore.values.scalars import checked_texts
 
 _is_first = True  # only a process's first run takes its id from the environment
@@ -171,7 +173,7 @@ def _disabled(request: Request) -> Run:
 def _opened(request: Request, config: object) -> Run:
     while True:
         recorder = DiskRecorder(request)
-        recorder.syncer.fetch()
+        recorder.remote_sync.fetch()
         if request.fork:
             forks.check(request, request.fork)
         try:
@@ -187,20 +189,20 @@ def _opened(request: Request, config: object) -> Run:
 def _started(recorder: DiskRecorder, config: object) -> Run:
     request = recorder.request
     before, now = recorder.open()
-    earlier = before.journal.config if before and recorder.resumed else {}
-    if request.fork and not now.journal.forked:
+    earlier = before.metadata.config if before and recorder.resumed else {}
+    if request.fork and not now.metadata.forked:
         now = forks.inherit(recorder, request.fork)
     if request.fork and not recorder.resumed:
-        earlier = now.journal.attempts[Log(0, INHERITED)].config
+        earlier = now.metadata.attempts[Log(0, INHERITED)].config
     if not (request.quiet or request.rank):
         verb = "attached to" if request.resume == "attach" else "recording"
         attempt = f", attempt {recorder.attempt}" if recorder.resumed else ""
         where = f"{request.root} and {request.remote}" if request.remote else request.root
         notify(f"{verb} run {request.run_id}{attempt} in {where}")
-    journal = now.journal
-    given = news(before.journal.given.get(request.rank, {}) if before else {}, request.config)
-    own_config = merged(journal.config, given)  # ranks may differ, and keep their own
-    run = Run(recorder, journal.name or request.run_id, own_config, journal.objective)
+    metadata = now.metadata
+    given = news(before.metadata.given.get(request.rank, {}) if before else {}, request.config)
+    own_config = merged(metadata.config, given)  # ranks may differ, and keep their own
+    run = Run(recorder, metadata.name or request.run_id, own_config, metadata.objective)
     if isinstance(config, str | os.PathLike) and not request.rank:
         run.save(config)
     for message in now.damage_reports():
@@ -219,7 +221,7 @@ def _warn_of_new_objective(before: Snapshot, now: Snapshot) -> None:
     def worded(objective: Objective | None) -> str:
         return f"{objective.mode}imize={objective.key!r}" if objective else "none"
 
-    old, new = before.journal.objective, now.journal.objective
+    old, new = before.metadata.objective, now.metadata.objective
     if old != new and any(map(Scorer(now).was_judged_otherwise, now.assembly.whole)):
         warn(
             f"the objective of run {now.run_id!r} has changed from {worded(old)} to {worded(new)}. "

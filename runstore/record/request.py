@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from runstore import events
 from runstore.errors import InvalidError, UnsupportedError, needs_extra, type_name
 from runstore.events import Described, Objective
-from runstore.history.checkpoints import Checkpoint
-from runstore.history.retention import Keep
+from runstore.history.checkpoints.catalog import Checkpoint
+from runstore.history.checkpoints.retention import Keep
 from runstore.record.masking import Mask
-from runstore.remote import address
-from runstore.remote.address import Address
+from runstore.remote.backends import address
+from runstore.remote.backends.address import Address
 from runstore.storage.root import StorePath
 from runstore.values.scalars import check_event_size, check_key, checked_text, checked_texts
 

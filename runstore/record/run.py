@@ -12,23 +12,23 @@ from msgspec.structs import replace
 from runstore import events, printing
 from runstore.errors import Error, InvalidError, NoAttributeError, StateError, UnsupportedError
 from runstore.events import Configured, Ended, Objective
-from runstore.history.checkpoints import Checkpoint
-from runstore.history.editing import labels_of
-from runstore.record import exits
+from runstore.history.checkpoints.catalog import Checkpoint
+from runstore.history.maintenance.editing import labels_of
+from runstore.record.attempt.recorder import Recorder
 from runstore.record.capture.watcher import Watcher
-from runstore.record.preemption import Preemption
-from runstore.record.recorder import Recorder
-from runstore.record.resume import Resumer
-from runstore.record.saving import Saver
-from runstore.record.series import Series
-from runstore.record.workspace import Workspace
+from runstore.record.checkpoints.resume import Resumer
+from runstore.record.checkpoints.saving import Saver
+from runstore.record.logging.logger import Logger
+from runstore.record.logging.workspace import Workspace
+from runstore.record.process import exits
+from runstore.record.process.preemption import Preemption
 from runstore.storage import fs
-from runstore.values.config import leaves, plain_config
-from runstore.values.config_dict import Config
+from runstore.values.config.mapping import Config
+from runstore.values.config.plain import leaves, plain_config
 from runstore.values.scalars import as_count, as_path, as_step, checked_text
 
 if TYPE_CHECKING:
-    from runstore.record.meters import Meters
+    from runstore.record.logging.meters import Meters
 
 
 class Run:
@@ -38,10 +38,12 @@ class Run:
         self, recorder: Recorder, name: str, config: dict[str, Any], objective: Objective | None
     ) -> None:
         self._recorder, self._name = recorder, name
-        self._config = Config(config, lambda new: recorder.steer(Configured(events.now(), new)))
-        self._series = Series(recorder)
-        self._saver = Saver(recorder, self._series, objective)
-        self._resumer = Resumer(recorder, self._series, self._saver)
+        self._config = Config(
+            config, lambda new: recorder.write_control(Configured(events.now(), new))
+        )
+        self._logger = Logger(recorder)
+        self._saver = Saver(recorder, self._logger, objective)
+        self._resumer = Resumer(recorder, self._logger, self._saver)
         self._preemption = Preemption()
         self._owns_store = recorder.request.temporary
         self._workspace = Workspace(recorder)
@@ -87,13 +89,13 @@ class Run:
         notes: str | None = None,
     ) -> None:
         """Replace the labels that are given."""
-        self._recorder.steer(labels := labels_of(name, group, notes, tags))
+        self._recorder.write_control(labels := labels_of(name, group, notes, tags))
         if labels.name is not None:
             self._name = labels.name or self.id
 
     def export_config(self, path: str | os.PathLike[str]) -> None:
         """Write the config as a .yaml or .json file."""
-        from runstore.values import config_files
+        from runstore.values.config import config_files
 
         config_files.write(plain_config(self._config), as_path(path))
 
@@ -117,11 +119,11 @@ class Run:
         A value that cannot be stored raises after the others were logged, or with `skip_invalid`
         warns, once for its key. `progress` shows a bar while images and the like are stored.
         """
-        series = self._series
-        if skip_invalid or progress or series.echoes:
-            series.log_anything(values, step, prefix, suffix, skip_invalid, progress)
+        logger = self._logger
+        if skip_invalid or progress or logger.echoes:
+            logger.log_anything(values, step, prefix, suffix, skip_invalid, progress)
         else:
-            series.log(values, step, prefix, suffix)
+            logger.log(values, step, prefix, suffix)
 
     def log_memory(self, tag: str) -> dict[str, float]:
         """Record the memory in use under `tag`, in the view `system`, and return the readings."""
@@ -142,7 +144,7 @@ class Run:
         are checkpoints that often, and at the start and the end. The loop restores the run, so
         register everything before it. `background` and `all_ranks` are as for `checkpoint`.
         """
-        from runstore.record.meters import Meters, Plan
+        from runstore.record.logging.meters import Meters, Plan
 
         def save(step: int, name: str | None) -> None:
             self.checkpoint(step, name=name, background=background, all_ranks=all_ranks)
@@ -165,11 +167,11 @@ class Run:
 
     def last(self, key: str, default: Any = None) -> Any:
         """The latest live value that this rank logged under `key`, in any attempt."""
-        return self._series.last(key, default)
+        return self._logger.last(key, default)
 
     def history(self, key: str) -> list[tuple[int, Any]]:
         """Each step and live value that this rank logged under `key`, in the order logged."""
-        return self._series.history(key)
+        return self._logger.history(key)
 
     def register(self, **objects: Any) -> None:
         """Name what checkpoints hold, as in `register(model=model, optimizer=optimizer)`.
@@ -202,7 +204,7 @@ class Run:
         exists only once every rank has made this call. With `if_best`, it is saved only if its
         score is a new best. Returns whether it is saved.
         """
-        self._recorder.check_may_steer("checkpoint")
+        self._recorder.check_may_control("checkpoint")
         step = self._resumer.step_to_save(step)
         objects = self._resumer.objects
         return self._saver.save(
@@ -220,7 +222,7 @@ class Run:
 
         It is for a framework that decides what to keep. Otherwise, see `Keep`.
         """
-        self._recorder.check_may_steer("drop_checkpoint")
+        self._recorder.check_may_control("drop_checkpoint")
         self._saver.drop(which)
 
     def catch_preemption(self, *signals: int) -> None:
@@ -228,7 +230,7 @@ class Run:
 
         Handlers that you have installed before are still called.
         """
-        self._recorder.check_may_steer("catch_preemption")
+        self._recorder.check_may_control("catch_preemption")
         self._preemption.catch(signals)
 
     def exit_if_preempted(self, step: int | None = None, *, all_ranks: bool = False) -> None:
@@ -238,7 +240,7 @@ class Run:
         all ranks stop at the same step.
         """
         if number := self._preemption.signal_caught(all_ranks):
-            self._saver.forgive()
+            self._saver.warn_on_failure()
             self.checkpoint(step, all_ranks=all_ranks)
             self._end(Ended(events.now(), "interrupted", 128 + number))
             raise SystemExit(128 + number)
@@ -348,11 +350,11 @@ class Run:
         if failure:
             raise failure
 
-    def _disown(self) -> None:
-        self._recorder.disown()
-        self._series.disown()
-        self._saver.disown()
-        self._preemption.disown()
-        self._workspace.disown()
-        self._watcher.disown()
+    def _after_fork(self) -> None:
+        self._recorder.after_fork()
+        self._logger.after_fork()
+        self._saver.after_fork()
+        self._preemption.after_fork()
+        self._workspace.after_fork()
+        self._watcher.after_fork()
         self._owns_store = False

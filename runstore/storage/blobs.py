@@ -32,7 +32,7 @@ def digest_of(data: fs.Bytes) -> str:
 
 @dataclass(frozen=True)
 class Blobs:
-    """One area of a store's blobs, for reading. Writers go through a `Hold`.
+    """One area of a store's blobs, for reading. Writers go through a `BlobWriter`.
 
     A blob that is missing or damaged here is asked of `fetch`, if that is given.
     """

@@ -64,17 +64,17 @@ def append(path: Path, data: Bytes) -> None:
 
 def refuses_appends(folder: Path) -> bool:
     """Try whether the file system cannot add to a file at all, as some mounts cannot."""
-    draft = layout.draft_in(folder)
+    temp_file = layout.temp_file_in(folder)
     try:
-        _write_new(draft, [b"1"])
-        append(draft, b"2")
+        _write_new(temp_file, [b"1"])
+        append(temp_file, b"2")
         # Also because rclone 1.60 can hang if a file is removed just as it is closed.
-        return regular.read(draft) != b"12"
+        return regular.read(temp_file) != b"12"
     except OSError as error:
         return error.errno in (*_UNSUPPORTED, errno.ESPIPE)
     finally:
         with suppress(OSError):
-            unlink(draft)
+            unlink(temp_file)
 
 
 def try_link(source: Path, path: Path) -> bool:
@@ -88,7 +88,7 @@ def try_link(source: Path, path: Path) -> bool:
             raise
         # That is how some mounts say so. A disk that has failed only once takes another link.
         try:
-            link(source, probe := layout.draft_in(path.parent))
+            link(source, probe := layout.temp_file_in(path.parent))
         except OSError:
             return False
         remove(probe)
@@ -156,13 +156,13 @@ def age_of(path: Path) -> float:
 
 def clock(folder: Path) -> float:
     """The time by the file system's clock, which on a network is the server's."""
-    draft = layout.draft_in(folder)
-    fd = create(draft)
+    temp_file = layout.temp_file_in(folder)
+    fd = create(temp_file)
     try:
         return os.fstat(fd).st_mtime
     finally:
         close(fd)
-        remove(draft)
+        remove(temp_file)
 
 
 def make_folder(path: Path) -> None:
@@ -240,7 +240,7 @@ def check_distinct(folder: Path, names: Iterable[str]) -> None:
 
 def _are_one_file(folder: Path, first: str, second: str) -> bool:
     with storage_errors(f"write to {folder}"):
-        trial = layout.draft_in(next(p for p in (folder, *folder.parents) if p.is_dir()))
+        trial = layout.temp_file_in(next(p for p in (folder, *folder.parents) if p.is_dir()))
         try:
             export(layout.inside(trial, first), [])
             return layout.inside(trial, second).exists()
@@ -254,17 +254,17 @@ def place(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> No
         pieces = list(pieces)  # they may have to be written again
     backoff = 1
     while True:
-        draft, began = layout.draft_in(path.parent), time.monotonic()
+        temp_file, began = layout.temp_file_in(path.parent), time.monotonic()
         try:
-            _write_new(draft, pieces)
+            _write_new(temp_file, pieces)
             if not exclusive:
-                rename(draft, path)
+                rename(temp_file, path)
                 return
-            if _link_exclusively(draft, path) or _rename_exclusively(draft, path):
+            if _link_exclusively(temp_file, path) or _rename_exclusively(temp_file, path):
                 return
         finally:
             with suppress(OSError):
-                unlink(draft)
+                unlink(temp_file)
         # Contenders may undo each other's tries, so each waits for a random time.
         backoff = min(2 * backoff, _MAX_BACKOFF)
         time.sleep((time.monotonic() - began) * backoff * os.urandom(1)[0] / 255)
@@ -280,17 +280,17 @@ def _write_new(path: Path, pieces: Iterable[Bytes]) -> None:
         close(fd)
 
 
-def _link_exclusively(draft: Path, path: Path) -> bool:
+def _link_exclusively(temp_file: Path, path: Path) -> bool:
     try:
-        return try_link(draft, path)
+        return try_link(temp_file, path)
     except FileExistsError:
         # NFS may retry a link whose reply was lost, and then reports our own file as in the way.
-        if os.stat(draft).st_nlink != 2:
+        if os.stat(temp_file).st_nlink != 2:
             raise
         return True
 
 
-def _rename_exclusively(draft: Path, path: Path) -> bool:
+def _rename_exclusively(temp_file: Path, path: Path) -> bool:
     """Take the name without a hard link. Returns False if a contender has removed our draft.
 
     Each contender shows its draft as a candidate, removes the other candidates, looks whether
@@ -298,7 +298,7 @@ def _rename_exclusively(draft: Path, path: Path) -> bool:
     or finds its file. So no rename replaces a file, and one who stalls or dies holds nobody up.
     """
     folder, prefix = path.parent, layout.candidate_prefix(path)
-    rename(draft, candidate := layout.new_candidate(path))
+    rename(temp_file, candidate := layout.new_candidate(path))
     try:
         for name in regular.names_in(folder):
             if name.startswith(prefix) and name != candidate.name:

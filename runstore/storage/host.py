@@ -81,7 +81,7 @@ def _file_system(path: Path) -> str | None:
 
 
 @contextmanager
-def turn_at(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+def advisory_lock(folder: Path, *, wait: bool = True) -> Iterator[bool]:
     """Take turns with this host's other processes, to save doing work twice.
 
     Gives False if it is another's turn. Where there are no such locks, it is always everybody's.
@@ -132,9 +132,9 @@ def scope() -> str:
 
 
 def is_running(pid: int, born: int) -> bool | None:
-    """Say whether the process with this pid and `birth` is running, or None if that is unknown."""
+    """Say whether the process with this pid and start time is running, or None if unknown."""
     try:
-        found = birth(pid)
+        found = start_time(pid)
     except PermissionError:
         return None
     if found in (None, born) or born < 0:  # a negative one stands for no process
@@ -143,7 +143,7 @@ def is_running(pid: int, born: int) -> bool | None:
     return False if sys.platform == "linux" else None
 
 
-def birth(pid: int) -> int | None:
+def start_time(pid: int) -> int | None:
     """What tells a process from a later one with its pid, or None if it is dead.
 
     Raises PermissionError if the process exists and is hidden from this user.

@@ -35,7 +35,7 @@ _LOG = f"g{_NUMBER}-r{_SMALL}-a{_SMALL}"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _TRASHED = re.compile(r"([0-9a-f]{64})-[0-9a-f]{16}")
 _PACK = re.compile(r"([0-9a-f]{64})\.pack")
-_FATE = re.compile(rf"f{_NUMBER}\.fate")
+_POINTER = re.compile(rf"f{_NUMBER}\.fate")
 _PIN = re.compile(rf"{_LOG}-[0-9a-f]{{16}}\.(state|values)\.pin")
 _COPY_PIN = re.compile(r"copy-[0-9a-f]{16}\.(state|values)\.pin")
 _ARRIVING = re.compile(r"g(\d+)-c(\d+)\.arriving")
@@ -43,7 +43,7 @@ _UNFREED = re.compile(r"g\d+-([0-9a-f]{64})\.unfreed")
 _OMITTED = re.compile(r"g\d+-(state|values)\.omitted")
 _OF_GENERATION = re.compile(r"g(\d+)-.*")
 _ID = re.compile(r"[A-Za-z0-9._-]+")
-_DRAFT = re.compile(r"\.draft-[0-9a-f]{16}")
+_TEMP_FILE = re.compile(r"\.draft-[0-9a-f]{16}")
 _SEGMENT = re.compile(rf"{_LOG}-s{_NUMBER}\.wal")
 _COMMIT = re.compile(rf"g{_NUMBER}-c{_NUMBER}\.commit")
 _PART = re.compile(r"g(\d+)-c(\d+)-n(\d+)-[0-9a-f]{8}\.[a-z]+\.parquet")
@@ -121,7 +121,7 @@ def folded(name: str) -> str:
     return "/".join(part.rstrip(". ") for part in parts)
 
 
-def fate(folder: Path, number: int) -> Path:
+def pointer(folder: Path, number: int) -> Path:
     return folder / f"f{number}.fate"
 
 
@@ -137,7 +137,7 @@ def pulling(folder: Path) -> Path:
 
 def is_of_a_copy(name: str) -> bool:
     """Whether a copy between stores may leave a file of this name in a run's folder."""
-    kinds = (_FATE, _SEGMENT, _COMMIT, _PART, _COPY_PIN, _ARRIVING, _UNFREED, _OMITTED)
+    kinds = (_POINTER, _SEGMENT, _COMMIT, _PART, _COPY_PIN, _ARRIVING, _UNFREED, _OMITTED)
     return any(kind.fullmatch(name) for kind in kinds)
 
 
@@ -198,7 +198,7 @@ def inside(folder: Path, name: str) -> Path:
     return path
 
 
-def draft_in(folder: Path) -> Path:
+def temp_file_in(folder: Path) -> Path:
     return folder / f".draft-{os.urandom(8).hex()}"
 
 
@@ -212,11 +212,11 @@ def new_candidate(path: Path) -> Path:
     return path.with_name(candidate_prefix(path) + os.urandom(4).hex())
 
 
-def is_draft(name: str) -> bool:
-    return bool(_DRAFT.fullmatch(name))
+def is_temp_file(name: str) -> bool:
+    return bool(_TEMP_FILE.fullmatch(name))
 
 
-def set_aside(path: Path) -> Path:
+def quarantined(path: Path) -> Path:
     return path.with_name(path.name + ".damaged")
 
 
@@ -288,7 +288,7 @@ class Listing:
     commits: list[int] = field(default_factory=list)  # ascending
     parts: dict[str, Origin] = field(default_factory=dict)  # by name
     pins: dict[str, tuple[Log, str]] = field(default_factory=dict)  # whose, and for which area
-    drafts: list[str] = field(default_factory=list)
+    temp_files: list[str] = field(default_factory=list)
 
     @property
     def commit(self) -> int:
@@ -311,8 +311,8 @@ class Contents:
             return cls(folder, frozenset())
 
     @property
-    def fates(self) -> list[int]:
-        return sorted(int(match[1]) for match in map(_FATE.fullmatch, self.names) if match)
+    def pointers(self) -> list[int]:
+        return sorted(int(match[1]) for match in map(_POINTER.fullmatch, self.names) if match)
 
     @property
     def generations(self) -> list[int]:
@@ -342,8 +342,8 @@ class Contents:
     def listing(self, generation: int) -> Listing:
         listing = Listing(RunFiles(self.folder, generation))
         for name in self._arrived():
-            if is_draft(name):
-                listing.drafts.append(name)
+            if is_temp_file(name):
+                listing.temp_files.append(name)
             elif not name.startswith(f"g{generation}-"):
                 continue
             elif match := _PART.fullmatch(name):

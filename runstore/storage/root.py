@@ -131,7 +131,7 @@ def _check_appends(root: Path) -> None:
 
 
 def _strangers(root: Path) -> list[str]:
-    return [n for n in os.listdir(root) if n not in layout.TOP_LEVEL and not layout.is_draft(n)]
+    return [n for n in os.listdir(root) if n not in layout.TOP_LEVEL and not layout.is_temp_file(n)]
 
 
 def _is_store(root: Path) -> bool:

@@ -44,7 +44,7 @@ def sweep(
     return sizes
 
 
-def shelves(blobs: Blobs) -> Iterable[os.DirEntry[str]]:
+def stored_files(blobs: Blobs) -> Iterable[os.DirEntry[str]]:
     """Every file of the area that is not in the trash: blobs, and drafts of blobs."""
     for folder in layout.blob_folders(blobs.root, blobs.area):
         with suppress(PermissionError), os.scandir(folder) as entries:  # or it is private

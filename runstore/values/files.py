@@ -9,7 +9,7 @@ from runstore import events
 from runstore.errors import DamageError, InvalidError, NoFileError, storage_errors
 from runstore.storage import fs, layout
 from runstore.storage.blobs import CHUNK_BYTES, Blobs
-from runstore.storage.holds import Hold
+from runstore.storage.pins import BlobWriter
 from runstore.values.scalars import as_path, as_text, checked_text
 
 
@@ -46,11 +46,11 @@ def under(folder: Path) -> dict[str, Path]:
     return {as_text(file.relative_to(folder).as_posix()): file for file in _files_in(folder)}
 
 
-def store(name: str, file: Path, hold: Hold) -> events.Saved:
+def store(name: str, file: Path, blob_writer: BlobWriter) -> events.Saved:
     digests, size = [], 0
     with storage_errors(f"save {file}"), file.open("rb") as source:
         while chunk := source.read(CHUNK_BYTES):
-            digests.append(hold.put(chunk, compress=True))
+            digests.append(blob_writer.put(chunk, compress=True))
             size += len(chunk)
     return events.Saved(events.now(), name, size, tuple(digests))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from runstore.errors import InvalidError, UnsupportedError, as_refusal, type_name
-from runstore.storage.frames import MAX_BODY
+from runstore.storage.log.frames import MAX_BODY
 
 MAX_KEY = 1024  # characters
 MAX_STEP = 2**63 - 1  # and its negative, which leaves one int64 that is below every step

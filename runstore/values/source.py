@@ -14,7 +14,7 @@ import msgspec
 from runstore.errors import DamageError, InvalidError, storage_errors
 from runstore.storage import fs, layout
 from runstore.storage.blobs import Blobs
-from runstore.storage.holds import Hold
+from runstore.storage.pins import BlobWriter
 
 _PACK_BYTES = 1 << 20
 _MAX_PACKS = 16
@@ -34,13 +34,15 @@ class Details(msgspec.Struct):
     source_left_out: dict[str, str] = {}  # and why
 
 
-def store(files: Mapping[str, File], hold: Hold) -> tuple[str, ...]:
+def store(files: Mapping[str, File], blob_writer: BlobWriter) -> tuple[str, ...]:
     size = sum(len(file.content) for file in files.values())
     count = min(1 << (size // _PACK_BYTES).bit_length(), _MAX_PACKS)
     packs: list[dict[str, File]] = [{} for _ in range(count)]
     for name in sorted(files):
         packs[crc32(name.encode()) % count][name] = files[name]
-    return tuple(hold.stage(msgspec.msgpack.encode(pack), compress=True) for pack in packs if pack)
+    return tuple(
+        blob_writer.stage(msgspec.msgpack.encode(pack), compress=True) for pack in packs if pack
+    )
 
 
 def read(packs: Iterable[str], blobs: Blobs) -> dict[str, File]:

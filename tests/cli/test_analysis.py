@@ -12,7 +12,7 @@ import duckdb
 import pytest
 
 from runstore.cli import main
-from runstore.query import recent
+from runstore.query.runs import recent
 from tests.support import python, weights
 
 
@@ -104,13 +104,13 @@ def test_plot_takes_groups_axes_and_filters(cli, sweep, monkeypatch):
     assert "newest 2 of 3 runs" in cli("plot", "val/acc", "--x", "time")
 
 
-def test_tail_prints_the_last_events_and_no_escape_codes(cli, init, settle):
+def test_tail_prints_the_last_events_and_no_escape_codes(cli, init, maybe_compact):
     with init() as run:
         for step in range(20):
             run.log({"loss": step / 2}, step=step)
         run.log({"note": "\x1b]0;title\x07\u202e"}, step=19)
         run.checkpoint()
-    settle()
+    maybe_compact()
     assert [line[10:] for line in cli("tail", "r", "-n", "4").splitlines()] == [
         "step 19  loss 9.5",
         "step 19  note \\x1b]0;title\\x07\\u202e",

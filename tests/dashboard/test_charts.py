@@ -38,7 +38,9 @@ def test_a_thinned_curve_keeps_its_spike_and_a_zoom_has_every_point(run, ask):
 
 def test_wall_time_is_in_milliseconds_both_ways(run, ask, monkeypatch):
     for step in range(3):
-        monkeypatch.setattr("runstore.record.series.time_ns", lambda s=step: (10**9 + s) * 10**9)
+        monkeypatch.setattr(
+            "runstore.record.logging.logger.time_ns", lambda s=step: (10**9 + s) * 10**9
+        )
         run.log({"loss": step}, step=step)
     (line,) = ask("curves", runs=["r"], key="loss", x="time", between=[1e12 + 500, 1e12 + 1500])
     assert (line["x"], line["value"]) == ([1e12 + 1000], [1])

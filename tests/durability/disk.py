@@ -28,7 +28,7 @@ _PLUMBING = {
     "LogWriter.flush",
     "DiskRecorder.sync",
     "Snapshot.sync_logs",
-    "Hold.settle",
+    "BlobWriter.sync",
     "_retried",
     "retry_if_stale",
 }

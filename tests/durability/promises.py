@@ -6,9 +6,9 @@ import numpy as np
 import PIL.Image
 
 import runstore
-from runstore.history import results
-from runstore.history.checkpoints import Catalog
-from runstore.history.reader import RunReader
+from runstore.history.checkpoints import results
+from runstore.history.checkpoints.catalog import Catalog
+from runstore.history.state.reader import RunReader
 
 MEDIA_EVERY = 3  # steps
 
@@ -69,7 +69,7 @@ class Found:
     def of(cls, root, run_id, generation=None):
         if not (run := RunReader(root, run_id, generation).read()):
             return None
-        assert all(attempt.started for attempt in run.journal.opened)
+        assert all(attempt.started for attempt in run.metadata.opened)
         steps = {}
         for key in values_at(0):
             history = results.history(run, key, rank=0)
@@ -79,9 +79,9 @@ class Found:
         catalog = Catalog(run)
         for checkpoint in catalog.all:
             assert is_same(checkpoint.load()["state"], state_at(checkpoint.step)), checkpoint
-        for name, (_, saved) in run.journal.files.items():
+        for name, (_, saved) in run.metadata.files.items():
             assert b"".join(map(run.blobs.get, saved.blobs)) == name.encode()
-        for attempt in run.journal.attempts.values():
+        for attempt in run.metadata.attempts.values():
             if inspected := attempt.inspected:
                 assert all(map(run.blobs.get, [inspected.details, *inspected.source]))
         return cls(
@@ -89,8 +89,8 @@ class Found:
             [checkpoint.step for checkpoint in catalog.all],
             next((checkpoint.step for checkpoint in catalog.ranked), None),
             run.status,
-            run.journal.name,
-            list(run.journal.files),
+            run.metadata.name,
+            list(run.metadata.files),
             run.damage_reports(),
         )
 

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field, replace
 
 import runstore
 from runstore.errors import NotFoundError
-from runstore.history import compaction, garbage
-from runstore.history.checkpoints import Catalog
-from runstore.history.reader import RunReader
-from runstore.record.compactor import Compactor
-from runstore.storage import background_sync, fs, layout, wal
+from runstore.history.checkpoints.catalog import Catalog
+from runstore.history.maintenance import compaction, garbage
+from runstore.history.state.reader import RunReader
+from runstore.record.attempt.compactor import Compactor
+from runstore.storage import fs, layout
+from runstore.storage.log import background_sync, wal
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 
 STEPS = 24  # of each run

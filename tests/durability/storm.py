@@ -15,8 +15,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 import runstore
-from runstore.history import commit
-from runstore.history.reader import RunReader
+from runstore.history.format import commit
+from runstore.history.state.reader import RunReader
 from runstore.storage import fs, layout, root
 from tests.durability import roles
 from tests.durability.promises import Found, check
@@ -30,9 +30,9 @@ LIFETIME = 1.0  # seconds at most, for a process that is killed from outside
 # What each new process would otherwise spend most of its life importing.
 _LAZY = [
     "PIL.PngImagePlugin",
-    "runstore.history.inheritance",
-    "runstore.history.loading",
-    "runstore.history.upkeep",
+    "runstore.history.maintenance.inheritance",
+    "runstore.history.checkpoints.loading",
+    "runstore.history.maintenance.upkeep",
     "runstore.storage.planes",
     "zstandard",
 ]
@@ -132,9 +132,9 @@ class Storm:
         self._store.delete(run_id)
 
     def _announce(self):
-        draft = self._current.with_suffix(".draft")
-        draft.write_text(" ".join(f"{series}-{n}" for series, n in self._numbers.items()))
-        draft.replace(self._current)
+        temp_file = self._current.with_suffix(".draft")
+        temp_file.write_text(" ".join(f"{series}-{n}" for series, n in self._numbers.items()))
+        temp_file.replace(self._current)
 
     def _files(self):
         folders = (self.root / layout.RUNS, self.root / layout.BLOBS)
@@ -144,7 +144,9 @@ class Storm:
         wanted = set()
         for run_id in layout.run_ids(self.root):
             folder = layout.run_folder(self.root, run_id)
-            wanted.update(layout.fate(folder, n) for n in layout.Contents.of(folder).fates[-1:])
+            wanted.update(
+                layout.pointer(folder, n) for n in layout.Contents.of(folder).pointers[-1:]
+            )
             if run := RunReader(self.root, run_id).read():
                 wanted.add(run.files.commit(run.commit.number))
                 wanted.update(folder / part.name for part in run.commit.parts)

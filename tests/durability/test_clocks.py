@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from runstore import Keep
-from runstore.storage import host, layout, lease
+from runstore.storage import host, layout
+from runstore.storage.log import lease
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 from tests.support import curve
 
@@ -26,7 +27,7 @@ def jump(monkeypatch):
 
     monkeypatch.setattr(time, "time_ns", now)
     monkeypatch.setattr(time, "time", lambda: now() / 1e9)
-    monkeypatch.setattr("runstore.record.series.time_ns", now)
+    monkeypatch.setattr("runstore.record.logging.logger.time_ns", now)
     return lambda seconds: offset.__setitem__(0, seconds)
 
 
@@ -62,9 +63,9 @@ def test_the_later_label_wins_though_the_clock_has_gone_back(init, store, jump):
 def test_a_host_whose_clock_is_ahead_takes_nothing_from_a_live_run(
     spawn, store, root, jump, monkeypatch
 ):
-    writer, draft = spawn(id="r"), layout.draft_in(layout.run_folder(root, "r"))
+    writer, temp_file = spawn(id="r"), layout.temp_file_in(layout.run_folder(root, "r"))
     writer("run.log({'x': 0})")
-    draft.touch()
+    temp_file.touch()
     monkeypatch.setattr(host, "scope", lambda: "another host")
     jump(YEAR)
     store.compact()
@@ -73,7 +74,7 @@ def test_a_host_whose_clock_is_ahead_takes_nothing_from_a_live_run(
         store.delete("r")
     writer("run.log({'x': 1}); run.flush()")
     assert curve("x") == [(0, 0), (1, 1)]
-    assert draft.exists()
+    assert temp_file.exists()
 
 
 class TestOnMacOS:

@@ -15,8 +15,9 @@ import numpy as np
 import pytest
 
 import runstore
-from runstore.record import saving
-from runstore.storage import background_sync, fs, wal
+from runstore.record.checkpoints import saving
+from runstore.storage import fs
+from runstore.storage.log import background_sync, wal
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 from tests.support import curve, ours, wait_until
 
@@ -173,7 +174,7 @@ def on_a_small_disk(script, options="size=3m"):
         pytest.skip("the tests may not mount a file system here")
     start = """
         import contextlib, itertools, os, shutil, subprocess, numpy as np, runstore
-        from runstore.record import saving
+        from runstore.record.checkpoints import saving
         saving.RETRY_DELAYS = ()
         os.environ["RUNSTORE_DIR"] = "disk/store"
         def fill():

@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 import runstore
-from runstore.history import results
-from runstore.history.reader import RunReader
-from runstore.storage import fs, lease
+from runstore.history.checkpoints import results
+from runstore.history.state.reader import RunReader
+from runstore.storage import fs
+from runstore.storage.log import lease
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 from tests.support import curve, python, wait_until
 

@@ -93,7 +93,7 @@ def shared(scratch):
 
 @needs_users
 def test_a_group_resumes_forks_and_collects_one_anothers_runs(shared, monkeypatch):
-    monkeypatch.setattr("runstore.history.commit.GRACE", 0)
+    monkeypatch.setattr("runstore.history.format.commit.GRACE", 0)
     with acting_as(ANN):
         train(shared, "a", 3)
         live = train(shared, "live", 3, finish=False)

@@ -10,8 +10,9 @@ from bisect import bisect_left, bisect_right
 import pytest
 
 import runstore
-from runstore.history.fate import Generations
-from runstore.storage import fs, host, layout, lease
+from runstore.history.format.generations import Generations
+from runstore.storage import fs, host, layout
+from runstore.storage.log import lease
 from tests.durability.disk import SECTOR, Cuts, Luck, Sync, Write, lay_out
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 from tests.durability.workloads import STORE, WORKLOADS, Bench
@@ -23,8 +24,8 @@ SPARE = {
     ("root.create", "folder 1"): "init() syncs it again as it makes runs/, but push does not",
     ("root.create", "folder 2"): "the same",
     ("claim.claim", "folder 1"): "make_folder cannot know that root.create has just synced it",
-    ("claim._clear_the_way", "folder 4"): "the claim that follows syncs the same folder",
-    ("keeper._give_up", "file"): "the sweep syncs every log too; this one reports a failure",
+    ("claim._fence_previous_attempt", "folder 4"): "the claim that follows syncs the same folder",
+    ("pruner._drop", "file"): "the sweep syncs every log too; this one reports a failure",
     ("trash._put_back", "folder 3"): "make_folder cannot know that a writer has synced it",
 }
 
@@ -109,7 +110,7 @@ class Trial:
 
 def is_read(path):
     """Images that differ only in files that no reader opens are read once."""
-    return not (layout.is_draft(path.rpartition("/")[2]) or path.endswith(".pin"))
+    return not (layout.is_temp_file(path.rpartition("/")[2]) or path.endswith(".pin"))
 
 
 def passes_for_damage(path, content):

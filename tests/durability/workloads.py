@@ -9,11 +9,12 @@ from types import SimpleNamespace
 
 import runstore
 from runstore import Keep
-from runstore.history import compaction
-from runstore.record import exits
-from runstore.record.compactor import Compactor
-from runstore.storage import background_sync, fs, host, layout, lease, trash, workers
+from runstore.history.maintenance import compaction
+from runstore.record.attempt.compactor import Compactor
+from runstore.record.process import exits
+from runstore.storage import fs, host, layout, trash, workers
 from runstore.storage.blobs import Blobs
+from runstore.storage.log import background_sync, lease
 from tests.durability.disk import Disk
 from tests.durability.promises import Promised, state_at, values_at
 
@@ -63,8 +64,8 @@ class Bench:
         for job in self._jobs:
             job.writer.close("it was killed")
             exits.release(job.run)
-        birth = next(self._births)
-        self._monkeypatch.setattr(host, "birth", lambda pid: birth)
+        start_time = next(self._births)
+        self._monkeypatch.setattr(host, "start_time", lambda pid: start_time)
 
     @contextmanager
     def killed_at(self, *where, **when):
@@ -223,7 +224,7 @@ def a_writer_killed_before_its_syncs(bench):
     with bench.killed_at("claim.claim", "folder 3"):
         bench.open("a")
     job = bench.open("a").train(1)
-    with bench.killed_at("holds.put", "folder 5"):
+    with bench.killed_at("pins.put", "folder 5"):
         job.checkpoint()
     job = bench.open("a").restore().train(1)
     job.checkpoint()  # of blobs that it finds in place
@@ -234,7 +235,7 @@ def a_writer_killed_before_its_syncs(bench):
 def a_writer_killed_as_it_drops_a_checkpoint(bench):
     job = bench.open("a", keep=Keep(best=0)).train(1)
     job.checkpoint()
-    with bench.killed_at("keeper._give_up", "file"):
+    with bench.killed_at("pruner._drop", "file"):
         job.train(2).checkpoint()
     bench.store.gc()
 
@@ -266,7 +267,7 @@ def a_purge_killed_before_its_decision_is_synced(bench):
     other.checkpoint()
     other.finish()
     bench.delete("a")
-    with bench.killed_at("fate.decide", "folder 4"):
+    with bench.killed_at("generations.decide", "folder 4"):
         bench.store.gc()
     job = bench.open("b", keep=Keep(best=0)).train(1)
     job.checkpoint()
@@ -285,7 +286,7 @@ def a_collector_killed_with_needed_blobs_in_the_trash(bench):
         return digests if len(looks) > 1 else set()
 
     with bench.killed_at("trash._put_back", "folder 5", after=1):
-        trash.sweep(blobs, sorted(entry.name for entry in trash.shelves(blobs)), needed)
+        trash.sweep(blobs, sorted(entry.name for entry in trash.stored_files(blobs)), needed)
     for folder in layout.blob_folders(bench.root, "state"):
         if not any(folder.iterdir()):  # which some ways to copy a store leave out
             fs.sync_folder(folder)
@@ -295,19 +296,19 @@ def a_collector_killed_with_needed_blobs_in_the_trash(bench):
 
 @workload
 def ranks_of_which_one_is_slow_to_sync(bench):
-    lead = bench.open("a", rank=0, world_size=2, keep=Keep(best=0))
+    leader = bench.open("a", rank=0, world_size=2, keep=Keep(best=0))
     other = bench.open("a", rank=1, world_size=2)
-    for job in (other, lead):
+    for job in (other, leader):
         job.train(1).checkpoint(all_ranks=True)
-    lead.promise(steps=1, last=1)
+    leader.promise(steps=1, last=1)
     with bench.disk.dying("saving._save", "file", after=1):
         other.train(2).checkpoint(all_ranks=True)
-    lead.train(2).checkpoint(all_ranks=True)
-    lead.promise(steps=2, last=2)
+    leader.train(2).checkpoint(all_ranks=True)
+    leader.promise(steps=2, last=2)
     with bench.disk.dying("wal._successor_of", "folder 4"):
         bench.disk.fail_sync("saving._save", after=1)
         other.train(4).checkpoint(all_ranks=True)
-    lead.train(4).checkpoint(all_ranks=True)
+    leader.train(4).checkpoint(all_ranks=True)
 
 
 @workload

@@ -16,16 +16,20 @@ import PIL.Image
 
 import runstore
 from runstore import events
-from runstore.history import compaction, salvage, tail
-from runstore.history.commit import Cursor
-from runstore.history.reader import RunReader
-from runstore.query import overview
-from runstore.storage import blobs, frames
+from runstore.history.format import segments
+from runstore.history.format.commit import Cursor
+from runstore.history.integrity import salvage
+from runstore.history.maintenance import compaction
+from runstore.history.state.reader import RunReader
+from runstore.query.cache import summary_views
+from runstore.storage import blobs
 from runstore.storage import root as roots
 from runstore.storage.blobs import Blobs
-from runstore.storage.holds import Hold
-from runstore.values import kinds, packing, tree
-from runstore.values.manifest import Manifest
+from runstore.storage.log import frames
+from runstore.storage.pins import BlobWriter
+from runstore.values.media import kinds
+from runstore.values.state import chunking, tree
+from runstore.values.state.manifest import Manifest
 from tests.fuzz import forge
 
 _STATE = {
@@ -63,10 +67,10 @@ class Targets:
         self._bodies = {seq: body for _, _, seq, body in frames.scan(self._salt, segment)}
         self._run = RunReader(self._root, "r").read()
         self._state = Blobs(self._root, "state")
-        hold = Hold(self._state, folder / "pin")
-        manifest = packing.Packer().save(hold, {"s": tree.encode("s", _STATE)}).digest
+        blob_writer = BlobWriter(self._state, folder / "pin")
+        manifest = chunking.TreeWriter().save(blob_writer, {"s": tree.encode("s", _STATE)}).digest
         part = self._run.records.path_of(self._run.records.parts("metrics")[0]).read_bytes()
-        self._rows = salvage.sound_rows(part, "metrics", "r")[0].to_pylist()
+        self._rows = salvage.valid_rows(part, "metrics", "r")[0].to_pylist()
         (commit,) = self._root.glob("runs/r/*.commit")
         content = bytes(range(8)) * 100
         self.seeds = {
@@ -85,8 +89,8 @@ class Targets:
     def segment(self, data):
         """Whatever the bytes, no event comes back that was not written, and none twice."""
         options = {"salt": self._salt, "until": None, "growing": False}
-        batch, cursor = tail.read_batch("s", data, Cursor(0, 1), **options)
-        entries = [*batch.steering, *(entry for entry, _ in batch.keyed)]
+        batch, cursor = segments.read_batch("s", data, Cursor(0, 1), **options)
+        entries = [*batch.control_events, *(entry for entry, _ in batch.keyed)]
         assert all(self._bodies[entry.seq] == entry.body for entry in entries)
         seqs = [*batch.calls[::4], *(entry.seq for entry in entries)]
         assert len(set(seqs)) == len(seqs)
@@ -102,9 +106,9 @@ class Targets:
             if "must have that name" in str(error):
                 return
             raise
-        before = overview.tables_of(run)
+        before = summary_views.tables_of(run)
         compaction.compact(root, "r")
-        assert repr(overview.tables_of(RunReader(root, "r").read())) == repr(before)
+        assert repr(summary_views.tables_of(RunReader(root, "r").read())) == repr(before)
 
     def commit(self, data):
         root = self._afresh()
@@ -124,7 +128,7 @@ class Targets:
     def part(self, data):
         """Whatever the bytes, no row comes back that was not written."""
         with suppress(runstore.Error):
-            rows, _ = salvage.sound_rows(data, "metrics", "r")
+            rows, _ = salvage.valid_rows(data, "metrics", "r")
             assert all(row in self._rows for row in rows.to_pylist())
 
     def blob(self, data):
@@ -141,7 +145,7 @@ class Targets:
             self._state.path(digest).unlink()
 
     def value(self, data):
-        if isinstance(event := tail._head_of(data) and events.decode(data), events.Media):
+        if isinstance(event := segments._head_of(data) and events.decode(data), events.Media):
             for call in (kinds.value_of, lambda *both: kinds.file_of(*both, None)):
                 with suppress(runstore.Error):
                     call(event, self._run.blobs)

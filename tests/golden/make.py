@@ -21,7 +21,7 @@ import runstore
 from runstore import events
 from runstore.record.capture import provenance
 from runstore.storage import host
-from runstore.values import tensors
+from runstore.values.state import tensors
 from tests.golden.reading import read
 
 

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 import runstore
-from runstore.history.reader import RunReader
+from runstore.history.state.reader import RunReader
 
 
 def busy_store(spawn):

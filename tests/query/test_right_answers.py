@@ -24,10 +24,10 @@ WITH_NAN = {
 }
 
 
-def test_a_filter_finds_nan_wherever_it_lies(run, settle, tmp_path):
+def test_a_filter_finds_nan_wherever_it_lies(run, maybe_compact, tmp_path):
     for value in (2, 2, math.nan):
         run.log({"x": value})
-    store, bare = settle(), duckdb.connect()
+    store, bare = maybe_compact(), duckdb.connect()
     bare.execute(store.write_views(tmp_path / "views").read_text())
     store.export("out.parquet")
     for query, expected in WITH_NAN.items():

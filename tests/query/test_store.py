@@ -42,11 +42,11 @@ def test_an_empty_store_has_the_columns_and_types_of_a_full_one(init, store, roo
     assert schemas()[0] == empty
 
 
-def test_the_summary_ignores_nan_except_in_last(run, settle):
+def test_the_summary_ignores_nan_except_in_last(run, maybe_compact):
     for step, value in [(3, 1), (1, 5), (2, 1), (4, 5), (0, math.nan)]:
         run.log({"x": value, "nan": math.nan}, step)
-        settle()
-    rows = settle().sql("select * exclude (run_id, rank) from summary order by key").rows()
+        maybe_compact()
+    rows = maybe_compact().sql("select * exclude (run_id, rank) from summary order by key").rows()
     assert repr(rows) == repr(
         [("nan", math.nan, 0, None, None, None, None, 5), ("x", math.nan, 0, 1.0, 2, 5.0, 1, 5)]
     )
@@ -55,12 +55,12 @@ def test_the_summary_ignores_nan_except_in_last(run, settle):
 @pytest.mark.parametrize(
     ("mode", "order", "first"), [("max", "bac", (9, 0)), ("min", "abc", (1, 0))]
 )
-def test_best_ranks_runs_with_their_config_and_nan_last(init, settle, mode, order, first):
+def test_best_ranks_runs_with_their_config_and_nan_last(init, maybe_compact, mode, order, first):
     for run_id, values in {"a": [1, 2], "b": [9, math.nan], "c": [math.nan]}.items():
         run = init(id=run_id, config={"lr": ord(run_id), "step": "clash"})
         for value in values:
             run.log({"acc": value})
-    best = settle().best("acc", mode)
+    best = maybe_compact().best("acc", mode)
     assert best.columns == ["run_id", "value", "step", "lr", "config.step"]
     assert "".join(best["run_id"]) == order
     assert best.row(0)[1:4] == (*first, ord(order[0]))
@@ -99,19 +99,19 @@ def test_config_columns_are_typed_and_clashes_are_prefixed(init, store):
     assert store.sql("select r.config.lr::double from runs r").rows() == [(0.001,), (1,)]
 
 
-def test_a_wide_table_is_an_outer_join_with_the_latest_of_repeats(run, settle):
+def test_a_wide_table_is_an_outer_join_with_the_latest_of_repeats(run, maybe_compact):
     for key, step, value in [("a", 0, 1), ("a", 1, 9), ("a", 1, 2), ("b", 1, 3), ("b", 2, 4)]:
         run.log({key: value}, step)
-    store = settle()
+    store = maybe_compact()
     assert store.metrics(wide=True).rows() == [("r", 0, 1, None), ("r", 1, 2, 3), ("r", 2, None, 4)]
     assert store.metrics(["b", "later"], wide=True).rows() == [("r", 1, 3, None), ("r", 2, 4, None)]
     assert store.metrics([]).is_empty()
 
 
-def test_nothing_is_sampled(run, settle):
+def test_nothing_is_sampled(run, maybe_compact):
     for step in range(14_000):
         run.log({"x": step})
-    assert settle().metrics("x", "r")["value"].to_list() == list(range(14_000))
+    assert maybe_compact().metrics("x", "r")["value"].to_list() == list(range(14_000))
 
 
 def test_times_are_utc_and_their_differences_are_durations(init, store):

@@ -15,28 +15,37 @@ def labels(store):
     return store.sql("select name, tags, run_group, notes, status, attempts from runs").row(0)
 
 
-def test_labels_are_edited_from_inside_and_outside_and_the_latest_wins(run, settle):
+def test_labels_are_edited_from_inside_and_outside_and_the_latest_wins(run, maybe_compact):
     run.edit(name="one", tags=["a"])
-    settle().run("r").edit(name="two", group="g", notes="n")
-    assert labels(settle()) == ("two", ["a"], "g", "n", "running", 1)
+    maybe_compact().run("r").edit(name="two", group="g", notes="n")
+    assert labels(maybe_compact()) == ("two", ["a"], "g", "n", "running", 1)
     run.edit(name="three")
     run.finish()
     command = [sys.executable, "-m", "runstore", "tag", "r", "b"]
     subprocess.run(command, check=True)
-    assert (run.name, labels(settle())) == ("three", ("three", ["a", "b"], "g", "n", "finished", 1))
+    assert (run.name, labels(maybe_compact())) == (
+        "three",
+        ("three", ["a", "b"], "g", "n", "finished", 1),
+    )
 
 
 @pytest.mark.parametrize("resume", ["allow", "must", "never"])
-def test_a_prepared_run_is_queued_until_its_job_opens_it(init, settle, resume):
+def test_a_prepared_run_is_queued_until_its_job_opens_it(init, maybe_compact, resume):
     assert runstore.prepare(config={"lr": 1}, id="r", name="n") == "r"
-    assert settle().runs().select("status", "attempts", "ended_at").row(0) == ("queued", 0, None)
-    codes = settle().sql("select exit_code from runs union all select exit_code from attempts")
+    assert maybe_compact().runs().select("status", "attempts", "ended_at").row(0) == (
+        "queued",
+        0,
+        None,
+    )
+    codes = maybe_compact().sql(
+        "select exit_code from runs union all select exit_code from attempts"
+    )
     assert codes.rows() == [(None,), (None,)]
     with init(resume=resume) as run:
         assert (run.resumed, run.name, run.config, run.restore()) == (False, "n", {"lr": 1}, 0)
-        assert labels(settle())[4:] == ("running", 1)
+        assert labels(maybe_compact())[4:] == ("running", 1)
     runstore.prepare(id="r")
-    assert settle().run("r").status == "queued"
+    assert maybe_compact().run("r").status == "queued"
 
 
 def test_ranks_open_a_prepared_run_in_any_order(init, store):
@@ -80,13 +89,13 @@ def test_what_cannot_be_stored_can_be_skipped_with_one_warning(run):
     assert (len(ours(caught)), curve("x_val")) == (1, [(0, 0), (1, 1)])
 
 
-def test_a_rank_reads_its_own_history_across_a_resume(init, settle):
+def test_a_rank_reads_its_own_history_across_a_resume(init, maybe_compact):
     init(rank=1, world_size=2).log({"x": 9})
     with init(world_size=2) as run:
         run.log({"x": 1, "v": [1, 2]}, 5)
         run.checkpoint(5)
         run.log({"x": 2}, 6)
-    settle()
+    maybe_compact()
     run = init(world_size=2)
     run.restore()
     run.log({"x": 3}, 0)
@@ -130,24 +139,24 @@ def test_confirm_asks_on_a_terminal(store, answer, runs):
     assert (result.returncode, len(store.runs())) == (1 - runs, runs)
 
 
-def test_a_run_without_checkpoints_has_last_and_best_results(init, settle):
+def test_a_run_without_checkpoints_has_last_and_best_results(init, maybe_compact):
     run = init(maximize="acc")
     for step, acc in enumerate([0.1, 0.9, 0.5]):
         run.log({"acc": acc}, step)
         run.log({"note": f"at {step}"}, step)
-    found = [settle().run("r").results(which) for which in ("best", "last")]
+    found = [maybe_compact().run("r").results(which) for which in ("best", "last")]
     assert [(each["note"], each.step, each.score) for each in found] == [
         ("at 1", 1, 0.9),
         ("at 2", 2, 0.5),
     ]
 
 
-def test_an_export_keeps_any_key_inside_its_folder_and_every_repeat(run, settle):
+def test_an_export_keeps_any_key_inside_its_folder_and_every_repeat(run, maybe_compact):
     for key in ("../x", "..", "a/b", "a+b", "A/b", "k" * 500, "a/b"):
         run.log({key: [1, 2], "nan": float("nan")}, 0)
-    settle().run("r").export("out")
+    maybe_compact().run("r").export("out")
     assert sorted(os.listdir()) == ["out", "store"]
     assert len(list(Path("out/media").glob("*/*.npy"))) == 7
     assert Path("out/logs.json").read_text().count('"nan": "NaN"') == 7
     with pytest.raises(FileExistsError, match="not empty"):
-        settle().run("r").export("out")
+        maybe_compact().run("r").export("out")

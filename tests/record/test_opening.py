@@ -5,7 +5,8 @@ import time
 import pytest
 
 import runstore
-from runstore.storage import fs, lease
+from runstore.storage import fs
+from runstore.storage.log import lease
 from tests.support import HANG, curve, python, wait_until
 
 
@@ -17,9 +18,9 @@ def test_labels_stay_unless_they_are_given_again(init, store):
     assert found.rows() == [("p", "first", ["c"], "g", "n", 2)]
 
 
-def test_an_id_of_digits_stays_text(init, settle):
+def test_an_id_of_digits_stays_text(init, maybe_compact):
     init(id="001234567").log({"x": 1})
-    store = settle()
+    store = maybe_compact()
     assert store.metrics()["run_id"].to_list() == store.runs()["run_id"].to_list() == ["001234567"]
 
 
@@ -172,7 +173,10 @@ class TestFromAnotherHost:
         monkeypatch.setattr(lease, "LEASE", 0.2)
         process = spawn()
         process("""
-            from runstore.storage import lease, background_sync, host, wal
+            from runstore.storage.log import lease
+            from runstore.storage.log import background_sync
+            from runstore.storage import host
+            from runstore.storage.log import wal
             host.name = host.scope = lambda: "elsewhere"
             lease.HEARTBEAT, background_sync.SYNC_INTERVAL = 1e9, 0.05
             run = runstore.init(id="r", store=root, quiet=True, capture=False)

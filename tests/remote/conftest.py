@@ -1,21 +1,21 @@
 import pytest
 
-from runstore.remote import cache, sides
-from runstore.remote.backend import Folder
+from runstore.remote.backends import cache, endpoints
+from runstore.remote.backends.backend import Folder
 
 
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     """The URL of a bucket that lies in a folder. tests/system has these tests with a real one."""
 
-    def backend_at(address, real=sides.backend_at):
+    def backend_at(address, real=endpoints.backend_at):
         if not isinstance(address, str):
             return real(address)
         backend = Folder(tmp_path / "bucket")
         backend.name = address
         return backend
 
-    monkeypatch.setattr(sides, "backend_at", backend_at)
+    monkeypatch.setattr(endpoints, "backend_at", backend_at)
     monkeypatch.setattr(cache, "FRESH", 0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return "s3://bucket/prefix"

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import runstore
-from runstore.remote import address, sides
+from runstore.remote.backends import address, endpoints
 from runstore.storage import fs
 from tests.durability.disk import Killed
 from tests.support import weights
@@ -55,7 +55,7 @@ def has_weights(where, step, id="r"):
 
 
 def backend_of(where):
-    return sides.backend_at(address.locate(where))
+    return endpoints.backend_at(address.locate(where))
 
 
 def files(where, folder="runs/r"):

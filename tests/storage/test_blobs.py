@@ -14,17 +14,17 @@ CODECS = [{}, {"compress": True}, {"width": 4}]
 
 
 @pytest.mark.parametrize("options", CODECS)
-def test_content_is_stored_once_under_its_hash(root, blobs, hold, options):
-    digest = hold().stage(CONTENT, **options)
+def test_content_is_stored_once_under_its_hash(root, blobs, blob_writer, options):
+    digest = blob_writer().stage(CONTENT, **options)
     inode = blobs.path(digest).stat().st_ino
-    assert hold().put(CONTENT) == digest == blake3(CONTENT).hexdigest()
+    assert blob_writer().put(CONTENT) == digest == blake3(CONTENT).hexdigest()
     assert [path.stat().st_ino for path in blob_files(root)] == [inode]
     assert blobs.get(digest) == CONTENT
 
 
 @pytest.mark.parametrize("options", CODECS)
-def test_a_flipped_bit_is_never_returned_and_storing_again_mends_it(blobs, hold, options):
-    digest = hold().stage(CONTENT, **options)
+def test_a_flipped_bit_is_never_returned_and_storing_again_mends_it(blobs, blob_writer, options):
+    digest = blob_writer().stage(CONTENT, **options)
     path = blobs.path(digest)
     for offset in range(path.stat().st_size):
         sound = path.read_bytes()
@@ -32,7 +32,7 @@ def test_a_flipped_bit_is_never_returned_and_storing_again_mends_it(blobs, hold,
         try:
             assert blobs.get(digest) == CONTENT  # zstd ignores a few bits of its header
         except DamageError:
-            hold().stage(CONTENT, **options)
+            blob_writer().stage(CONTENT, **options)
             assert path.read_bytes() == sound
         path.write_bytes(sound)
 
@@ -59,8 +59,10 @@ def test_byte_planes_shrink_floats_and_most_of_all_those_with_few_bits():
         assert len(stored_form(array.tobytes(), array.itemsize)) < limit * array.nbytes
 
 
-def test_a_blob_in_the_trash_is_still_read_and_the_next_sweep_puts_it_back(root, blobs, hold):
-    digest, looks = hold().put(CONTENT), iter([set()])
+def test_a_blob_in_the_trash_is_still_read_and_the_next_sweep_puts_it_back(
+    root, blobs, blob_writer
+):
+    digest, looks = blob_writer().put(CONTENT), iter([set()])
     with pytest.raises(StopIteration):  # the collector dies between its two looks
         trash.sweep(blobs, [digest], lambda _: next(looks))
     assert not blobs.path(digest).exists()

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import runstore
-from runstore.storage import aside, fs, host, layout, lease, regular, wal
+from runstore.storage import fs, host, layout, quarantine, regular
+from runstore.storage.log import lease, wal
 from tests.support import curve, wait_until
 
 
@@ -91,7 +92,7 @@ class TestWithoutHardLinks:
 
     def test_a_damaged_file_is_kept_as_a_copy(self, root):
         (root / "file").write_bytes(b"bytes")
-        aside.keep(root / "file")
+        quarantine.add(root / "file")
         assert (root / "file.damaged").read_bytes() == b"bytes"
 
 
@@ -182,7 +183,7 @@ class TestOnAMountThatUploadsLate:
         monkeypatch.setattr(host, "_file_system", lambda path: "fuse.unknown")
 
     def test_flushes_do_not_pile_files_up(self, init, root, monkeypatch):
-        from runstore.record.compactor import Compactor
+        from runstore.record.attempt.compactor import Compactor
 
         monkeypatch.setattr(wal, "MAX_SEGMENTS", 4)
         monkeypatch.setattr(wal, "UPLOAD_DELAY", -1)
@@ -238,7 +239,11 @@ class TestASuspendedJob:
         monkeypatch.setattr(lease, "LEASE", 0)
         job = spawn()
         job("""
-            from runstore.storage import lease, background_sync, fs, host, wal
+            from runstore.storage.log import lease
+            from runstore.storage.log import background_sync
+            from runstore.storage import fs
+            from runstore.storage import host
+            from runstore.storage.log import wal
             host.name = host.scope = lambda: "elsewhere"
             background_sync.SYNC_INTERVAL = 1e6
             run = runstore.init(id="r", store=root, quiet=True, capture=False)
@@ -283,7 +288,7 @@ class TestASuspendedJob:
                 wait_until((root / "wake").exists)
                 return real(argument)
             if primitive == "create":
-                run._recorder._writer.segment.fault = OSError("a fault")
+                run._recorder._writer.segment.error = OSError("a fault")
             setattr(fs, primitive, sleeping)
             run.flush()
             """,

@@ -14,7 +14,8 @@ import time
 import warnings
 
 import runstore
-from runstore.storage import background_sync, lease, regular
+from runstore.storage import regular
+from runstore.storage.log import background_sync, lease
 
 DEEDS = ["finished", "resumed", "overwritten", "deleted", "purged"]
 CALLS = ["checkpoint", "flush", "finish", "log"]
@@ -51,13 +52,13 @@ class Host:
             run.log({"x": -2}, run.restore() + 1)
             run.finish() if deed == "finished" else run.flush()
         elif deed == "compacted":
-            from runstore.history.compaction import compact
+            from runstore.history.maintenance.compaction import compact
 
             compact(store.path, run_id)
         else:
             store.delete(run_id)
             if deed == "purged":
-                from runstore.history.deletion import purge
+                from runstore.history.maintenance.deletion import purge
 
                 purge(store.path, run_id)
 
@@ -73,11 +74,11 @@ class Host:
             return f"{type(error).__name__}: {error}"
 
     def read(self, run_id):
-        from runstore.history.reader import RunReader
-        from runstore.history.results import latest
+        from runstore.history.checkpoints.results import latest
+        from runstore.history.state.reader import RunReader
 
         if run := RunReader(runstore.open(self.root).path, run_id).read():
-            saved = [found.lead.event.step for found in run.assembly.whole]
+            saved = [found.leader.event.step for found in run.assembly.whole]
             return {"last": latest(run, "x").stats.last, "checkpoints": saved}
         return None
 

@@ -140,8 +140,8 @@ def test_an_export_does_not_let_one_file_replace_another(disk, root, init, tmp_p
     assert len(list((tmp_path / "out/files").iterdir())) == 2
 
 
-def test_nor_does_an_export_of_the_source(disk, hold):
-    holding = hold()
+def test_nor_does_an_export_of_the_source(disk, blob_writer):
+    holding = blob_writer()
     packs = source.store({name: source.File(b"") for name in ("a/x.py", "A/x.py")}, holding)
     with pytest.raises(runstore.Error, match="does not tell them apart"):
         source.write_out(packs, disk, holding.blobs)

@@ -3,7 +3,7 @@
 import pytest
 
 import runstore
-from runstore.storage import wal
+from runstore.storage.log import wal
 from tests.system.mounts import Rclone
 
 TRAIN = """
@@ -65,7 +65,7 @@ def test_a_saved_checkpoint_is_restored_after_the_mount_is_killed(mount, root, s
 def test_metrics_arrive_without_a_flush(mount, root, spawn):
     mount.start()
     job = spawn()
-    job("from runstore.storage import wal; wal.UPLOAD_INTERVAL = 0.1")
+    job("from runstore.storage.log import wal; wal.UPLOAD_INTERVAL = 0.1")
     job.init(id="r", store=root)("run.log({'x': 7})")
     job("from tests.support import wait_until; writer = run._recorder._writer")
     job("wait_until(lambda: writer.segment.first_seq == writer.next_seq)")

@@ -14,10 +14,12 @@ import pytest
 
 import runstore
 from runstore.errors import StorageError
-from runstore.remote import cache, s3
-from tests.remote import test_backend, test_open, test_races, test_sync, test_transfer
+from runstore.remote.backends import cache, s3
+from tests.remote.backends import test_backend, test_open
+from tests.remote.replicate import test_races, test_transfer
 from tests.remote.support import files, has_weights, history, opened, train, trained
-from tests.remote.test_sync import old_machine  # noqa: F401
+from tests.remote.sync import test_sync
+from tests.remote.sync.test_sync import old_machine  # noqa: F401
 from tests.support import HANG, kill_with_children, python, wait_until
 from tests.system.seaweed import BUCKET, KEY, SECRET, Server
 
@@ -78,7 +80,7 @@ def command(*arguments):
 
 
 def test_more_than_a_page_of_objects_is_listed(store, root, bucket, monkeypatch):
-    monkeypatch.setattr("runstore.remote.logs.SEGMENT_BYTES", 1)
+    monkeypatch.setattr("runstore.remote.replicate.log_replication.SEGMENT_BYTES", 1)
     run = opened(root)
     for step in range(1010):
         run.log({"x": step}, step=step)

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 import runstore
-from runstore.remote import s3
+from runstore.remote.backends import s3
 
 
 @pytest.fixture

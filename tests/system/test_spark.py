@@ -8,7 +8,7 @@ import pytest
 from pyspark.sql import SparkSession
 
 import runstore
-from runstore.query.engines import SPARK_VIEWS
+from runstore.query.sql.engines import SPARK_VIEWS
 from tests.query import varied
 
 

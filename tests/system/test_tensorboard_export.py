@@ -22,7 +22,7 @@ from tensorboard.util.tensor_util import make_ndarray
 import runstore
 from runstore.interchange.exports import mirror
 from runstore.interchange.exports.request import Exported
-from runstore.query.survey import Survey
+from runstore.query.cache.run_cache import RunCache
 from tests.support import blob_files, curve, flip, wait_until
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
@@ -93,14 +93,14 @@ def start_mirror():
 def look(root, monkeypatch):
     """One look of a mirror in this process."""
     monkeypatch.setattr(mirror, "REST", 0)
-    return mirror.Mirror(root, Survey(root), Path("tb"), None, None).look
+    return mirror.Mirror(root, RunCache(root), Path("tb"), None, None).look
 
 
 def event_files():
     return sorted(path for path in Path("tb/r").glob("events*") if path.stat().st_size)
 
 
-def test_both_of_tensorboards_loaders_read_each_kind(init, settle, server):
+def test_both_of_tensorboards_loaders_read_each_kind(init, maybe_compact, server):
     run = init(config={"lr": 0.5, "opt": {"name": "adam"}, "sizes": [1, 2], "amp": True, "x": None})
     values = {
         "loss": 0.25,
@@ -113,7 +113,7 @@ def test_both_of_tensorboards_loaders_read_each_kind(init, settle, server):
         "weights": runstore.Histogram([0, 1, 1, 2], bins=2),
     }
     run.log(values | {"array": np.zeros(3)}, 3)
-    store = settle()
+    store = maybe_compact()
     with pytest.warns(runstore.RunstoreWarning, match=r"TensorBoard: array \(1\)"):
         assert store.export("tb", to="tensorboard") == Exported(("r",), len(values))
 

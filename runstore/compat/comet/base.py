@@ -13,7 +13,7 @@ from runstore.compat.entries import as_json
 from runstore.compat.link import Link
 from runstore.compat.names import as_id
 from runstore.compat.unsupported import ignoring, missing, missing_member, warn_once
-from runstore.values.config import plain_config
+from runstore.values.config.plain import plain_config
 
 _OTHERS = r"(create|disable|display|get|log|register|send|set|stop|unregister)_\w+"
 

@@ -51,7 +51,7 @@ class Artifact:
         self.version: str | None = None
         self._staged: tempfile.TemporaryDirectory[str] | None = None
         self._links: dict[str, Path] = {}  # files that the script has promised not to change
-        self._references: dict[str, str] = {}
+        self._reachability: dict[str, str] = {}
         self._values: dict[str, Any] = {}
         self._home: tuple[Path, str, str] | None = None  # store, run id and folder, once logged
         self._stored: dict[str, Any] = {}  # the description that the store has
@@ -102,7 +102,7 @@ class Artifact:
     def add_reference(self, uri: str, name: str | None = None, *rest: Any, **ignored: Any) -> None:
         """Only the address is kept."""
         self._check_draft()
-        self._references[name or uri.rpartition("/")[2]] = uri
+        self._reachability[name or uri.rpartition("/")[2]] = uri
 
     def add(self, obj: Any, name: str, overwrite: bool = False) -> None:
         """A table or an image, which is logged as the value `artifacts/NAME/vN/name`."""
@@ -147,9 +147,9 @@ class Artifact:
             raise StateError(f"artifact {self.name!r} is not logged yet")
         prefix = os.fspath(path_prefix or "")
         # A reference may be to a folder, of which the prefix names a part.
-        absent = [x for x in self._references if x.startswith(prefix) or prefix.startswith(x)]
+        absent = [x for x in self._reachability if x.startswith(prefix) or prefix.startswith(x)]
         if absent and not allow_missing_references:
-            address = self._references[absent[0]]
+            address = self._reachability[absent[0]]
             refuse(f"Downloading the references of {self.name!r}", f"Read {address} directly")
         store, run_id, folder = self._home
         run, target = runstore.open(store).run(run_id), Path(root or f"artifacts/{self.name}")
@@ -172,7 +172,7 @@ class Artifact:
     def _facts(self) -> dict[str, Any]:
         """What `artifacts/NAME/vN.json` holds."""
         facts = {key: getattr(self, key) for key in ("type", "description", "metadata", "aliases")}
-        return dict(json.loads(as_json(facts | {"references": self._references})))
+        return dict(json.loads(as_json(facts | {"references": self._reachability})))
 
     def _mark_logged(self, store: Path, run_id: str, folder: str) -> None:
         self._home, self.version = (store, run_id, folder), folder.rpartition("/")[2]
@@ -219,7 +219,7 @@ def find(link: Link, address: str) -> Artifact:
             facts = json.loads(file.read_bytes())
         if wanted in ("", "latest", f"v{number}", *facts["aliases"]):
             found = Artifact(name, *map(facts.get, ("type", "description", "metadata")))
-            found.aliases, found._references = facts["aliases"], facts["references"]
+            found.aliases, found._reachability = facts["aliases"], facts["references"]
             found._mark_logged(link.store, run_id, folder)
             return found
     raise NotFoundError(f"no run of project {project!r} in {link.store} has logged {address!r}")

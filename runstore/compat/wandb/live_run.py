@@ -20,7 +20,7 @@ from runstore.compat.wandb.run_summary import Metric, Metrics, Summary
 from runstore.compat.wandb.watching import CHOICES, Watches
 from runstore.errors import InvalidError, StateError, UnsupportedError
 from runstore.printing import notify
-from runstore.values.config import plain_config
+from runstore.values.config.plain import plain_config
 
 _OTHERS = r"\w+_(artifact|model|url)"
 

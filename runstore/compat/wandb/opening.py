@@ -15,7 +15,7 @@ from runstore.compat.unsupported import ignoring, refuse, warn_once
 from runstore.compat.wandb import current
 from runstore.compat.wandb.live_run import Labels, Run
 from runstore.errors import InvalidError
-from runstore.values.config import plain_config
+from runstore.values.config.plain import plain_config
 
 # Each argument's name among the settings, and its variable.
 _SOURCES = {

@@ -6,7 +6,7 @@ from typing import Any
 from runstore.compat.link import Link
 from runstore.compat.unsupported import warn_once
 from runstore.errors import NoAttributeError, StateError
-from runstore.values.config import plain_config
+from runstore.values.config.plain import plain_config
 
 _NOT_IN_WANDB = ("clear", "pop", "popitem", "setdefault", "values")  # methods of any other mapping
 

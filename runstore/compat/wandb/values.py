@@ -10,7 +10,7 @@ from runstore.compat import api_keys
 from runstore.compat.entries import Media, as_json
 from runstore.compat.unsupported import ignoring, missing_member
 from runstore.errors import InvalidError
-from runstore.values.config import plain_config
+from runstore.values.config.plain import plain_config
 
 _OTHERS = r"\w+_json|get_index|resolve_ref|to_data_array|type_mapping"
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from runstore.errors import StorageError, needs_extra
 from runstore.events import Media, Text
-from runstore.history.snapshot import Snapshot
+from runstore.history.state.snapshot import Snapshot
 from runstore.interchange.exports import records
 from runstore.interchange.exports.records import Record
 from runstore.storage.blobs import digest_of
-from runstore.values import kinds
-from runstore.values.config import leaves
+from runstore.values.config.plain import leaves
+from runstore.values.media import kinds
 
 with needs_extra("comet", "an export to Comet"):
     import comet_ml
@@ -38,12 +38,12 @@ def send(
     run: Snapshot, keys: list[str] | None, owner: str | None, project: str, left_out: Counter[str]
 ) -> int:
     records.check_is_real(comet_ml)
-    journal, sent = run.journal, 0
+    metadata, sent = run.metadata, 0
     # The same at each export, so that a second is refused, and doubles nothing.
     key = digest_of(f"{owner}/{project}/{run.run_id}/{records.began(run)}".encode())[:32]
     options = comet_ml.ExperimentConfig(
-        name=journal.name or run.run_id,
-        tags=list(journal.tags),
+        name=metadata.name or run.run_id,
+        tags=list(metadata.tags),
         display_summary_level=0,
         **dict.fromkeys(_OFF, False),
     )
@@ -56,10 +56,10 @@ def send(
             raise StorageError(
                 "Comet's client did not start an experiment: it failed, or is disabled"
             )
-        if journal.config:
-            theirs.log_parameters(dict(leaves(journal.config)))
+        if metadata.config:
+            theirs.log_parameters(dict(leaves(metadata.config)))
         about = {"id": run.run_id, "status": run.status}
-        about |= {name: text for name in ("group", "notes") if (text := getattr(journal, name))}
+        about |= {name: text for name in ("group", "notes") if (text := getattr(metadata, name))}
         theirs.log_others({f"runstore_{name}": text for name, text in about.items()})
         for record in records.live(run, keys):
             with records.unless_damaged(record, left_out):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from runstore.errors import NotFoundError, StorageError, storage_errors, suggestion, warn
 from runstore.interchange.exports.tensorboard import RunFolder
-from runstore.query.following import Follower
-from runstore.query.survey import Survey
+from runstore.query.cache.run_cache import RunCache
+from runstore.query.runs.following import Follower
 from runstore.storage import fs, layout
 
 INTERVAL = 1.0  # seconds between looks
@@ -18,18 +18,18 @@ class Mirror:
     def __init__(
         self,
         root: Path,
-        survey: Survey,
+        run_cache: RunCache,
         target: Path,
         run_ids: list[str] | None,
         keys: list[str] | None,
     ) -> None:
-        self._survey, self._target, self._keys = survey, target, keys
+        self._run_cache, self._target, self._keys = run_cache, target, keys
         self._named = run_ids and list(map(layout.check_id, run_ids))
         with storage_errors(f"write to {target}"):
             fs.make_folders_unsynced(target)
         # Before any run is read, so that what is logged meanwhile counts as news.
         self._follower = Follower(root, self._named, history=False)
-        known = survey.run_ids()
+        known = run_cache.run_ids()
         self._stale = set(known if self._named is None else self._named)
         self._folders: dict[str, RunFolder] = {}
         self._rests: dict[str, float] = {}
@@ -61,7 +61,7 @@ class Mirror:
 
     def _update(self, run_id: str) -> None:
         try:
-            run = self._survey.snapshot(run_id)
+            run = self._run_cache.snapshot(run_id)
         except NotFoundError:  # not yet, or no longer
             return
         if run_id not in self._folders:
@@ -80,10 +80,10 @@ class Mirror:
 
 
 def follow(
-    root: Path, survey: Survey, target: Path, run_ids: list[str] | None, keys: list[str] | None
+    root: Path, run_cache: RunCache, target: Path, run_ids: list[str] | None, keys: list[str] | None
 ) -> dict[str, int]:
     """Until the runs named have finished. Returns the number of records of each."""
-    mirror = Mirror(root, survey, target, run_ids, keys)
+    mirror = Mirror(root, run_cache, target, run_ids, keys)
     while True:
         mirror.look()
         if mirror.is_done:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from runstore import events
 from runstore.errors import DamageError, StateError, warn
 from runstore.events import Event, Media, Text
-from runstore.history import rows as rows_
-from runstore.history.order import as_logged
-from runstore.history.rows import RECORD_TABLES, Payload
-from runstore.history.snapshot import Snapshot
-from runstore.query import replay
+from runstore.history.format import rows as rows_
+from runstore.history.format.order import as_logged
+from runstore.history.format.rows import RECORD_TABLES, Payload
+from runstore.history.state.snapshot import Snapshot
+from runstore.query.runs import event_stream
 from runstore.storage.layout import Log
-from runstore.values import kinds, pixels
+from runstore.values.media import kinds, pixels
 
 _CHUNK = 1 << 16  # rows that are Python objects at one time
 
@@ -47,7 +47,7 @@ def live(run: Snapshot, keys: list[str] | None) -> Iterator[Record]:
 
 def since(run: Snapshot, keys: list[str] | None, firsts: Mapping[Log, int]) -> Iterator[Record]:
     """In the order logged, whether they are live or not."""
-    for event in replay.since(run, firsts):
+    for event in event_stream.since(run, firsts):
         payload = event.payload
         if event.type == "metrics":
             values = payload["values"]
@@ -81,7 +81,7 @@ def kind_of(value: float | Event | None) -> str:
 
 def began(run: Snapshot) -> float:
     """Seconds since 1970."""
-    return min((a.started.time for a in run.journal.opened if a.started), default=0) / 1e6
+    return min((a.started.time for a in run.metadata.opened if a.started), default=0) / 1e6
 
 
 def file_of(run: Snapshot, event: Media) -> tuple[str, bytes]:

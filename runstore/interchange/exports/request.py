@@ -16,10 +16,10 @@ from runstore.errors import (
     suggestion,
     warn,
 )
-from runstore.history.snapshot import Snapshot
+from runstore.history.state.snapshot import Snapshot
 from runstore.interchange.exports import tables
-from runstore.query import selection
-from runstore.query.survey import Survey
+from runstore.query.analysis import selection
+from runstore.query.cache.run_cache import RunCache
 from runstore.storage import fs
 from runstore.values.scalars import as_path, checked_text, checked_texts
 
@@ -43,7 +43,7 @@ class Source(selection.Tables, Protocol):
 
 def export(
     store: Source,
-    survey: Survey,
+    run_cache: RunCache,
     target: Any,
     to: str | None,
     runs: selection.Runs | None,
@@ -56,7 +56,9 @@ def export(
             raise InvalidError(f"only an export to tensorboard can follow, not one to {to}")
         from runstore.interchange.exports import mirror
 
-        counts = mirror.follow(store.path, survey, as_path(target), selection.ids_in(runs), wanted)
+        counts = mirror.follow(
+            store.path, run_cache, as_path(target), selection.ids_in(runs), wanted
+        )
         return Exported(tuple(counts), sum(counts.values()))
     named = selection.known_ids(store, runs)
     _check_keys(store, named, wanted)
@@ -68,7 +70,7 @@ def export(
             )
     if to == "tensorboard":
         fs.check_distinct(as_path(target), run_ids)
-    return _each_run(survey, run_ids, TRACKERS[to], _sender(to, target, wanted))
+    return _each_run(run_cache, run_ids, TRACKERS[to], _sender(to, target, wanted))
 
 
 def _kind_of(target: Path, to: str | None) -> str:
@@ -113,11 +115,11 @@ def _sender(to: str, target: Any, keys: list[str] | None) -> _Send:
     return lambda run, left: send(run, keys, owner[0] if owner else None, project, left)
 
 
-def _each_run(survey: Survey, run_ids: list[str], tracker: str, send: _Send) -> Exported:
+def _each_run(run_cache: RunCache, run_ids: list[str], tracker: str, send: _Send) -> Exported:
     left_out, failures, records = Counter[str](), [], 0
     for run_id in progress.each("Exporting", run_ids, shown=True):
         try:
-            records += send(survey.snapshot(run_id), left_out)
+            records += send(run_cache.snapshot(run_id), left_out)
         except MissingError:
             raise
         except Exception as error:  # the clients have no common base

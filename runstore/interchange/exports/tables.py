@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from runstore.errors import StorageError
-from runstore.query import selection
+from runstore.query.analysis import selection
 from runstore.storage import fs
 from runstore.values import spreadsheet
 

@@ -20,14 +20,14 @@ import numpy as np
 from runstore import events
 from runstore.errors import needs_extra, storage_errors
 from runstore.events import Media, Text
-from runstore.history.snapshot import Snapshot
+from runstore.history.state.snapshot import Snapshot
 from runstore.interchange.exports import records
 from runstore.interchange.exports.records import Record
-from runstore.interchange.imports.tfrecords import record_of
-from runstore.query.overview import text_of
+from runstore.interchange.imports.formats.tfrecords import record_of
+from runstore.query.cache.summary_views import text_of
 from runstore.storage import fs
 from runstore.storage.layout import Log
-from runstore.values.config import leaves
+from runstore.values.config.plain import leaves
 
 with needs_extra("tensorboard", "an export to TensorBoard"):
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -57,7 +57,7 @@ class RunFolder:
     def update(self, run: Snapshot) -> int:
         """Bring the folder up to date, and return the number of records in it."""
         file, self._file = self._file, None
-        about = run.files.generation, events.to_json(run.journal.config)
+        about = run.files.generation, events.to_json(run.metadata.config)
         live = records.count(run, self._keys)
         with storage_errors(f"write to {self._folder}"):
             # It is empty if another export to this folder has retired it.
@@ -129,7 +129,7 @@ def _opening(run: Snapshot) -> Iterator[Any]:
     began = records.began(run)
     yield Event(wall_time=began, file_version="brain.Event:2")
     yield Event(wall_time=began, step=_LOWEST_STEP, session_log=SessionLog(status=SessionLog.START))
-    if config := {key: _hparam(value) for key, value in leaves(run.journal.config)}:
+    if config := {key: _hparam(value) for key, value in leaves(run.metadata.config)}:
         yield Event(wall_time=began, summary=hparams_pb(config, run.run_id, began))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from runstore.errors import StorageError, needs_extra
 from runstore.events import Media, Text
-from runstore.history.snapshot import Snapshot
+from runstore.history.state.snapshot import Snapshot
 from runstore.interchange.exports import records
 
 with needs_extra("wandb", "an export to W&B"):
@@ -33,16 +33,16 @@ def send(
     run: Snapshot, keys: list[str] | None, owner: str | None, project: str, left_out: Counter[str]
 ) -> int:
     records.check_is_real(wandb)
-    journal, exit_code = run.journal, 1
+    metadata, exit_code = run.metadata, 1
     theirs = wandb.init(
         entity=owner,
         project=project,
         id=run.run_id,
-        name=journal.name or run.run_id,
-        group=journal.group,
-        notes=journal.notes,
-        tags=journal.tags,
-        config=journal.config,
+        name=metadata.name or run.run_id,
+        group=metadata.group,
+        notes=metadata.notes,
+        tags=metadata.tags,
+        config=metadata.config,
         resume="never",  # so that a second export is refused, and doubles nothing
         reinit="create_new",
         settings=wandb.Settings(quiet=True, **_SETTINGS),

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from runstore.errors import InvalidError
-from runstore.interchange.imports import (
+from runstore.interchange.imports.formats import (
     configs,
     delimited,
     json_logs,

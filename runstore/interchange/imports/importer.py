@@ -9,7 +9,7 @@ from runstore import progress
 from runstore.errors import InvalidError, NoFileError
 from runstore.interchange.imports import finding, writing
 from runstore.interchange.imports.report import Reading, Report
-from runstore.query.survey import Survey
+from runstore.query.cache.run_cache import RunCache
 from runstore.record.request import check_project
 from runstore.storage.root import check_writable
 from runstore.values.scalars import as_path, checked_text
@@ -41,7 +41,7 @@ def import_into(
                 with reading.trying(source.path):
                     writing.write(root, source, project, reading)
     if report.runs:
-        Survey(root).reindex()
+        RunCache(root).reindex()
     report.failures = list(dict.fromkeys(report.failures))  # several runs may share a config
     report.runs = list(dict.fromkeys(report.runs))
     report.unchanged = sorted(set(report.unchanged) - set(report.runs))

@@ -10,8 +10,8 @@ from blake3 import blake3
 
 from runstore.errors import InvalidError, StateError
 from runstore.events import Imported
-from runstore.history.reader import RunReader
-from runstore.history.snapshot import Snapshot
+from runstore.history.state.reader import RunReader
+from runstore.history.state.snapshot import Snapshot
 from runstore.interchange.imports.points import Points
 from runstore.interchange.imports.source import Item, Source, size_of, split
 from runstore.storage import layout
@@ -70,7 +70,7 @@ def _place_by_id(root: Path, source: Source) -> Place:
             break
         if layout.other_spelling(root, run_id):
             continue
-        if not (run := RunReader(root, run_id, steering_only=True).read()):
+        if not (run := RunReader(root, run_id, control_only=True).read()):
             free = free or run_id  # deleted, and yet a later one may be ours
         elif (progress := _progress(run, source)) is not None:
             return Place(run_id, run, _logs(run, source), progress)
@@ -80,8 +80,8 @@ def _place_by_id(root: Path, source: Source) -> Place:
 def _marks(run: Snapshot | None) -> list[tuple[Log, Imported]]:
     return [
         (log, event)
-        for log, attempt in (run.journal.attempts.items() if run else ())
-        for _, event in attempt.steering
+        for log, attempt in (run.metadata.attempts.items() if run else ())
+        for _, event in attempt.control_events
         if isinstance(event, Imported)
     ]
 
@@ -134,7 +134,7 @@ def _logs(run: Snapshot | None, source: Source) -> dict[str, Log]:
     new = [attempt for attempt in source.attempts if attempt.name not in logs]
     if run and new and run.status == "running":
         raise StateError(f"run {run.run_id!r} is being written: import again when it has ended")
-    tops = Counter({r: run.journal.last_number(r) for r in run.journal.ranks} if run else {})
+    tops = Counter({r: run.metadata.last_number(r) for r in run.metadata.ranks} if run else {})
     for attempt in new:
         tops[attempt.rank] += 1
         logs[attempt.name] = Log(attempt.rank, tops[attempt.rank])

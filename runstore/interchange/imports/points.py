@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from runstore import events
-from runstore.storage import frames
+from runstore.storage.log import frames
 
 ROW = np.dtype([("time", "<i8"), ("step", "<i8"), ("key", "<i4"), ("value", "<f8")])
 STEPS = range(1 << 32)  # that a row may have

@@ -13,7 +13,7 @@ from runstore.events import Described, Ended, Event, Metrics
 from runstore.interchange.imports.points import Points
 from runstore.storage import layout
 from runstore.storage.blobs import digest_of
-from runstore.storage.holds import Hold
+from runstore.storage.pins import BlobWriter
 
 UNTIMED = 0  # the time of a record whose file gives none
 LATEST = 253_402_300_800  # seconds to the year 10000
@@ -27,7 +27,7 @@ class Value(msgspec.Struct):
     time: int
     step: int
     key: str
-    store: Callable[[Hold], Stored]
+    store: Callable[[BlobWriter], Stored]
 
 
 Item = Event | Value | Points

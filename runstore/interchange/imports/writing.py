@@ -26,10 +26,11 @@ from runstore.events import (
     Started,
     Text,
 )
-from runstore.history import compaction, journal
-from runstore.history.fate import Generations
-from runstore.history.liveness import this_process
-from runstore.history.reader import RunReader
+from runstore.history.format.generations import Generations
+from runstore.history.maintenance import compaction
+from runstore.history.state import metadata
+from runstore.history.state.liveness import this_process
+from runstore.history.state.reader import RunReader
 from runstore.interchange.imports.placing import SETTLED, Place, Progress, place_of
 from runstore.interchange.imports.points import Points
 from runstore.interchange.imports.report import MALFORMED, Reading
@@ -42,16 +43,17 @@ from runstore.interchange.imports.source import (
     modified,
     split,
 )
-from runstore.record.claim import seen_of
+from runstore.record.attempt.claim import seen_of
 from runstore.record.masking import Mask, api_keys_in
-from runstore.storage import frames, fs, layout, wal
+from runstore.storage import fs, layout
 from runstore.storage import root as roots
 from runstore.storage.blobs import Blobs
-from runstore.storage.holds import Hold
 from runstore.storage.layout import Log, RunFiles
-from runstore.storage.segment_builder import SegmentBuilder
+from runstore.storage.log import frames, wal
+from runstore.storage.log.segment_builder import SegmentBuilder
+from runstore.storage.pins import BlobWriter
 from runstore.values import files
-from runstore.values.config import news, plain_config
+from runstore.values.config.plain import news, plain_config
 from runstore.values.scalars import MAX_STEP, as_text
 
 _TRIES = 100
@@ -81,10 +83,10 @@ def write(root: Path, source: Source, project: str | None, reading: Reading) -> 
         reading.note(
             source.path, f"another run has the id {source.run_id!r}, so it is {place.run_id!r}"
         )
-    if place.run and project not in (None, place.run.journal.project):
-        reading.note(source.path, f"its run stays in the project {place.run.journal.project!r}")
+    if place.run and project not in (None, place.run.metadata.project):
+        reading.note(source.path, f"its run stays in the project {place.run.metadata.project!r}")
     (report.runs if changed else report.unchanged).append(place.run_id)
-    if changed or (place.run and place.run.pulses):
+    if changed or (place.run and place.run.liveness):
         compaction.compact(root, place.run_id)
 
 
@@ -95,10 +97,10 @@ class _RunWriter:
         self.changed = False
         self._root, self._source, self._place, self._reading = root, source, place, reading
         self._run = run = place.run
-        self._project = run.journal.project if run else project or source.project or "default"
+        self._project = run.metadata.project if run else project or source.project or "default"
         folder = layout.run_folder(root, place.run_id)
-        self._files = run.files if run else RunFiles(folder, Generations.of(folder).fate.top + 1)
-        self._hold = Hold(Blobs(root, "values"), layout.new_copy_pin(folder, "values"))
+        self._files = run.files if run else RunFiles(folder, Generations.of(folder).pointer.top + 1)
+        self._blob_writer = BlobWriter(Blobs(root, "values"), layout.new_copy_pin(folder, "values"))
         self._has_folder = run is not None
         self._unread: list[str] = []
         self._mask = Mask.of([*api_keys_in([plain_config(a.config) for a in source.attempts])])
@@ -108,14 +110,14 @@ class _RunWriter:
             for attempt in self._source.attempts:
                 self._write_attempt(attempt)
         finally:
-            self._hold.release()
+            self._blob_writer.release()
         if self._unread:
             lost = f"{counted(len(self._unread), 'value')} could not be read"
             self._reading.fail(self._source.path, f"{lost}, first {self._unread[0]}")
 
     def _write_attempt(self, attempt: Attempt) -> None:
         run, log = self._run, self._place.logs[attempt.name]
-        had = (run.journal.attempts.get(log) if run else None) or journal.Attempt(log)
+        had = (run.metadata.attempts.get(log) if run else None) or metadata.Attempt(log)
         segments = _Segments(self._files, log, run.cursors[log].seq if run and had.started else 0)
         end = attempt.ending.time if attempt.ending else attempt.began
         if not had.started:
@@ -149,19 +151,19 @@ class _RunWriter:
             self._place.run_id,
             self._project,
             token=os.urandom(8).hex(),
-            process=replace(this_process(), host="", birth=-1),  # dead, and so never "running"
+            process=replace(this_process(), host="", start_time=-1),  # dead, and so never "running"
             world_size=None if log.rank else 1,
             seen=seen_of(self._run, log.rank) if self._run else (),
         )
 
-    def _settings(self, attempt: Attempt, had: journal.Attempt) -> list[Event]:
+    def _settings(self, attempt: Attempt, had: metadata.Attempt) -> list[Event]:
         """The labels and config that the log lacks. Their time is older than any later edit's."""
         labels = {name: v for name, v in asdict(attempt.labels).items() if v and name != "time"}
-        if attempt is self._source.attempts[0] and not (self._run and self._run.journal.trainings):
+        if attempt is self._source.attempts[0] and not (self._run and self._run.metadata.trainings):
             labels.setdefault("name", self._source.name and as_text(self._source.name))
         labels = self._mask.config(labels)
         known: dict[str, object] = {}
-        for _, event in had.steering:
+        for _, event in had.control_events:
             if isinstance(event, Described):
                 known |= {name: v for name, v in asdict(event).items() if v is not None}
         found: list[Event] = []
@@ -182,7 +184,7 @@ class _RunWriter:
     def _media(self, value: Value) -> Media | None:
         self._make_folder()
         try:
-            media = Media(value.time, value.step, value.key, *value.store(self._hold))
+            media = Media(value.time, value.step, value.key, *value.store(self._blob_writer))
             if len(events.encode(media)) > frames.MAX_BODY:
                 raise InvalidError(f"it is over the limit of {frames.MAX_BODY} bytes")
             return media
@@ -192,13 +194,15 @@ class _RunWriter:
             self._unread.append(f"{value.key!r} at step {value.step}: {error}")
             return None
 
-    def _saved(self, name: str, path: Path, had: journal.Attempt) -> Saved | None:
-        earlier = [e for _, e in had.steering if isinstance(e, Saved) and e.path == name]
+    def _saved(self, name: str, path: Path, had: metadata.Attempt) -> Saved | None:
+        earlier = [e for _, e in had.control_events if isinstance(e, Saved) and e.path == name]
         last = earlier[-1] if earlier else None
         if last and last.bytes == path.stat().st_size and modified(path) <= last.time:
             return None
         self._make_folder()
-        saved = files.store(name, path, self._hold)  # weights that are saved again keep their size
+        saved = files.store(
+            name, path, self._blob_writer
+        )  # weights that are saved again keep their size
         return None if last and last.blobs == saved.blobs else saved
 
     def _make_folder(self) -> None:
@@ -211,7 +215,7 @@ class _RunWriter:
 
     def _publish(self, segments: "_Segments", attempt: Attempt, taken: dict[str, Progress]) -> None:
         self._make_folder()
-        self._hold.settle()
+        self._blob_writer.sync()
         path, points = as_text(str(self._source.path)), segments.points
         marks = {name: progress.mark for name, progress in taken.items()}
         for name, progress in taken.items():
@@ -224,12 +228,16 @@ class _RunWriter:
         self.changed = True
 
     def _counts(self, segments: "_Segments") -> bool:
-        run = RunReader(self._root, self._place.run_id, steering_only=True).read()
-        found = run.journal.attempts.get(segments.log) if run and run.files == self._files else None
-        return found is not None and all(pair in found.steering for pair in segments.landmarks)
+        run = RunReader(self._root, self._place.run_id, control_only=True).read()
+        found = (
+            run.metadata.attempts.get(segments.log) if run and run.files == self._files else None
+        )
+        return found is not None and all(
+            pair in found.control_events for pair in segments.landmarks
+        )
 
 
-def _same(attempt: Attempt, had: journal.Attempt) -> bool:
+def _same(attempt: Attempt, had: metadata.Attempt) -> bool:
     """Whether the log ends as the attempt does. Not by the time, which may be a copied file's."""
     endings = [ended and replace(ended, time=0) for ended in (attempt.ending, had.ended)]
     return endings[0] == endings[1]

@@ -76,7 +76,7 @@ class _Tap:
         self._find_new_buffers()  # flushing is left to the threads that write
         self._drain(Screen.tick)
 
-    def disown(self) -> None:
+    def after_fork(self) -> None:
         self._listeners, self._lock = [], threading.RLock()
 
     def _wrap_streams(self) -> None:

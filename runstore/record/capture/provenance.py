@@ -12,9 +12,9 @@ import msgspec
 from runstore import events
 from runstore.errors import warn
 from runstore.events import Inspected, Launched
+from runstore.record.attempt.recorder import Recorder
 from runstore.record.capture import git, gpu
 from runstore.record.masking import HIDDEN
-from runstore.record.recorder import Recorder
 from runstore.values import source
 from runstore.values.scalars import as_text
 
@@ -39,7 +39,7 @@ def launched(directory: str, arguments: list[str]) -> Launched:
 
 def inspect(recorder: Recorder, directory: Path, script: Path | None) -> None:
     """Record what takes time to find out. The code is the same for all ranks, so rank 0 tells."""
-    request, hold = recorder.request, recorder.hold("values")
+    request, blob_writer = recorder.request, recorder.blob_writer("values")
     found: dict[str, Any] = {}
     details = source.Details({})
     try:
@@ -62,13 +62,13 @@ def inspect(recorder: Recorder, directory: Path, script: Path | None) -> None:
                         name: source.File(request.mask.content(file.content), file.executable)
                         for name, file in selection.read().items()
                     }
-                    found["source"] = source.store(files, hold)
+                    found["source"] = source.store(files, blob_writer)
                     details.source_files = tuple(sorted(files))
                     details.source_left_out = _reported(selection.left_out)
-        digest = hold.put(msgspec.msgpack.encode(details), compress=True)
-        recorder.steer(Inspected(events.now(), digest, **found))
+        digest = blob_writer.put(msgspec.msgpack.encode(details), compress=True)
+        recorder.write_control(Inspected(events.now(), digest, **found))
     finally:
-        recorder.release(hold)
+        recorder.release(blob_writer)
 
 
 def own_script(file: str | None) -> Path | None:

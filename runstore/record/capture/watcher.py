@@ -13,8 +13,8 @@ from typing import NamedTuple
 from runstore import events
 from runstore.errors import StateError, warn
 from runstore.events import System
-from runstore.record.background import Task
-from runstore.record.recorder import Recorder
+from runstore.record.attempt.recorder import Recorder
+from runstore.record.process.background import BackgroundTask
 
 TICK = 1.0  # seconds
 SAMPLE_INTERVAL = 15.0  # seconds
@@ -44,7 +44,7 @@ class Watcher:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._wanted = frozenset() if recorder.disabled else recorder.request.capture
-        self._stop, self._task = threading.Event(), Task(recorder.lock, "runstore-watch")
+        self._stop, self._task = threading.Event(), BackgroundTask(recorder.lock, "runstore-watch")
         self._started = threading.Event()
 
     def start(self) -> None:
@@ -66,11 +66,11 @@ class Watcher:
 
             tap.remove(self._hear)
 
-    def disown(self) -> None:
+    def after_fork(self) -> None:
         if console := sys.modules.get("runstore.record.capture.console"):
-            console.tap.disown()
+            console.tap.after_fork()
         self._wanted, self._stop = frozenset(), threading.Event()
-        self._task.disown()
+        self._task.after_fork()
 
     def memory(self, tag: str) -> dict[str, float]:
         from runstore.record.capture import system
@@ -103,7 +103,7 @@ class Watcher:
 
         if "provenance" in self._wanted:
             arguments = list(map(self._recorder.request.mask.text, launch.arguments))
-            self._recorder.steer(provenance.launched(launch.directory, arguments))
+            self._recorder.write_control(provenance.launched(launch.directory, arguments))
         script = provenance.own_script(launch.script)
         provenance.inspect(self._recorder, Path(launch.directory), script)
 

@@ -8,7 +8,8 @@ from typer.testing import CliRunner
 import runstore
 from runstore.cli.commands import app
 from runstore.interchange.imports import writing
-from runstore.storage import fs, wal
+from runstore.storage import fs
+from runstore.storage.log import wal
 from tests.interchange.imports.files import (
     event_file,
     exited,

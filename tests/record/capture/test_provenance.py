@@ -145,10 +145,10 @@ def test_code_has_the_first_claim_on_a_full_snapshot(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["../x", "/x", "a/../../x", "link/x", "..\\x"])
-def test_a_stored_name_cannot_lead_out_of_the_target(blobs, hold, tmp_path, name):
+def test_a_stored_name_cannot_lead_out_of_the_target(blobs, blob_writer, tmp_path, name):
     Path("out").mkdir()
     Path("out/link").symlink_to(tmp_path)
-    packs = source.store({name: source.File(b"x"), "fine": source.File(b"")}, hold())
+    packs = source.store({name: source.File(b"x"), "fine": source.File(b"")}, blob_writer())
     with pytest.raises(ValueError, match="the name"):
         source.write_out(packs, tmp_path / "out", blobs)
     assert (os.listdir("out"), Path("x").exists()) == (["link"], False)
@@ -180,15 +180,15 @@ def two_gpus(monkeypatch):
     gpu._devices.cache_clear()
 
 
-def test_system_metrics_have_their_own_view_and_no_step(init, settle, two_gpus, monkeypatch):
+def test_system_metrics_have_their_own_view_and_no_step(init, maybe_compact, two_gpus, monkeypatch):
     monkeypatch.setattr(watcher, "TICK", 0.05)
     monkeypatch.setattr(watcher, "SAMPLE_INTERVAL", 0)
     run = init(capture=["system", "provenance"])
-    wait_until(lambda: len(settle().sql("from system where key = 'process/cpu_percent'")))
+    wait_until(lambda: len(maybe_compact().sql("from system where key = 'process/cpu_percent'")))
     asked = run.log_memory("now")
     run.log({"x": 1})
     run.finish()
-    store = settle()
+    store = maybe_compact()
     assert dict(store.sql("select key, value from system where tag = 'now'").rows()) == asked
     sampled = dict(store.sql("select key, max(value) from system group by all").rows())
     assert (sampled["gpu0/percent"], "gpu0/watts" in sampled) == (51, False)

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import runstore
-from runstore.record import elastic
+from runstore.record.attempt import elastic
 
 folder, rank = Path(sys.argv[1]), os.environ["RANK"]
 elastic.PATIENCE = 1 if (folder / "impatient").exists() else 300
@@ -22,9 +22,11 @@ with runstore.init(capture=False) as run:
         while len(list(folder.glob("*.opened"))) < int(os.environ["WORLD_SIZE"]):
             time.sleep(0.05)
         run.checkpoint(100)
-    draft = folder / f"{rank}.draft"
-    draft.write_text(f"{run.id} {step} {os.environ['TORCHELASTIC_RESTART_COUNT']} {os.getpid()}")
-    draft.rename(draft.with_suffix(".report"))
+    temp_file = folder / f"{rank}.draft"
+    temp_file.write_text(
+        f"{run.id} {step} {os.environ['TORCHELASTIC_RESTART_COUNT']} {os.getpid()}"
+    )
+    temp_file.rename(temp_file.with_suffix(".report"))
     while not (folder / "stop").exists():
         run.log({"loss": 1.0})
         time.sleep(0.1)

@@ -1,0 +1,1 @@
+"""A run's checkpoints: finding, scoring, loading and keeping them."""

@@ -1,0 +1,212 @@
+"""A run's checkpoints: which there are, which is last and best, and loading them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runstore.errors import (
+    DamageError,
+    InvalidError,
+    NoFileError,
+    NotFoundError,
+    StorageError,
+    not_found,
+)
+from runstore.history.checkpoints import scoring
+from runstore.history.state.reader import RunReader
+from runstore.history.state.snapshot import Snapshot
+from runstore.values.scalars import as_path, as_step, checked_text
+
+if TYPE_CHECKING:
+    from runstore.history.checkpoints.loading import CheckpointReader
+    from runstore.history.state.assembly import AssembledCheckpoint
+
+Which = str | int
+RESERVED_NAMES = ("last", "best")
+
+
+class Checkpoint:
+    """The state that a run's registered objects had at one step."""
+
+    def __init__(self, run: Snapshot, saved: AssembledCheckpoint, score: float | None) -> None:
+        self._run_id, self._generation, self._blobs = run.run_id, run.files.generation, run.state
+        self._saved, self._score = saved, score
+
+    @property
+    def run_id(self) -> str:
+        return self._run_id
+
+    @property
+    def step(self) -> int:
+        """The number of updates that were complete when it was saved."""
+        return self._saved.leader.event.step
+
+    @property
+    def name(self) -> str | None:
+        return self._saved.name
+
+    @property
+    def score(self) -> float | None:
+        """The score that it was given, or else the objective's value at its step."""
+        return self._score
+
+    def load(self) -> dict[str, Any]:
+        """The state of each registered object, by name. Tensors are whole, and on the CPU."""
+        with reading(self) as source:
+            return source.load()
+
+    def load_into(self, **objects: Any) -> None:
+        """Load the objects named, as in `load_into(model=model)`. The others are not read."""
+        if not objects:
+            raise InvalidError("name what to load, as in load_into(model=model)")
+        with reading(self) as source:
+            state = source.read(objects, rank=0, with_globals=False)
+        state.put_back()
+
+    def export(self, path: str | os.PathLike[str], only: str | None = None) -> None:
+        """Write a .pt or .safetensors file, which needs no runstore to load.
+
+        It holds every object's state under its name. With `only="model"` it holds that state
+        alone, ready for `model.load_state_dict`.
+        """
+        from runstore.values.state import exports
+
+        exports.check_target(target := as_path(path))
+        only = None if only is None else checked_text(only, "only")
+        with reading(self) as source:
+            state = source.load(only)
+        exports.write(state if only is None else state[only], target)
+
+    def __repr__(self) -> str:
+        name = f" {self.name!r}" if self.name else ""
+        score = "" if self.score is None else f", score {self.score:.6g}"
+        return f"<Checkpoint{name} of run {self._run_id} at step {self.step}{score}>"
+
+    def _repr_html_(self) -> str:
+        from rich.filesize import decimal
+
+        from runstore import markup
+        from runstore.history.checkpoints.loading import CheckpointReader
+
+        size = sum(part.event.bytes for part in self._saved.shards.values())
+        facts = {"step": self.step, "score": self.score, "name": self.name, "size": decimal(size)}
+        with suppress(StorageError):  # it has been freed since
+            facts["holds"] = ", ".join(CheckpointReader(self._blobs, self._saved, repr(self)).names)
+        return markup.card(f"Checkpoint of run {self._run_id}", facts)
+
+
+def assembled(checkpoint: Checkpoint) -> AssembledCheckpoint:
+    return checkpoint._saved
+
+
+def store_of(checkpoint: Checkpoint) -> Path:
+    return checkpoint._blobs.root
+
+
+def refreshed(checkpoint: Checkpoint) -> tuple[Snapshot, Checkpoint]:
+    """The checkpoint and its run as they are now. Raises if it is no longer there."""
+    blobs = checkpoint._blobs
+    if run := RunReader(
+        blobs.root, checkpoint.run_id, checkpoint._generation, fetch=blobs.fetch
+    ).read():
+        for found in Catalog(run).all:
+            if found._saved.leader.event == checkpoint._saved.leader.event:
+                return run, found
+    raise NotFoundError(
+        f"{checkpoint!r} is gone: Keep has freed it, or it was dropped, superseded or deleted"
+    )
+
+
+@contextmanager
+def reading(checkpoint: Checkpoint) -> Iterator[CheckpointReader]:
+    """A blob that is missing is damage only if the checkpoint is still meant to be there."""
+    from runstore.history.checkpoints.loading import CheckpointReader
+
+    try:
+        yield CheckpointReader(checkpoint._blobs, checkpoint._saved, repr(checkpoint))
+    except DamageError:
+        run, _ = refreshed(checkpoint)
+        if any(run.is_omitted(part.event.state) for part in checkpoint._saved.shards.values()):
+            raise NoFileError(
+                f"{checkpoint!r} was left out when the run was copied: push or pull the run again, "
+                "from a store that has it"
+            ) from None
+        raise
+
+
+class Catalog:
+    """The checkpoints of a run."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.scorer = scoring.Scorer(snapshot)
+
+    @cached_property
+    def ever(self) -> list[Checkpoint]:
+        """By step, and then in the order saved. Those whose state was freed are among them."""
+        run = self._snapshot
+        return [Checkpoint(run, saved, self.scorer.score(saved)) for saved in run.assembly.whole]
+
+    @cached_property
+    def all(self) -> list[Checkpoint]:
+        """Those that can be loaded."""
+        return [checkpoint for checkpoint in self.ever if not checkpoint._saved.dropped]
+
+    @cached_property
+    def ranked(self) -> list[Checkpoint]:
+        """Those with a score, freed or not, best first. A tie goes to the earlier."""
+        objective = self._snapshot.metadata.objective
+        costs = {
+            c: cost for c in self.ever if (cost := scoring.cost(c.score, objective)) is not None
+        }
+        # A step may be saved under two names, of which one is freed.
+        return sorted(costs, key=lambda c: (costs[c], c.step, c._saved.dropped))
+
+    def best(self) -> Checkpoint:
+        """Even if its state was freed."""
+        if self.ranked:
+            return self.ranked[0]
+        run = f"run {self._snapshot.run_id!r}"
+        if not self.ever:
+            raise NotFoundError(f"{run} has no checkpoint")
+        raise self.no_score(f"{run} has no best checkpoint, because none has a score")
+
+    def find(self, which: Which) -> Checkpoint:
+        """By "last", "best", a name or a step."""
+        run = f"run {self._snapshot.run_id!r}"
+        if not isinstance(which, str):
+            which = as_step(which, "a checkpoint that is not 'last', 'best' or a name")
+        if not self.all:
+            raise NotFoundError(f"{run} has no checkpoint")
+        if which == "last":
+            return self.all[-1]
+        if which == "best":
+            if (best := self.best()) in self.all:
+                return best
+            left = next((checkpoint for checkpoint in self.ranked if checkpoint in self.all), None)
+            raise NotFoundError(
+                f"Keep or drop_checkpoint() has freed the best checkpoint of {run}, at step "
+                f"{best.step}" + (f"; the best that is left is at step {left.step}" if left else "")
+            )
+        for checkpoint in reversed(self.all):
+            if which in (checkpoint.name, checkpoint.step):
+                return checkpoint
+        if isinstance(which, str):
+            names = [*RESERVED_NAMES, *(c.name for c in self.all if c.name)]
+            raise not_found(f"{run} has no checkpoint named {which!r}", which, names)
+        nearest = min((c.step for c in self.all), key=lambda step: abs(step - which))
+        raise NotFoundError(f"{run} has no checkpoint at step {which}; the nearest is {nearest}")
+
+    def no_score(self, message: str) -> NotFoundError:
+        objective = self._snapshot.metadata.objective
+        if objective is None:
+            return NotFoundError(f"{message}: pass maximize= or minimize= to init(), or score=")
+        keys = {key for key, _ in self._snapshot.records.stats["metrics"]}
+        if objective.key in keys:
+            return NotFoundError(f"{message}: {objective.key!r} has no number at their steps")
+        return not_found(f"{message}: {objective.key!r} was not logged", objective.key, keys)

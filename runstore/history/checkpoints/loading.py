@@ -1,0 +1,85 @@
+"""Reading a checkpoint's state, all of it checked before any object is touched."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from runstore.errors import MismatchError, not_found
+from runstore.history.state.assembly import AssembledCheckpoint
+from runstore.storage.blobs import Blobs
+from runstore.values.state import generators, live_objects
+from runstore.values.state.manifest import Manifest
+
+GLOBALS = ""  # the name under which the global generators are stored; no keyword can be it
+
+
+class ReadState:
+    """State that has been read and verified, and has touched no object yet."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self.objects = {name: value for name, value in objects.items() if value is not None}
+        self.states: dict[str, tuple[Any, bool]] = {}  # and whether it is this rank's own
+        self.unclaimed: list[str] = []  # saved by this rank, and not asked for
+        self.globals: dict[str, Any] | None = None
+
+    def put_back(self) -> None:
+        for name, (stored, _) in self.states.items():
+            live_objects.check_fit(self.objects[name], stored, name)
+        loader = live_objects.Loader(self.objects)
+        for name, (stored, own) in self.states.items():
+            loader.load(self.objects[name], stored, name, with_generators=own)
+        if self.globals:  # last, in case a load_state_dict() draws from them
+            generators.set_global_state(self.globals)
+
+
+class CheckpointReader:
+    """The manifests of one checkpoint. `label` names it in messages."""
+
+    def __init__(self, blobs: Blobs, found: AssembledCheckpoint, label: str) -> None:
+        self._blobs, self._found, self._label = blobs, found, label
+
+    @property
+    def names(self) -> list[str]:
+        """Of rank 0's objects."""
+        return self._names(self._leader)
+
+    def load(self, only: str | None = None) -> dict[str, Any]:
+        """Rank 0's objects by name, with their shards joined."""
+        names = self.names
+        if only is not None and only not in names:
+            raise not_found(f"{self._label} has no {only!r}, only {names}", only, names)
+        wanted = names if only is None else [only]
+        return {name: self._leader.load(name, peers=self._every) for name in wanted}
+
+    def read(self, objects: Mapping[str, Any], rank: int, with_globals: bool) -> ReadState:
+        """Each object's state from the rank's own part if it is there, else from rank 0's."""
+        read, own = ReadState(objects), self._found.shards.get(rank)
+        mine = self._leader if rank == 0 else own and Manifest(self._blobs, own.event.state)
+        for name, target in read.objects.items():
+            live_objects.check_restorable(name, target)
+        meshes = live_objects.meshes_in(read.objects)
+        for name, target in read.objects.items():
+            source = mine if mine and name in mine.names else self._leader
+            if name not in source.names:
+                saved = ", ".join(self._names(source)) or "nothing"
+                raise MismatchError(
+                    f"{self._label} has no state for {name!r}: it holds {saved}. To add an "
+                    "object to a run, register it this once after restore()."
+                )
+            stored = source.load(name, live_objects.as_it_is(target), meshes, self._every)
+            read.states[name] = stored, source is mine
+        if mine:
+            read.unclaimed = [name for name in self._names(mine) if name not in read.objects]
+            read.globals = mine.load(GLOBALS) if with_globals else None
+        return read
+
+    @cached_property
+    def _leader(self) -> Manifest:
+        return Manifest(self._blobs, self._found.leader.event.state)
+
+    def _every(self) -> Iterator[Manifest]:
+        return (Manifest(self._blobs, part.event.state) for part in self._found.shards.values())
+
+    @staticmethod
+    def _names(manifest: Manifest) -> list[str]:
+        return [name for name in manifest.names if name != GLOBALS]

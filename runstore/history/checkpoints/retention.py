@@ -1,0 +1,76 @@
+"""`Keep`: which checkpoints a run holds on to."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+from operator import or_
+
+from runstore.history.checkpoints.catalog import Catalog, Checkpoint, assembled
+from runstore.values.scalars import as_count
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Which checkpoints to keep, for `init(keep=...)`. The disk that the others take is freed.
+
+    The `last` with the highest steps stay, the `best` by score, and the first at or past each
+    multiple of `every` steps. So do the newest, the named, the last whose weights are finite, and
+    those that were saved for another objective.
+    """
+
+    last: int = 1
+    best: int = 1
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("last", 0), ("best", 0), ("every", 1)):
+            if name != "every" or self.every is not None:
+                object.__setattr__(
+                    self, name, as_count(getattr(self, name), f"Keep's {name}", least)
+                )
+
+
+def surplus(keep: Keep, catalog: Catalog, *, final: bool) -> list[Checkpoint]:
+    """The checkpoints to give up. Unless it is the `final` call, training goes on."""
+    if not (loadable := catalog.all):
+        return []
+    newest = max(loadable, key=lambda checkpoint: assembled(checkpoint).leader.at)
+    kept = {newest, *loadable[-max(keep.last, 1) :], *(c for c in loadable if c.name)}
+    kept.update(c for c in loadable if catalog.scorer.was_judged_otherwise(assembled(c)))
+    kept.update(before_blow_ups(catalog))
+    if non_finite_in(loadable[-1]) and all(non_finite_in(c) != Counter() for c in loadable):
+        kept.update(c for c in loadable if non_finite_in(c) is None)  # any may be the last finite
+    ranked = [checkpoint for checkpoint in catalog.ranked if not assembled(checkpoint).dropped]
+    kept.update(ranked[: keep.best])
+    if not final and catalog.scorer.is_provisional(assembled(newest)):
+        # A value at its own step may follow, and give it another score.
+        kept.update([checkpoint for checkpoint in ranked if checkpoint is not newest][: keep.best])
+    if every := keep.every:
+        steps = pairwise([0, *(checkpoint.step for checkpoint in catalog.ever)])
+        for checkpoint, (before, step) in zip(catalog.ever, steps, strict=True):
+            if step % every == 0 or step // every > before // every:
+                kept.add(checkpoint)
+    return [checkpoint for checkpoint in loadable if checkpoint not in kept]
+
+
+def before_blow_ups(catalog: Catalog) -> list[Checkpoint]:
+    """List the checkpoints that have fewer non-finite arrays than any later one, latest first.
+
+    Some arrays hold NaN by design, so only a rise counts. There may be several rises.
+    """
+    examined = [(c, n.total()) for c in catalog.all if (n := non_finite_in(c)) is not None]
+    fewest, before = examined[-1][1] if examined else 0, []
+    for checkpoint, count in reversed(examined):
+        if count < fewest:
+            fewest = count
+            before.append(checkpoint)
+    return before
+
+
+def non_finite_in(checkpoint: Checkpoint) -> Counter[str] | None:
+    """Count its non-finite arrays by name, in the rank with the most. None if it is not known."""
+    saved = assembled(checkpoint)
+    if saved.leader.event.non_finite is None:
+        return None
+    return reduce(or_, (Counter(part.event.non_finite) for part in saved.shards.values()))

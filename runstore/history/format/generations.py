@@ -1,0 +1,103 @@
+"""Which generation of a run counts, after overwriting, deleting and undeleting.
+
+A generation is hidden, never changed, until `gc` purges it. Each decision is a numbered file that
+is created exclusively, so of an undelete and a purge that race, exactly one happens.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from runstore import events
+from runstore.history.format import commit as commits
+from runstore.storage import fs, layout
+from runstore.storage.layout import Contents
+from runstore.storage.log import frames
+
+
+class GenerationPointer(msgspec.Struct, frozen=True):
+    """The latest decision about a run's generations. One above `top` overrides it.
+
+    `forgotten` has the next seq of each purged log, by its token: how a copy in another store is
+    known to hold nothing more than what was given up here.
+    """
+
+    time: int = 0
+    generation: int = 0  # the one that counts, unless it is deleted
+    deleted: bool = False
+    top: int = 0  # the highest that there had been
+    purged: tuple[int, ...] = ()
+    forgotten: dict[str, int] = {}
+
+    def encoded(self, number: int) -> bytes:
+        return frames.frame_twice(0, number, msgspec.msgpack.encode(self))
+
+
+@dataclass(frozen=True)
+class Generations:
+    contents: Contents
+    pointer: GenerationPointer
+
+    @classmethod
+    def of(cls, folder: Path) -> "Generations":
+        while True:
+            contents = Contents.of(folder)
+            if not (pointers := contents.pointers):
+                return cls(contents, GenerationPointer())
+            path = layout.pointer(folder, pointers[-1])
+            try:
+                return cls(contents, commits.read_twice(path, GenerationPointer))
+            except FileNotFoundError:
+                if Contents.of(folder).pointers == pointers:  # else a later one has replaced it
+                    raise
+
+    @property
+    def top(self) -> int:
+        return max([self.pointer.top, *self.contents.generations])
+
+    @property
+    def current(self) -> int:
+        """0 if there is none."""
+        if (top := self.top) > self.pointer.top:
+            return top
+        return 0 if self.pointer.deleted else self.pointer.generation
+
+    @property
+    def hidden(self) -> list[int]:
+        """Those that can be brought back, ascending."""
+        gone = (self.current, *self.pointer.purged)
+        return [generation for generation in self.contents.generations if generation not in gone]
+
+    @property
+    def decided(self) -> tuple[int, int]:
+        """Of two stores, the one with the higher value chose its current generation later."""
+        return self.top, self.pointer.time if self.top == self.pointer.top else 0
+
+    def decide(
+        self,
+        generation: int,
+        *,
+        deleted: bool,
+        purge: tuple[int, ...] = (),
+        forget: dict[str, int] | None = None,
+    ) -> bool:
+        """False if another decision came first."""
+        time = self.decided[1] if purge else events.now()  # a purge leaves what counts alone
+        purged = tuple(sorted({*self.pointer.purged, *purge}))
+        forgotten = self.pointer.forgotten | (forget or {})
+        pointer = GenerationPointer(time, generation, deleted, self.top, purged, forgotten)
+        folder, earlier = self.contents.folder, self.contents.pointers
+        number = max(earlier, default=0) + 1
+        outcome = fs.publish_and_confirm(
+            layout.pointer(folder, number),
+            [pointer.encoded(number)],
+            lambda: Contents.of(folder).pointers[-1] == number,
+        )
+        if outcome is not fs.Outcome.WON:
+            return False
+        for old in earlier:
+            with suppress(OSError):
+                fs.unlink(layout.pointer(folder, old))
+        return True

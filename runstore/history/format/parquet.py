@@ -1,0 +1,199 @@
+"""The three Parquet tables, and rows to and from them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from runstore import events
+from runstore.errors import DamageError
+from runstore.history.format import columns
+from runstore.history.format.commit import MAX_PLACE, Entry, Table
+from runstore.history.format.rows import Payload, RecordTable, Rows
+from runstore.history.format.segments import Batch
+from runstore.storage.root import FORMAT
+
+# Small groups let a filter on the key skip more, and each costs a reader some time.
+MIN_ROW_GROUP, MAX_ROW_GROUP = 30_720, 122_880
+
+_TIME = pa.timestamp("us", "UTC")
+_LABEL = pa.dictionary(pa.int32(), pa.string())  # in the file, a plain string
+
+
+def _field(name: str, kind: pa.DataType, doc: str, nullable: bool = False) -> pa.Field:
+    return pa.field(name, kind, nullable, metadata={"doc": doc})
+
+
+_PLACE = [
+    _field("run_id", _LABEL, "The run. A real column, so that 001234567 stays text."),
+    _field("rank", pa.int32(), "The rank that logged the event."),
+    _field("attempt", pa.int32(), "That rank's attempt, from 1."),
+    _field("seq", pa.int64(), "The event's place in that attempt's log, from 0."),
+    _field("time", _TIME, "When it was logged, by the writer's clock."),
+]
+_RECORD = [
+    _field("key", _LABEL, "What was logged."),
+    _field("step", pa.int64(), "The step that it was logged at."),
+    _field("live", pa.bool_(), "False if superseded, as of the commit that names this file."),
+]
+_BODY = [
+    _field("type", pa.string(), "The event's tag."),
+    _field("payload", pa.large_string(), "The whole event as JSON, which may hold bare NaN."),
+]
+
+SCHEMAS: dict[Table, pa.Schema] = {
+    "metrics": pa.schema([*_PLACE, *_RECORD, _field("value", pa.float64(), "The number.")]),
+    "values": pa.schema([*_PLACE, *_RECORD, *_BODY]),
+    "events": pa.schema(
+        [*_PLACE, _field("step", pa.int64(), "The event's step, if it has one.", True), *_BODY]
+    ),
+}
+_ENCODINGS = {
+    "seq": "DELTA_BINARY_PACKED",
+    "time": "DELTA_BINARY_PACKED",
+    "step": "DELTA_BINARY_PACKED",
+    "value": "BYTE_STREAM_SPLIT",
+}
+
+
+def records_table(run_id: str, table: RecordTable, rows: Rows) -> pa.Table:
+    plain = {n: getattr(rows, n) for n in ("rank", "attempt", "seq", "time", "step", "live")}
+    if table == "metrics":
+        plain["value"] = rows.value
+    else:
+        plain["type"] = [payload.type for payload in rows.value]
+        plain["payload"] = [payload.json for payload in rows.value]
+    return _table(run_id, table, plain, key=columns.of_labels(rows.key, rows.keys))
+
+
+def events_table(run_id: str, batches: Sequence[Batch]) -> pa.Table:
+    """The events of `batches` that are not records."""
+    entries: list[Entry] = [entry for batch in batches for entry in batch.control_events]
+    entries += [entry for batch in batches for entry, head in batch.keyed if head.step is None]
+    entries.sort()
+    heads = [events.decode_head(entry.body) for entry in entries]
+    plain = {name: [getattr(e, name) for e in entries] for name in ("rank", "attempt", "seq")}
+    plain |= {name: [getattr(head, name) for head in heads] for name in ("time", "type")}
+    plain["payload"] = [events.body_to_json(entry.body) for entry in entries]
+    steps = columns.of_values([head.step for head in heads], pa.int64())
+    return _table(run_id, "events", plain, step=steps)
+
+
+def entries_in(rows: pa.Table) -> Iterator[Entry]:
+    """Turn rows of the tables `values` and `events` back into the events that they were made of."""
+    for some in rows.to_batches(MIN_ROW_GROUP):
+        fields = (some[name].to_pylist() for name in ("rank", "attempt", "seq", "payload"))
+        for rank, attempt, seq, payload in zip(*fields, strict=True):
+            yield Entry(rank, attempt, seq, events.encode(json.loads(payload)))
+
+
+def add_calls(batch: Batch, rows: pa.Table) -> None:
+    """Turn one log's rows of the table `metrics`, sorted by seq, back into calls of `batch`."""
+    seq, time, step, value = (columns.as_numpy(rows[n]) for n in ("seq", "time", "step", "value"))
+    labels = rows["key"].combine_chunks().dictionary_encode()
+    keys, codes = labels.dictionary.to_pylist(), columns.as_numpy(labels.indices)
+    starts = np.flatnonzero(np.diff(seq, prepend=-1))
+    sizes, shapes = np.diff(starts, append=len(seq)), np.empty(len(starts), np.int64)
+    for size in np.unique(sizes).tolist():
+        own = sizes == size
+        each = codes[starts[own, None] + np.arange(size)].view(f"V{codes.itemsize * size}")
+        distinct, numbers = np.unique(each.ravel(), return_inverse=True)
+        shapes[own] = numbers + len(batch.shapes)
+        for shape in distinct.view(codes.dtype).reshape(-1, size).tolist():
+            batch.shapes.append(tuple(keys[code] for code in shape))
+    batch.calls.frombytes(
+        np.column_stack([seq[starts], time[starts], step[starts], shapes]).tobytes()
+    )
+    batch.values += value.astype("<f8", copy=False).tobytes()
+
+
+def encode(table: pa.Table, metadata: dict[str, str] | None = None) -> memoryview:
+    sink = pa.BufferOutputStream()
+    names = table.column_names
+    with pq.ParquetWriter(
+        sink,
+        table.schema,
+        compression="zstd",
+        use_dictionary=[n for n in names if n not in _ENCODINGS and n != "payload"],
+        column_encoding={name: _ENCODINGS[name] for name in names if name in _ENCODINGS},
+        write_statistics=[name for name in bounded(table) if name != "payload"],
+        write_page_checksum=True,
+        store_schema=False,
+    ) as writer:
+        writer.write_table(table, min(max(len(table) // 16, MIN_ROW_GROUP), MAX_ROW_GROUP))
+        writer.add_key_value_metadata({"runstore.format": str(FORMAT), **(metadata or {})})
+    return memoryview(sink.getvalue()).cast("B")
+
+
+def bounded(table: pa.Table) -> list[str]:
+    """The columns that may have statistics. Those leave NaN out, and engines then skip its rows."""
+    return [
+        name
+        for name, column in zip(table.column_names, table.columns, strict=True)
+        if not (column.type == pa.float64() and any(map(_may_hold_nan, column.chunks)))
+    ]
+
+
+def _may_hold_nan(floats: pa.Array) -> bool:
+    return bool(np.isnan(columns.as_numpy(floats)).any())
+
+
+def read_events(path: Path) -> pa.Table:
+    return read_table(path, "events")
+
+
+def read_table(path: Path, table: Table) -> pa.Table:
+    labels = [field.name for field in SCHEMAS[table] if field.type == _LABEL]
+    file = pq.ParquetFile(pa.BufferReader(path.read_bytes()), read_dictionary=labels)
+    return file.read(use_threads=False).cast(SCHEMAS[table])
+
+
+def read_rows(path: Path, table: RecordTable, key: str | None = None) -> Rows:
+    """All rows, in the file's order, or those of one key."""
+    with path.open("rb") as source:
+        file = pq.ParquetFile(source, read_dictionary=["key"])
+        groups = [
+            group
+            for group in range(file.num_row_groups)
+            if key is None or _may_hold(file.metadata.row_group(group), key)
+        ]
+        names = [name for name in SCHEMAS[table].names if name != "run_id"]
+        found = file.read_row_groups(groups, names, use_threads=False).unify_dictionaries()
+    labels = found["key"].combine_chunks()
+    stored = labels.dictionary.to_pylist()
+    keys = sorted(stored)
+    index = {label: i for i, label in enumerate(keys)}
+    codes = np.array([index[label] for label in stored], np.int32)[columns.as_numpy(labels.indices)]
+    if table == "metrics":
+        value = columns.as_numpy(found["value"])
+    else:
+        bodies = zip(found["type"].to_pylist(), found["payload"].to_pylist(), strict=True)
+        value = np.array([Payload(*body) for body in bodies], object)
+    plain = ("rank", "step", "attempt", "seq", "time", "live")
+    rows = Rows(keys, codes, value=value, **{name: columns.as_numpy(found[name]) for name in plain})
+    if len(rows) and not all(
+        0 <= n.min() <= n.max() < MAX_PLACE for n in (rows.rank, rows.attempt)
+    ):
+        raise DamageError(f"{path} has a rank or attempt that no run has")
+    return rows if key is None else rows.with_key(key)
+
+
+def _may_hold(group: pq.RowGroupMetaData, key: str) -> bool:
+    column = next(
+        c for c in map(group.column, range(group.num_columns)) if c.path_in_schema == "key"
+    )
+    bounds = column.statistics
+    return not (bounds and bounds.has_min_max) or bounds.min_raw <= key.encode() <= bounds.max_raw
+
+
+def _table(run_id: str, table: Table, plain: dict[str, Any], **arrays: pa.Array) -> pa.Table:
+    schema = SCHEMAS[table]
+    arrays["run_id"] = columns.of_labels(np.zeros(len(plain["seq"]), np.int32), [run_id])
+    for name, values in plain.items():
+        convert = columns.of_texts if name in ("type", "payload") else columns.of_numbers
+        arrays[name] = convert(values, schema.field(name).type)
+    return pa.Table.from_arrays([arrays[name] for name in schema.names], schema=schema)

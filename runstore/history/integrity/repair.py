@@ -1,0 +1,117 @@
+"""Mending what verification finds. No damaged byte is destroyed: its file is set aside first.
+
+Each remedy is one atomic step, after which the run is examined again. So a repair may be killed,
+and may run beside writers and other repairs.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+
+from runstore import events
+from runstore.errors import StorageError, decoding, storage_errors, warn
+from runstore.events import Dropped
+from runstore.history.format.commit import Damage
+from runstore.history.format.generations import GenerationPointer, Generations
+from runstore.history.integrity import rebuilding, verification
+from runstore.history.integrity.verification import Finding, Problem, Remedy, Verifier
+from runstore.history.maintenance import compaction, editing
+from runstore.history.state.snapshot import Snapshot
+from runstore.storage import fs, layout, quarantine, regular
+from runstore.storage import root as roots
+
+_TRIES = 3  # of a remedy that leaves its problem there, as when a compaction got in first
+_GUESSED = "it is not known whether the run was deleted or brought back: its newest version counts"
+
+
+def repair(root: Path, shown: bool) -> list[Problem]:
+    """What was wrong, and what still is."""
+    with verification.verifying(root, "Repairing", shown) as verifier:
+        problems = [_mend_marker(root, problem) for problem in verification.marker_problems(root)]
+        for run_id in layout.run_ids(root):
+            problems += _repair_run(root, run_id, verifier)
+    return problems
+
+
+def _mend_marker(root: Path, problem: Problem) -> Problem:
+    quarantine.add(problem.path)
+    fs.publish(problem.path, [roots.marker(), b"\n"])
+    return replace(problem, cost=None, repaired=True)
+
+
+def _repair_run(root: Path, run_id: str, verifier: Verifier) -> list[Problem]:
+    tried: list[Problem] = []
+    mended: dict[Path, Problem] = {}
+    while True:
+        found = verifier.examine(run_id)
+        due = [f for f in found if f.remedy and tried.count(f.problem) < _TRIES]
+        if not due:
+            break
+        remedy = next(r for r in get_args(Remedy) if any(f.remedy == r for f in due))
+        chosen = [finding for finding in due if finding.remedy == remedy]
+        chosen = chosen[:1] if remedy == "part" else chosen
+        tried += (finding.problem for finding in chosen)
+        try:
+            folder = layout.run_folder(root, run_id)
+            with decoding(folder), storage_errors(f"write to {folder}"):
+                _apply(root, run_id, remedy, chosen)
+        except StorageError as error:
+            warn(f"run {run_id!r} is not repaired: {error}")
+            found = verifier.examine(run_id)
+            break
+        cost = _GUESSED if remedy == "fate" else None
+        for finding in chosen:
+            mended.setdefault(
+                finding.problem.path, replace(finding.problem, cost=cost, repaired=True)
+            )
+    left = [finding.problem for finding in found]
+    paths = {problem.path for problem in left}
+    return [*(problem for path, problem in mended.items() if path not in paths), *left]
+
+
+def _apply(root: Path, run_id: str, remedy: Remedy, findings: list[Finding]) -> None:
+    paths, run = [finding.problem.path for finding in findings], findings[0].run
+    if remedy == "copy":
+        for path in paths:
+            quarantine.add(path)
+            fs.publish(path, [verification.as_written(regular.read(path))])
+    elif remedy == "fate":
+        quarantine.add(paths[0])
+        blank = Generations(layout.Contents.of(paths[0].parent), GenerationPointer())
+        if layout.pointer(paths[0].parent, blank.contents.pointers[-1]) == paths[0]:
+            blank.decide(blank.current, deleted=not blank.current)
+    elif remedy == "commit":
+        rebuilding.rebuild_commit(root, run_id, paths[0])
+    elif remedy == "log":
+        compaction.compact(root, run_id)  # which records the loss, and sets the segment aside
+    elif run and remedy == "part":
+        rebuilding.replace_part(run, next(p for p in run.commit.parts if p.name == paths[0].name))
+    elif run and remedy == "blob":
+        _drop(run, findings)
+    elif run:
+        over = {finding.note for finding in findings}
+        _record(run, [damage for damage in run.commit.damage if damage not in over])
+
+
+def _drop(run: Snapshot, findings: list[Finding]) -> None:
+    """Record the loss, and then drop the checkpoints, so that the one before each is used."""
+    notes = list(run.commit.damage)
+    for problem in (finding.problem for finding in findings):
+        quarantine.add(problem.path)
+        file = Path(os.path.relpath(problem.path, run.files.folder)).as_posix()
+        notes.append(Damage(file, f"{problem.fault}; {problem.cost}"))
+    if not _record(run, list(dict.fromkeys(notes))):
+        return
+    if checkpoints := sorted({at for finding in findings for at in finding.checkpoints}):
+        dropped = Dropped(events.now(), tuple(checkpoints), void=True)
+        editing.edit(run.root, run.run_id, dropped, run.files.generation)
+
+
+def _record(run: Snapshot, damage: list[Damage]) -> bool:
+    """False if another commit came first."""
+    old = run.commit
+    new = msgspec.structs.replace(old, number=old.number + 1, damage=tuple(damage))
+    return compaction.publish(run, new, [])

@@ -1,0 +1,113 @@
+"""`gc`: removing deleted runs, and the blobs that nothing needs."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from runstore import progress
+from runstore.errors import DamageError, StorageError, storage_errors, warn
+from runstore.history.format.generations import Generations
+from runstore.history.maintenance import deletion
+from runstore.history.maintenance.reachability import Reachability, dead_pins
+from runstore.history.state.reader import RunReader
+from runstore.history.state.snapshot import ABANDON_AFTER
+from runstore.storage import fs, layout, trash
+from runstore.storage.blobs import Blobs
+from runstore.storage.layout import Contents
+
+
+@dataclass(frozen=True)
+class Collected:
+    """What `gc` removed, or would: the ids of deleted and overwritten runs, files and bytes."""
+
+    runs: tuple[str, ...]
+    files: int
+    bytes: int
+
+
+def collect(root: Path, dry_run: bool, shown: bool = False) -> Collected:
+    """A run that cannot be purged stops nothing else, and is raised for at the end."""
+    runs, sizes = list[str](), list[int]()
+    with storage_errors(f"collect the garbage of {root}"):
+        refusals = _collect(root, dry_run, shown, runs, sizes)
+        if refusals and sizes:  # a purge has to write first, and now there may be room
+            refusals = _collect(root, dry_run, shown, runs, sizes)
+    if refusals:
+        raise refusals[0]
+    return Collected(tuple(sorted(set(runs))), len(sizes), sum(sizes))
+
+
+def _collect(
+    root: Path, dry_run: bool, shown: bool, runs: list[str], sizes: list[int]
+) -> list[StorageError]:
+    doomed, refusals = set[tuple[str, int]](), []
+    sizes += _remove_temp_files(Contents.of(root), dry_run)
+    for run_id in progress.each("Looking for deleted runs", layout.run_ids(root), shown):
+        try:
+            found = Generations.of(layout.run_folder(root, run_id))
+        except (DamageError, PermissionError):  # which the sweep reports
+            continue
+        sizes += _remove_temp_files(found.contents, dry_run)
+        if dry_run:
+            generations = deletion.purgeable(root, found)
+            doomed.update((run_id, generation) for generation in generations)
+            own = deletion.sizes_of(found, generations)
+        else:
+            try:
+                own = deletion.purge(root, run_id)
+            except StorageError as error:
+                refusals.append(error)
+                continue
+            with suppress(PermissionError):
+                _remove_dead_pins(root, run_id)
+        runs += [run_id] * bool(own)
+        sizes += own
+    for area in layout.AREAS:
+        blobs = Blobs(root, area)
+        try:
+            sizes += _sweep(blobs, Reachability(blobs, doomed, shown), dry_run, shown)
+        except StorageError as error:
+            what = "checkpoints" if area == "state" else "logged values"
+            warn(f"no blob of {what} is removed, since not all runs can be read: {error}")
+    return refusals
+
+
+def _remove_temp_files(contents: Contents, dry_run: bool) -> list[int]:
+    """Those that killed processes have left. Returns their sizes."""
+    sizes = []
+    for path in (contents.folder / name for name in contents.names if layout.is_temp_file(name)):
+        with suppress(PermissionError):
+            if fs.age_of(path) > fs.ABANDONED:
+                size = fs.size_of(path)
+                if not dry_run:
+                    fs.remove(path)
+                sizes.append(size)
+    return sizes
+
+
+def _remove_dead_pins(root: Path, run_id: str) -> None:
+    found = Generations.of(layout.run_folder(root, run_id))
+    for pin in (pin for area in layout.AREAS for pin in found.contents.copy_pins(area)):
+        if fs.age_of(pin) > ABANDON_AFTER:
+            fs.remove(pin)
+    if found.contents.listing(found.current).pins:
+        with suppress(StorageError):  # which the sweep reports
+            if run := RunReader(root, run_id, control_only=True).read():
+                for pin in dead_pins(run):
+                    fs.remove(pin)
+
+
+def _sweep(blobs: Blobs, reachability: Reachability, dry_run: bool, shown: bool) -> list[int]:
+    paths = [Path(entry.path) for entry in trash.stored_files(blobs)]
+    stored = {path: path.name for path in paths if layout.is_digest(path.name)}
+    temp_files = [
+        path for path in paths if layout.is_temp_file(path.name) and fs.age_of(path) > fs.ABANDONED
+    ]
+    sizes = list(map(fs.size_of, temp_files))
+    if dry_run:
+        stored |= blobs.in_trash()
+        needed = reachability.among(set(stored.values()))
+        return sizes + [fs.size_of(path) for path, digest in stored.items() if digest not in needed]
+    for path in temp_files:
+        fs.remove(path)
+    return sizes + trash.sweep(blobs, stored.values(), reachability.among, shown)

@@ -1,0 +1,1 @@
+"""Reading a run: its snapshot, its metadata, and which of its records are live."""

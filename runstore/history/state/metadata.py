@@ -1,0 +1,163 @@
+"""What the steering events say: a run's attempts, labels, config and files."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from runstore import events
+from runstore.events import (
+    Checkpointed,
+    Configured,
+    Described,
+    Ended,
+    Event,
+    Forked,
+    Inspected,
+    Launched,
+    Objective,
+    Saved,
+    Started,
+)
+from runstore.history.format.commit import MAX_PLACE, Entry
+from runstore.storage.layout import Log
+from runstore.values.config.plain import merged, news
+
+INHERITED = 0  # the attempt under which a fork holds what it took from its parent
+# The attempts of edits, drawn at random: a store must not take the number of another's next resume.
+EDITS = range(10**6, MAX_PLACE)
+
+
+@dataclass
+class Attempt:
+    log: Log
+    started: Started | None = None  # None only if both copies of the event are damaged
+    ended: Ended | None = None
+    launched: Launched | None = None
+    inspected: Inspected | None = None
+    config: dict[str, Any] = field(default_factory=dict)  # what this attempt set
+    objective: Objective | None = None  # the run's, when this attempt saved its checkpoints
+    fence: int | None = None  # the first seq that came too late to count
+    control_events: list[tuple[int, Event]] = field(default_factory=list)  # with their seqs
+
+    @property
+    def attached(self) -> bool:
+        return self.started is not None and self.started.attached
+
+    @property
+    def queued(self) -> bool:
+        return self.started is not None and self.started.queued
+
+
+class RunMetadata:
+    def __init__(
+        self, logs: Iterable[Log], entries: Iterable[Entry], earlier: "RunMetadata | None" = None
+    ) -> None:
+        """What an `earlier` journal has decoded is not decoded again."""
+        known = earlier._decoded if earlier else {}
+        self.attempts = {log: Attempt(log) for log in sorted(logs)}
+        self.run_id = self.project = ""
+        self.name: str | None = None
+        self.group: str | None = None
+        self.notes: str | None = None
+        self.tags: tuple[str, ...] = ()
+        self.objective: Objective | None = None
+        self._objective_set_by = 0  # a rank
+        self.config: dict[str, Any] = {}
+        self.given: dict[int, dict[str, Any]] = {}  # by rank: all that was passed to init()
+        self._labelled: dict[str, tuple[int, bool]] = {}  # when, and whether from beside
+        self.files: dict[str, tuple[Log, Saved]] = {}
+        self.forked: Forked | None = None
+
+        every = [
+            (entry, known[entry.body] if entry.body in known else events.decode(entry.body))
+            for entry in sorted(entries)
+        ]
+        self._decoded: dict[bytes, Event | None] = {entry.body: event for entry, event in every}
+        self.entries = every  # past a fence too, and with None for events of later versions
+        written = [(entry, event) for entry, event in every if event]
+        for entry, event in written:
+            if isinstance(event, Started) and event.fences:
+                if fenced := self.attempts.get(Log(entry.rank, event.fences.attempt)):
+                    fenced.fence = event.fences.seq
+        # Higher ranks first, so that the lowest has the last word.
+        for entry, event in sorted(written, key=lambda pair: -pair[0].rank):
+            attempt = self.attempts[Log(entry.rank, entry.attempt)]
+            if attempt.fence is None or entry.seq < attempt.fence:
+                attempt.control_events.append((entry.seq, event))
+                self._apply(attempt, event)
+
+    def of_rank(self, rank: int) -> list[Attempt]:
+        return [attempt for log, attempt in self.attempts.items() if log.rank == rank]
+
+    def last_number(self, rank: int) -> int:
+        """Of the rank's attempts, which count on from it. 0 if it has none."""
+        numbers = (attempt.log.attempt for attempt in self.of_rank(rank))
+        return max((number for number in numbers if number not in EDITS), default=0)
+
+    def newest(self, rank: int) -> Attempt | None:
+        """The rank's latest attempt that is not merely attached."""
+        return next((a for a in reversed(self.trainings) if a.log.rank == rank), None)
+
+    @property
+    def trainings(self) -> list[Attempt]:
+        """The attempts that are the run's own: not inherited, and not merely attached."""
+        return [attempt for attempt in self.opened if not attempt.attached]
+
+    @property
+    def opened(self) -> list[Attempt]:
+        """The attempts that some process opened."""
+        return [attempt for log, attempt in self.attempts.items() if log.attempt != INHERITED]
+
+    @property
+    def attached(self) -> list[Log]:
+        """The logs that were written beside the training."""
+        return [log for log, attempt in self.attempts.items() if attempt.attached]
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({log.rank for log in self.attempts})
+
+    def after_labels(self, now: int) -> int:
+        """The time for new labels to have the last word, though a clock has gone back."""
+        return max([now, *(then + 1 for then, _ in self._labelled.values())])
+
+    def _apply(self, attempt: Attempt, event: Event) -> None:
+        match event:
+            case Started():
+                attempt.started = event
+                self.run_id, self.project = event.run_id, event.project
+            case Forked():
+                self.forked = event
+            case Ended():
+                attempt.ended = event
+            case Configured():
+                attempt.config = merged(attempt.config, event.values)
+                values, given = event.values, self.given.get(attempt.log.rank, {})
+                if event.initial:
+                    values, self.given[attempt.log.rank] = (
+                        news(given, values),
+                        merged(given, values),
+                    )
+                self.config = merged(self.config, values)
+            case Checkpointed():
+                # Higher ranks' events are applied first, those of later jobs too.
+                is_from_later = self._objective_set_by > attempt.log.rank and (
+                    self._labelled["objective"][0] > event.time
+                )
+                attempt.objective = None if is_from_later else self.objective
+            case Launched():
+                attempt.launched = event
+            case Inspected():
+                attempt.inspected = event
+            case Saved():
+                self.files[event.path] = attempt.log, event
+            case Described():
+                for label in ("name", "group", "notes", "tags", "objective"):
+                    # Logs that run side by side have only the clock to order them.
+                    then, from_beside = self._labelled.get(label, (0, False))
+                    is_stale = (attempt.attached or from_beside) and event.time < then
+                    if getattr(event, label) is not None and not is_stale:
+                        setattr(self, label, getattr(event, label))
+                        self._labelled[label] = event.time, attempt.attached
+                        if label == "objective":
+                            self._objective_set_by = attempt.log.rank

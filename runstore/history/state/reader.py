@@ -1,0 +1,267 @@
+"""Taking consistent snapshots of a run while others write and compact it.
+
+Compaction publishes a commit before it removes the segments that it covers. So a commit and
+the segments listed with it hold each event, and the commit's cursors keep any from counting
+twice. If a listed file is gone when it is opened, there is a newer commit: start again.
+"""
+
+import io
+import os
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from runstore.errors import DamageError, StorageError, decoding, storage_errors
+from runstore.history.format import commit as commits
+from runstore.history.format import segments
+from runstore.history.format.commit import Commit, Cursor
+from runstore.history.format.generations import Generations
+from runstore.history.format.parts import PartChecker
+from runstore.history.state.liveness import Liveness, liveness_of
+from runstore.history.state.metadata import RunMetadata
+from runstore.history.state.snapshot import Snapshot
+from runstore.storage import layout, regular, stamps
+from runstore.storage.blobs import Fetch
+from runstore.storage.layout import Listing, Log
+from runstore.storage.log import frames
+
+_TRIES = 100
+
+
+class _StaleError(Exception):
+    """What was read earlier is not the start of what is there now."""
+
+
+@dataclass
+class _Progress:
+    """What has been read since the commit."""
+
+    identity: tuple[object, ...]
+    commit: Commit
+    cursors: dict[Log, Cursor]
+    batches: list[segments.Batch] = field(default_factory=list)
+    heads: dict[Path, bytes] = field(default_factory=dict)  # the first bytes of each segment
+    reaches: dict[Log, dict[int, int]] = field(default_factory=dict)
+    metadata: RunMetadata | None = None
+
+
+class RunReader:
+    """Reads one run, and on each later call only the bytes that are new."""
+
+    def __init__(
+        self,
+        root: Path,
+        run_id: str,
+        generation: int | None = None,
+        *,
+        control_only: bool = False,
+        checker: PartChecker | None = None,
+        fetch: Fetch | None = None,
+    ) -> None:
+        """`control_only` saves memory, and makes the snapshots' records incomplete.
+
+        `fetch` is where the snapshots get the blobs that are not in this store.
+        """
+        self._root, self._run_id, self._fetch = root, run_id, fetch
+        self._generation, self._control_only = generation, control_only
+        self._folder = layout.run_folder(root, run_id)
+        self._progress: _Progress | None = None
+        self._snapshot: Snapshot | None = None
+        self._checker = checker or PartChecker()
+
+    def read(self, limit: int | None = None) -> Snapshot | None:
+        """The run as it is now, or None if there is none.
+
+        The same object comes back while nothing changes. With `limit`, reading stops at the
+        first end of a segment after that many bytes.
+        """
+        with storage_errors(f"read {self._folder}"), decoding(self._folder, DamageError):
+            for tried in range(_TRIES):
+                # Put back only on success, so that a Ctrl-C cannot leave it half updated.
+                progress, self._progress = self._progress, None
+                try:
+                    return self._read(progress, limit)
+                except (FileNotFoundError, _StaleError):
+                    time.sleep(0.001 * tried)
+                except DamageError:
+                    layout.check_spelling(self._root, self._run_id)  # it may be another's folder
+                    raise
+        raise StorageError(f"cannot read {self._folder}: its files keep disappearing")
+
+    def forget(self) -> None:
+        """Let go of what was read."""
+        self._progress = self._snapshot = None
+
+    def _read(self, progress: _Progress | None, limit: int | None) -> Snapshot | None:
+        listing = self._list()
+        if not (listing.segments or listing.commits or listing.parts):
+            return None
+        progress = self._resume(progress, listing)
+        liveness: dict[Log, Liveness] = {}
+        while True:
+            heartbeats, whole = self._read_logs(progress, listing, liveness, limit)
+            progress.metadata = progress.metadata or _metadata_of(progress, self._snapshot)
+            found = _liveness(progress.metadata, heartbeats, liveness)
+            # A writer may log, and even finish, between that read and the test of its pulse.
+            # So what it left is known only from a read that starts after it was seen gone.
+            settled = all(
+                writer_state.running or liveness.get(log) == writer_state
+                for log, writer_state in found.items()
+            )
+            liveness = found
+            if settled or not whole:
+                break
+            relisted = self._list()
+            if (relisted.files, relisted.commit) != (listing.files, listing.commit):
+                raise _StaleError
+            listing = relisted
+        _check_commit_is_there(listing, progress)
+        _check_folder_is_its_own(self._folder, progress, progress.metadata)
+        self._progress = progress
+
+        old = self._snapshot
+        batches, cursors = tuple(progress.batches), dict(progress.cursors)
+        if not (
+            old
+            and old.metadata is progress.metadata
+            and (old.cursors, old.liveness, old.whole) == (cursors, liveness, whole)
+        ):
+            self._snapshot = Snapshot(
+                root=self._root,
+                run_id=self._run_id,
+                files=listing.files,
+                commit=progress.commit,
+                batches=batches,
+                cursors=cursors,
+                metadata=progress.metadata,
+                liveness=liveness,
+                whole=whole,
+                checker=self._checker,
+                fetch=self._fetch,
+                reaches={log: dict(own) for log, own in progress.reaches.items()},
+                latest_records=old.latest_records
+                if old and old.commit is progress.commit
+                else None,
+            )
+        return self._snapshot
+
+    def _list(self) -> Listing:
+        # One listing is not atomic: it could miss both a new commit and the segments it covers.
+        listing, again = (
+            found.contents.listing(self._generation or found.current)
+            for found in (Generations.of(self._folder), Generations.of(self._folder))
+        )
+        if (listing.files, listing.commit) != (again.files, again.commit):
+            raise _StaleError
+        return listing
+
+    def _resume(self, progress: _Progress | None, listing: Listing) -> _Progress:
+        path = listing.files.commit(listing.commit)
+        identity: tuple[object, ...] = (path,)
+        if listing.commit:
+            identity += stamps.of(regular.status_of(path))
+        if progress and progress.identity == identity:
+            if all(map(os.path.exists, progress.heads)):
+                return progress
+        commit = commits.read(path) if listing.commit else Commit()
+        return _Progress(identity, commit, {cursor.log: cursor for cursor in commit.cursors})
+
+    def _read_logs(
+        self,
+        progress: _Progress,
+        listing: Listing,
+        liveness: dict[Log, Liveness],
+        limit: int | None,
+    ) -> tuple[dict[Log, float], bool]:
+        """Read on in every log. Returns their heartbeats, and whether all was read."""
+        # All the reading comes before any decoding, to give compaction the least time to cut in.
+        pieces: list[tuple[Log, segments.Unread, bytes]] = []
+        heartbeats: dict[Log, float] = {}
+        size, whole = 0, True
+        for log, firsts in listing.segments.items():
+            for segment in segments.unread(firsts, progress.cursors.get(log, Cursor(*log))):
+                if limit is not None and size >= limit:
+                    whole = False
+                    break
+                path = listing.files.segment(log, segment.first)
+                data, heartbeats[log] = _read_from(path, segment.offset, progress)
+                pieces.append((log, segment, data))
+                size += len(data) + 1
+        for log, segment, data in pieces:
+            cursor = progress.cursors.get(log, Cursor(*log))
+            growing = liveness.get(log, Liveness.ALIVE).running
+            batch, after = segments.read_segment(
+                listing.files, cursor, segment, data, growing=growing
+            )
+            reaches = progress.reaches.setdefault(log, {})
+            reaches[segment.first] = max(reaches.get(segment.first, segment.first), batch.reach)
+            if self._control_only:
+                batch = segments.Batch(
+                    log, control_events=batch.control_events, damage=batch.damage
+                )
+            if batch.events or batch.damage:
+                progress.batches.append(batch)
+            if batch.control_events or log not in progress.cursors:
+                progress.metadata = None
+            progress.cursors[log] = after
+        return heartbeats, whole
+
+
+def _read_from(path: Path, offset: int, progress: _Progress) -> tuple[bytes, float]:
+    def read(file: io.FileIO) -> tuple[bytes, float]:
+        head = file.read(frames.HEADER_SIZE)
+        if not head.startswith(progress.heads.get(path, b"")):
+            raise _StaleError  # the store was deleted and made again
+        progress.heads[path] = head
+        file.seek(offset)
+        return file.readall(), os.fstat(file.fileno()).st_mtime
+
+    return regular.read_with(path, read)
+
+
+def _metadata_of(progress: _Progress, earlier: Snapshot | None) -> RunMetadata:
+    fresh = [entry for batch in progress.batches for entry in batch.control_events]
+    return RunMetadata(
+        progress.cursors,
+        [*progress.commit.control_events, *fresh],
+        earlier.metadata if earlier else None,
+    )
+
+
+def _liveness(
+    metadata: RunMetadata, heartbeats: dict[Log, float], before: dict[Log, Liveness]
+) -> dict[Log, Liveness]:
+    """The pulse of each log that still has a segment."""
+    liveness = {}
+    for log, heartbeat in heartbeats.items():
+        attempt = metadata.attempts[log]
+        if attempt.ended or before.get(log) is Liveness.DEAD:
+            liveness[log] = Liveness.DEAD
+        else:
+            liveness[log] = liveness_of(
+                attempt.started.process if attempt.started else None, heartbeat
+            )
+    return liveness
+
+
+def _check_commit_is_there(listing: Listing, progress: _Progress) -> None:
+    """Parts made for a later commit are a compaction's leftovers only if nothing is missing."""
+    ahead = [origin for origin in listing.parts.values() if origin.commit > listing.commit]
+    committed = {cursor.log: cursor.seq for cursor in progress.commit.cursors}
+    if ahead and (
+        len({*committed, *listing.segments}) < max(origin.logs for origin in ahead)
+        # A copy's segments may lack what its commit had, and its leftovers are marked as arriving.
+        or any(origin.logs == layout.COPIED for origin in ahead)
+        or any(firsts[0] > committed.get(log, 0) for log, firsts in listing.segments.items())
+    ):
+        path = listing.files.commit(max(ahead).commit)
+        raise DamageError(f"{path} is missing, though the Parquet files that it named are there")
+
+
+def _check_folder_is_its_own(folder: Path, progress: _Progress, metadata: RunMetadata) -> None:
+    if metadata.run_id not in ("", folder.name):
+        raise DamageError(f"{folder} holds run {metadata.run_id!r}: the folder must have that name")
+    # Without hard links, the first release made a segment empty before it filled it.
+    nothing_is_valid = not any(cursor.seq for cursor in progress.cursors.values())
+    if nothing_is_valid and any(regular.status_of(path).st_size > 4096 for path in progress.heads):
+        raise DamageError(f"no event in {folder} is sound: if it was renamed, rename it back")

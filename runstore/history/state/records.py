@@ -1,0 +1,329 @@
+"""A run's records with supersession settled, across its Parquet parts and its logs.
+
+A commit's parts are settled already. Only what the logs hold beyond it can supersede more, and
+a part is opened only if its bounds leave that possible. In the same way, what an earlier snapshot
+has settled is taken over unless the events since could supersede some of it.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from runstore import events
+from runstore.errors import DamageError, storage_errors, warn
+from runstore.history.format import order, stats
+from runstore.history.format import rows as rows_
+from runstore.history.format.commit import Commit, KeyStats, Part, Score, Span
+from runstore.history.format.parts import PartChecker
+from runstore.history.format.rows import RECORD_TABLES, Ints, RecordTable, Rows
+from runstore.history.format.segments import Batch
+from runstore.history.state.metadata import RunMetadata
+from runstore.history.state.resume_rules import Timeline
+from runstore.storage.layout import RunFiles
+
+_MAX_KEPT = 50_000  # rows
+
+
+@dataclass(frozen=True)
+class DeletionVector:
+    """What the logs supersede in a part."""
+
+    superseded: Ints  # row numbers
+    stats: tuple[KeyStats, ...]  # of what is left
+    spans: tuple[Span, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Some of the records that are only in the logs, judged and sorted."""
+
+    rows: Rows
+    stats: tuple[KeyStats, ...]
+
+    @cached_property
+    def spans(self) -> tuple[Span, ...]:
+        return stats.spans(self.rows)
+
+
+class Records:
+    def __init__(
+        self,
+        files: RunFiles,
+        commit: Commit,
+        batches: tuple[Batch, ...],
+        metadata: RunMetadata,
+        checkpoint_steps: list[int],
+        checker: PartChecker,
+    ) -> None:
+        self._files, self._commit, self.batches = files, commit, batches
+        self._metadata, self._steps, self._checker = metadata, checkpoint_steps, checker
+        self._scoring: dict[tuple[str, str], Rows] = {}  # the objective's rows, by part and key
+        self._pieces: dict[RecordTable, list[Piece]] | None = None
+
+    def go_on_from(self, earlier: "Records") -> None:
+        """Settle only the batches that `earlier` lacks, if they leave the rest as it was."""
+        timelines = self._timelines
+        if earlier._pieces is None or not all(
+            timelines[rank].is_like(timeline) for rank, timeline in earlier._timelines.items()
+        ):
+            return
+        added = self.batches[len(earlier.batches) :]
+        new = {table: rows_.from_batches(added, table) for table in RECORD_TABLES}
+        newer = {rank: [self._of_rank(rows, rank) for rows in new.values()] for rank in timelines}
+        if not all(timelines[rank].all_stand(rows) for rank in newer for rows in newer[rank]):
+            return
+        settled: list[Part | DeletionVector | Piece] = [
+            *(earlier.deletion_vectors.get(part.name, part) for part in self._commit.parts),
+            *(piece for pieces in earlier.pieces.values() for piece in pieces),
+        ]
+        if not any(self._may_change(some, newer) for some in settled):
+            self.deletion_vectors, self._scoring = earlier.deletion_vectors, earlier._scoring
+            self._pieces = {t: self._with(earlier.pieces[t], new[t], t) for t in RECORD_TABLES}
+
+    @property
+    def pieces(self) -> dict[RecordTable, list[Piece]]:
+        """The records that are only in the logs."""
+        if self._pieces is None:
+            self._pieces = {
+                table: self._with([], self._judged(self._logged[table]), table)
+                if self.batches
+                else []
+                for table in RECORD_TABLES
+            }
+        return self._pieces
+
+    @cached_property
+    def fresh(self) -> dict[RecordTable, Rows]:
+        """The same as one sorted whole."""
+        return {t: _joined([piece.rows for piece in own], t) for t, own in self.pieces.items()}
+
+    @cached_property
+    def deletion_vectors(self) -> dict[str, DeletionVector]:
+        """By the name of the part. One that is damaged is left with no live record."""
+        deletion_vectors = {}
+        for table in RECORD_TABLES:
+            for part in filter(self.may_lose_rows, self.parts(table)):
+                if self.error_in(part):
+                    deletion_vectors[part.name] = DeletionVector(np.empty(0, np.int64), ())
+                    continue
+                stored = self._read(part, table)
+                left = self._judged(stored)
+                if len(superseded := np.flatnonzero(stored.live & ~left.live)):
+                    vector = DeletionVector(superseded, self.summarise(left), stats.spans(left))
+                    deletion_vectors[part.name] = vector
+        return deletion_vectors
+
+    @cached_property
+    def stats(self) -> dict[RecordTable, dict[tuple[str, int], KeyStats]]:
+        """The whole run's summary in each table, by key and rank."""
+        whole = {}
+        for table in RECORD_TABLES:
+            stored = [
+                self.deletion_vectors.get(part.name, part).stats for part in self.parts(table)
+            ]
+            whole[table] = stats.merge([*stored, *(piece.stats for piece in self.pieces[table])])
+        return whole
+
+    def summarise(self, rows: Rows) -> tuple[KeyStats, ...]:
+        return stats.key_stats(rows, self._metadata.attached)
+
+    def places(self, rows: Rows) -> order.Places:
+        """Say where and when records were logged, for putting them in order."""
+        return order.Places.of(rows, self._metadata.attached)
+
+    @cached_property
+    def mixed_keys(self) -> set[str]:
+        """The keys that one rank has logged in more than one stream."""
+        if not self._metadata.attached:
+            return set()
+        every: list[Part | Piece] = [*self._commit.parts, *chain(*self.pieces.values())]
+        streams = {(s.key, s.rank, s.stream) for some in every for s in some.stats}
+        return {key for (key, _), count in Counter(s[:2] for s in streams).items() if count > 1}
+
+    def top_step(self, rank: int | None = None) -> int | None:
+        """The highest step of a live record."""
+        every = (found for table in self.stats.values() for found in table.values())
+        return max((s.top_step for s in every if rank in (None, s.rank)), default=None)
+
+    @cached_property
+    def scores(self) -> dict[int, Score]:
+        """The objective's latest live value at each step that has a checkpoint."""
+        objective, steps = self._metadata.objective, self._steps
+        if not (objective and steps):
+            return {}
+        # Between an evaluator's value and the training's, earlier versions chose wrongly.
+        if not self.batches and objective.key not in self.mixed_keys:
+            return self._commit.scores
+        scores = self.objective_at(steps)
+        if self._commit.scored_by == objective.key and (
+            self._commit.damage or any(map(self.error_in, self.parts("metrics")))
+        ):
+            # What cannot be read now is no evidence against the scores that it gave.
+            return {s: score for s, score in self._commit.scores.items() if s in steps} | scores
+        return scores
+
+    def objective_at(self, steps: list[int], rank: int | None = None) -> dict[int, Score]:
+        """Look up the objective's latest live value at these steps.
+
+        The values are those of `rank` if it has logged the key, or else of the lowest that has.
+        """
+        key = objective.key if (objective := self._metadata.objective) else None
+        if not (ranks := [of_rank for name, of_rank in self.stats["metrics"] if name == key]):
+            return {}
+        rank = rank if rank is not None and rank in ranks else min(ranks)
+        pieces = []
+        for rows in self.live("metrics", key, self._scoring):
+            own = rows.take(rows.rank == rank)  # sorted by step
+            is_wanted = np.isin(own.step, steps)
+            lower = np.searchsorted(own.step, steps) - 1
+            is_wanted[lower[lower >= 0]] = True
+            pieces.append(own.take(is_wanted))
+        every = rows_.concat(pieces, "metrics")
+        last = every.take(order.latest(self.places(every), by=[every.step]))
+        columns = (last.step, self.places(last).stream, last.value, last.attempt, last.seq)
+        scores, below, wanted = {}, None, set(steps)
+        for step, stream, value, attempt, seq in zip(*(c.tolist() for c in columns), strict=True):
+            if step in wanted:
+                scores[step] = Score(value, rank, attempt, seq, below)
+            below = None if step in wanted or stream else (attempt, seq)
+        return scores
+
+    def live(
+        self,
+        table: RecordTable,
+        key: str | None = None,
+        kept: dict[tuple[str, str], Rows] | None = None,
+    ) -> Iterator[Rows]:
+        """The live records, or those of one key, a part at a time. Damaged parts are left out.
+
+        What is read of a key is noted in `kept`, unless it is much.
+        """
+        for part in self.parts(table):
+            if not any(key in (None, found.key) for found in part.stats):
+                continue
+            if kept and key and (part.name, key) in kept:
+                yield kept[part.name, key]
+            elif fault := self.error_in(part):
+                warn(str(fault))
+            else:
+                rows = self.judged_rows(part, table, key)
+                rows = rows.take(rows.live)
+                if kept is not None and key and len(rows) <= _MAX_KEPT:
+                    kept[part.name, key] = rows
+                yield rows
+        for piece in self.pieces[table]:
+            rows = piece.rows if key is None else piece.rows.with_key(key)
+            yield rows.take(rows.live)
+
+    def payloads(self, without: Collection[str] = ()) -> Iterator[str]:
+        """Yield the JSON of every event that has a key, superseded too.
+
+        It raises if a part cannot be read, unless that is named in `without`.
+        """
+        from runstore.history.format import parquet
+
+        control_events = {
+            (entry.rank, entry.attempt, entry.seq) for entry in self._commit.control_events
+        }
+        for part in self._commit.parts:
+            if part.table == "metrics" or part.name in without:
+                continue
+            if fault := self.error_in(part):
+                raise fault
+            with storage_errors(f"read {self.path_of(part)}"):
+                table = parquet.read_table(self.path_of(part), part.table)
+            columns = (table[name].to_pylist() for name in ("rank", "attempt", "seq", "payload"))
+            for rank, attempt, seq, payload in zip(*columns, strict=True):
+                if (rank, attempt, seq) not in control_events:
+                    yield payload
+        for batch in self.batches:
+            yield from (events.body_to_json(entry.body) for entry, _ in batch.keyed)
+
+    def notes(self) -> Iterator[events.Event | None]:
+        """The events with a key and no step, in the order of each log."""
+        from runstore.history.format import parquet
+
+        for part in self.parts("events"):
+            if fault := self.error_in(part):
+                warn(str(fault))
+                continue
+            with storage_errors(f"read {self.path_of(part)}"):
+                payloads = parquet.read_events(self.path_of(part))["payload"].to_pylist()
+            yield from (e for e in map(events.from_json, payloads) if hasattr(e, "key"))
+        for batch in self.batches:
+            yield from (events.decode(e.body) for e, head in batch.keyed if head.step is None)
+
+    def judged_rows(self, part: Part, table: RecordTable, key: str | None = None) -> Rows:
+        rows = self._read(part, table, key)
+        return self._judged(rows) if part.name in self.deletion_vectors else rows
+
+    def parts(self, table: str) -> list[Part]:
+        return [part for part in self._commit.parts if part.table == table]
+
+    def path_of(self, part: Part) -> Path:
+        return self._files.folder / part.name
+
+    def error_in(self, part: Part) -> DamageError | None:
+        return self._checker.error_in(str(self.path_of(part)), part)
+
+    def may_lose_rows(self, part: Part) -> bool:
+        return bool(self.batches and part.stats) and self._may_change(part, self._newer)
+
+    def _may_change(
+        self, some: Part | DeletionVector | Piece, newer: dict[int, list[Rows]]
+    ) -> bool:
+        keys = sorted({found.key for found in some.stats})
+        return any(
+            self._timelines[span.rank].may_supersede(span, keys, newer[span.rank])
+            for span in some.spans
+        )
+
+    def _with(self, pieces: list[Piece], new: Rows, table: RecordTable) -> list[Piece]:
+        """Each piece is over twice the next, so there are few, and each row is seldom moved."""
+        if not len(new):
+            return pieces
+        kept, merged = list(pieces), [new]
+        while kept and len(kept[-1].rows) <= 2 * sum(map(len, merged)):
+            merged.insert(0, kept.pop().rows)
+        rows = rows_.concat(merged, table).sorted()
+        return [*kept, Piece(rows, self.summarise(rows))]
+
+    def _read(self, part: Part, table: RecordTable, key: str | None = None) -> Rows:
+        from runstore.history.format import parquet  # loads PyArrow, which most resumes do not need
+
+        with storage_errors(f"read {self.path_of(part)}"):
+            return parquet.read_rows(self.path_of(part), table, key)
+
+    @cached_property
+    def _logged(self) -> dict[RecordTable, Rows]:
+        return {table: rows_.from_batches(self.batches, table) for table in RECORD_TABLES}
+
+    @cached_property
+    def _timelines(self) -> dict[int, Timeline]:
+        return {rank: Timeline(self._metadata.of_rank(rank)) for rank in self._metadata.ranks}
+
+    @cached_property
+    def _newer(self) -> dict[int, list[Rows]]:
+        return {
+            rank: [self._of_rank(rows, rank) for rows in self._logged.values()]
+            for rank in self._timelines
+        }
+
+    def _of_rank(self, rows: Rows, rank: int) -> Rows:
+        return rows if len(self._timelines) == 1 else rows.take(rows.rank == rank)
+
+    def _judged(self, rows: Rows) -> Rows:
+        live = rows.live.copy()
+        for rank, timeline in self._timelines.items():
+            if (gone := timeline.superseded(self._of_rank(rows, rank), self._newer[rank])).any():
+                live[rows.rank == rank] &= ~gone
+        return replace(rows, live=live)
+
+
+def _joined(pieces: list[Rows], table: RecordTable) -> Rows:
+    return pieces[0] if len(pieces) == 1 else rows_.concat(pieces, table).sorted()

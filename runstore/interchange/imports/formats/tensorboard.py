@@ -1,0 +1,176 @@
+"""Folders of TensorBoard event files as runs.
+
+A file is what one writer wrote. One that begins after another has ended is the next attempt,
+and one that overlaps another is a further rank. Subfolders that hold a part of a run join it.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from runstore.events import Ended, Media, Metrics, Rewound, Text
+from runstore.interchange.imports.formats import configs
+from runstore.interchange.imports.formats.event_files import EventFile
+from runstore.interchange.imports.points import Points
+from runstore.interchange.imports.report import Reading
+from runstore.interchange.imports.source import Attempt, Source, Value, id_of, last_time, split
+from runstore.values.config.plain import merged
+from runstore.values.scalars import as_text
+
+_TRAIN, _HELD_OUT = "train", ("validation", "val", "valid", "eval", "test")
+_PEEK = 1 << 14  # bytes that show what kind of file it is
+_DEEPEST = 6  # folders between a run and what tensorboardX's add_scalars makes
+
+
+@dataclass(frozen=True)
+class Part:
+    """An event file, the folder of its run, and what goes around its tags."""
+
+    path: Path
+    run: Path
+    prefix: str = ""
+    suffix: str = ""
+
+
+def is_event_file(name: str) -> bool:
+    return "tfevents" in name and not name.endswith((".profile-empty", ".sagemaker-uploaded"))
+
+
+def parts_of(folder: Path, names: list[str]) -> list[Part]:
+    run, prefix, suffix = _owner(folder)
+    return [Part(folder / name, run, prefix, suffix) for name in sorted(names)]
+
+
+def read(parts: list[Part], name: str, reading: Reading) -> Iterator[Source]:
+    folder, read_files = parts[0].run, list[tuple[Part, EventFile]]()
+    for part in parts:
+        with reading.trying(part.path):
+            if (file := EventFile(part.path, part.prefix, part.suffix).read(reading)).began:
+                read_files.append((part, file))
+    if not any(file.items or file.hparams for _, file in read_files):
+        return  # until it holds something, it does not show which run it is a part of
+    read_files.sort(key=lambda pair: pair[1].began)
+    _limit_rewinds(read_files)
+    _spare_curves([file for _, file in read_files])
+    folders = [part.path.parent for part, _ in read_files]
+    leader = next((path for path in (folder / _TRAIN, folder) if path in folders), folders[0])
+    attempts = _attempts([file for part, file in read_files if part.path.parent == leader], folder)
+    for part, file in read_files:
+        if part.path.parent != leader:
+            first = split(file.items, 1)[0][0].time if file.items else file.began
+            owners = [a for a in attempts if not a.rank and a.began <= first] or attempts[:1]
+            owners[-1].streams[_name_of(file, folder)] = file.items
+            owners[-1].config |= file.hparams or {}
+    beside = configs.beside(folder, reading)  # it has nested and typed what the events flatten
+    for attempt in attempts:
+        attempt.ending = Ended(last_time(attempt.streams, attempt.began), "finished")
+        attempt.config = merged(attempt.config, beside)
+    origin = _origin(folder, read_files[0][1])
+    yield Source(origin, id_of(folder.name, origin), name, folder, attempts)
+
+
+def _attempts(files: list[EventFile], folder: Path) -> list[Attempt]:
+    attempts, busy_until = [], list[int]()
+    for file in files:
+        name = _name_of(file, folder)
+        streams = {name: file.items}
+        free = (rank for rank, time in enumerate(busy_until) if time <= file.began)
+        rank = next(free, len(busy_until))
+        busy_until[rank : rank + 1] = [last_time(streams, file.began)]
+        config = dict(file.hparams or {})
+        attempts.append(Attempt(name, file.began, streams, None, config, rank=rank))
+    return attempts
+
+
+def _limit_rewinds(files: list[tuple[Part, EventFile]]) -> None:
+    """A restart in a subfolder says nothing of the keys of the others."""
+    keys: dict[Path, set[str]] = {}
+    for part, file in files:
+        if part.path.parent != part.run:
+            known = keys.setdefault(part.path.parent, set())
+            for index, item in enumerate(file.items):
+                if isinstance(item, Rewound):
+                    file.items[index] = replace(item, keys=tuple(sorted(known)))
+                elif isinstance(item, Points):
+                    known.update(item.keys[key] for key in set(item.rows["key"].tolist()))
+                elif isinstance(item, Metrics):
+                    known.update(item.keys)
+                elif isinstance(item, Value | Text | Media):
+                    known.add(item.key)
+
+
+def _spare_curves(files: list[EventFile]) -> None:
+    """add_hparams puts its results at step 0 of a file of their own, often under a curve's tag."""
+    curves: set[str] = set()
+    for file in files:
+        every = [item for item in file.items if isinstance(item, Points)]
+        if file.hparams is not None and not any(item.rows["step"].any() for item in every):
+            for item in every:
+                item.keys[:] = [f"summary/{key}" if key in curves else key for key in item.keys]
+        elif file is not files[-1]:
+            for item in every:
+                keys = item.rows["key"][item.rows["step"] > 0]
+                curves.update(item.keys[key] for key in np.unique(keys).tolist())
+
+
+def _name_of(file: EventFile, folder: Path) -> str:
+    return as_text(file.path.relative_to(folder).as_posix())
+
+
+def _origin(folder: Path, first: EventFile) -> str:
+    """By its oldest file, which has the second, host and process in its name."""
+    parts = [inner for name in (_TRAIN, *_HELD_OUT) if _owner(inner := folder / name)[0] == folder]
+    files = (_peek(path, 0) for place in (folder, *parts) for path in _event_files(place))
+    oldest = min(filter(lambda file: file.began, files), key=lambda f: f.began, default=first)
+    return as_text(f"tensorboard:{folder.name}/{oldest.path.name}@{oldest.began}")
+
+
+def _event_files(folder: Path) -> list[Path]:
+    try:
+        return sorted(p for p in folder.iterdir() if is_event_file(p.name) and p.is_file())
+    except OSError:
+        return []
+
+
+def _peek(path: Path, most: int = _PEEK) -> EventFile:
+    file = EventFile(path)
+    with suppress(OSError, ValueError):  # which the full read reports
+        file.read(Reading(), most)
+    return file
+
+
+def _owner(folder: Path) -> tuple[Path, str, str]:
+    """The folder of the run that this one is a part of, and its keys' prefix and suffix."""
+    parent, files = folder.parent, _event_files(folder)
+    if not files:
+        return folder, "", ""
+    if folder.name in (_TRAIN, *_HELD_OUT):
+        others = _HELD_OUT if folder.name == _TRAIN else (_TRAIN,)
+        is_keras = folder.name in (_TRAIN, "validation") and files[0].name.endswith(".v2")
+        if is_keras or any(_event_files(parent / other) for other in others):
+            return parent, f"{folder.name}/", ""
+    first = _peek(files[0])
+    if len(first.tags) == 1:  # add_scalars names the folder after the tag and the curve
+        (tag,) = first.tags
+        for above in folder.parents[:_DEEPEST]:
+            path = as_text(folder.relative_to(above).as_posix())
+            for start in (tag.replace("/", "_") + "_", tag + "/"):
+                if path.startswith(start) and _event_files(above):
+                    return above, "", "/" + path.removeprefix(start)
+    if first.hparams is not None and re.fullmatch(r"\d{10}\.\d+", folder.name):
+        if _is_about(parent, first):
+            return parent, "", ""
+    return folder, "", ""
+
+
+def _is_about(run: Path, trial: EventFile) -> bool:
+    """Whether what add_hparams wrote describes the run above, or is one trial of a sweep."""
+    if not any(_peek(path).items or path.stat().st_size > _PEEK for path in _event_files(run)):
+        return False
+    earliest = min(p for p in run.iterdir() if re.fullmatch(r"\d{10}\.\d+", p.name))
+    return any(_peek(path).hparams == trial.hparams for path in _event_files(earliest))

@@ -1,0 +1,1 @@
+"""The ready-made tables and curves, which are built on the views."""

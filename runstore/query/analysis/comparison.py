@@ -1,0 +1,83 @@
+"""Comparing runs: their configs, their results over seeds, and their best steps."""
+
+import polars as pl
+
+from runstore.errors import InvalidError
+from runstore.query.analysis import repeats, selection
+from runstore.query.analysis.selection import Runs, Tables, Texts
+
+
+def diff(store: Tables, runs: tuple[Runs, ...]) -> pl.DataFrame:
+    given = [run_id for some in runs for run_id in selection.ids_in(some) or ()]
+    run_ids = selection.known_ids(store, given) or []
+    if len(run_ids) < 2:
+        raise InvalidError("diff needs two different runs, or more")
+    test, params = selection.where(run_id=run_ids)
+    query = f"select key, run_id, coalesce(text, 'null') from params where {test} order by all"
+    entries: dict[str, dict[str, str]] = {}
+    for key, run_id, text in store.sql(query, params).iter_rows():
+        own = entries.setdefault(key, {})
+        # Two entries may flatten to one key, as in {"a.b": 1, "a": {"b": 2}}.
+        own[run_id] = f"{own[run_id]}, {text}" if run_id in own else text
+    rows = [(key, *map(own.get, run_ids)) for key, own in entries.items()]
+    names = ["key", *("run:key" if run_id == "key" else run_id for run_id in run_ids)]
+    differing = [row for row in rows if len(set(row[1:])) > 1]
+    return pl.DataFrame(differing, dict.fromkeys(names, pl.String), orient="row")
+
+
+def seeds(
+    store: Tables, key: str, by: Texts, stat: str, runs: Runs | None, crashed: bool
+) -> pl.DataFrame:
+    if stat not in selection.STATS:
+        raise InvalidError(f"stat must be 'last', 'min' or 'max', not {stat!r}")
+    results = store.sql(f"select run_id, {stat} as value from summary where key = ?", [key])
+    if results.is_empty():
+        selection.warn_if_misspelt(store, [key])
+    chosen = selection.seeds_among(store, runs, crashed)
+    groups = selection.grouping(chosen, by)
+    values = chosen.select("run_id").join(results, "run_id", "left", maintain_order="left")
+    # Under their numbers at first: Polars takes "*" and "^...$" in a name for patterns.
+    numbered = pl.DataFrame({str(n): column for n, column in enumerate(groups.iter_columns())})
+    value = pl.col("value")
+    found = (
+        numbered.with_columns(values["value"])
+        .drop_nulls("value")
+        .group_by(numbered.columns)
+        .agg(mean=value.mean(), std=value.std(), count=pl.len().cast(pl.Int64))
+    )
+    own = found.columns[groups.width :]
+    found = selection.in_order(found)
+    found.columns = [*(f"config.{name}" if name in own else name for name in groups.columns), *own]
+    return found
+
+
+def at_best(store: Tables, key: str, mode: str, runs: Runs | None) -> pl.DataFrame:
+    if mode not in ("max", "min"):
+        raise InvalidError(f"mode must be 'max' or 'min', not {mode!r}")
+    test, params = selection.where(run_id=selection.known_ids(store, runs))
+    peaks = f"""
+        select run_id, {mode}_step as step, {mode} as score from summary
+        where key = ? and {mode} is not null and {test}
+    """
+    rows = f"""
+        from (from metrics where {test}) join ({peaks}) using (run_id, step)
+        semi join summary using (run_id, key, rank)
+    """
+    # The best value may not be the latest at its step.
+    both = "{'latest': value, 'score': score}"
+    long = (
+        repeats.latest(store, rows, [*params, key, *params], both)
+        .unnest("value")
+        .with_columns(value=pl.when(pl.col("key") == key).then("score").otherwise("latest"))
+        .sort("score", "run_id", descending=[mode == "max", False])
+    )
+    if long.is_empty():
+        selection.warn_if_misspelt(store, [key])
+    wide = long.select("run_id", "step").unique(maintain_order=True)
+    columns, keys = wide.to_dict(), long.partition_by("key", as_dict=True)
+    for name in sorted({key, *long["key"]}, key=lambda name: (name != key, name)):
+        own = keys.get((name,), long).select("run_id", "value")
+        while name in columns:
+            name = f"metric.{name}"
+        columns[name] = wide.join(own, "run_id", "left", maintain_order="left")["value"]
+    return pl.DataFrame(columns)

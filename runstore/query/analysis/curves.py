@@ -1,0 +1,292 @@
+"""Curves for charts: along any axis, smoothed, thinned, and averaged over seeds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from runstore.errors import InvalidError
+from runstore.history.format import order
+from runstore.query.analysis import repeats, selection, thinning, times
+from runstore.query.analysis.selection import Runs, Tables, Texts
+from runstore.query.analysis.thinning import Numbers
+from runstore.values.scalars import as_count, as_number, checked_text, checked_texts
+
+Bound = float | datetime | str | None
+Between = tuple[Bound, Bound]
+
+BATCH_ROWS = 2_500_000  # fetched at once, give or take a run. More is slower, and takes memory.
+
+# A number for each row's series, at half the cost of its texts or of a join.
+_SERIES = "hash(run_id, key, rank::int) as series"
+_CLOCKS = ("time", "elapsed")
+_TIME = pl.Datetime("us", "UTC")
+
+
+@dataclass(frozen=True)
+class _Curve:
+    owner: str  # a run's id, or a group's label
+    key: str
+    columns: dict[str, Numbers]
+
+    def take(self, which: Numbers) -> "_Curve":
+        return replace(self, columns={name: c[which] for name, c in self.columns.items()})
+
+
+@dataclass(frozen=True)
+class _Request:
+    keys: list[str]
+    x: str
+    smooth: float
+    points: int | None
+    low: float | None
+    high: float | None
+    superseded: bool
+
+    @property
+    def x_is_metric(self) -> bool:
+        return self.x not in ("step", *_CLOCKS)
+
+
+def curves(
+    store: Tables,
+    keys: Texts,
+    runs: Runs | None,
+    *,
+    x: str,
+    smooth: float,
+    points: int | None,
+    between: Between | None,
+    by: Texts | None,
+    crashed: bool,
+    superseded: bool,
+) -> pl.DataFrame:
+    request = _request(keys, x, smooth, points, between, superseded)
+    x_type = {"step": pl.Int64, "time": _TIME}.get(x, pl.Float64)
+    if by is None:
+        schema: dict[str, Any] = {"value": pl.Float64}
+        schema |= {"raw": pl.Float64} if request.smooth else {}
+        schema |= {"live": pl.Boolean, "attempt": pl.Int32} if superseded else {}
+        found = _of_runs(store, request, selection.ids_in(runs))
+        shown = [_shown(curve, request, "raw" if request.smooth else "value") for curve in found]
+        return _frame(shown, "run_id", {"x": x_type, **schema})
+    if superseded:
+        raise InvalidError("superseded records are nobody's result: leave out by or superseded")
+    shown = [_shown(c, request, "mean") for c in _of_groups(store, request, runs, by, crashed)]
+    schema = {"x": x_type, "mean": pl.Float64, "std": pl.Float64, "count": pl.Int64}
+    frame = _frame(shown, "group", schema)
+    return frame.with_columns(std=pl.when(pl.col("count") > 1).then(pl.col("std")))
+
+
+def _request(
+    keys: Texts, x: str, smooth: object, points: object, between: object, superseded: bool
+) -> _Request:
+    if (names := checked_texts(keys, "keys")) is None:
+        raise InvalidError("name a key, or a list of keys")
+    if (weight := as_number(smooth)) is None or not 0 <= weight < 1:
+        raise InvalidError(f"smooth must be at least 0 and below 1, not {smooth!r}")
+    most = None if points is None else as_count(points, "points", thinning.LEAST_POINTS)
+    if between is None:
+        between = None, None
+    if not (isinstance(between, tuple | list) and len(between) == 2):
+        raise InvalidError(f"between must be a pair (low, high), not {between!r}")
+    low, high = (None if end is None else _bound(end, x) for end in between)
+    return _Request(names, checked_text(x, "x"), weight, most, low, high, superseded)
+
+
+def _bound(end: object, x: str) -> float:
+    if x == "time":
+        return times.microseconds(end, "each end of between")
+    if (number := as_number(end)) is None or np.isnan(number):
+        raise InvalidError(f"each end of between must be a number or None, not {end!r}")
+    return number
+
+
+def _of_runs(store: Tables, request: _Request, run_ids: list[str] | None) -> Iterator[_Curve]:
+    """Each run's curves, whole and smoothed, with an `x` for each point."""
+    listed = _listed(store, request, run_ids)
+    listed = listed.with_columns(batch=pl.col("count").cum_sum() // BATCH_ROWS)
+    for batch in listed.with_columns(pl.col("batch").min().over("run_id")).partition_by("batch"):
+        fetched = _fetched(store, request, batch)
+        for run_id, key, started in batch.select("run_id", "key", "started").iter_rows():
+            if key in request.keys and (run_id, key) in fetched:
+                axis = fetched.get((run_id, request.x))
+                for curve in _branches(fetched[run_id, key]):
+                    yield _smoothed(_along(curve, request, axis, started or 0), request.smooth)
+
+
+def _listed(store: Tables, request: _Request, run_ids: list[str] | None) -> pl.DataFrame:
+    """The series to fetch, in the order of the runs and then of the keys."""
+    keys = [*request.keys, request.x] if request.x_is_metric else request.keys
+    test, params = selection.where(run_id=run_ids, key=keys)
+    series = f"select run_id, key, rank, count from summary where {test}"
+    if request.superseded:  # a key with no live record has no summary
+        series = f"""
+            select run_id, key, coalesce(min(rank) filter (live), min(rank)) rank, count(*) count
+            from all_metrics where {test} group by run_id, key
+        """
+    query = f"""
+        select s.*, {_SERIES}, epoch_us(started_at) as started
+        from ({series}) s join runs using (run_id)
+    """
+    listed = store.sql(query, params)
+    selection.known_ids(store, set(run_ids or ()) - set(listed["run_id"]))
+    selection.warn_if_misspelt(store, sorted(set(keys) - set(listed["key"])))
+    first = pl.col("started") if run_ids is None else _place_among("run_id", run_ids)
+    return listed.sort(first, "run_id", _place_among("key", keys))
+
+
+def _place_among(column: str, names: list[str]) -> pl.Expr:
+    return pl.col(column).cast(pl.Enum(list(dict.fromkeys(names))))
+
+
+def _fetched(
+    store: Tables, request: _Request, series: pl.DataFrame, with_order: bool = False
+) -> dict[tuple[str, str], _Curve]:
+    """Each series by step, and in the order logged where steps repeat.
+
+    That order is a third of the cost and seldom needed, so it is fetched only on a second try.
+    """
+    test, params = selection.where(**{c: sorted(set(series[c])) for c in ("run_id", "key", "rank")})
+    if request.x == "step" and not request.smooth:  # else earlier points count too
+        for sign, end in ((">=", request.low), ("<=", request.high)):
+            if end is not None and abs(end) < 2**53:
+                test += f" and step {sign} {int(end)}"
+    rows = f"from {'all_metrics' if request.superseded else 'metrics'} where {test}"
+    columns = "step, value"
+    columns += ", epoch_us(time) as time" if request.x in _CLOCKS else ""
+    columns += ", live" if request.superseded else ""
+    if with_order:
+        source, more = repeats.joined_to_attempts(rows, series["run_id"])
+        columns, params = f"{columns}, {repeats.PLACE_COLUMNS}", [*params, *more]
+    else:
+        source, columns = f"({rows})", columns + ", attempt" * request.superseded
+    found = store.sql(f"select {_SERIES}, {columns} from {source}", params)
+    whole = {column.name: column.to_numpy() for column in found.iter_columns()}
+    stretches = _stretches(whole.pop("series"), whole["step"])
+    fetched = {}
+    for number, run_id, key in series.select("series", "run_id", "key").iter_rows():
+        if number not in stretches:
+            continue
+        own = {name: _joined(column, stretches[number]) for name, column in whole.items()}
+        curve, steps = _Curve(run_id, key, own), own["step"]
+        if not (steps[1:] > steps[:-1]).all():
+            if not with_order:
+                return _fetched(store, request, series, with_order=True)
+            curve = curve.take(order.as_logged(repeats.places_in(own), by=[steps]))
+        fetched[run_id, key] = curve
+    return fetched
+
+
+def _stretches(series: Numbers, steps: Numbers) -> dict[int, list[slice]]:
+    """Where each series lies. Rows come in long sorted stretches, so this beats a sort."""
+    starts = np.flatnonzero((series[1:] != series[:-1]) | (steps[1:] < steps[:-1])) + 1
+    edges = np.array([0, *starts, len(series)] if len(series) else [0])
+    found: dict[int, list[slice]] = {}
+    for index in np.argsort(steps[edges[:-1]], kind="stable").tolist():
+        found.setdefault(int(series[edges[index]]), []).append(slice(*edges[index : index + 2]))
+    return found
+
+
+def _joined(column: Numbers, pieces: list[slice]) -> Numbers:
+    return column[pieces[0]] if len(pieces) == 1 else np.concatenate([column[p] for p in pieces])
+
+
+def _branches(curve: _Curve) -> Iterator[_Curve]:
+    """The live curve, and then what each attempt left behind."""
+    if (live := curve.columns.get("live")) is None:
+        yield curve
+        return
+    yield curve.take(live)
+    for attempt in np.unique(curve.columns["attempt"][~live]):
+        yield curve.take(~live & (curve.columns["attempt"] == attempt))
+
+
+def _along(curve: _Curve, request: _Request, axis: _Curve | None, started: int) -> _Curve:
+    """A metric as the axis gives each point its latest live value at or before that step."""
+    steps = curve.columns["step"]
+    if request.x == "step":
+        return replace(curve, columns=curve.columns | {"x": steps})
+    if request.x in _CLOCKS:
+        time = curve.columns["time"]
+        x = time if request.x == "time" else (time - started) / 1e6
+        timed = replace(curve, columns=curve.columns | {"x": x})
+        return timed if (x[1:] >= x[:-1]).all() else timed.take(np.argsort(x, kind="stable"))
+    known = next(_branches(axis)).columns if axis else {"step": steps[:0], "value": np.empty(0)}
+    before = np.searchsorted(known["step"], steps, side="right") - 1
+    curve = curve.take(before >= 0)
+    return replace(curve, columns=curve.columns | {"x": known["value"][before[before >= 0]]})
+
+
+def _smoothed(curve: _Curve, weight: float) -> _Curve:
+    if not weight:
+        return curve
+    raw = curve.columns["value"]
+    both = {"raw": raw, "value": thinning.smoothed(raw, weight)}
+    return replace(curve, columns=curve.columns | both)
+
+
+def _of_groups(
+    store: Tables, request: _Request, runs: Runs | None, by: Texts, crashed: bool
+) -> Iterator[_Curve]:
+    seeds = selection.seeds_among(store, runs, crashed)
+    groups = selection.grouping(seeds, by)
+    labels = dict(zip(seeds["run_id"], map(_label, groups.iter_rows(named=True)), strict=True))
+    members: dict[tuple[str, str], list[_Curve]] = {
+        (_label(group), key): []
+        for group in selection.in_order(groups).iter_rows(named=True)
+        for key in request.keys
+    }
+    for curve in _of_runs(store, request, list(labels)):
+        members[labels[curve.owner], curve.key].append(curve)
+    for (label, key), curves in members.items():
+        if curves:
+            yield _Curve(label, key, _averaged(curves, request))
+
+
+def _label(group: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in group.items())
+
+
+def _averaged(seeds: list[_Curve], request: _Request) -> dict[str, Numbers]:
+    """Seeds meet at equal steps, each with the latest of its repeats."""
+    lasts = []
+    for seed in seeds:
+        steps = seed.columns["step"]
+        rising = np.argsort(steps, kind="stable")
+        lasts.append(seed.take(rising[np.diff(steps[rising], append=steps[rising][-1:] + 1) != 0]))
+    step, x, value = (np.concatenate([s.columns[c] for s in lasts]) for c in ("step", "x", "value"))
+    steps, index, count = np.unique(step, return_inverse=True, return_counts=True)
+    with np.errstate(all="ignore"):
+        mean = np.bincount(index, value) / count
+        std = np.sqrt(np.bincount(index, (value - mean[index]) ** 2) / (count - 1))
+    middle = steps if request.x == "step" else (np.bincount(index, x) / count).astype(x.dtype)
+    columns = {"step": steps, "x": middle, "mean": mean, "std": std, "count": count}
+    rising = np.argsort(middle if request.x in _CLOCKS else steps, kind="stable")
+    return {name: column[rising] for name, column in columns.items()}
+
+
+def _shown(curve: _Curve, request: _Request, spiky: str) -> _Curve:
+    for passes, end in ((np.greater_equal, request.low), (np.less_equal, request.high)):
+        if end is not None:
+            curve = curve.take(passes(curve.columns["x"], end))
+    if request.points is None:
+        return curve
+    places = curve.columns["step" if request.x_is_metric else "x"]
+    return curve.take(thinning.outline(places, curve.columns[spiky], request.points))
+
+
+def _frame(found: list[_Curve], owner: str, schema: dict[str, Any]) -> pl.DataFrame:
+    if not found:
+        return pl.DataFrame(schema={owner: pl.String, "key": pl.String, **schema})
+    index = np.repeat(np.arange(len(found)), [len(curve.columns["x"]) for curve in found])
+    columns = {
+        owner: pl.Series([curve.owner for curve in found]).gather(index),
+        "key": pl.Series([curve.key for curve in found]).gather(index),
+    }
+    for name, kind in schema.items():
+        columns[name] = pl.Series(np.concatenate([c.columns[name] for c in found])).cast(kind)
+    return pl.DataFrame(columns)

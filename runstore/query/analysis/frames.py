@@ -1,0 +1,178 @@
+"""The ready-made tables: runs, metrics and the best value of each run."""
+
+import json
+from collections.abc import Callable, Collection, Iterable
+from functools import lru_cache
+from typing import Any, Literal, cast
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from runstore.errors import InvalidError, warn
+from runstore.history.format import columns
+from runstore.query.analysis import repeats, selection
+from runstore.query.cache.sources import METRICS_COLUMNS
+from runstore.query.cache.summary_views import text_of
+from runstore.query.sql.database import Database
+from runstore.values.config.config_files import EXPONENT
+from runstore.values.config.plain import leaves
+
+
+def runs(database: Database, choose: Callable[[pl.DataFrame], pl.DataFrame] | None) -> pl.DataFrame:
+    """`choose` goes first, so that the runs left out have no say in the config's columns."""
+    table = database.run_cache.gather({"runs": None})["runs"]
+    order = pc.sort_indices(table, [("started_at", "ascending"), ("run_id", "ascending")])
+    if choose:
+        chosen = choose(pl.DataFrame(table.drop_columns("config")))["run_id"]
+        table, order = _only(table, order, chosen.to_list())
+    return _with_config(table.drop_columns("config"), table["config"], order)
+
+
+def best(database: Database, key: str, mode: str, run_ids: list[str] | None) -> pl.DataFrame:
+    """Not in SQL: this is the query that is asked most, and planning would be most of its time."""
+    if mode not in ("max", "min"):
+        raise InvalidError(f"mode must be 'max' or 'min', not {mode!r}")
+    found = database.run_cache.gather({"runs": None, "summary": None, "minimized": None})
+    summary, every = found["summary"].select(["run_id", mode, f"{mode}_step"]), found["runs"]
+    logged = pc.is_in(found["summary"]["key"], columns.of_texts([key], pa.string()))
+    table = summary.filter(logged).rename_columns(["run_id", "value", "step"])
+    if not len(table):
+        selection.warn_if_misspelt(database, [key])
+    by_value = "value", "descending" if mode == "max" else "ascending"
+    order = pc.sort_indices(table, [by_value, ("run_id", "ascending")])
+    if run_ids is not None:
+        table, order = _only(table, order, run_ids)
+    configs = every["config"].take(pc.index_in(table["run_id"], every["run_id"]))
+    ranked = _with_config(table, configs, order)
+    if mode is MAX:
+        warn_if_minimized(found["minimized"], key, ranked)
+    return ranked
+
+
+def metrics(
+    database: Database, keys: list[str] | None, run_ids: list[str] | None, wide: bool
+) -> pl.DataFrame:
+    where, params = selection.where(key=keys, run_id=run_ids)
+    rows = f"from metrics where {where}"
+    if wide:
+        lowest = f"from ({rows}) semi join summary using (run_id, key, rank)"
+        long = repeats.latest(database, lowest, params)
+    else:
+        long = database.sql(f"{rows} order by run_id, key, rank, step, attempt, seq", params)
+    if keys and long["key"].n_unique() < len(keys):
+        selection.warn_if_misspelt(database, keys)
+    return _pivot(long, keys) if wide else long
+
+
+def scan_metrics(database: Database, run_ids: list[str] | None) -> pl.LazyFrame:
+    sources = database.run_cache.gather(
+        {"metrics": None if run_ids is None else frozenset(run_ids)}
+    )
+    every: pl.LazyFrame = sources["metrics"].scan()
+    return every.filter("live").select(METRICS_COLUMNS)
+
+
+def _only(table: pa.Table, order: pa.Array, run_ids: list[str]) -> tuple[pa.Table, pa.Array]:
+    """With no run left the table stays, so that the empty frame has every column."""
+    ordered = table.take(order)
+    kept = ordered.filter(pc.is_in(ordered["run_id"], columns.of_texts(run_ids, pa.string())))
+    return kept if len(kept) else table, columns.of_numbers(range(len(kept)), pa.int64())
+
+
+def _pivot(long: pl.DataFrame, keys: list[str] | None) -> pl.DataFrame:
+    index = ["run_id", "step"]
+    wanted = sorted(set(long["key"])) if keys is None else keys
+    # Under their numbers at first: Polars takes "*" and "^...$" in a name for patterns.
+    numbers = {key: str(number) for number, key in enumerate(wanted)}
+    numbered = long.with_columns(pl.col("key").replace_strict(numbers, return_dtype=pl.String))
+    wide = numbered.pivot("key", index=index, values="value").sort(index)
+    named = {name: wide[name] for name in index}
+    for key, number in numbers.items():
+        nulls = number not in wide.columns
+        column = pl.Series([None] * len(wide), dtype=pl.Float64) if nulls else wide[number]
+        named[_free_name(key, "metric.", named, wanted)] = column
+    return pl.DataFrame(named)
+
+
+def _with_config(table: pa.Table, configs: pa.ChunkedArray, order: pa.Array) -> pl.DataFrame:
+    """The rows in that order, with a typed column for each entry of their configs."""
+    frame = pl.DataFrame(table.take(order))
+    coded = pc.dictionary_encode(configs).combine_chunks()
+    names, entries = _entries(tuple(coded.dictionary.to_pylist()))
+    if not names:
+        return frame
+    entries, taken = (
+        entries[columns.as_numpy(coded.indices.take(order))],
+        dict.fromkeys(table.column_names),
+    )
+    for name in names:
+        taken[_free_name(name, "config.", taken, names)] = None
+    entries.columns = list(taken)[frame.width :]
+    return frame.hstack(entries)
+
+
+@lru_cache(8)
+def _entries(configs: tuple[str, ...]) -> tuple[list[str], pl.DataFrame]:
+    """The name of each entry, and a column of its values."""
+    values: dict[tuple[str, int], list[Any]] = {}
+    for row, config in enumerate(configs):
+        for key, value in _numbered(leaves(json.loads(config))):
+            if key not in values:
+                values[key] = [None] * len(configs)
+            values[key][row] = value
+    typed = {str(number): _typed(column) for number, column in enumerate(values.values())}
+    return [name for name, _ in values], pl.DataFrame(typed)
+
+
+def _numbered(entries: Iterable[tuple[str, Any]]) -> Iterable[tuple[tuple[str, int], Any]]:
+    """Tell apart entries that flatten to one key, as `{"a.b": 1, "a": {"b": 2}}` do."""
+    counts: dict[str, int] = {}
+    for key, value in entries:
+        counts[key] = counts.get(key, -1) + 1
+        yield (key, counts[key]), value
+
+
+def _free_name(name: str, prefix: str, taken: Collection[str], spoken_for: Collection[str]) -> str:
+    free = name
+    while free in taken or (free != name and free in spoken_for):
+        free = prefix + free
+    return free
+
+
+def _typed(values: list[Any]) -> pl.Series:
+    """The narrowest type that loses no value, which at worst is text."""
+    present = [value for value in values if value is not None]
+    kinds = {type(value) for value in present}
+    if kinds == {bool}:
+        return pl.Series(values, dtype=pl.Boolean)
+    if kinds == {int} and max(present) < 2**63:
+        return pl.Series(values, dtype=pl.Int64)
+    if present and all(map(_is_float, present)):
+        return pl.Series([None if v is None else float(v) for v in values], dtype=pl.Float64)
+    return pl.Series([text_of(value) for value in values], dtype=pl.String)
+
+
+def _is_float(value: object) -> bool:
+    if isinstance(value, str):
+        return bool(EXPONENT.fullmatch(value))
+    return type(value) is float or (type(value) is int and abs(value) <= 2**53)
+
+
+Mode = Literal["max", "min"]
+
+
+class _Unsaid(str):
+    """Equal to a mode that the caller gives, and yet told from it."""
+
+
+MAX = cast(Mode, _Unsaid("max"))
+
+
+def warn_if_minimized(minimized: pa.Table, key: str, ranked: pl.DataFrame) -> None:
+    """`minimized` is the small view of that name."""
+    if len(minimized):
+        own = pc.is_in(minimized["key"], columns.of_texts([key], pa.string()))
+        run_ids = set(minimized["run_id"].filter(own).to_pylist())
+        if run_ids and not run_ids.isdisjoint(ranked["run_id"]):
+            warn(f"these runs minimize {key!r}, and the highest comes first: pass mode='min'")

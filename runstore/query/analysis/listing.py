@@ -1,0 +1,43 @@
+"""The runs frame with the columns and the order that a user asks for."""
+
+import polars as pl
+
+from runstore.errors import not_found
+from runstore.query.analysis.selection import STATS, Tables, metric_keys
+
+
+def arranged(
+    store: Tables, runs: pl.DataFrame, names: list[str], sort: str | None, reverse: bool
+) -> pl.DataFrame:
+    """A name is a column of `runs`, a metric for its last value, or KEY:last, :min or :max."""
+    table = pl.DataFrame({name: _column(store, runs, name) for name in names})
+    if sort is None:
+        return table.reverse() if reverse else table
+    return ordered(table, table[sort] if sort in names else _column(store, runs, sort), reverse)
+
+
+def ordered(table: pl.DataFrame, by: pl.Series, reverse: bool) -> pl.DataFrame:
+    """NaN and what is missing come last, either way."""
+    values = pl.DataFrame({"by": by.fill_nan(None) if by.dtype.is_float() else by}).with_row_index()
+    order = values.sort("by", descending=reverse, nulls_last=True, maintain_order=True)
+    return table[order["index"]]
+
+
+def check_logged(store: Tables, keys: list[str]) -> None:
+    known = metric_keys(store)
+    for key in keys:
+        if key not in known:
+            raise not_found(f"no run has a metric {key!r}", key, known)
+
+
+def _column(store: Tables, runs: pl.DataFrame, name: str) -> pl.Series:
+    for own in (name, {"group": "run_group"}.get(name)):
+        if own in runs.columns:
+            return runs[str(own)]
+    known = metric_keys(store)
+    key, _, stat = (name, "", "last") if name in known else name.rpartition(":")
+    if key not in known or stat not in STATS:
+        choices = [*runs.columns, *known, *(f"{key}:{stat}" for key in known for stat in STATS)]
+        raise not_found(f"there is no column, config entry or metric {name!r}", name, choices)
+    values = store.sql(f"select run_id, {stat} from summary where key = ?", [key])
+    return runs.select("run_id").join(values, "run_id", "left", maintain_order="left")[stat]

@@ -1,0 +1,1 @@
+"""What a reader remembers of a store's runs, so that it reads only what has changed."""

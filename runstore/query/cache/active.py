@@ -1,0 +1,48 @@
+"""A run that still has a log, with what the views need of it."""
+
+import pyarrow as pa
+
+from runstore.history.format import parquet
+from runstore.history.format.commit import Table
+from runstore.history.format.segments import Batch
+from runstore.history.state.reader import RunReader
+from runstore.history.state.records import Piece
+from runstore.history.state.snapshot import Snapshot
+from runstore.query.cache import summary_views
+
+_MAX_CHUNKS = 32
+
+
+class ActiveRun:
+    """Each table is made when it is asked for, and only of what is new since."""
+
+    def __init__(self, reader: RunReader, snapshot: Snapshot) -> None:
+        self.reader, self.snapshot = reader, snapshot
+        self._summary_views: tuple[Snapshot, dict[str, pa.Table]] | None = None
+        self._pieces: dict[Table, dict[Piece, pa.Table]] = {}
+        self._events: tuple[tuple[Batch, ...], list[pa.Table]] = (), []
+
+    def summary_views(self) -> dict[str, pa.Table]:
+        if not self._summary_views or self._summary_views[0] is not self.snapshot:
+            self._summary_views = self.snapshot, summary_views.tables_of(self.snapshot)
+        return self._summary_views[1]
+
+    def fresh(self, table: Table) -> list[pa.Table]:
+        """What is only in the logs."""
+        run = self.snapshot
+        if table != "events":
+            known = self._pieces.get(table, {})
+            self._pieces[table] = {
+                piece: known.get(piece) or parquet.records_table(run.run_id, table, piece.rows)
+                for piece in run.records.pieces[table]
+            }
+            return list(self._pieces[table].values())
+        done, tables = self._events
+        if not run.goes_on_from(done):
+            done, tables = (), []
+        if len(new := parquet.events_table(run.run_id, run.batches[len(done) :])):
+            tables = [*tables, new]
+        if len(tables) > _MAX_CHUNKS:
+            tables = [pa.concat_tables(tables).combine_chunks()]
+        self._events = run.batches, tables
+        return tables

@@ -1,0 +1,341 @@
+"""Keeping a reader's picture of the store's runs current, at the cost of what has changed."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from runstore.errors import (
+    Error,
+    ExistsError,
+    NotFoundError,
+    StorageError,
+    decoding,
+    no_run,
+    storage_errors,
+    warn,
+)
+from runstore.history.format import parquet
+from runstore.history.format.commit import Part, Table
+from runstore.history.format.parts import PartChecker
+from runstore.history.maintenance import deletion
+from runstore.history.state.reader import RunReader
+from runstore.history.state.snapshot import Snapshot
+from runstore.query.cache import packs, summary_index, summary_views
+from runstore.query.cache.active import ActiveRun
+from runstore.query.cache.sources import Sources
+from runstore.query.cache.summary_index import IdleRun, SummaryIndex
+from runstore.storage import host, layout, regular, stamps, workers
+from runstore.storage.blobs import Fetch
+from runstore.storage.root import bucket_of
+from runstore.storage.stamps import Stamp
+
+MIN_INDEXED = 32  # runs; fewer are read as quickly as an index
+
+_LOOKS = 3
+
+
+RunIds = frozenset[str] | None  # None for all
+
+
+def either(one: RunIds, other: RunIds) -> RunIds:
+    """Return the union of two sets of runs."""
+    return None if one is None or other is None else one | other
+
+
+class RunCache:
+    """Threads may share it. `sync` is called before each look, with the runs needed or None."""
+
+    def __init__(
+        self, root: Path, sync: Callable[[RunIds], None] | None = None, fetch: Fetch | None = None
+    ) -> None:
+        self._root, self._sync = root, sync or (lambda _: None)
+        self._runs = f"{root / layout.RUNS}{os.sep}"
+        self._checker = PartChecker()
+        self._packs = packs.Packs(root, self._checker)
+        self._reader = lru_cache(64)(
+            lambda run_id: RunReader(root, run_id, checker=self._checker, fetch=fetch)
+        )
+        self._trusts_stamps = host.is_local(root)
+        self._listed: tuple[Stamp | None, list[str]] = None, []
+        self._problems: list[str] = []
+        self._reported: set[str] = set()
+        self._lock = threading.RLock()
+        self._start_afresh()
+
+    def run_ids(self) -> list[str]:
+        self._sync(None)
+        with self._lock:
+            return list(self._list())
+
+    def snapshot(self, run_id: str) -> Snapshot:
+        """One run as it is now."""
+        if layout.is_id(run_id):
+            self._sync(frozenset([run_id]))
+            with self._reporting(), suppress(ExistsError):  # the disk takes it for another id
+                if snapshot := self._reader_of(run_id).read():
+                    self._problems += snapshot.damage_reports()
+                    return snapshot
+        raise self.no_run(run_id)
+
+    def no_run(self, run_id: str) -> NotFoundError:
+        """Says what may have been meant. Of a bucket, it knows only what has been fetched."""
+        message = f"there is no run {run_id!r} in {bucket_of(self._root) or self._root}"
+        with self._updating():
+            self._look(None)
+            runs = self._small_view("runs", None)
+            self._problems.clear()
+        names = dict(zip(runs["run_id"].to_pylist(), runs["name"].to_pylist(), strict=True))
+        return no_run(message, run_id, dict.fromkeys(deletion.run_ids(self._root)) | names)
+
+    def check_exist(self, run_ids: Collection[str]) -> None:
+        self._sync(frozenset(filter(layout.is_id, run_ids)))
+        with self._reporting():
+            self._look(frozenset(run_ids))
+            idle = self._index.runs
+            for run_id in run_ids:
+                if not (run_id in self._active or (run_id in idle and idle[run_id].commit)):
+                    self._problems.clear()
+                    self.snapshot(run_id)  # which says why
+
+    def gather(self, wanted: Mapping[str, RunIds], *, packed: bool = True) -> dict[str, Any]:
+        """Small views as Arrow tables, and Parquet tables as `Sources`, all as of one look.
+
+        A small view may have rows of other runs than those wanted, and these may be out of date.
+        A run that cannot be read is left out, with a warning.
+        """
+        every: RunIds = frozenset()
+        for runs in wanted.values():
+            every = either(every, runs)
+        self._sync(every and frozenset(filter(layout.is_id, every)))
+        with self._reporting():
+            for _ in range(_LOOKS):  # a part may be gone because gc has just purged its run
+                self._problems.clear()
+                self._look(every)
+                known = len(self._problems)
+                tables = (table for table in parquet.SCHEMAS if table in wanted)
+                found: dict[str, Any] = {t: self._sources(t, wanted[t], packed) for t in tables}
+                if len(self._problems) == known:
+                    break
+            if self._index.unsaved >= MIN_INDEXED and every is None:
+                with suppress(OSError):  # a reader needs no write access
+                    self._index.save()
+            for name in wanted.keys() - found.keys():
+                found[name] = self._small_view(name, wanted[name])
+            return found
+
+    def reported(self) -> list[str]:
+        """The damage that it has warned of. It does not wait for a look that is under way."""
+        return sorted(self._reported.copy())
+
+    def reindex(self, *, strict: bool = False) -> None:
+        """Bring the index and the packs up to date. With `strict`, they keep no removed run."""
+        with self._updating(), storage_errors(f"index {self._root}"):
+            self._look(None)
+            self._problems.clear()
+            runs = self._index.runs
+            if len(runs) >= MIN_INDEXED or layout.index(self._root).exists():
+                self._index.save()
+            small = {
+                run_id: (self._path(run_id, part), part)
+                for run_id, idle in runs.items()
+                for part in idle.parts
+                if part.table == "metrics" and 0 < part.rows <= packs.SMALL_ROWS
+            }
+            self._packs.renew(small, strict=strict)
+
+    def _start_afresh(self) -> None:
+        self._index, self._has_index = SummaryIndex(self._root), False
+        self._active: dict[str, ActiveRun] = {}
+        self._stamps: dict[str, Stamp | None] = {}  # of the sound idle runs that were checked
+
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except Error:
+                raise
+            except BaseException:  # a Ctrl-C may have left a run both idle and active, or neither
+                self._start_afresh()
+                raise
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        with self._lock:
+            with self._updating():
+                yield
+            problems, self._problems = self._problems, []
+            for problem in problems:
+                if problem not in self._reported:
+                    self._reported.add(problem)
+                    warn(problem)
+
+    @contextmanager
+    def _leaving_out(self, run_id: str) -> Iterator[None]:
+        try:
+            with storage_errors(f"read {self._runs}{run_id}"), decoding(f"run {run_id!r}"):
+                yield
+        except ExistsError:  # there is no such run, but the disk takes its id for another
+            self._forget(run_id)
+        except StorageError as error:
+            self._forget(run_id)
+            self._problems.append(f"run {run_id!r} is left out: {error}")
+
+    def _look(self, runs: RunIds) -> None:
+        index = self._index
+        run_ids = self._list() if runs is None else sorted(filter(layout.is_id, runs))
+        if len(run_ids) >= MIN_INDEXED and not self._has_index:
+            self._has_index = True
+            if index.load():
+                self._stamps.clear()
+                for run_id in self._active:
+                    index.drop(run_id)
+        for run_id in self._changed(run_ids):
+            with self._leaving_out(run_id):
+                self._refresh(run_id)
+        if runs is None:
+            for run_id in (index.runs.keys() | self._active.keys()).difference(run_ids):
+                self._forget(run_id)
+
+    def _changed(self, run_ids: list[str]) -> list[str]:
+        """Those that may have. This is what every run costs every query, so it is kept short."""
+        if not self._stamps:
+            return run_ids
+        changed, stamp_of, stat = [], self._stamps.get, os.stat
+        try:
+            runs = os.open(self._runs, os.O_RDONLY)
+        except OSError:
+            return run_ids
+        try:
+            for run_id in run_ids:
+                if known := stamp_of(run_id):
+                    try:
+                        if known == stamps.of(stat(run_id, dir_fd=runs)):
+                            continue
+                    except OSError:
+                        pass
+                changed.append(run_id)
+        finally:
+            os.close(runs)
+        return changed
+
+    def _list(self) -> list[str]:
+        with storage_errors(f"read the store at {self._root}"):
+            stamp = self._stamp_of(self._runs)
+            if not stamp or stamp != self._listed[0]:
+                self._listed = stamp, layout.run_ids(self._root)
+        return self._listed[1]
+
+    def _stamp_of(self, folder: str) -> Stamp | None:
+        """What will differ once the names in it do. None if nothing can be relied on to."""
+        stamp = stamps.at(folder) if self._trusts_stamps else None
+        return stamp if stamp and stamps.age(stamp, time.time()) > stamps.GRANULARITY else None
+
+    def _refresh(self, run_id: str) -> None:
+        # Both before the run is read, so that a change meanwhile shows at the next look.
+        stamp = self._stamp_of(folder := self._runs + run_id)
+        try:
+            names = summary_index.names_hash(regular.names_in(folder))
+        except (FileNotFoundError, NotADirectoryError):
+            self._forget(run_id)
+            return
+        idle = self._index.runs.get(run_id)
+        if not (idle and idle.names == names and idle.stamp == _file_stamp(folder, idle.commit)):
+            reader = self._reader_of(run_id)
+            snapshot = reader.read()
+            if snapshot and snapshot.liveness:
+                self._index.drop(run_id)
+                self._stamps.pop(run_id, None)
+                self._active.setdefault(run_id, ActiveRun(reader, snapshot)).snapshot = snapshot
+                self._problems += snapshot.damage_reports()
+                return
+            idle = _idle(snapshot, names, folder)
+            self._index.put(run_id, idle, summary_views.tables_of(snapshot) if snapshot else {})
+            self._active.pop(run_id, None)
+        self._stamps[run_id] = None if idle.damage else stamp  # so that each look tells of it
+        self._problems += (f"{folder}{os.sep}{found.file}: {found.what}" for found in idle.damage)
+
+    def _forget(self, run_id: str) -> None:
+        self._index.drop(run_id)
+        self._stamps.pop(run_id, None)
+        self._active.pop(run_id, None)
+
+    def _reader_of(self, run_id: str) -> RunReader:
+        active = self._active.get(run_id)
+        return active.reader if active else self._reader(run_id)
+
+    def _actives(self, runs: RunIds) -> list[tuple[str, ActiveRun]]:
+        return sorted(item for item in self._active.items() if runs is None or item[0] in runs)
+
+    def _small_view(self, name: str, runs: RunIds) -> pa.Table:
+        pieces = []
+        for run_id, active in self._actives(runs):
+            with self._leaving_out(run_id):
+                pieces += [own[name]] if name in (own := active.summary_views()) else []
+        return pa.concat_tables([self._index.tables()[name], *pieces])
+
+    def _sources(self, table: Table, runs: RunIds, packed: bool) -> Sources:
+        sources, idle = Sources(table), self._index.runs
+        parts = {
+            part.digest: (run_id, part)
+            for run_id in sorted(idle if runs is None else runs & idle.keys())
+            for part in idle[run_id].parts
+            if part.table == table
+        }
+        if packed and table == "metrics" and len(parts) >= packs.MIN_PARTS:
+            for pack, members in self._packs.current().items():
+                if taken := {d for d in members if parts.pop(d, None)}:
+                    sources.packs[str(pack)] = [members[d] for d in members.keys() - taken]
+        sources.files = self._sound(parts.values())
+        for run_id, active in self._actives(runs):
+            with self._leaving_out(run_id):
+                records = active.snapshot.records
+                deletion_vectors, fresh = records.deletion_vectors, active.fresh(table)
+                for path in self._sound((run_id, part) for part in records.parts(table)):
+                    if vector := deletion_vectors.get(os.path.basename(path)):
+                        sources.with_deletions[path] = vector.superseded
+                    else:
+                        sources.files.append(path)
+                sources.fresh += fresh
+        return sources
+
+    def _sound(self, parts: Iterable[tuple[str, Part]]) -> list[str]:
+        """The paths of those that match their hashes."""
+        by_path = {self._path(run_id, part): part for run_id, part in parts}
+
+        def check(path: str) -> None:
+            try:
+                if damage := self._checker.error_in(path, by_path[path]):
+                    raise damage
+            except StorageError as fault:
+                self._problems.append(str(fault))
+                del by_path[path]
+
+        unknown = [p for p, part in by_path.items() if not self._checker.knows(p, part.digest)]
+        workers.each(check, unknown, alone=len(unknown) < 4)
+        return list(by_path)
+
+    def _path(self, run_id: str, part: Part) -> str:
+        return f"{self._runs}{run_id}{os.sep}{part.name}"
+
+
+def _idle(snapshot: Snapshot | None, names: str, folder: str) -> IdleRun:
+    if snapshot is None:
+        return IdleRun(names)
+    commit = snapshot.files.commit(snapshot.commit.number).name
+    parts = tuple(Part(p.name, p.table, p.rows, p.digest) for p in snapshot.commit.parts)
+    return IdleRun(names, commit, _file_stamp(folder, commit), parts, tuple(snapshot.damage))
+
+
+def _file_stamp(folder: str, name: str) -> tuple[int, int]:
+    with suppress(ValueError):
+        if name and (stamp := stamps.at(f"{folder}{os.sep}{name}")):
+            return stamps.portable(stamp)
+    return 0, 0

@@ -1,0 +1,197 @@
+"""The small views, which are worked out from a run's steering events and summaries."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+from msgspec.structs import asdict
+
+from runstore import events
+from runstore.history.checkpoints.catalog import Catalog, assembled
+from runstore.history.format import columns
+from runstore.history.state.metadata import EDITS, Attempt
+from runstore.history.state.snapshot import Snapshot
+from runstore.values.config.plain import leaves
+
+Row = tuple[Any, ...]
+
+_TEXT, _INT, _LONG, _FLOAT = pa.string(), pa.int32(), pa.int64(), pa.float64()
+_TIME = pa.timestamp("us", "UTC")
+_FIRST_TIME, _LAST_TIME = -62_135_596_800 * 10**6, 253_402_300_799 * 10**6
+_NUMERIC = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?|nan)", re.I | re.ASCII)
+
+
+def number_in(value: object) -> float | None:
+    """A config value as a number, also where YAML or a command line left it as text."""
+    if isinstance(value, int | float) or (isinstance(value, str) and _NUMERIC.fullmatch(value)):
+        return float(value)
+    return None
+
+
+def text_of(value: object) -> str | None:
+    return value if value is None or isinstance(value, str) else events.to_json(value)
+
+
+def _ending(attempt: Attempt) -> events.Ended | None:
+    """That of preparing a run is not the run's."""
+    return None if attempt.queued else attempt.ended
+
+
+def _times(run: Snapshot, attempt: Attempt) -> tuple[int | None, int | None]:
+    """A crashed attempt ended with its last event."""
+    started = attempt.started.time if attempt.started else None
+    if ended := _ending(attempt):
+        return started, ended.time
+    running = run.status_of(attempt) in ("running", "queued")
+    return started, None if running else run.cursors[attempt.log].time or None
+
+
+def _runs(run: Snapshot) -> Iterator[Row]:
+    metadata, deciding = run.metadata, run.deciding_attempt
+    starts = [a.started.time for a in metadata.trainings or metadata.opened if a.started]
+    yield (
+        run.run_id,
+        metadata.project,
+        metadata.name or run.run_id,
+        metadata.group,
+        metadata.tags,
+        run.status,
+        ended.exit_code if (ended := _ending(deciding)) else None,
+        max(Counter(a.log.rank for a in metadata.trainings).values(), default=0),
+        run.records.top_step(),
+        min(starts, default=None),
+        _times(run, deciding)[1],
+        events.to_json(metadata.config),
+        metadata.notes,
+        *((metadata.forked.parent, metadata.forked.step) if metadata.forked else (None, None)),
+    )
+
+
+def _attempts(run: Snapshot) -> Iterator[Row]:
+    for attempt in (a for a in run.metadata.opened if a.log.attempt not in EDITS):
+        log = attempt.log
+        ended, process = _ending(attempt), attempt.started.process if attempt.started else None
+        yield (
+            run.run_id,
+            log.attempt,
+            log.rank,
+            attempt.attached,
+            run.status_of(attempt),
+            *((ended.exit_code, ended.error) if ended else (None, None)),
+            *_times(run, attempt),
+            *((process.host, process.pid) if process else (None, None)),
+            events.to_json(attempt.config),
+            ended.traceback if ended else None,
+        )
+
+
+def _provenance(run: Snapshot) -> Iterator[Row]:
+    for log, attempt in run.metadata.attempts.items():
+        if attempt.launched:
+            facts = asdict(attempt.launched) | (
+                asdict(attempt.inspected) if attempt.inspected else {}
+            )
+            names = VIEWS["provenance"][1].names[3:]
+            yield run.run_id, log.attempt, log.rank, *map(facts.get, names)
+
+
+def _params(run: Snapshot) -> Iterator[Row]:
+    for key, value in leaves(run.metadata.config):
+        yield run.run_id, key, number_in(value), text_of(value)
+
+
+def _summary(run: Snapshot) -> Iterator[Row]:
+    by_key_and_rank = sorted(run.records.stats["metrics"].items())
+    for key, ranks in groupby(by_key_and_rank, key=lambda item: item[0][0]):
+        _, s = next(ranks)  # the lowest
+        yield (
+            *(run.run_id, key, s.last, s.last_step),
+            *(s.min, s.min_step, s.max, s.max_step, s.count, s.rank),
+        )
+
+
+def _checkpoints(run: Snapshot) -> Iterator[Row]:
+    catalog = Catalog(run)
+    for checkpoint in catalog.all:
+        parts = assembled(checkpoint).shards
+        yield (
+            *(run.run_id, checkpoint.step, checkpoint.name, checkpoint.score),
+            *(checkpoint is catalog.all[-1], checkpoint in catalog.ranked[:1]),
+            sum(part.event.bytes for part in parts.values()),
+            *(parts[0].event.time, parts[0].at.attempt, len(parts)),
+        )
+
+
+def _files(run: Snapshot) -> Iterator[Row]:
+    for path, (log, saved) in sorted(run.metadata.files.items()):
+        yield run.run_id, path, saved.bytes, saved.time, log.rank, log.attempt
+
+
+def _minimized(run: Snapshot) -> Iterator[Row]:
+    """No view of SQL's: it lets `best` check its direction without reading a run."""
+    if (objective := run.metadata.objective) and objective.mode == "min":
+        yield run.run_id, objective.key
+
+
+def _schema(**types: pa.DataType) -> pa.Schema:
+    return pa.schema({"run_id": _TEXT, **types})
+
+
+# fmt: off
+VIEWS: dict[str, tuple[Callable[[Snapshot], Iterator[Row]], pa.Schema]] = {
+    "runs": (_runs, _schema(
+        project=_TEXT, name=_TEXT, run_group=_TEXT, tags=pa.list_(_TEXT), status=_TEXT,
+        exit_code=_LONG, attempts=_INT, step=_LONG, started_at=_TIME, ended_at=_TIME,
+        config=_TEXT, notes=_TEXT, parent_id=_TEXT, parent_step=_LONG,
+    )),
+    "attempts": (_attempts, _schema(
+        attempt=_INT, rank=_INT, attached=pa.bool_(), status=_TEXT, exit_code=_LONG, error=_TEXT,
+        started_at=_TIME, ended_at=_TIME, host=_TEXT, pid=_LONG, config=_TEXT, traceback=_TEXT,
+    )),
+    "provenance": (_provenance, _schema(
+        attempt=_INT, rank=_INT, command=pa.list_(_TEXT), directory=_TEXT, python=_TEXT,
+        platform=_TEXT, slurm_job=_TEXT, gpus=pa.list_(_TEXT), git_commit=_TEXT, git_branch=_TEXT,
+        git_remote=_TEXT, git_dirty=pa.bool_(),
+    )),
+    "params": (_params, _schema(key=_TEXT, number=_FLOAT, text=_TEXT)),
+    "summary": (_summary, _schema(
+        key=_TEXT, last=_FLOAT, last_step=_LONG, min=_FLOAT, min_step=_LONG, max=_FLOAT,
+        max_step=_LONG, count=_LONG, rank=_INT,
+    )),
+    "checkpoints": (_checkpoints, _schema(
+        step=_LONG, name=_TEXT, score=_FLOAT, is_last=pa.bool_(), is_best=pa.bool_(),
+        bytes=_LONG, time=_TIME, attempt=_INT, ranks=_INT,
+    )),
+    "files": (_files, _schema(path=_TEXT, bytes=_LONG, time=_TIME, rank=_INT, attempt=_INT)),
+    "minimized": (_minimized, _schema(key=_TEXT)),
+}
+# fmt: on
+
+
+def rows_of(run: Snapshot) -> dict[str, list[Row]]:
+    return {name: list(rows(run)) for name, (rows, _) in VIEWS.items()}
+
+
+def tables_of(run: Snapshot) -> dict[str, pa.Table]:
+    """Those in which the run has rows."""
+    return {name: table_of(name, rows) for name, rows in rows_of(run).items() if rows}
+
+
+def _if_a_date(time: int | None) -> int | None:
+    """Python has no year past 9999, and one such time would fail a listing of all runs."""
+    return time if time is not None and _FIRST_TIME <= time <= _LAST_TIME else None
+
+
+def table_of(name: str, rows: list[Row]) -> pa.Table:
+    schema = VIEWS[name][1]
+    if not rows:
+        return pa.Table.from_batches([], schema)
+    values = [
+        tuple(map(_if_a_date, column)) if kind == _TIME else column
+        for column, kind in zip(zip(*rows, strict=True), schema.types, strict=True)
+    ]
+    arrays = map(columns.of_values, values, schema.types)
+    return pa.Table.from_arrays(list(arrays), schema=schema)

@@ -1,0 +1,28 @@
+"""Verifying and repairing a whole store, its index included. It need not open."""
+
+import os
+from contextlib import suppress
+
+from runstore.errors import DamageError, StateError, storage_errors
+from runstore.history.integrity import repair as repairing
+from runstore.history.integrity import verification
+from runstore.history.integrity.verification import Problem
+from runstore.query.cache import summary_index
+from runstore.storage import root as roots
+
+
+def verify(path: str | os.PathLike[str] | None, repair: bool, progress: bool) -> list[Problem]:
+    root = roots.locate(path)
+    if url := roots.bucket_of(root):
+        raise StateError(f"{url} is no folder: pull it into one, and verify that")
+    with suppress(DamageError):  # of the marker, which is among the problems
+        roots.check(root)
+    problems = (repairing.repair if repair else verification.verify)(root, progress)
+    with storage_errors(f"verify the index of {root}"):
+        damaged_files = summary_index.damaged_files(root)
+        problems += [
+            Problem(None, file, what.split("; ")[0], None, repair) for file, what in damaged_files
+        ]
+        if repair and problems:
+            summary_index.discard(root)
+    return problems

@@ -1,0 +1,1 @@
+"""Reading single runs: their results, events and files."""

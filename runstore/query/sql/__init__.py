@@ -1,0 +1,1 @@
+"""The SQL views, in DuckDB and in other engines."""

@@ -1,0 +1,260 @@
+"""Running SQL. Each query gets the views that it names, over the runs that it can reach."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import polars as pl
+import pyarrow as pa
+
+from runstore.errors import QueryError, UnsupportedError, type_name
+from runstore.query.cache.run_cache import RunCache, RunIds, either
+from runstore.query.cache.sources import Sources
+from runstore.query.sql.partition_pruning import Scope, scope_of
+from runstore.values.scalars import as_text, item_of
+
+Connection = duckdb.DuckDBPyConnection
+HandOver = Callable[[str, pa.Table], str]  # makes a table known, and gives what reads it
+
+_JSON_HINT = "\nText in a JSON column is read with ->>, as in (config ->> '$.name') = 'adam'."
+_RETRIES = 3
+_WHOLE = (str, bytes, bytearray, memoryview)  # sequences that are one value
+_RAW = re.compile(r"\braw\.(\w+)")
+
+# The SELECT of each view. It reads `raw.NAME`, which is a small view's rows or a Parquet table.
+VIEWS: dict[str, str] = dict(
+    re.findall(
+        r"^create view (\w+) as\s(.*?);$",
+        files(__package__).joinpath("views.sql").read_text(),
+        re.M | re.S,
+    )
+)
+
+
+class Database:
+    """Threads may share it."""
+
+    def __init__(self, run_cache: RunCache) -> None:
+        self.run_cache = run_cache
+        self._tree = lru_cache(256)(self._parse)
+
+    def sql(self, query: str, params: Any = None) -> pl.DataFrame:
+        if not isinstance(query, str):
+            raise UnsupportedError(f"a query is text, not {type_name(query)}")
+        if as_text(query) != query:
+            raise QueryError("the query is not valid UTF-8")
+        params = _plain(params)
+        if not isinstance(params, list | dict | None):
+            raise UnsupportedError(f"params must be a list or a dict, not {type_name(params)}")
+        with _query_errors():
+            scope = scope_of(self._tree(query), params, VIEWS)
+            for _ in range(0 if scope.catalog else _RETRIES):
+                with suppress(duckdb.IOException):  # as when gc purges a run in mid-query
+                    return self._answer(query, params, scope)
+            return self._answer(query, params, scope)
+
+    def connect(self) -> Connection:
+        with _query_errors():
+            return self._own(Scope(dict.fromkeys(VIEWS)))
+
+    def connect_for(self, query: str) -> Connection:
+        """Every view is there, but may be empty beyond what `query` reads. It is only parsed."""
+        with _query_errors():
+            with self._shared.cursor() as cursor:
+                scope = scope_of(_tree_of(cursor, query), None, VIEWS)
+            nothing: dict[str, RunIds] = dict.fromkeys(VIEWS, frozenset())
+            return self._own(Scope(nothing | scope.views))
+
+    @cached_property
+    def _shared(self) -> Connection:
+        return _new_database()
+
+    def _answer(self, query: str, params: Any, scope: Scope) -> pl.DataFrame:
+        # What is more than a SELECT gets a database of its own, and cannot harm the next.
+        with self._own(scope) if scope.catalog else self._cursor(scope) as connection:
+            # Or else a misspelt table would be looked for among this function's variables.
+            connection.execute("set python_enable_replacements = false")
+            relation = connection.sql(query, params=params)
+            if relation is None:
+                return pl.DataFrame()
+            return frame_of(relation.to_arrow_table())
+
+    def _parse(self, query: str) -> str:
+        with self._shared.cursor() as cursor:
+            if not cursor.extract_statements(query):
+                raise QueryError("the query is empty")
+            return _tree_of(cursor, query)
+
+    def _cursor(self, scope: Scope) -> Connection:
+        """Its views are temporary, and read what is in memory where it lies."""
+        cursor = self._shared.cursor()
+
+        def lend(name: str, table: pa.Table) -> str:
+            cursor.register(f"_{name}", _Stream(table))
+            return f"_{name}"
+
+        selects = self._selects(scope, lend)
+        for view in scope.views:
+            select = _RAW.sub(lambda match: f"({selects[match[1]]})", VIEWS[view])
+            cursor.execute(f"create temp view {view} as {select}")
+        return cursor
+
+    def _own(self, scope: Scope) -> Connection:
+        connection = _new_database()
+        connection.execute("create schema raw")
+
+        def copy(name: str, table: pa.Table) -> str:
+            # A registered table would not be seen by the connection's cursors.
+            connection.register("incoming", _Stream(table))
+            connection.execute(f"create table raw._{name} as from incoming")
+            connection.unregister("incoming")
+            return f"raw._{name}"
+
+        for name, select in self._selects(scope, copy).items():
+            connection.execute(f'create view raw."{name}" as {select}')
+        for view in scope.views:
+            connection.execute(f"create view {view} as {VIEWS[view]}")
+        return connection
+
+    def _selects(self, scope: Scope, hand_over: HandOver) -> dict[str, str]:
+        """For each name in `raw` that is needed."""
+        wanted: dict[str, RunIds] = {}
+        for view, runs in scope.views.items():
+            for name in raw_names([view]):
+                wanted[name] = either(wanted.get(name, frozenset()), runs)
+        found = self.run_cache.gather(wanted)
+        return {name: select_of(name, rows, hand_over) for name, rows in found.items()}
+
+
+class _Stream:
+    """Hides that it is a PyArrow table, for which DuckDB would load pandas and more."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.__arrow_c_stream__ = table.__arrow_c_stream__
+        self.__arrow_c_schema__ = table.schema.__arrow_c_schema__
+
+
+def _tree_of(connection: Connection, query: str) -> str:
+    as_tree = "select json_serialize_sql(?, skip_null := true, skip_empty := true)"
+    tree: str = connection.execute(as_tree, [query]).fetchall()[0][0]
+    return tree
+
+
+def raw_names(views: Iterable[str]) -> set[str]:
+    return {name for view in views for name in _RAW.findall(VIEWS[view])}
+
+
+def select_of(name: str, sources: Sources | pa.Table, hand_over: HandOver) -> str:
+    """What `raw.NAME` stands for."""
+    if not isinstance(sources, Sources):
+        typed = "* replace (config::json as config)" if "config" in sources.column_names else "*"
+        return f"select {typed} from {hand_over(name, sources)}"
+    selects = []
+    if sources.fresh or not (sources.files or sources.packs or sources.with_deletions):
+        fresh = sources.logged()
+        labels = (f"{c}::varchar as {c}" for c in ("run_id", "key") if c in fresh.column_names)
+        selects.append(f"select * replace ({', '.join(labels)}) from {hand_over(name, fresh)}")
+    if whole := [*sources.files, *(path for path, out in sources.packs.items() if not out)]:
+        selects.append(f"select * from {scan_of(whole)}")
+    for path, left_out in sources.packs.items():
+        if left_out:
+            selects.append(
+                f"select * from {scan_of([path])} where run_id not in ({_list(left_out)})"
+            )
+    if revised := sources.with_deletions:
+        selects.append(
+            f"select p.* replace (p.live and s.number is null as live) from {scan_of(revised)} p "
+            f"left join {hand_over(f'superseded_{name}', sources.superseded())} s "
+            "on s.part = p.file_index and s.number = p.file_row_number"
+        )
+    return " union all ".join(selects)
+
+
+def _new_database() -> Connection:
+    spill = Path(tempfile.gettempdir(), f"runstore-{os.urandom(8).hex()}")
+    connection = duckdb.connect(
+        config={"autoinstall_known_extensions": False, "temp_directory": str(spill)}
+    )
+    connection.execute("set global TimeZone = 'UTC'; set global parquet_metadata_cache = true")
+    return connection
+
+
+@contextmanager
+def _query_errors() -> Iterator[None]:
+    try:
+        yield
+    except duckdb.Error as error:
+        hint = _JSON_HINT if "Malformed JSON" in str(error) else ""
+        raise QueryError(f"{error}{hint}") from None
+    except RuntimeError as error:
+        if str(error) == "Query interrupted":  # which is what DuckDB makes of Ctrl-C
+            raise KeyboardInterrupt from None
+        raise
+
+
+def _plain(params: Any) -> Any:
+    """DuckDB refuses NumPy's scalars, which is what frames and arrays hand out."""
+    if isinstance(params, Mapping):
+        return {name: _plain(value) for name, value in params.items()}
+    if isinstance(params, pl.Series):
+        return params.to_list()
+    is_array = getattr(params, "ndim", 0) and hasattr(params, "tolist")
+    if is_array or (isinstance(params, Sequence) and not isinstance(params, _WHOLE)):
+        return [_plain(value) for value in params]
+    return item_of(params)
+
+
+def scan_of(paths: Iterable[str]) -> str:
+    literal = re.sub(r"[*?[]", r"[\g<0>]", "\0".join(paths)).split("\0")
+    return f"read_parquet([{_list(literal)}], hive_partitioning = false)"
+
+
+def _list(texts: Iterable[str]) -> str:
+    return ", ".join("'" + text.replace("'", "''") + "'" for text in texts)
+
+
+_MICROSECONDS_A_DAY = 86_400_000_000
+
+
+def frame_of(table: pa.Table) -> pl.DataFrame:
+    columns = [_without_intervals(column) for column in table.columns]
+    for name, column in zip(table.column_names, columns, strict=True):
+        if not _fits_polars(column.type):
+            raise QueryError(f"Polars has no type for the column {name!r}: cast it to text")
+    return pl.DataFrame(pa.Table.from_arrays(columns, names=_distinct(table.column_names)))
+
+
+def _without_intervals(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:
+    """Polars has no intervals, and `ended_at - started_at` is one. A month counts as 30 days."""
+    if column.type != pa.month_day_nano_interval():
+        return column
+    spans = [
+        span and (span.months * 30 + span.days) * _MICROSECONDS_A_DAY + span.nanoseconds // 1000
+        for span in column.to_pylist()
+    ]
+    return pa.array(spans, pa.duration("us"))
+
+
+def _fits_polars(kind: pa.DataType) -> bool:
+    if pa.types.is_union(kind) or pa.types.is_interval(kind):
+        return False
+    return all(_fits_polars(kind.field(i).type) for i in range(kind.num_fields))
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Polars refuses two columns of one name, which `select *` over a join gives."""
+    result: dict[str, None] = {}
+    for name in names:
+        candidate, copies = name, 0
+        while candidate in result:
+            copies += 1
+            candidate = f"{name}_{copies}"
+        result[candidate] = None
+    return list(result)

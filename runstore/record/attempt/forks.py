@@ -1,0 +1,59 @@
+"""Opening a run as a fork. A script that is started again finds its inheritance in place."""
+
+from runstore.errors import ExistsError, InvalidError, StateError, storage_errors, warn
+from runstore.events import Checkpointed, Restored, Rewound
+from runstore.history.checkpoints.catalog import Checkpoint, refreshed, store_of
+from runstore.history.state.reader import RunReader
+from runstore.history.state.snapshot import Snapshot
+from runstore.record.attempt.recorder import DiskRecorder
+from runstore.record.request import Request
+from runstore.storage import layout
+
+_TRIES = 100
+
+
+def check(request: Request, fork: Checkpoint) -> None:
+    """Raise, before anything is written, unless the run can be this fork."""
+    run = f"run {request.run_id!r}"
+    if (store_of(fork), fork.run_id) == (request.root, request.run_id):
+        raise InvalidError(f"{run} cannot fork itself: give the fork another id, or use restore()")
+    found = (
+        None if request.resume == "overwrite" else RunReader(request.root, request.run_id).read()
+    )
+    if not (found and (forked := found.metadata.forked)):
+        if found:
+            _check_is_blank(found)
+        refreshed(fork)
+    elif forked.parent != fork.run_id:
+        raise ExistsError(f"{run} is a fork of {forked.parent!r}, not of {fork.run_id!r}")
+    elif forked.step != fork.step and not request.rank:
+        warn(f"{run} was forked at step {forked.step}, and goes on from there: not at {fork.step}")
+
+
+def inherit(recorder: DiskRecorder, fork: Checkpoint) -> Snapshot:
+    from runstore.history.maintenance import inheritance
+
+    blob_writers = {area: recorder.blob_writer(area) for area in layout.AREAS}
+    with storage_errors(f"fork {fork!r}"):
+        for _ in range(_TRIES):
+            if (child := recorder.read()).metadata.forked:  # by us, or by another rank
+                for blob_writer in blob_writers.values():
+                    recorder.release(blob_writer)
+                return child
+            _check_is_blank(child)
+            inheritance.inherit(child, *refreshed(fork), blob_writers)
+    raise StateError(f"cannot fork {fork!r}: others keep compacting the new run")
+
+
+def _check_is_blank(run: Snapshot) -> None:
+    control_events = (
+        event for attempt in run.metadata.opened for _, event in attempt.control_events
+    )
+    turns = Checkpointed | Restored | Rewound
+    if run.records.top_step() is not None or any(
+        isinstance(event, turns) for event in control_events
+    ):
+        raise ExistsError(
+            f"run {run.run_id!r} has a history of its own, so it cannot become a fork: "
+            "choose another id, or pass resume='overwrite'"
+        )

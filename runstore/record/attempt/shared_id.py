@@ -1,0 +1,102 @@
+"""How the ranks of one job find one run, with no id and without talking to each other."""
+
+import os
+import re
+import time
+from collections import Counter
+from itertools import count
+
+from runstore.errors import InvalidError, StorageError, warn
+from runstore.history.state.reader import RunReader
+from runstore.record.attempt import elastic
+from runstore.record.process.ranks import Place, number_in_env, process_group
+from runstore.record.request import Request, id_from, random_id
+from runstore.storage import layout
+from runstore.storage.blobs import digest_of
+from runstore.storage.layout import Contents
+from runstore.storage.log import lease
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_opened: Counter[str] = Counter()  # runs without an id, by project: every rank counts alike
+
+
+def find(request: Request, place: Place) -> str | None:
+    """The id that the other ranks, and the workers after a restart, come to as well.
+
+    None if there is no need of one.
+    """
+    if not place.launched and place.rank:
+        raise InvalidError(f"rank {place.rank} needs the run's id: give every rank the same one")
+    restarts = bool(number_in_env("TORCHELASTIC_MAX_RESTARTS"))
+    may_resume = restarts and request.resume == "allow" and not request.remote
+    if not place.launched or (place.world_size == 1 and not may_resume):
+        return None
+    _opened[request.project] += 1
+    note = elastic.Note.for_next_run(request)
+    if note and (earlier := note.read()):
+        if restarts:
+            return earlier
+        if not request.rank:
+            warn(
+                f"torchrun has restarted its workers, and they start a new run. To resume one "
+                f"such as {earlier!r}, pass --max-restarts to torchrun, or an id to init()."
+            )
+    launch, unique = _launch()
+    size = None if restarts else place.world_size  # nodes may come and go
+    number = note.number if note and restarts else _opened[request.project]
+    run_id = _latest_or_next(request, f"{launch}/{size}/{request.project}/{number}", unique)
+    if note:
+        note.write(run_id)
+    return run_id
+
+
+def _latest_or_next(request: Request, key: str, unique: bool) -> str:
+    """Launches that cannot be told apart take a key's ids in turn. Only the latest may be ours."""
+    ids = (id_from(bytes.fromhex(digest_of(f"{key}/{n}".encode()))) for n in count())
+    latest = None
+    while Contents.of(layout.run_folder(request.root, free := next(ids))).names:
+        latest = free
+    return latest if latest and _is_ours(request, latest, unique) else free
+
+
+def _is_ours(request: Request, run_id: str, unique: bool) -> bool:
+    try:
+        run = RunReader(request.root, run_id, control_only=True).read()
+    except StorageError:
+        return False
+    if run is None:  # being made, or deleted
+        return not Contents.of(layout.run_folder(request.root, run_id)).pointers
+    lacks_us = not run.metadata.newest(request.rank)
+    may_be_restart = run.status != "finished" and number_in_env("TORCHELASTIC_MAX_RESTARTS")
+    if may_be_restart and (since := elastic.agent_start()):
+        starts = [a.started for a in run.metadata.trainings if a.started]
+        # Peers that are starting need no comparison of clocks.
+        alike = all(started.world_size == request.world_size for started in starts)
+        if lacks_us and alike and run.status == "running":
+            return True
+        return elastic.is_of_this_launch(
+            request, run, since, number_in_env("GROUP_WORLD_SIZE") or 1
+        )
+    if number_in_env(
+        "TORCHELASTIC_RESTART_COUNT"
+    ):  # the agent cannot be seen, or the run is finished
+        return unique or run.status != "finished"
+    last = max(cursor.time for cursor in run.cursors.values()) / 1e6
+    just_done = run.status == "finished" and time.time() - last < lease.LEASE
+    return lacks_us and (unique or run.status == "running" or just_done)
+
+
+def _launch() -> tuple[str, bool]:
+    """What the ranks have in common, and whether no other launch has it too."""
+    env = os.environ
+    name = env.get("TORCHELASTIC_RUN_ID", "")
+    if _UUID.fullmatch(name):  # torchrun's own choice, and the same after an elastic restart
+        return name, True
+    if number_in_env("TORCHELASTIC_MAX_RESTARTS") and name not in ("", "none"):
+        return f"{name}/{env.get('SLURM_JOB_ID')}", False  # the address may move at a restart
+    if not number_in_env("TORCHELASTIC_MAX_RESTARTS") and (distributed := process_group()):
+        # The first rank to get here sets it. Nobody waits for anybody.
+        store = distributed.distributed_c10d._get_default_store()
+        return store.compare_set("runstore/launch", "", random_id()).decode(), True
+    shared = ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")
+    return "/".join([name, *(env.get(variable, "") for variable in shared)]), False

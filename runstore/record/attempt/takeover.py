@@ -1,0 +1,65 @@
+"""Whether an earlier attempt stands in the way of a new one."""
+
+import time
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from runstore.errors import StateError
+from runstore.history.state.liveness import Liveness, this_process
+from runstore.history.state.metadata import Attempt
+from runstore.history.state.snapshot import Snapshot
+from runstore.printing import notify
+from runstore.record.request import Request
+from runstore.storage import fs
+from runstore.storage.layout import Log
+from runstore.storage.log import background_sync, lease, wal
+
+# By the token of their first event.
+writers_here: WeakValueDictionary[str, wal.LogWriter] = WeakValueDictionary()
+
+
+def needs_fencing(request: Request, found: Snapshot, attempt: Attempt) -> bool:
+    """Raise if the attempt is running. True if it is only presumed dead."""
+    writer_state = found.liveness.get(attempt.log, Liveness.DEAD)
+    if writer_state is Liveness.DEAD or attempt.fence is not None:
+        return False
+    run, started = f"run {request.run_id!r}", attempt.started
+    if started and started.process == this_process():
+        writer = writers_here.get(started.token)
+        if writer and not writer.closed:
+            raise StateError(f"{run} is open in this process: finish() it first")
+        return True  # as after os.execv, which keeps the pid
+    holder = "another process"
+    if started:
+        holder = f"process {started.process.pid} on {started.process.host}"
+    if writer_state is not Liveness.ALIVE:
+        if writer_state is Liveness.BEATING and not request.quiet:
+            notify(
+                f"{run} was last written by {holder}; "
+                f"waiting up to {lease.LEASE:.0f} s to see whether it has stopped"
+            )
+        if _lapses(found, attempt.log):
+            return True
+    raise StateError(
+        f"{run} (rank {attempt.log.rank}) is being written by {holder}: stop it, "
+        "choose another id or rank, or pass resume='attach' to add records beside it"
+    )
+
+
+def _lapses(found: Snapshot, log: Log) -> bool:
+    """Wait out what is left of the lease. False as soon as the writer shows a sign of life."""
+    segment = found.last_segment(log)
+
+    def has_moved_on() -> bool:
+        return max(found.files.list().segments.get(log, [0])) > found.cursors[log].segment
+
+    with suppress(FileNotFoundError):
+        first = fs.modified_at(segment)
+        # Both by the file system's clock, because this host's may be wrong.
+        age = max(fs.clock(segment.parent) - first, 0)
+        deadline = time.monotonic() + lease.LEASE - age
+        while fs.modified_at(segment) == first and not has_moved_on():
+            if time.monotonic() >= deadline:
+                return True
+            time.sleep(background_sync.SYNC_INTERVAL)
+    return False

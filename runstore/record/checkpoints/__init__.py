@@ -1,0 +1,1 @@
+"""Saving and restoring the registered objects of an open run."""

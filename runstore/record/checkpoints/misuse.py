@@ -1,0 +1,69 @@
+"""Warnings for checkpoints that are saved, and yet will not do what their script expects."""
+
+from runstore.errors import warn
+from runstore.events import Checkpointed
+from runstore.record.attempt.recorder import Recorder
+
+_AHEAD = 4  # saves of rank 0, which is more than it gets ahead of ranks that do save
+
+
+class MisuseChecker:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._previous: tuple[int, list[str]] | None = None  # the last step, and its arrays
+        self._saves = self._saves_of_all = 0
+        self._knows_its_past = not recorder.has_past
+
+    def loaded(self, turning: bool) -> None:
+        self._previous = None
+        self._knows_its_past |= turning
+
+    def saved(self, event: Checkpointed, plain: bool, arrays: list[str]) -> None:
+        """`plain` says that the registered objects are data alone."""
+        self._saves += 1
+        if self._recorder.request.rank:
+            self._check_leader_is_there(event)
+        else:
+            self._check_others_follow(event)
+            self._check_is_last(event)
+        # `params = update(params)` leaves the registered dict behind, as JAX code tends to.
+        earlier, self._previous = self._previous, (event.step, arrays)
+        is_same = earlier and earlier[0] != event.step and earlier[1] == arrays
+        if plain and arrays and is_same and not event.non_finite:  # NaN stays NaN
+            warn(
+                "no registered array has changed since the last checkpoint. If training "
+                "makes new ones, put them in the registered dict: state['params'] = params"
+            )
+
+    def _check_leader_is_there(self, event: Checkpointed) -> None:
+        may_be_elsewhere = self._recorder.request.remote is not None
+        if self._saves == 1 and event.beside == (0,) and not may_be_elsewhere:
+            warn(
+                f"rank {self._recorder.request.rank} has saved its part, but a checkpoint needs "
+                "rank 0's, and rank 0 has not opened this run. For a run of its own, pass "
+                "world_size=1 to init()."
+            )
+
+    def _check_others_follow(self, event: Checkpointed) -> None:
+        self._saves_of_all += event.ranks > 1
+        if event.ranks > 1 and self._saves_of_all == _AHEAD and (run := self._recorder.read()):
+            others = map(run.metadata.newest, range(1, event.ranks))
+            are_here = all(other and run.status_of(other) == "running" for other in others)
+            if self._recorder.request.remote is not None and not are_here:
+                return  # their parts may be on other disks
+            if sum(p.at.attempt == self._recorder.attempt for p in run.assembly.pending) >= _AHEAD:
+                warn(
+                    f"none of the last {_AHEAD} checkpoints is whole: with all_ranks=True, every "
+                    "rank must call checkpoint(), with the same step"
+                )
+
+    def _check_is_last(self, event: Checkpointed) -> None:
+        if self._knows_its_past or event.step <= 0 or event.name:
+            return
+        self._knows_its_past = True
+        whole = run.assembly.whole if (run := self._recorder.read()) else []
+        if whole and (top := whole[-1].leader.event.step) > event.step:
+            warn(
+                f"the run has a checkpoint at step {top} from before, which stays its last, and "
+                f"not this one at step {event.step}. Go on from restore(), or call rewind() first."
+            )

@@ -1,0 +1,209 @@
+"""Applying `Keep` to an open run, and freeing the disk that it no longer needs."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from runstore import events
+from runstore.errors import DamageError, Error, InvalidError, warn
+from runstore.events import Dropped
+from runstore.history.checkpoints import retention
+from runstore.history.checkpoints.catalog import Catalog, Checkpoint, Which, assembled
+from runstore.history.state.snapshot import Snapshot
+from runstore.record.attempt.recorder import Recorder
+from runstore.record.process.background import BackgroundTask
+from runstore.storage import fs, trash
+from runstore.storage.blobs import Blobs
+from runstore.storage.pins import pinned_in
+
+if TYPE_CHECKING:
+    from runstore.history.maintenance.reachability import Reachability
+
+# Freeing has to look at every run. In a large store it goes on behind the training.
+PATIENCE = 1.0  # seconds
+CHEAP = 0.1  # seconds of CPU that deciding what to keep may take at every checkpoint
+
+
+class Pruner:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._keep = recorder.request.keep if recorder.request.rank == 0 else None
+        self._blobs = Blobs(recorder.request.root, "state")
+        self._reachability: Reachability | None = None
+        self._has_saved = False
+        self._said: set[str] = set()
+        self._offered: set[str] = set()  # manifests whose blobs were handed to `free`
+        self._lock = recorder.lock
+        self._waiting: list[str] = []
+        self._sweeping = False
+        self._sweeper = BackgroundTask(recorder.lock, "runstore-free")
+        self._has_room = not recorder.resumed
+        self._rest_until = 0.0
+
+    def make_room(self) -> None:
+        """Before the first save, free what this rank's killed saves have left."""
+        if self._has_room:
+            return
+        from runstore.history.maintenance import reachability
+
+        self._has_room = True
+        with suppress(OSError):
+            if run := self._recorder.read():
+                pins = reachability.dead_pins(run, self._recorder.request.rank)
+                self.free(digest for pin in pins for digest in pinned_in(pin))
+                self._sweeper.wait()
+                for pin in pins:
+                    fs.remove(pin)
+
+    def saved(self) -> None:
+        """A part of this rank has just become durable."""
+        self._has_saved = True
+        if time.monotonic() >= self._rest_until:
+            start = time.thread_time()
+            self._apply(final=False)
+            # The cost grows with the number of checkpoints. So beyond a point, skip some.
+            if (cost := time.thread_time() - start) > CHEAP:
+                self._rest_until = time.monotonic() + 10 * (cost - CHEAP)
+
+    def drop(self, which: Checkpoint | Which) -> None:
+        if not (run := self._recorder.read()):
+            return
+        catalog = Catalog(run)
+        chosen = which if isinstance(which, Checkpoint) else catalog.find(which)
+        if chosen.run_id != run.run_id:
+            raise InvalidError(f"{chosen!r} is not a checkpoint of run {run.run_id!r}")
+        # One that a later save has replaced is no longer listed, but may still take up disk.
+        saved = assembled(chosen).leader.event
+        if listed := [c for c in catalog.all if assembled(c).leader.event == saved]:
+            self._drop(listed)
+        self.free(self._unneeded(self._recorder.read() or run))
+        self.wait_briefly()
+
+    def finish(self) -> None:
+        if self._has_saved:
+            self._has_saved = False
+            self._apply(final=True)  # the newest may have got its score since
+        self._sweeper.wait()
+
+    def wait_briefly(self) -> None:
+        self._sweeper.wait(PATIENCE)
+
+    def after_fork(self) -> None:
+        self._has_saved = False
+        self._sweeper.after_fork()
+
+    def free(self, digests: Iterable[str]) -> None:
+        """Remove those of these blobs that nothing needs."""
+        digests = list(digests)
+        with self._lock:
+            self._waiting += digests
+            if self._sweeping or not self._waiting:
+                return
+        self._sweeper.wait()  # the last one may not quite have ended
+        self._sweeper.start(self._sweep)
+
+    def _apply(self, final: bool) -> None:
+        try:
+            if self._keep and (run := self._recorder.read()):
+                self._drop_surplus(self._keep, run, final)
+                self.free(self._unneeded(self._recorder.read() or run))
+        except Error as error:  # the checkpoint itself is saved
+            self._say(f"old checkpoints are not freed: {error}")
+
+    def _drop_surplus(self, keep: retention.Keep, run: Snapshot, final: bool) -> None:
+        catalog = Catalog(run)
+        self._explain(catalog)
+        if not (surplus := retention.surplus(keep, catalog, final=final)):
+            return
+        if run.metadata.objective and not catalog.ranked:
+            self._say(str(catalog.no_score("Keep removes nothing until a checkpoint has a score")))
+            return
+        fuller = self._last_with_more(catalog, surplus)
+        if surplus := [checkpoint for checkpoint in surplus if checkpoint is not fuller]:
+            run.sync_logs()  # the parts of other ranks, and the scores of an evaluator
+            self._drop(surplus)
+
+    def _last_with_more(self, catalog: Catalog, surplus: list[Checkpoint]) -> Checkpoint | None:
+        """The last checkpoint with an object that the very last lacks. Training may need it."""
+        # Within an attempt the registered objects only grow, so each attempt's last will do.
+        lasts = {assembled(c).leader.at.attempt: c for c in catalog.all}.values()
+        *earlier, last = sorted(lasts, key=lambda checkpoint: checkpoint.step)
+        if set(earlier).isdisjoint(surplus):
+            return None
+        for checkpoint in reversed(earlier):
+            if more := self._names_in(checkpoint) - self._names_in(last):
+                if checkpoint in surplus:
+                    self._say(
+                        f"Keep holds on to the checkpoint at step {checkpoint.step}, the last "
+                        f"with {', '.join(sorted(more))}: drop_checkpoint() frees it"
+                    )
+                return checkpoint
+        return None
+
+    def _names_in(self, checkpoint: Checkpoint) -> set[str]:
+        from runstore.values.state.manifest import Manifest
+
+        with suppress(DamageError):  # or it is only at the remote
+            return set(Manifest(self._blobs, assembled(checkpoint).leader.event.state).names)
+        return set()
+
+    def _explain(self, catalog: Catalog) -> None:
+        """Say why more checkpoints stay than were asked for, once for each cause."""
+        if not catalog.all:
+            return
+        last = catalog.all[-1]
+        for before in retention.before_blow_ups(catalog)[:1]:
+            now, then = (retention.non_finite_in(c) or Counter() for c in (last, before))
+            self._say(
+                f"the checkpoint at step {last.step} has NaN or infinite values in "
+                f"{', '.join(now - then)} that the one at step {before.step} has not. Keep holds "
+                f"on to that one, and restore(rewind_to={before.step}) goes back to it.",
+                cause=f"not finite after step {before.step}",
+            )
+        saved = assembled(last)
+        if saved.leader.at.attempt == self._recorder.attempt:
+            if catalog.scorer.was_judged_otherwise(saved):
+                self._say(
+                    "another process has changed the run's objective, so Keep frees none of the "
+                    "checkpoints that this one saves: give both the same maximize= or minimize="
+                )
+
+    def _drop(self, surplus: list[Checkpoint]) -> None:
+        self._recorder.write_control(
+            Dropped(events.now(), tuple(assembled(c).leader.at for c in surplus))
+        )
+        self._recorder.sync()
+
+    def _unneeded(self, run: Snapshot) -> list[str]:
+        from runstore.history.maintenance import reachability
+
+        gone = {part.event.state for part in run.assembly.shards}
+        gone -= {part.event.state for part in run.assembly.needed}
+        fresh, self._offered = gone - self._offered, gone
+        return list(reachability.state_blobs(self._blobs, fresh))
+
+    def _sweep(self) -> None:
+        from runstore.history.maintenance.reachability import Reachability
+
+        self._reachability = self._reachability or Reachability(self._blobs)
+        while True:
+            with self._lock:
+                candidates, self._waiting = self._waiting, []
+                self._sweeping = bool(candidates)
+                if not candidates:
+                    return
+            try:
+                trash.sweep(self._blobs, candidates, self._reachability.among)
+            except Exception as error:
+                self._offered = set()  # so that the next checkpoint tries them again
+                with suppress(Warning):  # raised under -W error, and must not leave anyone waiting
+                    self._say(f"the disk of old checkpoints is not freed: {error}")
+
+    def _say(self, message: str, cause: str | None = None) -> None:
+        if (cause or message) not in self._said:
+            self._said.add(cause or message)
+            warn(message)

@@ -1,0 +1,228 @@
+"""The registered objects: restoring them, and the rewinds that go with it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from runstore import events
+from runstore.errors import DamageError, InvalidError, MismatchError, NotFoundError, warn
+from runstore.events import Dropped, Position, Restored, Rewound
+from runstore.history.checkpoints.catalog import Catalog, Checkpoint, Which, assembled, reading
+from runstore.history.state.snapshot import Snapshot
+from runstore.printing import notify
+from runstore.record.attempt.claim import seen_of
+from runstore.record.attempt.recorder import Recorder
+from runstore.record.checkpoints.carry_over import Loaded
+from runstore.record.checkpoints.saving import Saver
+from runstore.record.logging.logger import Logger
+from runstore.storage import fs
+from runstore.values.scalars import as_step, checked_text, checked_texts
+
+if TYPE_CHECKING:
+    from runstore.history.checkpoints.loading import ReadState
+
+# Up to these limits, each rank checks the parts of all others.
+CHECK_ALL_BYTES = 2 << 30  # beyond rank 0's
+CHECK_ALL_RANKS = 64
+
+
+class Resumer:
+    def __init__(self, recorder: Recorder, logger: Logger, saver: Saver) -> None:
+        self._recorder, self._logger, self._saver = recorder, logger, saver
+        self._rank = recorder.request.rank
+        self.objects: dict[str, Any] = {}
+        self._restored_step: int | None = None
+        self._has_restored = False
+        self._step_at_load: int | None = None  # the run's, at the last load_state()
+
+    @property
+    def step(self) -> int:
+        known = (self._logger.top, self._restored_step)
+        return max((step for step in known if step is not None), default=0)
+
+    def step_to_save(self, step: object) -> int:
+        if step is not None:
+            return as_step(step)
+        loaded = self._saver.carry_over.loaded
+        if loaded and not loaded.by_restore and self.step == self._step_at_load:
+            return loaded.step  # the objects are of that step, and would overwrite the last
+        if self._rank and not self._logger.has_logged:
+            warn(f"rank {self._rank} has logged nothing, so it cannot know the step: pass step=")
+        return self.step
+
+    def register(self, objects: dict[str, Any]) -> None:
+        from runstore.values.state import live_objects, tree
+
+        objects = {checked_text(k, "a name"): v for k, v in objects.items() if v is not None}
+        for name, value in objects.items():
+            if not name:
+                raise InvalidError("a registered object needs a name")
+            live_objects.check_restorable(name, value)
+            if live_objects.is_plain(
+                value
+            ):  # objects may not be ready yet, as lazy modules are not
+                tree.encode(name, value, sharded=True)
+        late = [name for name in objects if name not in self.objects and self._has_restored]
+        self.objects.update(objects)
+        if late:
+            warn(
+                f"{', '.join(late)} is registered after restore(), so a resume will not restore it"
+            )
+
+    def restore(self, rewind_to: Which | None) -> int:
+        self._prepare_to("restore")
+        if not (snapshot := self._read()):
+            return 0
+        snapshot = self._void_what_is_pending(snapshot)
+        catalog, top = Catalog(snapshot), self._logger.top
+        if rewind_to in (None, "last") and not catalog.all:
+            self._turn(Restored(events.now(), 0, seen=self._seen()))
+            self._has_restored = True
+            if top is not None and self._recorder.resumed:
+                self._say(f"no checkpoint, so the earlier steps up to {top} are superseded")
+            return 0
+        if rewind_to in (None, "last"):
+            checkpoint, state = self._newest_valid(snapshot, catalog)
+        else:
+            checkpoint = catalog.find(rewind_to)
+            state = self._read_to_restore(snapshot, checkpoint)
+        if state.unclaimed:
+            names = ", ".join(state.unclaimed)
+            if not self.objects:
+                raise MismatchError(f"{checkpoint!r} holds {names}: register() before restore()")
+            warn(f"{checkpoint!r} also holds {names}, which is not registered and not restored")
+        state.put_back()
+        own, leader = assembled(checkpoint).shards.get(self._rank), assembled(checkpoint).leader.at
+        if not own and any(part.rank == self._rank for part in snapshot.assembly.needed):
+            warn(f"rank {self._rank} has no part in {checkpoint!r}: it gets rank 0's state")
+        mark = own.mark if own else None
+        self._turn(Restored(events.now(), checkpoint.step, leader, mark, self._seen()))
+        self._restored_step, self._has_restored = checkpoint.step, True
+        self._saver.carry_over.loaded = Loaded(checkpoint.step, by_restore=True)
+        cut = top is not None and top > checkpoint.step
+        self._say(
+            f"restored the checkpoint at step {checkpoint.step}"
+            + (f"; the steps after it, up to {top}, are superseded" if cut else "")
+        )
+        return checkpoint.step
+
+    def load_state(self, which: Which) -> int:
+        self._saver.wait_before_loading(turning=False)
+        while snapshot := self._recorder.read():
+            if not self.objects:
+                raise MismatchError("there is nothing to load into: register() before load_state()")
+            checkpoint = Catalog(snapshot).find(which)
+            try:
+                with reading(checkpoint) as source:
+                    state = source.read(self.objects, self._rank, with_globals=False)
+            except NotFoundError:
+                continue  # the training has freed it while we were reading, so ask again
+            state.put_back()
+            self._saver.carry_over.loaded = Loaded(checkpoint.step, by_restore=False)
+            self._step_at_load = self.step
+            return checkpoint.step
+        return 0
+
+    def rewind(self, step: object, keys: object) -> None:
+        self._prepare_to("rewind")
+        step, named = as_step(step), checked_texts(keys, "keys")
+        self._recorder.catch_up()  # or what waits for the disk would come after the rewind
+        self._turn(
+            Rewound(events.now(), step, None if named is None else tuple(named), self._seen())
+        )
+        if named is None and self._restored_step is not None:
+            self._restored_step = min(self._restored_step, step)
+
+    def _say(self, message: str) -> None:
+        if not (self._recorder.request.quiet or self._rank):
+            notify(message)
+
+    def _read(self) -> Snapshot | None:
+        self._recorder.sync()  # what a refusing disk has held up is not in the log yet
+        return self._recorder.read()
+
+    def _seen(self) -> tuple[Position, ...]:
+        snapshot = self._recorder.read()
+        return seen_of(snapshot, self._rank) if snapshot else ()
+
+    def _turn(self, event: Restored | Rewound | Dropped) -> None:
+        self._recorder.write_control(event)
+        self._logger.forget()
+        self._recorder.sync()
+
+    def _newest_valid(self, snapshot: Snapshot, catalog: Catalog) -> tuple[Checkpoint, ReadState]:
+        faults = []
+        for checkpoint in reversed(catalog.all):
+            try:
+                state = self._read_to_restore(snapshot, checkpoint)
+            except DamageError as error:
+                if (
+                    checkpoint is not catalog.all[0]
+                    and self._of_others(snapshot, checkpoint) is None
+                ):
+                    self._turn(Dropped(events.now(), (assembled(checkpoint).leader.at,), void=True))
+                    raise DamageError(
+                        f"{checkpoint!r} is damaged: {error}. The other ranks cannot know, so "
+                        "start the job again: it will resume from the checkpoint before."
+                    ) from error
+                faults.append(f"step {checkpoint.step}: {error}")
+                continue
+            if faults:
+                warn(
+                    f"falling back to the checkpoint at step {checkpoint.step}. {'; '.join(faults)}"
+                )
+            return checkpoint, state
+        raise DamageError(
+            f"no checkpoint of run {snapshot.run_id!r} is sound ({'; '.join(faults[:3])}). "
+            "Put the files back from a backup or with `runstore pull --run`, or start again with "
+            "resume='overwrite'."
+        )
+
+    def _read_to_restore(self, snapshot: Snapshot, checkpoint: Checkpoint) -> ReadState:
+        saved, world_size = assembled(checkpoint), self._recorder.request.world_size
+        ranks = saved.leader.event.ranks
+        if ranks > 1 and world_size != ranks:
+            raise MismatchError(
+                f"{checkpoint!r} is in {ranks} parts, one for each rank, and the world size is now "
+                f"{world_size}: load_into() loads it as a whole"
+            )
+        with reading(checkpoint) as source:
+            for digest in self._of_others(snapshot, checkpoint) or ():
+                snapshot.state.get(digest)  # so that all ranks fall back alike
+            return source.read(self.objects, self._rank, with_globals=True)
+
+    def _of_others(self, snapshot: Snapshot, checkpoint: Checkpoint) -> set[str] | None:
+        """The blobs that only other ranks load. None if they are too many for each to check."""
+        from runstore.values.state.manifest import blobs_of
+
+        parts, blobs = assembled(checkpoint).shards, snapshot.state
+        if len(parts) == 1 or self._recorder.request.world_size == 1:
+            return set()
+        if len(parts) > CHECK_ALL_RANKS:
+            return None
+        try:
+            used = {rank: set(blobs_of(blobs, part.event.state)) for rank, part in parts.items()}
+        except DamageError:  # which every rank will find
+            return {part.event.state for part in parts.values()}
+        every = set().union(*used.values())
+        if sum(fs.size_of(blobs.path(digest)) for digest in every - used[0]) > CHECK_ALL_BYTES:
+            return None
+        return every - used.get(self._rank, set())
+
+    def _void_what_is_pending(self, snapshot: Snapshot) -> Snapshot:
+        """A rank of the old job may yet make such a checkpoint whole, and ranks would differ."""
+        attempt, pending = self._recorder.attempt, snapshot.assembly.pending
+        own = {
+            leader: parts[self._rank] for leader, parts in pending.items() if self._rank in parts
+        }
+        old = [leader for leader, part in own.items() if part.at.attempt < attempt]
+        if len(old) > 1 and not snapshot.assembly.whole:
+            warn(f"none of the run's {len(old)} checkpoints is whole: some rank did not save")
+        if not (void := old if self._rank else list(own)):
+            return snapshot
+        self._turn(Dropped(events.now(), tuple(leader.at for leader in void), void=True))
+        return self._recorder.read() or snapshot
+
+    def _prepare_to(self, call: str) -> None:
+        self._recorder.check_may_control(call)
+        self._saver.wait_before_loading(turning=True)

@@ -1,0 +1,1 @@
+"""What `log()`, the meters and `save()` do with their arguments."""

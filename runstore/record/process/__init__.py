@@ -1,0 +1,1 @@
+"""The process around a run: its rank, signals, threads, children and exit."""

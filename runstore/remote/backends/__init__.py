@@ -1,0 +1,1 @@
+"""The places where another store may lie: a folder, or a bucket."""

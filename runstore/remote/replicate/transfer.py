@@ -1,0 +1,141 @@
+"""`push` and `pull`: copying the runs of one store into another."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from runstore import progress
+from runstore.errors import (
+    DamageError,
+    Error,
+    ExistsError,
+    StateError,
+    StorageError,
+    UnsupportedError,
+    not_found,
+    type_name,
+    warn,
+)
+from runstore.remote.backends import address
+from runstore.remote.backends.address import Address
+from runstore.remote.backends.backend import UnreachableError
+from runstore.remote.backends.endpoints import Endpoint, endpoint_at
+from runstore.remote.replicate import blob_replication
+from runstore.remote.replicate.copier import Copier
+from runstore.remote.replicate.replicator import Route
+from runstore.storage import layout, workers
+from runstore.storage.root import StorePath
+from runstore.values.scalars import checked_texts
+
+_MAX_LINES = 20
+
+_Runs = str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class Copied:
+    """What a push or pull wrote: the ids of the runs that changed, files and bytes."""
+
+    runs: tuple[str, ...]
+    files: int
+    bytes: int
+
+
+def push(own: Address, dest: StorePath, runs: _Runs, checkpoints: bool) -> Copied:
+    other = address.other_than(own, dest)
+    return _transfer(own, other, runs, checkpoints, pins_source=isinstance(own, Path))
+
+
+def pull(own: Address, src: StorePath, runs: _Runs, checkpoints: bool) -> Copied:
+    if not isinstance(own, Path):
+        raise StateError(f"{own} is read-only: push to it from the other store")
+    return _transfer(address.other_than(own, src), own, runs, checkpoints, heals=runs is not None)
+
+
+def _transfer(
+    source: Address,
+    dest: Address,
+    runs: _Runs,
+    checkpoints: bool,
+    *,
+    pins_source: bool = False,
+    heals: bool = False,
+) -> Copied:
+    named = checked_texts(runs, "runs")
+    if not isinstance(checkpoints, bool):
+        raise UnsupportedError(f"checkpoints must be True or False, not {type_name(checkpoints)}")
+    with endpoint_at(source) as ours, endpoint_at(dest) as theirs:
+        ours.check()
+        run_ids = ours.run_ids() if named is None else _existing(ours, named)
+        theirs.create()
+        chosen = blob_replication.needed_by if checkpoints else blob_replication.nothing
+        route = Route(ours, theirs, chosen, pins_source, heals=heals)
+        return _copy(route, run_ids, revive=named is not None)
+
+
+def _existing(endpoint: Endpoint, named: list[str]) -> list[str]:
+    for run_id in named:
+        if not (layout.is_id(run_id) and endpoint.backend.list(f"{layout.RUNS}/{run_id}", 1)):
+            raise not_found(
+                f"there is no run {run_id!r} in {endpoint.name}", run_id, endpoint.run_ids()
+            )
+    return sorted(set(named))
+
+
+def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
+    dest = route.dest
+    sizes: dict[str, list[int]] = {run_id: [] for run_id in run_ids}
+    problems: list[tuple[str, type[Error]]] = []
+    unfreed: list[str] = []
+    losses: list[str] = []
+
+    def copy(run_id: str) -> None:
+        left = 1.0
+
+        def step(share: float) -> None:
+            nonlocal left
+            advance(share := min(share, left))
+            left -= share
+
+        try:
+            replicator = Copier(route, run_id, sizes[run_id].append).copy(step, revive=revive)
+        except UnreachableError:
+            raise
+        except (StorageError, ExistsError) as error:
+            problems.append((f"run {run_id!r} was not copied: {error}", type(error)))
+        else:
+            for fault in replicator.errors if replicator else ():
+                problems.append((f"run {run_id!r} was copied, but {fault}", DamageError))
+            for loss in replicator.losses if replicator else ():
+                losses.append(f"run {run_id!r} has damage on record: {loss}")
+            if replicator and replicator.has_unfreed:
+                unfreed.append(run_id)
+        step(1)
+
+    def copy_in_turn(some: list[str]) -> None:
+        for run_id in some:
+            copy(run_id)
+
+    alike: dict[str, list[str]] = {}  # ids that the destination may take for one, and must refuse
+    for run_id in run_ids:
+        alike.setdefault(layout.folded(run_id), []).append(run_id)
+    with progress.bar(f"Copying to {dest.name}", len(run_ids), True) as advance:
+        workers.each(copy_in_turn, list(alike.values()), alone=len(alike) < 2)
+        try:
+            blob_replication.free(dest, unfreed)
+        except StorageError as error:
+            problems.append((f"old checkpoints were not freed: {error}", StorageError))
+    if losses:
+        warn(_message(route, losses))
+    if problems:
+        kinds, message = {kind for _, kind in problems}, _message(route, [p for p, _ in problems])
+        raise (kinds.pop() if len(kinds) == 1 else StorageError)(message)
+    written = [size for own in sizes.values() for size in own]
+    return Copied(tuple(run_id for run_id in run_ids if sizes[run_id]), len(written), sum(written))
+
+
+def _message(route: Route, lines: list[str]) -> str:
+    lines = sorted(route.source.worded(route.dest.worded(line)) for line in lines)
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES} more"]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The process that keeps an open run in step with its remote."""

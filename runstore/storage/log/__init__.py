@@ -1,0 +1,1 @@
+"""The write-ahead log: its frames, its one writer, and that writer's lease."""

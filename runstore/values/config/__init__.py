@@ -1,0 +1,1 @@
+"""Configs: from objects and files to plain data, and back."""

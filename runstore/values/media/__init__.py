@@ -1,0 +1,1 @@
+"""The kinds of logged value that are neither numbers nor text."""

@@ -1,0 +1,86 @@
+"""The kinds of logged value that are neither numbers nor text.
+
+A kind is a module with the functions of `Kind`, and a line in `KINDS`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from runstore.errors import InvalidError, StorageError, UnsupportedError, decoding, storage_errors
+from runstore.events import Event, Media, Text
+from runstore.storage.blobs import Blobs
+from runstore.storage.pins import BlobWriter
+from runstore.values.media import animation, array, audio, geometry, histogram, image, table
+
+
+class Kind(Protocol):
+    def accepts(self, value: Any) -> bool: ...
+
+    def encode(self, value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | None]:
+        """Store what is large, and return the event's `meta` and `blob`."""
+
+    def decode(self, event: Media, blobs: Blobs) -> Any: ...
+
+    def suffixes(self, event: Media) -> tuple[str, ...]:
+        """Of the files that it can be exported as, the usual one first."""
+
+    def export(self, event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview: ...
+
+
+KINDS: dict[str, Kind] = {
+    "image": image,
+    "animation": animation,
+    "histogram": histogram,
+    "audio": audio,
+    "table": table,
+    "mesh": geometry.Kind(geometry.Mesh),
+    "points": geometry.Kind(geometry.PointCloud),
+    "array": array,  # last, since it takes any list
+}
+WITHOUT_MANIFEST = ("image", "animation", "histogram", "table")  # their blob names no other
+
+
+def kind_of(value: object) -> str:
+    for name, kind in KINDS.items():
+        if kind.accepts(value):
+            return name
+    raise UnsupportedError("log numbers, text, arrays, images, runstore's value types, or dicts")
+
+
+def value_of(event: Event | None, blobs: Blobs) -> Any:
+    """What was logged."""
+    if isinstance(event, Text):
+        return event.text
+    media = _known(event)
+    with _decoding(media):
+        return KINDS[media.kind].decode(media, blobs)
+
+
+def file_of(
+    event: Event | None, blobs: Blobs, suffix: str | None
+) -> tuple[str, bytes | memoryview]:
+    """What was logged as an ordinary file, and its suffix: the one given, or the usual."""
+    if isinstance(event, Text):
+        return suffix or ".txt", event.text.encode()
+    media = _known(event)
+    with _decoding(media):
+        choices = KINDS[media.kind].suffixes(media)
+    if suffix is not None and suffix.lower() not in choices:
+        raise InvalidError(f"{media.key!r} is exported as {' or '.join(choices)}, not {suffix!r}")
+    suffix = suffix.lower() if suffix else choices[0]
+    with _decoding(media):
+        return suffix, KINDS[media.kind].export(media, blobs, suffix)
+
+
+@contextmanager
+def _decoding(media: Media) -> Iterator[None]:
+    what = f"{media.key!r} at step {media.step}"
+    with storage_errors(f"read {what}"), decoding(what):  # PIL raises OSError for a bad file
+        yield
+
+
+def _known(event: Event | None) -> Media:
+    if isinstance(event, Media) and event.kind in KINDS:
+        return event
+    raise StorageError("this kind of value was logged by a later version: upgrade runstore")

@@ -1,0 +1,208 @@
+"""The bytes of arrays to blobs and back.
+
+A large array has blobs of its own, in chunks. The small arrays of one tree share *packs*, so
+loading one tree reads no other. Those that have not changed since the last save are packed apart
+from those that have, which makes their pack the same blob each time.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from runstore.errors import DamageError, InvalidError, StorageError
+from runstore.storage import workers
+from runstore.storage.blobs import CHUNK_BYTES, Blobs, digest_of
+from runstore.storage.pins import BlobWriter
+from runstore.values.state import non_finite, tensors
+from runstore.values.state.nodes import Array, Document, Extent, Node, extents_in
+from runstore.values.state.tensors import RawBytes
+from runstore.values.state.tree import Encoded
+
+SMALL_BYTES = 1 << 20
+MAX_MANIFEST = 256 << 20  # bytes of a state that are not in arrays
+MAX_CHUNK = 2 * CHUNK_BYTES  # a pack is closed once it has passed the size of a chunk
+
+
+class Stored(NamedTuple):
+    digest: str  # of the manifest
+    size: int  # bytes of state
+    arrays: dict[str, list[str]]  # by tree: digests that change if its arrays do
+    non_finite: dict[str, int]  # by tree: how many arrays have blown up, if any
+
+
+class _Chunk(NamedTuple):
+    raw: Any
+    width: int
+    extents: list[Extent]  # whose blob it is
+    node: Array | None = None  # the large array that it is a piece of
+
+
+class _Copied(NamedTuple):
+    """Stands for an array in a snapshot."""
+
+    raw: RawBytes
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+class TreeWriter:
+    """Saves one set of trees again and again."""
+
+    def __init__(self, *, scans: bool = False) -> None:
+        """With `scans`, each save also counts the arrays that are not finite."""
+        self._scans = scans
+        self._small: set[str] = set()  # the digests of the last save's small arrays
+        self._buffer = np.empty(0, np.uint8)  # kept, because fresh memory is slow to touch
+
+    def snapshot(self, trees: Mapping[str, Encoded]) -> dict[str, Encoded]:
+        """The same trees over a copy of their arrays, which holds until the next snapshot."""
+        arrays = [pair for tree in trees.values() for pair in tree.arrays]
+        tensors.wait_for(value for _, value in arrays)
+        ends = np.cumsum([0, *(tensors.size_of(value) for _, value in arrays)]).tolist()
+        if len(self._buffer) < ends[-1]:
+            self._buffer = np.empty(ends[-1], np.uint8)
+        copies = {
+            id(node): _Copied(self._buffer[start:end], value.shape, value.dtype)
+            for (node, value), start, end in zip(arrays, ends, ends[1:], strict=False)
+        }
+
+        def pairs() -> Iterator[tuple[RawBytes, Any]]:
+            for node, value in arrays:
+                source = tensors.bytes_of(value, node.form)
+                yield from zip(_chunks(copies[id(node)].raw), _chunks(source), strict=True)
+
+        workers.each(lambda pair: tensors.copy_to(*pair), pairs(), alone=ends[-1] < SMALL_BYTES)
+        return {
+            name: Encoded(tree.root, [(node, copies[id(node)]) for node, _ in tree.arrays])
+            for name, tree in trees.items()
+        }
+
+    def save(
+        self,
+        blob_writer: BlobWriter,
+        trees: Mapping[str, Encoded],
+        carried: Mapping[str, Node] | None = None,
+    ) -> Stored:
+        """Store the trees durably. After a failure it may be called again.
+
+        The manifest also gets the `carried` trees, whose blobs `blob_writer` must have already.
+        """
+        arrays = [pair for tree in trees.values() for pair in tree.arrays]
+        tensors.wait_for(value for _, value in arrays)
+        size = sum(tensors.size_of(value) for _, value in arrays)
+        small: dict[str, list[str]] = {name: [] for name in trees}
+        blown_up: set[int] = set()  # the ids of their nodes
+
+        def scan(raw: RawBytes, node: Array) -> None:
+            if self._scans and id(node) not in blown_up and non_finite.found_in(raw, node.form):
+                blown_up.add(id(node))
+
+        def store(chunk: _Chunk) -> None:
+            raw = tensors.in_main_memory(chunk.raw)
+            if chunk.node:
+                scan(raw, chunk.node)
+            digest = blob_writer.stage(raw.data, width=chunk.width)
+            for extent in chunk.extents:
+                extent.blob = digest
+
+        chunks = (c for name, tree in trees.items() for c in self._cut(tree, small[name], scan))
+        workers.each(store, chunks, alone=size < SMALL_BYTES)
+        roots = {name: tree.root for name, tree in trees.items()} | dict(carried or {})
+        taken = [extent for root in (carried or {}).values() for extent in extents_in(root)]
+        size += sum(extent.length for extent in taken)
+        used = {extent.blob for node, _ in arrays for extent in node.extents}
+        manifest = msgspec.msgpack.encode(Document(sorted(used | {e.blob for e in taken}), roots))
+        if len(manifest) > MAX_MANIFEST:
+            raise InvalidError(
+                f"the state has {len(manifest)} bytes outside arrays, over the limit of "
+                f"{MAX_MANIFEST}: keep long lists and texts in arrays"
+            )
+        digest = blob_writer.put(manifest, compress=True)
+        self._small = {found for digests in small.values() for found in digests}
+        contents = {name: small[name] + _large_blobs(tree) for name, tree in trees.items()}
+        counts = Counter(
+            n for n, t in trees.items() for node, _ in t.arrays if id(node) in blown_up
+        )
+        return Stored(digest, size + len(manifest), contents, dict(counts))
+
+    def _cut(
+        self, tree: Encoded, small: list[str], scan: Callable[[RawBytes, Array], None]
+    ) -> Iterator[_Chunk]:
+        packs: dict[tuple[int, bool], _Chunk] = {}  # by width, and whether they are unchanged
+        packed: dict[str, Extent] = {}
+        for node, value in tree.arrays:
+            raw = value.raw if isinstance(value, _Copied) else tensors.bytes_of(value, node.form)
+            width, node.extents = tensors.width_of(value), []
+            if len(raw) >= SMALL_BYTES:
+                for chunk in _chunks(raw):
+                    node.extents.append(Extent("", 0, len(chunk)))
+                    yield _Chunk(chunk, width, node.extents[-1:], node)
+            elif len(raw):
+                scan(raw := tensors.in_main_memory(raw), node)
+                data = raw.data
+                small.append(digest := digest_of(data))
+                if digest not in packed:
+                    kind = width, digest in self._small
+                    pack = packs.setdefault(kind, _Chunk(bytearray(), width, []))
+                    packed[digest] = Extent("", len(pack.raw), len(data))
+                    pack.extents.append(packed[digest])
+                    pack.raw.extend(data)
+                    if len(pack.raw) >= CHUNK_BYTES:
+                        yield _closed(packs.pop(kind))
+                node.extents.append(packed[digest])
+        yield from map(_closed, packs.values())
+
+
+def unpack(blobs: Blobs, nodes: Sequence[Array]) -> list[Any]:
+    """New arrays with the stored bytes, every blob checked, for `tensors.complete`."""
+    extents = [extent for node in nodes for extent in node.extents]
+    if any(not 0 <= e.offset <= e.offset + e.length <= MAX_CHUNK for e in extents):
+        raise DamageError("a manifest names bytes that no blob of an array has")
+    _check_room_for(sum(extent.length for extent in extents))
+    arrays, wanted = [], dict[str, list[tuple[int, memoryview]]]()
+    for node in nodes:
+        array, raw = tensors.allocate(node.form, sum(extent.length for extent in node.extents))
+        arrays.append(array)
+        start = 0
+        for extent in node.extents:
+            out = raw.data[start : start + extent.length]
+            wanted.setdefault(extent.blob, []).append((extent.offset, out))
+            start += extent.length
+
+    def fill(digest: str) -> None:
+        offset, first = wanted[digest][0]
+        content = blobs.get(digest, into=None if offset else first, limit=MAX_CHUNK)
+        for offset, out in wanted[digest]:
+            piece = np.frombuffer(content, np.uint8)[offset : offset + len(out)]
+            if len(piece) != len(out):
+                raise DamageError(f"{blobs.path(digest)} is shorter than its manifest says")
+            if out is not content:
+                np.copyto(np.frombuffer(out, np.uint8), piece)
+
+    workers.each(fill, wanted, alone=len(wanted) < 2)
+    return arrays
+
+
+def _check_room_for(size: int) -> None:
+    """One small blob may stand for any number of bytes, as it does in a large array of zeros."""
+    if size > MAX_MANIFEST:
+        import psutil
+
+        if size > (memory := psutil.virtual_memory().total + psutil.swap_memory().total):
+            raise StorageError(f"it takes {size} bytes to load, and this machine has {memory}")
+
+
+def _large_blobs(tree: Encoded) -> list[str]:
+    large = (node for node, value in tree.arrays if tensors.size_of(value) >= SMALL_BYTES)
+    return [extent.blob for node in large for extent in node.extents]
+
+
+def _chunks(raw: Any) -> Iterator[Any]:
+    return (raw[start : start + CHUNK_BYTES] for start in range(0, len(raw), CHUNK_BYTES))
+
+
+def _closed(pack: _Chunk) -> _Chunk:
+    return pack._replace(raw=np.frombuffer(pack.raw, np.uint8))

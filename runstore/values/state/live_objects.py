@@ -1,0 +1,245 @@
+"""Taking the state of live objects, and putting it back into them in place."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from runstore.errors import MismatchError, UnsupportedError, type_name
+from runstore.values.config.mapping import Config
+from runstore.values.state import generators, modules, shards, tensors
+from runstore.values.state.tree import MAX_DEPTH, StateOf
+
+
+def check_restorable(name: str, value: object) -> None:
+    if not (_is_stateful(value) or generators.access_to(value) or _is_container(value)):
+        if hasattr(value, "batch_sampler"):
+            raise UnsupportedError(f"{name!r} has no state: register runstore.cycle({name})")
+        raise UnsupportedError(
+            f"{name!r} ({type_name(value)}) cannot be restored in place: pass an object "
+            "with state_dict() and load_state_dict(), a random generator, or a dict that holds it"
+        )
+    if isinstance(value, dict) and value.keys() == {"state", "param_groups"}:
+        raise UnsupportedError(f"{name!r} is an optimizer's state_dict(): pass the optimizer")
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is data alone, with no object or generator in it."""
+    return not _holds_objects(value)
+
+
+def capture(value: Any, depth: int = 0) -> Any:
+    """The state of `value` as a tree of plain data. Arrays are not copied."""
+    access = generators.access_to(value)
+    if access or _is_stateful(value):
+        state = access.get() if access else modules.state_of(value)
+        return StateOf(state, modules.copies_state(value)) if depth else state
+    if not _holds_objects(value):
+        return value
+    if depth > MAX_DEPTH:
+        raise UnsupportedError("cannot store a container that holds itself or nests too deep")
+    if isinstance(value, Mapping):
+        return {key: capture(item, depth + 1) for key, item in value.items()}
+    return [capture(item, depth + 1) for item in value]
+
+
+def as_it_is(target: Any) -> StateOf:
+    """What a load is about to replace."""
+    return StateOf(capture(target), modules.copies_state(target))
+
+
+def meshes_in(objects: Mapping[str, Any]) -> list[Any]:
+    """The device meshes that the objects use. A new optimizer has them only in its parameters."""
+    if not shards.are_possible():
+        return []
+    owners = list(_stateful_in(objects))
+    inside = [objects, *([o.state_dict(), getattr(o, "param_groups", None)] for o in owners)]
+    meshes = (item.device_mesh for item in _walk(inside) if shards.is_distributed(item))
+    return list({id(mesh): mesh for mesh in meshes}.values())
+
+
+def check_fit(target: Any, state: Any, path: str) -> None:
+    """Raise, with nothing changed yet, if a module in `target` differs from the stored one."""
+    if _is_stateful(target):
+        if differences := modules.differences(target, state):
+            raise MismatchError(f"{path} does not fit the checkpoint:\n{differences}")
+    elif isinstance(target, Mapping) and isinstance(state, Mapping):
+        for key in (key for key in target if key in state):
+            check_fit(target[key], state[key], f"{path}[{key!r}]")
+    elif isinstance(target, list | tuple) and isinstance(state, list | tuple):
+        for index, pair in enumerate(zip(target, state, strict=False)):
+            check_fit(*pair, f"{path}[{index}]")
+
+
+class Loader:
+    """Puts stored state back into the objects of one load."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._with_generators = True
+        # Memory that some other value will write, or has. Two entries may start as one array
+        # (`{"w": w, "ema": w}`) and have parted by the time of the checkpoint.
+        self._taken = {
+            _address(array)
+            for owner in _stateful_in(objects)
+            for array in _arrays_in(owner.state_dict())
+        }
+
+    def load(self, target: Any, state: Any, path: str, *, with_generators: bool) -> None:
+        self._with_generators = with_generators
+        if self._restore(target, state, path) is not target:
+            raise MismatchError(
+                f"cannot load {path}: it is a {type_name(target)}, "
+                f"and was saved as a {type_name(state)}"
+            )
+
+    def _restore(self, target: Any, state: Any, path: str) -> Any:
+        """`target` with `state` in it where that can be done in place, else a new value."""
+        access = generators.access_to(target)
+        if access or _is_stateful(target):
+            try:
+                if not access:
+                    modules.load(target, state)
+                elif self._with_generators:
+                    access.set(state)
+            except Exception as error:
+                raise MismatchError(f"{path} does not fit the checkpoint: {error}") from error
+            return target
+        if isinstance(target, Config):
+            return target  # the run keeps it
+        if isinstance(target, set | deque) and isinstance(state, type(target)):
+            if not self._take(id(target)):
+                return state
+            target.clear()
+            (target.update if isinstance(target, set) else target.extend)(state)
+            return target
+        if isinstance(target, MutableMapping) and isinstance(state, Mapping):
+            return self._restore_mapping(target, state, path)
+        if isinstance(target, list | tuple) and isinstance(state, list | tuple):
+            return self._restore_sequence(target, state, path)
+        if _holds_objects(target):
+            raise MismatchError(f"{path} does not fit the checkpoint, which has {type_name(state)}")
+        if tensors.library_of(target) in ("numpy", "torch"):
+            return self._restore_array(target, state, path)
+        return state
+
+    def _restore_mapping(
+        self, target: MutableMapping[Any, Any], state: Mapping[Any, Any], path: str
+    ) -> Any:
+        for key, value in target.items():
+            if key not in state and _holds_objects([value]):
+                raise MismatchError(f"the checkpoint has no state for {path}[{key!r}]")
+        if not self._take(id(target)):
+            return target if _holds_objects(target) else state
+        items = [(k, self._restore(target.get(k), v, f"{path}[{k!r}]")) for k, v in state.items()]
+        target.clear()
+        for key, value in items:
+            target[key] = value
+        return target
+
+    def _restore_sequence(self, target: Any, state: Any, path: str) -> Any:
+        has_objects = _holds_objects(target)
+        if len(target) != len(state) and has_objects:
+            raise MismatchError(f"{path} has {len(target)} items, and {len(state)} were saved")
+        if isinstance(target, list) and not self._take(id(target)):
+            return target if has_objects else state
+        items = [
+            self._restore(target[i] if i < len(target) else None, item, f"{path}[{i}]")
+            for i, item in enumerate(state)
+        ]
+        if isinstance(target, list) and isinstance(state, list):
+            target[:] = items
+            return target
+        kind = target if has_objects else state
+        if len(items) == len(target) and type(kind) is type(target):
+            if all(new is old for new, old in zip(items, target, strict=True)):
+                return target
+        return kind._make(items) if hasattr(kind, "_make") else type(kind)(items)
+
+    def _restore_array(self, target: Any, state: Any, path: str) -> Any:
+        library = tensors.library_of(target)
+        if shards.is_distributed(target) and shards.is_distributed(state):
+            local = target.detach().to_local()
+            return target if self._restore_array(local, state.to_local(), path) is local else state
+        if library != tensors.library_of(state):
+            return state
+        fits = target.shape == state.shape and target.dtype == state.dtype
+        if library == "numpy":
+            if not (fits and target.flags.writeable):
+                return state
+            if self._take(_address(target)):
+                np.copyto(target, state)
+            return target if target.tobytes() == state.tobytes() else state
+        if target.requires_grad and target.is_leaf and not fits:
+            # A new tensor in its place would be cut off from its optimizer.
+            raise MismatchError(
+                f"{path} is {target.dtype} of shape {tuple(target.shape)}, "
+                f"and was saved as {state.dtype} of shape {tuple(state.shape)}"
+            )
+        if not fits or not _is_dense(target) or not _is_dense(state):
+            return state
+        if self._take(_address(target)) or target.requires_grad:
+            target.detach().copy_(state)
+            return target
+        return target if target.equal(state := state.to(target.device)) else state
+
+    def _take(self, address: int) -> bool:
+        free = address not in self._taken
+        self._taken.add(address)
+        return free
+
+
+def _is_stateful(value: object) -> bool:
+    # Asked of the type first, because a dict that reads by attribute may answer to any name.
+    owner = type(value) if isinstance(value, Mapping) else value
+    return not isinstance(value, type) and all(
+        callable(getattr(owner, method, None)) for method in ("state_dict", "load_state_dict")
+    )
+
+
+def _is_container(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(_is_stateful(item) or generators.access_to(item) for item in value)
+    return isinstance(value, MutableMapping | list | set | deque)
+
+
+def _walk(value: Any) -> Iterator[Any]:
+    """All that is inside containers, at any depth."""
+    pending, seen = [value], {}
+    while pending:
+        item = pending.pop()
+        if type(item) in (int, float, str) or id(item) in seen:
+            continue
+        if isinstance(item, Mapping | list | tuple) and not _is_stateful(item):
+            seen[id(item)] = item
+            pending += item.values() if isinstance(item, Mapping) else item
+        else:
+            yield item
+
+
+def _holds_objects(value: object) -> bool:
+    return any(_is_stateful(item) or generators.access_to(item) for item in _walk(value))
+
+
+def _stateful_in(value: object) -> Iterator[Any]:
+    return (item for item in _walk(value) if _is_stateful(item))
+
+
+def _arrays_in(value: object) -> Iterator[Any]:
+    for item in _walk(value):
+        library = tensors.library_of(item)
+        if library == "numpy" or (library == "torch" and _is_dense(item)):
+            yield item
+
+
+def _is_dense(tensor: Any) -> bool:
+    torch = tensors.import_torch()
+    if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+        return False
+    if shards.is_distributed(tensor):
+        return False
+    return not any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _address(array: Any) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr())

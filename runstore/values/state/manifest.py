@@ -1,0 +1,171 @@
+"""Reading stored trees back."""
+
+import enum
+from collections import deque, namedtuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+
+from runstore.errors import DamageError, MismatchError, decoding, from_later_version, type_name
+from runstore.storage.blobs import Blobs
+from runstore.values.state import atoms, chunking, nodes, shards, tensors
+from runstore.values.state.nodes import (
+    Array,
+    Atom,
+    Document,
+    Index,
+    Items,
+    Key,
+    Member,
+    Named,
+    Node,
+    Owned,
+    Pairs,
+    Sparse,
+    TensorShard,
+)
+from runstore.values.state.tree import COLLECTIONS, FACTORIES, MAPPINGS, StateOf
+
+_Read = TypeVar("_Read", bound=Index)
+
+
+def blobs_of(blobs: Blobs, digest: str) -> list[str]:
+    """All that a manifest needs, with itself last."""
+    return [*_read(blobs, digest, Index).blobs, digest]
+
+
+class Manifest:
+    """The stored trees of one save, each read on demand."""
+
+    def __init__(self, blobs: Blobs, digest: str) -> None:
+        self._blobs, self._digest = blobs, digest
+        self.trees = _read(blobs, digest, Document).trees
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.trees)
+
+    def load(
+        self,
+        name: str,
+        like: StateOf | None = None,
+        meshes: Sequence[Any] = (),
+        peers: Callable[[], Iterable["Manifest"]] = tuple,
+    ) -> Any:
+        """Build a tree. `like` is the state that it is to replace, if any.
+
+        The classes of named tuples and enums are taken from there, and an object's state needs
+        an object there to take it. Without `like`, tensors are on the CPU. A shard becomes a
+        DTensor on one of `meshes`, or else is joined with those of its `peers` into a whole tensor.
+        """
+
+        def of_peers() -> Iterable[TensorShard]:
+            every = (n for peer in peers() for n in nodes.walk(peer.trees.get(name)))
+            return (node for node in every if isinstance(node, TensorShard))
+
+        with decoding(f"{name!r} in {self._blobs.path(self._digest)}"):
+            unpack = partial(chunking.unpack, self._blobs)
+            tree, joiner = self.trees[name], shards.Joiner(unpack, meshes, of_peers)
+            wanted = [node for node in nodes.walk(tree) if isinstance(node, Array)]
+            arrays = dict(zip(map(id, wanted), unpack(wanted), strict=True))
+            return _Builder(name if like else None, arrays, joiner).decode(Owned(tree), like)
+
+
+def _read(blobs: Blobs, digest: str, kind: type[_Read]) -> _Read:
+    try:
+        return msgspec.msgpack.decode(blobs.get(digest, limit=chunking.MAX_MANIFEST), type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        # It matches its hash, so no accident has changed it. If it starts as a manifest does, then
+        # what is unknown is in its trees.
+        if isinstance(error, msgspec.ValidationError) and kind is not Index:
+            _read(blobs, digest, Index)
+            raise from_later_version(blobs.path(digest), f"a node ({error})") from None
+        raise DamageError(f"{blobs.path(digest)} is not a manifest: {error}") from None
+
+
+class _Builder:
+    def __init__(self, loading: str | None, arrays: dict[int, Any], joiner: shards.Joiner) -> None:
+        self._loading = loading  # the tree's name, if it is read for a live object
+        self._arrays = arrays  # by the id of their nodes
+        self._shard = joiner.tensor_of
+        self._moves = False  # tensors to their devices
+
+    def decode(self, node: Node, like: Any) -> Any:
+        match node:
+            case Atom():
+                if node.kind not in atoms.DECODERS:
+                    raise MismatchError(f"upgrade runstore to load a value of kind {node.kind!r}")
+                return atoms.DECODERS[node.kind](node.data)
+            case Array():
+                array = tensors.complete(self._arrays.pop(id(node)), node.form)
+                moves = self._moves and node.form.library == "torch"
+                return tensors.at_home(array, node.form, like) if moves else array
+            case TensorShard():
+                return self._shard(node, like)
+            case Sparse():
+                return _sparse_tensor(node, [self.decode(part, None) for part in node.parts])
+            case Key():
+                return tensors.jax_key(node.algorithm, self.decode(node.data, None))
+            case Items():
+                items = self._items(node.items, like)
+                return (
+                    deque(items, node.maxlen)
+                    if node.kind == "deque"
+                    else COLLECTIONS[node.kind](items)
+                )
+            case Named():
+                items = self._items(node.items, like)
+                if getattr(like, "_fields", None) == node.fields:
+                    return like._make(items)
+                stand_in: Any = namedtuple(node.name, node.fields, rename=True)  # type: ignore[misc]
+                return stand_in._make(items)
+            case Member():
+                value = self.decode(node.value, None)
+                return type(like)(value) if isinstance(like, enum.Enum) else value
+            case Owned():
+                return self._owned(node, like)
+            case Pairs():
+                return self._mapping(node, like if isinstance(like, Mapping) else {})
+        return node
+
+    def _owned(self, node: Owned, like: object) -> Any:
+        if not self._loading:
+            return self.decode(node.state, None)
+        if not isinstance(like, StateOf):
+            raise MismatchError(
+                f"{self._loading} held an object with state where it now has "
+                f"{type_name(like)}: make that object before loading"
+            )
+        outside, self._moves = self._moves, not like.copies
+        state = self.decode(node.state, like.state)
+        self._moves = outside
+        return state
+
+    def _items(self, nodes: list[Node], like: Any) -> list[Any]:
+        likes = like if isinstance(like, list | tuple) and like else [None]
+        return [self.decode(n, likes[min(i, len(likes) - 1)]) for i, n in enumerate(nodes)]
+
+    def _mapping(self, node: Pairs, like: Mapping[Any, Any]) -> Any:
+        result = MAPPINGS[node.kind]()
+        like_key = next(iter(like), None)
+        for key_node, value in zip(node.keys, node.values, strict=True):
+            key = self.decode(key_node, like_key)
+            result[key] = self.decode(value, like.get(key))
+        if node.kind == "defaultdict":
+            result.default_factory = getattr(like, "default_factory", FACTORIES.get(node.extra))
+        elif node.extra is not None:
+            result._metadata = self.decode(node.extra, None)
+        return result
+
+
+def _sparse_tensor(node: Sparse, parts: list[Any]) -> Any:
+    torch = tensors.import_torch()
+    if node.layout in ("csr", "csc"):
+        make = torch.sparse_csr_tensor if node.layout == "csr" else torch.sparse_csc_tensor
+        return make(*parts, node.shape, check_invariants=True)
+    coalesced = node.layout == "coalesced-coo"
+    return torch.sparse_coo_tensor(
+        *parts, node.shape, check_invariants=True, is_coalesced=coalesced
+    )

@@ -1,0 +1,154 @@
+"""The stored form of a state tree: data only, with a closed set of types."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from runstore.events import Digest
+from runstore.values.state.tensors import Form
+
+
+class _Node(Struct, array_like=True):
+    pass
+
+
+class Atom(_Node, tag="atom"):
+    kind: str
+    data: bytes
+
+
+class Extent(Struct, array_like=True):
+    """A run of bytes in a blob."""
+
+    blob: Digest
+    offset: int
+    length: int
+
+
+class Array(_Node, tag="array"):
+    form: Form
+    extents: list[Extent]
+
+
+class Sparse(_Node, tag="sparse"):
+    """A sparse torch tensor. `parts` are the index arrays and then the values."""
+
+    layout: Literal["coo", "coalesced-coo", "csr", "csc"]
+    shape: tuple[int, ...]
+    parts: list[Node]
+
+
+class TensorShard(_Node, tag="shard"):
+    """One rank's piece of a torch DTensor.
+
+    `mesh` is the mesh's shape, and `coordinate` this rank's place in it. `offset` is where the
+    piece starts in the whole tensor, or None if it is not simply a box of it.
+    """
+
+    path: str
+    local: Array
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    mesh: tuple[int, ...]
+    ranks: tuple[int, ...]
+    coordinate: tuple[int, ...]
+    placements: tuple[tuple[str, int, int], ...]  # kind, dim, split factor
+    offset: tuple[int, ...] | None
+
+
+class Key(_Node, tag="key"):
+    """JAX random keys."""
+
+    algorithm: str
+    data: Node
+
+
+class Items(_Node, tag="items"):
+    kind: Literal["list", "tuple", "set", "frozenset", "deque"]
+    items: list[Node]
+    maxlen: int | None = None
+
+
+class Named(_Node, tag="named"):
+    """A named tuple. Its name is a label, and is never imported."""
+
+    name: str
+    fields: tuple[str, ...]
+    items: list[Node]
+
+
+class Member(_Node, tag="member"):
+    """A member of an enum."""
+
+    value: Node
+
+
+class Owned(_Node, tag="owned"):
+    """The state of an object or a generator that was inside a registered container."""
+
+    state: Node
+
+
+class Pairs(_Node, tag="pairs"):
+    """A mapping. `extra` is a defaultdict's factory, or the `_metadata` of a module's state."""
+
+    kind: Literal["dict", "OrderedDict", "Counter", "defaultdict"]
+    keys: list[Node]
+    values: list[Node]
+    extra: Node = None
+
+
+Node = (
+    bool
+    | int
+    | float
+    | str
+    | Atom
+    | Array
+    | Sparse
+    | TensorShard
+    | Key
+    | Items
+    | Named
+    | Member
+    | Owned
+    | Pairs
+    | None
+)
+
+
+class Index(Struct):
+    """The front of a manifest: every blob that it uses, for those who need not know its trees."""
+
+    blobs: list[Digest]
+
+
+class Document(Index):
+    """A manifest."""
+
+    trees: dict[str, Node]
+
+
+def walk(node: Node) -> Iterator[Node]:
+    """The node and all below it, but not the inside of shards."""
+    yield node
+    below: list[Node] = []
+    match node:
+        case Sparse(parts=below) | Items(items=below) | Named(items=below):
+            pass
+        case Key(data=only) | Member(value=only) | Owned(state=only):
+            below = [only]
+        case Pairs():
+            below = [*node.keys, *node.values, node.extra]
+    for child in below:
+        yield from walk(child)
+
+
+def extents_in(tree: Node) -> Iterator[Extent]:
+    """Yield where the bytes of each array in a tree are stored, those of shards too."""
+    for node in walk(tree):
+        if isinstance(array := node.local if isinstance(node, TensorShard) else node, Array):
+            yield from array.extents
