@@ -198,8 +198,8 @@ def test_a_writer_that_deduplicates_in_mid_gc_keeps_its_blobs(
         import threading
         from tests.support import weights
         run.register(state={"w": weights(1)})
-        write_control, stored, go = run._recorder.write_control, threading.Event(), threading.Event()
-        run._recorder.write_control = lambda event: (stored.set(), go.wait(), write_control(event))
+        write, stored, go = run._recorder.write_control, threading.Event(), threading.Event()
+        run._recorder.write_control = lambda event: (stored.set(), go.wait(), write(event))
     """)
     looks = []
 
