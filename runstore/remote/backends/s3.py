@@ -73,7 +73,7 @@ class S3:
 
     def get(self, key: str) -> Fetched | None:
         def fetch() -> Fetched:
-            answer = self._client.get_object(BucketEndpoint=self._bucket, Key=self._prefix + key)
+            answer = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)
             return Fetched(answer["Body"].read(), _time_of(answer))
 
         return self._ask("read", key, fetch, _MISSING)
