@@ -34,7 +34,7 @@ schemas: .venv/.dev
 	$(BIN)/python schemas/generate.py
 
 reference: .venv/.dev
-	$(BIN)/python -m docs.reference
+	$(BIN)/python -m docs.generate
 
 # The first time, it installs five other trackers and makes its stores, in BENCH_DIR or .bench/.
 bench: .venv/.bench

@@ -59,7 +59,7 @@ def sweep(init):
 
 
 def test_each_recipe_gives_the_right_rows(sweep, store):
-    page = (REPO / "docs/cookbook.md").read_text()
+    page = (REPO / "docs/how-to/cookbook.md").read_text()
     recipes = re.findall(r"^### (.*?)\n\n```sql\n(.*?)```", page, re.S | re.M)
     assert len(recipes) == page.count("```sql")
     assert {title: store.sql(query).rows() for title, query in recipes} == EXPECTED

@@ -59,10 +59,10 @@ def test_the_worked_example_is_what_log_writes(run, root, monkeypatch):
 
 
 def test_every_view_and_command_is_documented(store):
-    page = (REPO / "docs/querying.md").read_text()
+    page = (REPO / "docs/reference/querying.md").read_text()
     for view in store.sql("show tables")["name"]:
         assert f"| `{view}` | `{', '.join(store.sql(f'from {view}').columns)}` |" in page
-    page = (REPO / "docs/commands.md").read_text()
+    page = (REPO / "docs/reference/commands.md").read_text()
     for command in app.registered_commands:
         assert f"| `{command.name or command.callback.__name__}" in page
     for group in app.registered_groups:
@@ -80,6 +80,8 @@ def test_the_public_names():
 def test_the_architecture_page_has_the_layers_that_are_enforced():
     settings = tomllib.loads((REPO / "pyproject.toml").read_text())
     enforced = settings["tool"]["importlinter"]["contracts"][0]["layers"][:0:-1]
-    table = (REPO / "docs/architecture.md").read_text().split("## Layers")[1].split("##")[0]
+    table = (
+        (REPO / "docs/explanation/architecture.md").read_text().split("## Layers")[1].split("##")[0]
+    )
     rows = [re.findall(r"`(\w+)`", row) for row in re.findall(r"^\| (`.*?) \|", table, re.M)]
     assert list(map(sorted, rows)) == [sorted(layer.split(" | ")) for layer in enforced]

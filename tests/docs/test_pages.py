@@ -13,7 +13,7 @@ from runstore.cli.commands import app
 from tests.docs.pages import NOT_RUN, REPO, pieces, to_run, tokens
 
 COMMAND = typer.main.get_command(app)
-FILES = sorted(path for place in (".", "docs", "schemas") for path in REPO.glob(f"{place}/*.md"))
+FILES = sorted([*REPO.glob("*.md"), *REPO.glob("docs/**/*.md"), *REPO.glob("schemas/*.md")])
 MANUAL = [path.relative_to(REPO).as_posix() for path in FILES if path.parent != REPO / "schemas"]
 PIECES = [piece for page in MANUAL for piece in pieces(page)]
 
@@ -54,7 +54,8 @@ def test_all_code_is_run_by_a_test_or_has_a_reason_not_to_be():
         f"{piece.page}:{piece.line}, under {piece.heading!r}"
         for piece in PIECES
         if not (piece in read or piece.is_excused)
-        and (piece.page, piece.language) != ("docs/cookbook.md", "sql")  # see test_cookbook.py
+        and (piece.page, piece.language)
+        != ("docs/how-to/cookbook.md", "sql")  # see test_cookbook.py
     ]
     assert missed == [], "run it with `reading`, or give the reason in NOT_RUN"
 

@@ -25,7 +25,7 @@ def runs_on_dashboard(page):
 
 
 def test_from_a_sweep_to_its_best_weights(sweep):
-    with reading("docs/analysis.md", "Analysis") as page:
+    with reading("docs/how-to/analysis.md", "Analysis") as page:
         assert page.python()["ranked"]["run_id"].to_list() == ["b", "a"]
     assert load_file("best.safetensors")["model.w"].tolist() == [3, 3]
 
@@ -38,13 +38,13 @@ def test_following(run, store, capsys):
             run.finish()
             return events
 
-    with reading("docs/analysis.md", "Following") as page:
+    with reading("docs/how-to/analysis.md", "Following") as page:
         page.python(store=Training(), runs=["r"])
     assert capsys.readouterr().out == "r 7 {'loss': 0.5}\n"
 
 
 def test_the_commands(sweep):
-    with reading("docs/commands.md") as page:
+    with reading("docs/reference/commands.md") as page:
         assert re.search(r"^b .* 0\.9\s+a .* 0\.8", page.command(), re.M)
         assert "0.85" in page.command()
         assert "last 1" in page.command()
@@ -53,7 +53,7 @@ def test_the_commands(sweep):
 
 def test_verify_and_repair(sweep, root, store):
     flip(next(root.glob("runs/a/*.commit")), 40)
-    with reading("docs/repair.md") as page:
+    with reading("docs/how-to/repair.md") as page:
         assert ".commit" in page.command(code=3)
         page.command()
     assert store.verify() == []
@@ -62,7 +62,7 @@ def test_verify_and_repair(sweep, root, store):
 @pytest.mark.slow
 def test_the_dashboard(trained):
     trained("lr3e-4")
-    with reading("docs/dashboard.md") as page:
+    with reading("docs/how-to/dashboard.md") as page:
         assert "lr3e-4" in runs_on_dashboard(page)
 
 

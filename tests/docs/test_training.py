@@ -16,7 +16,7 @@ def first_weight(model):
 
 
 def test_meters(init, model, store, capsys):
-    with reading("docs/recording.md", "Meters") as page, init(quiet=False) as run:
+    with reading("docs/reference/recording.md", "Meters") as page, init(quiet=False) as run:
         page.python(run=run, model=model, optimizer={}, loss=0.2113, accuracy=0.942, batch=[0, 0])
     assert curve("train/acc") == [(step, pytest.approx(0.942)) for step in range(100, 10_001, 100)]
     assert store.run("r").checkpoint("final").step == 10_000
@@ -32,7 +32,7 @@ def test_jax_state_in_a_dict(init, store):
         return {"params": state["params"] + 1}
 
     for steps in (2, 3):
-        with reading("docs/resuming.md", "What a checkpoint holds") as page, init() as run:
+        with reading("docs/how-to/resuming.md", "What a checkpoint holds") as page, init() as run:
             given = {"params": jax.numpy.zeros(2), "opt_state": (), "train_step": train_step}
             state = page.python(run=run, jax=jax, steps=steps, **given)["state"]
     assert (state["params"].tolist(), store.run("r").checkpoint().step) == ([3, 3], 3)
@@ -43,7 +43,7 @@ def test_a_loader_resumes_in_mid_epoch(init, model):
     from torch.utils.data import DataLoader
 
     for steps in (2, 4):
-        with reading("docs/resuming.md", "Data order") as page, init() as run:
+        with reading("docs/how-to/resuming.md", "Data order") as page, init() as run:
             given = {"runstore": runstore, "run": run, "model": model, "optimizer": {}}
             scope = page.python(
                 loader=DataLoader([(n, -n) for n in range(3)]), steps=steps, **given
@@ -54,7 +54,7 @@ def test_a_loader_resumes_in_mid_epoch(init, model):
 
 def test_scoring_the_best_checkpoint(trained, init, model, store):
     trained("r")
-    with reading("docs/resuming.md", "Loading") as page, init() as run:
+    with reading("docs/how-to/resuming.md", "Loading") as page, init() as run:
         run.register(model=model, optimizer={})
         page.python(run=run, model=model, evaluate=first_weight)
     assert store.run("r").results("best")["test/acc"] == 2
@@ -62,14 +62,14 @@ def test_scoring_the_best_checkpoint(trained, init, model, store):
 
 def test_a_fork(trained, model, store):
     trained("base")
-    with reading("docs/resuming.md", "Forks") as page:
+    with reading("docs/how-to/resuming.md", "Forks") as page:
         assert page.python(runstore=runstore, model=model, optimizer={})["start"] == 2
     assert first_weight(model) == 2
     assert curve("val/acc", "tuned") == [(1, 0.5), (2, 0.8)]
 
 
 def test_preparing_a_job(store):
-    with reading("docs/clusters.md", "Preparing a job") as page:
+    with reading("docs/how-to/clusters.md", "Preparing a job") as page:
         scope = page.python(runstore=runstore, project="p", name="n", config={"lr": 0.1})
     run = store.run(scope["run_id"])
     assert (run.status, run.config, list(run.tags)) == ("queued", {"lr": 0.1}, ["sweep"])
@@ -86,7 +86,10 @@ def test_preemption(init, store):
     (run := init()).register(model=warned)
     before = signal.signal(signal.SIGUSR1, lambda *_: None)
     try:
-        with reading("docs/clusters.md", "Preemption") as page, pytest.raises(SystemExit) as ended:
+        with (
+            reading("docs/how-to/clusters.md", "Preemption") as page,
+            pytest.raises(SystemExit) as ended,
+        ):
             page.python(run=run, steps=10)
     finally:
         signal.signal(signal.SIGUSR1, before)
@@ -97,7 +100,7 @@ def test_preemption(init, store):
 def test_an_evaluator_beside_the_training(init, model, store):
     (run := init(maximize="val/acc")).register(model={"w": np.full(2, 0.75)})
     run.checkpoint(5)
-    with reading("docs/clusters.md", "An evaluator beside the training") as page:
+    with reading("docs/how-to/clusters.md", "An evaluator beside the training") as page:
         given = {"project": "default", "run_id": "r", "evaluate": first_weight}
         page.python(runstore=runstore, model=model, **given)
     assert (store.run("r").status, store.run("r").checkpoint().score) == ("running", 0.75)

@@ -55,7 +55,7 @@ def mirrors_a_new_run(page, init):
 
 def test_importing(old_logs, store):
     write("lightning_logs/version_0/metrics.csv", "step,loss\n0,5\n")
-    with reading("docs/importing.md") as page:
+    with reading("docs/how-to/importing.md") as page:
         page.command()
         (run_id,) = page.python(store=store)["report"].runs
     assert sorted(store.metrics("loss")["value"]) == [1, 2, 3, 4, 5]
@@ -65,7 +65,7 @@ def test_importing(old_logs, store):
 def test_exporting(trained, init):
     for run_id in "abc":
         trained(run_id)
-    with reading("docs/exporting.md") as page:
+    with reading("docs/how-to/exporting.md") as page:
         page.command()
         assert len(pl.read_csv("metrics.csv")) == 27
         page.command()
@@ -78,7 +78,7 @@ def test_exporting(trained, init):
 
 
 def test_switching_in_and_out(old_logs, init):
-    with reading("docs/switching.md", "Bring your old runs", "Take runs out again") as page:
+    with reading("docs/how-to/switching.md", "Bring your old runs", "Take runs out again") as page:
         page.command()
         page.command()
         assert sorted(pl.read_csv("metrics.csv")["value"]) == [1, 2, 3, 4]
@@ -90,7 +90,7 @@ def test_a_script_runs_as_it_is(store, spawn, monkeypatch):
     monkeypatch.setenv("PET_RDZV_BACKEND", "c10d")  # torchrun's flags, for a free port on loopback
     monkeypatch.setenv("PET_RDZV_ENDPOINT", "127.0.0.1:0")
     monkeypatch.setenv("PET_LOCAL_ADDR", "127.0.0.1")
-    with reading("docs/switching.md", "Run a script as it is") as page:
+    with reading("docs/how-to/switching.md", "Run a script as it is") as page:
         for _ in range(2):
             with page.process() as process:
                 assert process.wait(300) == 0
@@ -105,7 +105,7 @@ def test_a_script_runs_as_it_is(store, spawn, monkeypatch):
 
 def test_jupysql(run, execute):
     run.log({"val/acc": 0.75})
-    with reading("docs/analysis.md", "In a notebook") as page:
+    with reading("docs/how-to/analysis.md", "In a notebook") as page:
         # JupySQL fails to load beside a PySpark that lacks its extra "connect".
         cells = ["import runstore, sys\nsys.modules['pyspark'] = None", page.take("ipython").code]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
@@ -113,7 +113,7 @@ def test_jupysql(run, execute):
 
 
 def test_lightning(script, store):
-    with reading("docs/frameworks.md", "Lightning") as page:
+    with reading("docs/how-to/frameworks.md", "Lightning") as page:
         script("with_lightning", blocks=[page.take("python").code, page.take("python").code])
     assert store.run("lr3e-4").checkpoint("best").score == pytest.approx(0.2)
     assert len(curve("test_loss", "lr3e-4")) == 1
@@ -121,27 +121,29 @@ def test_lightning(script, store):
 
 def test_the_hugging_face_trainer_starts_and_resumes(script):
     for steps in (2, 4):
-        with reading("docs/frameworks.md", "Hugging Face Trainer") as page:
+        with reading("docs/how-to/frameworks.md", "Hugging Face Trainer") as page:
             script("with_trainer", block=page.take("python").code, steps=steps)
     assert [step for step, _ in curve("train/loss", "lr3e-4")] == [1, 2, 3, 4]
 
 
 def test_accelerate_starts_and_resumes(script, store):
     for start, step in ((0, 7), (5, 6)):
-        with reading("docs/frameworks.md", "Accelerate") as page:
+        with reading("docs/how-to/frameworks.md", "Accelerate") as page:
             script("with_accelerate", block=page.take("python").code, start=start, step=step)
     assert curve("loss", "lr3e-4") == [(6, 0.5)]
     assert (store.run("lr3e-4").status, store.run("lr3e-4").config) == ("finished", {"lr": 0.1})
 
 
 def test_each_framework_takes_its_hook(script):
-    with reading("docs/switching.md", "Use a framework's own hook") as page:
+    with reading("docs/how-to/switching.md", "Use a framework's own hook") as page:
         script("with_all", block=page.take("python").code)
 
 
 def test_push_pull_and_look(trained, bucket, tmp_path, monkeypatch):
     trained("lr3e-4")
-    with reading("docs/remote.md", "Other machines and object storage", bucket=bucket) as page:
+    with reading(
+        "docs/how-to/remote.md", "Other machines and object storage", bucket=bucket
+    ) as page:
         page.command()
         monkeypatch.setenv("RUNSTORE_DIR", str(tmp_path / "laptop"))
         page.command()
@@ -154,10 +156,10 @@ def test_push_pull_and_look(trained, bucket, tmp_path, monkeypatch):
 def test_a_synced_run_resumes_on_an_empty_disk_and_is_read_in_the_bucket(trained, model, bucket):
     trained("lr3e-4", store="old disk")
     runstore.open("old disk").push(bucket)
-    with reading("docs/remote.md", "Syncing while training", bucket=bucket) as page:
+    with reading("docs/how-to/remote.md", "Syncing while training", bucket=bucket) as page:
         page.python(runstore=runstore, model=model, optimizer={}, steps=5)
     assert model["w"].tolist() == [3, 3]
-    with reading("docs/remote.md", "Reading a bucket", bucket=bucket) as page:
+    with reading("docs/how-to/remote.md", "Reading a bucket", bucket=bucket) as page:
         store = page.python(runstore=runstore, model=model)["store"]
     assert model["w"].tolist() == [2, 2]
     assert store.sql("select attempts, status from runs").rows() == [(2, "finished")]

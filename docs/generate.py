@@ -62,7 +62,8 @@ _INTRODUCTION = """\
 # API reference
 
 What is on this page, the [views](querying.md#views), the [commands](commands.md) and the
-[drop-ins](switching.md) keep working in every later release. All else in the package is internal.
+[drop-ins](../how-to/switching.md) keep working in every later release. Everything else in the
+package is internal.
 `run`, `store` and the like stand for the objects that runstore gives you. Errors derive from
 `runstore.Error`, and warnings are `runstore.RunstoreWarning`s. This page is made from the code.
 """
@@ -154,5 +155,5 @@ def _doc(node: Any) -> str:
 
 
 if __name__ == "__main__":
-    (REPO / "docs/api.md").write_text(page())
+    (REPO / "docs/reference/api.md").write_text(page())
     (REPO / "tests/golden/surface.txt").write_text("\n".join(surface()) + "\n")
