@@ -119,4 +119,4 @@ def _placement(kind: str, dim: int, split_factor: int) -> Any:
     types = sys.modules[_MODULE].placement_types
     if kind == "strided":
         return types._StridedShard(dim, split_factor=split_factor)
-    return types.TensorShard(dim) if kind == "shard" else types.Replicate()
+    return types.Shard(dim) if kind == "shard" else types.Replicate()
