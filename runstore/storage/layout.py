@@ -103,7 +103,8 @@ def other_spelling(root: Path, run_id: str) -> str | None:
         return None
     if run_id in (names := regular.names_in(root / RUNS)):
         return None
-    return next((name for name in names if folded(name) == folded(run_id)), None)
+    alike = (name for name in names if folded(name) == folded(run_id))
+    return min(alike, key=lambda name: name.lower() != run_id.lower(), default=None)
 
 
 def check_spelling(root: Path, run_id: str) -> None:

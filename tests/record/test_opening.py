@@ -187,6 +187,7 @@ class TestFromAnotherHost:
     @pytest.fixture
     def far(self, silent, monkeypatch):
         monkeypatch.setattr(lease, "LEASE", HANG)
+        monkeypatch.setattr(lease, "HEARTBEAT", 0.05)
         silent("lease.HEARTBEAT = 0.05")
         return silent
 
@@ -200,6 +201,12 @@ class TestFromAnotherHost:
         monkeypatch.setattr(time, "time", lambda: real() + 3600)
         with pytest.raises(RuntimeError, match="on elsewhere"):
             init()
+
+    def test_one_late_write_is_no_heartbeat(self, silent, init, monkeypatch):
+        """An NFS client writes back what a stopped process had written."""
+        times = iter([0.0])
+        monkeypatch.setattr(fs, "modified_at", lambda path: next(times, 1.0))
+        assert init().resumed
 
     def test_what_it_saves_just_before_the_fence_is_up_counts(self, silent, init, monkeypatch):
         def publish(path, *arguments, real=fs.publish, **options):

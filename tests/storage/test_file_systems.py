@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import runstore
+from runstore import events
 from runstore.storage import fs, host, layout, quarantine, regular
 from runstore.storage.log import lease, wal
 from tests.support import curve, wait_until
@@ -196,6 +197,14 @@ class TestOnAMountThatUploadsLate:
             counts.add(len(list(root.glob("runs/r/*.wal"))))
         assert counts == {1, 2, 3, 4}
         assert curve("x") == [(step, step) for step in range(10)]
+
+    def test_keep_leaves_a_checkpoint_that_has_been_uploaded(self, init, store, monkeypatch):
+        run, start, kept = init(keep=runstore.Keep(last=1)), events.now(), {}
+        for minute in range(0, 28, 4):
+            monkeypatch.setattr(events, "now", lambda minute=minute: start + minute * 60_000_000)
+            run.checkpoint(minute)
+            kept[minute] = sorted(store.sql("select step from checkpoints")["step"])
+        assert (kept[8], kept[12], kept[24]) == ([0, 8], [0, 8, 12], [8, 16, 24])
 
     def test_a_close_that_fails_is_not_reported_as_saved(self, run, monkeypatch):
         def close(fd):

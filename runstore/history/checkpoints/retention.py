@@ -6,7 +6,9 @@ from functools import reduce
 from itertools import pairwise
 from operator import or_
 
+from runstore import events
 from runstore.history.checkpoints.catalog import Catalog, Checkpoint, assembled
+from runstore.storage.log import wal
 from runstore.values.scalars import as_count
 
 
@@ -52,6 +54,17 @@ def surplus(keep: Keep, catalog: Catalog, *, final: bool) -> list[Checkpoint]:
             if step % every == 0 or step // every > before // every:
                 kept.add(checkpoint)
     return [checkpoint for checkpoint in loadable if checkpoint not in kept]
+
+
+def last_uploaded_and_next(catalog: Catalog) -> list[Checkpoint]:
+    """List the last checkpoint that a mount must have uploaded, and the one saved after it.
+
+    A removal takes effect at once there, so these stay until a later one has surely arrived.
+    """
+    by_age = sorted(catalog.all, key=lambda checkpoint: assembled(checkpoint).leader.at)
+    limit = events.now() - wal.UPLOAD_DELAY * 1e6
+    uploaded = sum(assembled(checkpoint).leader.event.time <= limit for checkpoint in by_age)
+    return by_age[max(uploaded - 1, 0) : uploaded + 1]
 
 
 def before_blow_ups(catalog: Catalog) -> list[Checkpoint]:

@@ -81,12 +81,16 @@ class RunReader:
                 progress, self._progress = self._progress, None
                 try:
                     return self._read(progress, limit)
-                except (FileNotFoundError, _StaleError):
+                except (FileNotFoundError, _StaleError) as error:
+                    missing = getattr(error, "filename", None) or "a file"
                     time.sleep(0.001 * tried)
                 except DamageError:
                     layout.check_spelling(self._root, self._run_id)  # it may be another's folder
                     raise
-        raise StorageError(f"cannot read {self._folder}: its files keep disappearing")
+        raise StorageError(
+            f"cannot read {self._folder}: {missing} is listed but keeps disappearing. If the store "
+            "is on a mount that has just started, wait and try again: that needs no repair."
+        )
 
     def forget(self) -> None:
         """Let go of what was read."""

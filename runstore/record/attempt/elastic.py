@@ -30,8 +30,8 @@ MAX_PAUSE = 900.0  # seconds. By default an agent waits 600 for a lost node to b
 class Note:
     """The id of one run, kept in the log folder of the node's agent."""
 
-    def __init__(self, path: Path, number: int) -> None:
-        self._path = path
+    def __init__(self, stem: Path, number: int) -> None:
+        self._stem, self._path = stem, Path(f"{stem}-{number}")
         self.number = number  # of this run among the project's, since the workers last started
 
     @classmethod
@@ -50,8 +50,12 @@ class Note:
                 continue
             except OSError:
                 break
-            return cls(agent / f"{name}-{number}-worker-{own.name}", number)
+            return cls(agent / f"{name}-worker-{own.name}", number)
         return None
+
+    def of_run(self, number: int) -> "Note":
+        """Give this worker's note for the run of another number."""
+        return Note(self._stem, number)
 
     def read(self) -> str | None:
         """The id, or None if no earlier worker in this place has opened the run."""

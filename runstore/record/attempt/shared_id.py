@@ -4,10 +4,12 @@ import os
 import re
 import time
 from collections import Counter
+from contextlib import suppress
 from itertools import count
 
-from runstore.errors import InvalidError, StorageError, warn
+from runstore.errors import InvalidError, StateError, StorageError, warn
 from runstore.history.state.reader import RunReader
+from runstore.history.state.snapshot import Snapshot
 from runstore.record.attempt import elastic
 from runstore.record.process.ranks import Place, number_in_env, process_group
 from runstore.record.request import Request, id_from, random_id
@@ -15,6 +17,7 @@ from runstore.storage import layout
 from runstore.storage.blobs import digest_of
 from runstore.storage.layout import Contents
 from runstore.storage.log import lease
+from runstore.values.config.plain import changed_keys
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _opened: Counter[str] = Counter()  # runs without an id, by project: every rank counts alike
@@ -31,8 +34,10 @@ def find(request: Request, place: Place) -> str | None:
     may_resume = restarts and request.resume == "allow" and not request.remote
     if not place.launched or (place.world_size == 1 and not may_resume):
         return None
-    _opened[request.project] += 1
-    note = elastic.Note.for_next_run(request)
+    note = _count_run(request)
+    if note and restarts:
+        for _ in range(_runs_skipped(request, note)):
+            note = _count_run(request)
     if note and (earlier := note.read()):
         if restarts:
             return earlier
@@ -42,21 +47,73 @@ def find(request: Request, place: Place) -> str | None:
                 f"such as {earlier!r}, pass --max-restarts to torchrun, or an id to init()."
             )
     launch, unique = _launch()
-    size = None if restarts else place.world_size  # nodes may come and go
     number = note.number if note and restarts else _opened[request.project]
-    run_id = _latest_or_next(request, f"{launch}/{size}/{request.project}/{number}", unique)
+    latest, free = _latest_and_free(request, launch, number)
+    run_id = latest if latest and _is_ours(request, latest, unique) else free
     if note:
         note.write(run_id)
     return run_id
 
 
-def _latest_or_next(request: Request, key: str, unique: bool) -> str:
-    """Launches that cannot be told apart take a key's ids in turn. Only the latest may be ours."""
+def _count_run(request: Request) -> elastic.Note | None:
+    _opened[request.project] += 1
+    return elastic.Note.for_next_run(request)
+
+
+def _runs_skipped(request: Request, note: elastic.Note) -> int:
+    """Count the finished runs that a restarted script passes over, as a sweep does.
+
+    Names and configs tell which run it means. They need not be equal, since they often hold the
+    time or the rank, so the closest run is taken.
+    """
+    is_restart = note.read() is not None
+    if is_restart:
+        ids = (note.of_run(number).read() for number in count(note.number))
+    else:  # this node may have replaced another
+        ids = (_latest_and_free(request, _launch()[0], number)[0] for number in count(note.number))
+    runs: list[Snapshot] = []
+    while (run_id := next(ids)) and (run := _read(request, run_id)):
+        runs.append(run)
+        if runs[0].status != "finished" or not _differences(request, runs[0]):
+            return 0
+    differences = [_differences(request, run) for run in runs]
+    fewest = min(differences, default=0)
+    if fewest and all(run.status == "finished" for run in runs):
+        return len(runs) if is_restart else 0
+    if fewest and is_restart and differences.count(fewest) > 1:
+        raise StateError(
+            "torchrun has restarted its workers, and neither the name nor the config tells which "
+            f"of the runs {[run.run_id for run in runs]} to reopen: give each run an id"
+        )
+    return differences.index(fewest) if runs else 0
+
+
+def _differences(request: Request, run: Snapshot) -> int:
+    """Count the config keys, and the name, that the request would change."""
+    config = run.metadata.given.get(request.rank, run.metadata.config)
+    name = request.labels.name
+    is_renamed = name is not None and not request.timestamp and name != run.metadata.name
+    return len(changed_keys(config, request.config)) + is_renamed
+
+
+def _read(request: Request, run_id: str) -> Snapshot | None:
+    with suppress(StorageError):
+        return RunReader(request.root, run_id, control_only=True).read()
+    return None
+
+
+def _latest_and_free(request: Request, launch: str, number: int) -> tuple[str | None, str]:
+    """Give the latest id in use for a launch's run of that number, and the next free one.
+
+    Launches that cannot be told apart take the ids in turn, so only the latest may be ours.
+    """
+    is_elastic = number_in_env("TORCHELASTIC_MAX_RESTARTS")  # then nodes may come and go
+    key = f"{launch}/{None if is_elastic else request.world_size}/{request.project}/{number}"
     ids = (id_from(bytes.fromhex(digest_of(f"{key}/{n}".encode()))) for n in count())
     latest = None
     while Contents.of(layout.run_folder(request.root, free := next(ids))).names:
         latest = free
-    return latest if latest and _is_ours(request, latest, unique) else free
+    return latest, free
 
 
 def _is_ours(request: Request, run_id: str, unique: bool) -> bool:

@@ -1,5 +1,6 @@
 """Whether an earlier attempt stands in the way of a new one."""
 
+import math
 import time
 from contextlib import suppress
 from weakref import WeakValueDictionary
@@ -47,19 +48,29 @@ def needs_fencing(request: Request, found: Snapshot, attempt: Attempt) -> bool:
 
 
 def _lapses(found: Snapshot, log: Log) -> bool:
-    """Wait out what is left of the lease. False as soon as the writer shows a sign of life."""
+    """Wait out what is left of the lease. False as soon as the writer proves to be alive.
+
+    One change to its segment is no proof: an NFS client writes back a stopped process's last
+    events up to half a minute later. So that only starts the lease again.
+    """
     segment = found.last_segment(log)
 
     def has_moved_on() -> bool:
         return max(found.files.list().segments.get(log, [0])) > found.cursors[log].segment
 
     with suppress(FileNotFoundError):
-        first = fs.modified_at(segment)
+        seen, alive_from = fs.modified_at(segment), math.inf
         # Both by the file system's clock, because this host's may be wrong.
-        age = max(fs.clock(segment.parent) - first, 0)
+        age = max(fs.clock(segment.parent) - seen, 0)
         deadline = time.monotonic() + lease.LEASE - age
-        while fs.modified_at(segment) == first and not has_moved_on():
-            if time.monotonic() >= deadline:
+        while not has_moved_on():
+            now, modified = time.monotonic(), fs.modified_at(segment)
+            if modified != seen:
+                if now >= alive_from:
+                    break
+                alive_from = min(alive_from, now + lease.HEARTBEAT / 2)
+                seen, deadline = modified, now + lease.LEASE
+            elif now >= deadline:
                 return True
             time.sleep(background_sync.SYNC_INTERVAL)
     return False

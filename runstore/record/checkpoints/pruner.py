@@ -16,7 +16,7 @@ from runstore.history.checkpoints.catalog import Catalog, Checkpoint, Which, ass
 from runstore.history.state.snapshot import Snapshot
 from runstore.record.attempt.recorder import Recorder
 from runstore.record.process.background import BackgroundTask
-from runstore.storage import fs, trash
+from runstore.storage import fs, host, trash
 from runstore.storage.blobs import Blobs
 from runstore.storage.pins import pinned_in
 
@@ -122,8 +122,10 @@ class Pruner:
         if run.metadata.objective and not catalog.ranked:
             self._say(str(catalog.no_score("Keep removes nothing until a checkpoint has a score")))
             return
-        fuller = self._last_with_more(catalog, surplus)
-        if surplus := [checkpoint for checkpoint in surplus if checkpoint is not fuller]:
+        spared = [self._last_with_more(catalog, surplus)]
+        if host.may_upload_late(run.files.folder):
+            spared += retention.last_uploaded_and_next(catalog)
+        if surplus := [checkpoint for checkpoint in surplus if checkpoint not in spared]:
             run.sync_logs()  # the parts of other ranks, and the scores of an evaluator
             self._drop(surplus)
 

@@ -1,10 +1,13 @@
 """Real launches: torchrun over loopback, and the environments that launchers set."""
 
+import itertools
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import uuid
+import warnings
 from pathlib import Path
 
 import psutil
@@ -12,6 +15,7 @@ import pytest
 import torch
 
 import runstore
+from runstore.record.attempt import elastic
 from tests.support import HANG, kill_with_children, wait_until
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "preemption"
@@ -136,9 +140,9 @@ def test_a_rank_does_not_join_an_earlier_launch_that_crashed(launch, store):
 
 
 def test_an_elastic_restart_resumes_the_run(launch, store):
-    elastic = {"TORCHELASTIC_RUN_ID": "job", "TORCHELASTIC_MAX_RESTARTS": 3}
+    variables = {"TORCHELASTIC_RUN_ID": "job", "TORCHELASTIC_MAX_RESTARTS": 3}
     for restarts in range(2):
-        env = elastic | {"TORCHELASTIC_RESTART_COUNT": restarts, "MASTER_PORT": 1000 + restarts}
+        env = variables | {"TORCHELASTIC_RESTART_COUNT": restarts, "MASTER_PORT": 1000 + restarts}
         launch(0, **env).init(store=store.path).kill()
     assert store.runs()["attempts"].to_list() == [2]
 
@@ -158,6 +162,59 @@ def test_a_change_of_membership_resumes_the_run_or_warns(launch, store, tmp_path
         worker.kill()
     assert store.runs()["attempts"].to_list() == ([2] if max_restarts else [1, 1])
     assert ("pass --max-restarts" in said) == (not max_restarts)
+
+
+class TestARestartedSweep:
+    """Its first setting has finished. Each worker is a new process, and the agent is a folder."""
+
+    @pytest.fixture
+    def restart(self, monkeypatch, tmp_path):
+        env = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "a", "TORCHELASTIC_MAX_RESTARTS": 3}
+        env |= {"TORCHELASTIC_RUN_ID": uuid.UUID(int=1), "TORCHELASTIC_RESTART_COUNT": 1}
+        for name, value in env.items():
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr(elastic, "agent_start", lambda: 1.0)
+        attempts = itertools.count()
+
+        def restart(agent="agent"):
+            (folder := tmp_path / agent / f"attempt_{next(attempts)}" / "0").mkdir(parents=True)
+            monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(folder / "error.json"))
+
+        restart()
+        return restart
+
+    @pytest.fixture
+    def train(self, root):
+        def train(exit_code=0, **arguments):
+            with warnings.catch_warnings(action="ignore"):  # of the changed config
+                run = runstore.init(store=root, capture=False, quiet=True, **arguments)
+            run.finish(exit_code)
+            return run.id
+
+        return train
+
+    @pytest.mark.parametrize("agent", ["agent", "replacement"])
+    @pytest.mark.parametrize("started", [0, 1])
+    @pytest.mark.parametrize("skips", [True, False])
+    def test_each_setting_reopens_its_own_run(self, restart, train, agent, started, skips):
+        ids = [train(lr - 1, config={"lr": lr, "started": 0}) for lr in (1, 2)]
+        restart(agent)
+        again = [train(config={"lr": lr, "started": started}) for lr in (1, 2, 3)[skips:]]
+        assert again[:-1] == ids[skips:]
+        assert again[-1] not in ids
+
+    def test_a_setting_that_had_not_begun_gets_a_new_run(self, restart, train, store):
+        train(name="first")
+        restart()
+        train(name="second")
+        assert sorted(store.runs()["name"]) == ["first", "second"]
+
+    def test_names_that_tell_nothing_are_refused(self, restart, train):
+        train(name="12:00")
+        train(1, name="13:00")
+        restart()
+        with pytest.raises(RuntimeError, match="give each run an id"):
+            train(name="14:00")
 
 
 def test_independent_slurm_tasks_are_separate_runs(launch, store):
