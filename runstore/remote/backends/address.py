@@ -14,7 +14,7 @@ _SCP = re.compile(r"[^/\\:]{2,}:(?!//)")  # one letter is a drive
 
 
 def locate(where: root.StorePath) -> Address:
-    """Like `root.locate`, but a URL comes back as text."""
+    """Check where a store is, and return a folder as a Path or a URL as text."""
     where = (os.environ.get("RUNSTORE_DIR") or None) if where is None else where
     text = os.fspath(where) if isinstance(where, str | os.PathLike) else None
     if isinstance(where, Path) and where.parts[:1] == ("s3:",):
@@ -33,6 +33,7 @@ def locate(where: root.StorePath) -> Address:
 
 
 def other_than(own: Address, where: root.StorePath) -> Address:
+    """Locate the other store of a copy, which must not be the store at `own`."""
     if where is None:
         raise UnsupportedError("name the other store: a folder, or s3://BUCKET/PREFIX")
     if isinstance(where, str) and _SCP.match(where):

@@ -1,4 +1,4 @@
-"""Files by key, which is all that a copy asks of the place where a store lies."""
+"""Reading and writing files by key, which is all that a copy asks of a folder or a bucket."""
 
 import math
 from contextlib import suppress
@@ -10,64 +10,76 @@ from runstore.storage import fs, layout, regular, stamps
 
 
 class UnreachableError(StorageError):
-    """The place as a whole is out of reach, so there is no use in trying the next run."""
+    """The whole backend is out of reach, so there is no use in trying the next run."""
 
 
 class Listed(NamedTuple):
-    time: float  # when it was last written, by the place's clock
+    """What a listing says of one file."""
+
+    time: float  # when it was last written, by the backend's clock
     tag: str  # differs once it has been written or touched again
 
 
 class Fetched(NamedTuple):
+    """A file's content, and its time."""
+
     data: bytes
     time: float  # as given to `create` or `touch`, or else when it was written
 
 
 class Backend(Protocol):
-    """Keys are paths from the top of a store. What is written appears whole, and is durable."""
+    """Files by their path from the top of a store. What is written is atomic and durable."""
 
     name: str
 
     def list(self, folder: str, enough: float = math.inf) -> dict[str, Listed]:
-        """Every file under a folder, by its path from there. It may stop once it has `enough`."""
+        """List every file under a folder, by its path from there. It may stop at `enough`."""
 
-    def has(self, key: str) -> bool: ...
+    def has(self, key: str) -> bool:
+        """Whether there is such a file."""
 
-    def get(self, key: str) -> Fetched | None: ...
+    def get(self, key: str) -> Fetched | None:
+        """Read a file, or return None if there is none."""
 
-    def put(self, key: str, data: bytes) -> None: ...
+    def put(self, key: str, data: bytes) -> None:
+        """Write a file, in place of any that has the key."""
 
     def create(self, key: str, data: bytes, time: float | None = None) -> bool:
-        """False if the key is taken."""
+        """Write a file only if the key is free, and return whether it was."""
 
     def touch(self, key: str, time: float) -> None:
-        """It does nothing if there is no such file."""
+        """Set a file's time, if there is such a file."""
 
-    def delete(self, key: str) -> None: ...
+    def delete(self, key: str) -> None:
+        """Remove a file, if it is there."""
 
 
 class Folder:
+    """The `Backend` of a store in a folder."""
+
     def __init__(self, root: Path) -> None:
         self._root, self.name = root, str(root)
 
     def list(self, folder: str, enough: float = math.inf) -> dict[str, Listed]:
-        top, found = self._root / folder, {}
+        """List all the files under a folder, but for temporary ones."""
+        top, files = self._root / folder, {}
         with storage_errors(f"read {top}"):
             for path in regular.retry_if_stale(lambda top: [*top.rglob("*")], top):
                 with suppress(FileNotFoundError):
-                    if regular.retry_if_stale(Path.is_file, path) and not layout.is_temp_file(
-                        path.name
-                    ):
+                    is_file = regular.retry_if_stale(Path.is_file, path)
+                    if is_file and not layout.is_temp_file(path.name):
                         stat = regular.status_of(path)
                         tag = str(stamps.of(stat))
-                        found[path.relative_to(top).as_posix()] = Listed(stat.st_ctime, tag)
-        return found
+                        files[path.relative_to(top).as_posix()] = Listed(stat.st_ctime, tag)
+        return files
 
     def has(self, key: str) -> bool:
+        """Whether the path exists."""
         with storage_errors(f"read {self._root / key}"):
             return regular.retry_if_stale(Path.exists, self._root / key)
 
     def get(self, key: str) -> Fetched | None:
+        """Read a file, with its time of modification."""
         path = self._root / key
         with storage_errors(f"read {path}"), suppress(FileNotFoundError):
             data, status = regular.read_and_stat(path)
@@ -75,19 +87,23 @@ class Folder:
         return None
 
     def put(self, key: str, data: bytes) -> None:
+        """Publish a file, and make its folder if need be."""
         self._write(key, data, exclusive=False)
 
     def create(self, key: str, data: bytes, time: float | None = None) -> bool:
+        """Publish a file exclusively."""
         created = self._write(key, data, exclusive=True)
         if created and time is not None:
             self.touch(key, time)
         return created
 
     def touch(self, key: str, time: float) -> None:
+        """Set a file's time, if we may."""
         with suppress(OSError):  # it is gone, or another user's
             fs.touch(self._root / key, (time, time))
 
     def delete(self, key: str) -> None:
+        """Remove a file."""
         with storage_errors(f"remove {self._root / key}"):
             fs.remove(self._root / key)
 

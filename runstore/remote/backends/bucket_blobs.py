@@ -1,9 +1,10 @@
-"""Adding and removing a bucket's checkpoint blobs, where there is no rename to lean on.
+"""Adding and removing a bucket's checkpoint blobs, without the rename that a folder has.
 
 A writer puts up its pin and then looks for notices. A collector puts up its notice and then reads
-the pins. So one of them always sees the other. schemas/blobs.md has the argument.
+the pins. So one of them always sees the other. schemas/copies.md has the argument.
 """
 
+import math
 import os
 import time
 from collections.abc import Iterable
@@ -25,6 +26,7 @@ _NOTICES = layout.trash(_TOP, "state").as_posix()
 
 
 def key_of(area: layout.Area, digest: str) -> str:
+    """Return the key of a blob."""
     return layout.blob(_TOP, area, digest).as_posix()
 
 
@@ -34,12 +36,13 @@ class BucketBlobWriter:
     def __init__(
         self, backend: Backend, run_id: str, area: layout.Area, checked: dict[str, float]
     ) -> None:
-        """`checked` has when each chunk was last read back and found sound. Holds share it."""
+        """`checked`, which writers share, has when each chunk was last read back as valid."""
         self._backend, self._area, self._checked = backend, area, checked
         self._folder = layout.run_folder(_TOP, run_id)
         self._pins: list[Path] = []
 
     def pin(self, digests: Iterable[str]) -> None:
+        """Pin blobs, and wait until no collector is about to remove any of them."""
         if self._area == "state" and (wanted := set(digests)):
             self._pins.append(pin := layout.new_copy_pin(self._folder, "state"))
             self._backend.put(pin.as_posix(), _lines(wanted))
@@ -47,28 +50,28 @@ class BucketBlobWriter:
                 time.sleep(0.5)
 
     def adopt(self, digest: str, source: Blobs) -> None:
+        """Upload a blob of another store, unless the bucket has it."""
         if not self._is_in_place(key := key_of(self._area, digest), digest):
             if content_of(stored := source.stored(digest), digest) is None:
                 raise DamageError(f"{source.path(digest)} is damaged")
             self._backend.put(key, stored)
 
     def sync(self) -> None:
-        pass
+        """Do nothing, since an upload is durable."""
 
     def release(self) -> None:
+        """Remove this writer's pins."""
         with suppress(StorageError):  # then it lapses
             for pin in self._pins:
                 self._backend.delete(pin.as_posix())
 
     def _is_in_place(self, key: str, digest: str) -> bool:
-        """Existing is not enough: a new checkpoint must not inherit a damaged chunk."""
+        """Whether the bucket has the blob. A chunk is read back, so that no damage is inherited."""
         now = time.monotonic()
-        if self._area != "state" or (
-            digest in self._checked and now - self._checked[digest] < TRUST
-        ):
+        if self._area != "state" or now - self._checked.get(digest, -math.inf) < TRUST:
             return self._backend.has(key)
-        found = self._backend.get(key)
-        if not found or content_of(found.data, digest) is None:
+        stored = self._backend.get(key)
+        if not stored or content_of(stored.data, digest) is None:
             return False
         self._checked[digest] = now
         return True
@@ -87,7 +90,7 @@ class BucketBlobWriter:
 
 
 def sweep(backend: Backend, chunks: set[str], manifests: set[str], needed: Needed) -> bool:
-    """Remove those that are not needed. False if time ran out first."""
+    """Remove those of the blobs that are not needed. False if time ran out first."""
     if not (doomed := (chunks | manifests) - needed(chunks | manifests)):
         return True
     notice, deadline = f"{_NOTICES}/{os.urandom(8).hex()}.notice", time.time() + ACTING

@@ -14,17 +14,19 @@ from runstore.remote.backends.backend import Backend
 from runstore.remote.backends.mirror import Mirror
 from runstore.storage import blobs, fs, host, layout, root
 
-FRESH = 1.0  # seconds for which a look at the bucket serves
-_FEW = 20  # runs, which are listed one by one
+FRESH = 1.0  # seconds for which a listing of the bucket is trusted
+_FEW = 20  # up to this many runs are listed one by one, and more with the whole bucket
 
 
 class BucketCache:
+    """A lasting local store that mirrors a bucket, and fetches blobs as they are read."""
+
     def __init__(self, url: str) -> None:
         backend = endpoints.backend_at(url)
         endpoints.check_marker(backend)
         self._url, self._backend, self.root = url, backend, _folder_for(backend)
         self._mirror = Mirror(backend, self.root, parts=True)
-        self._looked: dict[str | None, float] = {}  # None stands for all runs
+        self._listed_at: dict[str | None, float] = {}  # None stands for all runs
         self._lock = threading.Lock()
         self._make()
 
@@ -49,10 +51,10 @@ class BucketCache:
             with host.advisory_lock(self.root):
                 self._mirror.refresh(stale)
             for key in [None] if stale is None else stale:
-                self._looked[key] = time.monotonic()
+                self._listed_at[key] = time.monotonic()
 
     def _is_stale(self, run_id: str | None) -> bool:
-        return run_id not in self._looked or time.monotonic() - self._looked[run_id] >= FRESH
+        return run_id not in self._listed_at or time.monotonic() - self._listed_at[run_id] >= FRESH
 
     def _make(self) -> None:
         with storage_errors(f"make the cache {self.root}"):

@@ -1,4 +1,4 @@
-"""The two ends of a copy. Each is read through a folder, and written through its back end."""
+"""The two stores of a copy. Each is read through a folder, and written through its backend."""
 
 import tempfile
 from collections.abc import Iterator
@@ -33,23 +33,27 @@ class Endpoint:
         return Blobs(self.root, area, self.fetch)
 
     def check(self) -> None:
+        """Raise unless it is a store that this version can read."""
         root.check(self.root)
 
     def create(self) -> None:
+        """Make the store, if there is none."""
         root.create(self.root)
 
     def run_ids(self) -> list[str]:
+        """List the ids of its runs, deleted ones included."""
         with storage_errors(f"read the store at {self.root}"):
             return layout.run_ids(self.root)
 
     def look(self, run_id: str) -> Generations:
-        """After it, the run's folder under `root` is as it is now."""
+        """Bring a run's folder under `root` up to date, and return the run's generations."""
         folder = layout.run_folder(self.root, run_id)
         with storage_errors(f"read {folder}"):
             self._check_spelling(run_id)
             return Generations.of(folder)
 
     def blob_writer(self, run_id: str, area: layout.Area) -> BlobWriter | BucketBlobWriter:
+        """Return a writer of blobs, which pins them in the run's folder."""
         with storage_errors(f"write {(folder := layout.run_folder(self.root, run_id))}"):
             fs.make_folder(folder)
             self._check_spelling(run_id)
@@ -58,11 +62,8 @@ class Endpoint:
     def free(self, chunks: set[str], manifests: set[str]) -> bool:
         """Remove those blobs of checkpoints that no run needs. False if it must be done again."""
         with storage_errors(f"free the old checkpoints in {self.root}"):
-            trash.sweep(
-                Blobs(self.root, "state"),
-                [*chunks - manifests, *manifests],
-                self._reachability.among,
-            )
+            candidates = [*chunks - manifests, *manifests]
+            trash.sweep(Blobs(self.root, "state"), candidates, self._reachability.among)
         return True
 
     def fence_silent_writers(self, run_id: str, generation: int) -> None:
@@ -70,9 +71,11 @@ class Endpoint:
         deletion.fence_silent_writers(self.root, run_id, generation)
 
     def key(self, path: Path) -> str:
+        """Return the backend's key for a path under `root`."""
         return path.relative_to(self.root).as_posix()
 
     def worded(self, problem: object) -> str:
+        """Return a message that names the store in place of the folder it is read through."""
         return str(problem).replace(str(self.root), self.name)
 
     def _check_spelling(self, run_id: str) -> None:
@@ -95,11 +98,13 @@ class BucketEndpoint(Endpoint):
         self.fetch = partial(fetch_blob, backend)
 
     def check(self) -> None:
+        """Raise unless the bucket has a store that this version can read."""
         check_marker(self.backend)
 
     def create(self) -> None:
+        """Make the store if there is none, and test that the server can create exclusively."""
         if not self.backend.has(layout.MARKER):
-            for _ in range(2):
+            for _ in range(2):  # the second must be refused
                 created = self.backend.create(layout.MARKER, root.marker() + b"\n")
             if created:
                 self.backend.delete(layout.MARKER)
@@ -110,19 +115,24 @@ class BucketEndpoint(Endpoint):
         self.check()
 
     def run_ids(self) -> list[str]:
+        """List the ids of the bucket's runs."""
         return sorted(self._mirror.list())
 
     def look(self, run_id: str) -> Generations:
+        """Refresh the run's mirror, and return its generations."""
         self._mirror.refresh([run_id])
         return super().look(run_id)
 
     def fence_silent_writers(self, run_id: str, generation: int) -> None:
-        """No job writes its log in a bucket."""
+        """Do nothing, since no job writes its log in a bucket."""
 
     def blob_writer(self, run_id: str, area: layout.Area) -> BucketBlobWriter:
+        """Return a writer of the bucket's blobs."""
         return BucketBlobWriter(self.backend, run_id, area, self._checked)
 
     def free(self, chunks: set[str], manifests: set[str]) -> bool:
+        """Remove the blobs that no run in the bucket needs. False if time ran out."""
+
         def needed(some: set[str]) -> set[str]:
             self._mirror.refresh()
             return self._reachability.among(some)
@@ -131,17 +141,20 @@ class BucketEndpoint(Endpoint):
 
 
 def check_marker(backend: Backend) -> None:
-    if not (found := backend.get(layout.MARKER)):
+    """Raise unless the backend has a store that this version can read."""
+    if not (marker := backend.get(layout.MARKER)):
         raise NoFileError(f"no store at {backend.name}: it has no {layout.MARKER}")
-    root.check_marker(found.data, backend.name)
+    root.check_marker(marker.data, backend.name)
 
 
 def fetch_blob(backend: Backend, area: layout.Area, digest: str) -> bytes | None:
-    found = backend.get(bucket_blobs.key_of(area, digest))
-    return found.data if found else None
+    """Return a blob's file, unchecked, or None if there is none."""
+    fetched = backend.get(bucket_blobs.key_of(area, digest))
+    return fetched.data if fetched else None
 
 
 def backend_at(address: Address) -> Backend:
+    """Return the backend for a folder or an s3:// URL."""
     if isinstance(address, Path):
         return Folder(address)
     from runstore.remote.backends.s3 import S3
@@ -151,6 +164,7 @@ def backend_at(address: Address) -> Backend:
 
 @contextmanager
 def endpoint_at(address: Address) -> Iterator[Endpoint]:
+    """Open a store as an endpoint. A bucket's mirror lasts as long as the `with` block."""
     backend = backend_at(address)
     if isinstance(address, Path):
         yield Endpoint(backend, address)

@@ -29,13 +29,15 @@ class _GoneError(Exception):
 
 
 class Mirror:
+    """Keeps the run folders under `root` equal to those of a bucket."""
+
     def __init__(self, backend: Backend, root: Path, *, parts: bool) -> None:
-        """A Parquet file that is not fetched is there as an empty one: its name is evidence."""
+        """Without `parts`, each Parquet file is mirrored as an empty one: its name is evidence."""
         self._backend, self._root, self._with_parts = backend, root, parts
         self._current: dict[str, _Tags] = {}
 
     def list(self) -> dict[str, _Tags]:
-        """The files of every run."""
+        """List the files of every run in the bucket, with their tags."""
         runs: dict[str, _Tags] = {}
         for key, listed in self._backend.list(layout.RUNS).items():
             run_id, _, name = key.partition("/")
@@ -44,20 +46,21 @@ class Mirror:
         return runs
 
     def refresh(self, run_ids: Collection[str] | None = None) -> None:
+        """Bring these runs up to date, or all of them."""
         with storage_errors(f"copy {self._backend.name} to {self._root}"):
             if run_ids is not None:
                 workers.each(self._refresh, run_ids, alone=len(run_ids) < 2)
                 return
             runs = self.list()
-            at_once = sum(map(len, runs.values())) < PAGE
+            one_page = sum(map(len, runs.values())) < PAGE
             changed = [
                 run_id
                 for run_id in {*runs, *layout.run_ids(self._root)}
-                if not self._has(run_id, runs.get(run_id, {}))
+                if not self._is_current(run_id, runs.get(run_id, {}))
             ]
-            workers.each(lambda i: self._refresh(i, runs.get(i) if at_once else None), changed)
+            workers.each(lambda i: self._refresh(i, runs.get(i) if one_page else None), changed)
 
-    def _has(self, run_id: str, wanted: _Tags) -> bool:
+    def _is_current(self, run_id: str, wanted: _Tags) -> bool:
         folder = layout.run_folder(self._root, run_id)
         if self._current.get(run_id) == wanted and folder.is_dir():
             return True
@@ -67,20 +70,20 @@ class Mirror:
         for _ in range(_TRIES):
             wanted, listed = listed or self._listed(run_id), None
             with suppress(_GoneError):
-                if not self._has(run_id, wanted):
+                if not self._is_current(run_id, wanted):
                     self._update(layout.run_folder(self._root, run_id), wanted)
                 self._current[run_id] = wanted
                 return
         raise StorageError(f"cannot read run {run_id!r} in {self._backend.name}: it keeps changing")
 
     def _listed(self, run_id: str) -> _Tags:
-        """Two pages could miss both a new commit and the segments that it has replaced."""
-        earlier: set[str] | None = None
+        """List one run. Two pages could miss both a new commit and the segments it replaces."""
+        earlier: set[str] | None = None  # so repeat a long listing until no file has gone
         while True:
-            found = self._backend.list(f"{layout.RUNS}/{run_id}")
-            if len(found) < PAGE or (earlier is not None and earlier <= found.keys()):
-                return {name: f.tag for name, f in found.items() if layout.is_of_a_copy(name)}
-            earlier = set(found)
+            files = self._backend.list(f"{layout.RUNS}/{run_id}")
+            if len(files) < PAGE or (earlier is not None and earlier <= files.keys()):
+                return {name: f.tag for name, f in files.items() if layout.is_of_a_copy(name)}
+            earlier = set(files)
 
     def _update(self, folder: Path, wanted: _Tags) -> None:
         if not wanted:
@@ -107,20 +110,20 @@ class Mirror:
         for name in history:
             if name.endswith(".parquet") and not (folder / name).exists():
                 fs.close(fs.create(folder / name))
-        # Markers last, so that the parts which they excuse are never seen without them.
+        # The .arriving files go last, or their parts would seem to have lost their commit.
         unwanted = filter(layout.is_of_a_copy, Contents.of(folder).names - wanted.keys())
         for name in sorted(unwanted, key=lambda name: name.endswith(".arriving")):
             fs.remove(folder / name)
         fs.place(folder / _TAGS, [msgspec.json.encode(wanted)])
 
     def _update_archive(self, listing: Listing, stale: set[str]) -> None:
-        """The commit in force, after the parts that it names."""
+        """Fetch the commit in force, and show it only after the parts that it names."""
         files, path = listing.files, listing.files.commit(listing.commit)
         staged = path
         if path.name in stale or not path.exists():
             staged = path.with_name(f".new-{path.name}")
             fs.place(staged, [self._get(path).data])
-        with suppress(DamageError):  # which whoever reads the run is told
+        with suppress(DamageError):  # whoever reads the run will be told
             named = commits.read(staged).parts if self._with_parts else ()
             parts = [files.folder / part.name for part in named if part.name in listing.parts]
             if parts := [part for part in parts if part.name in stale or not fs.size_of(part)]:
@@ -130,24 +133,24 @@ class Mirror:
             fs.rename(staged, path)
 
     def _fetch(self, paths: Collection[Path]) -> None:
-        """Side by side, and yet they appear in order."""
-        found: dict[Path, Fetched] = {}
+        """Download files in parallel, and let them appear in the order given."""
+        fetched: dict[Path, Fetched] = {}
 
         def get(path: Path) -> None:
-            found[path] = self._get(path)
+            fetched[path] = self._get(path)
 
         ordered = [*paths]
         for start in range(0, len(ordered), _BATCH):
             workers.each(get, batch := ordered[start : start + _BATCH], alone=len(batch) < 2)
             for path in batch:
-                data, time = found.pop(path)
+                data, time = fetched.pop(path)
                 fs.place(path, [data])
                 fs.touch(path, (time, time))  # a segment's is its writer's heartbeat
 
     def _get(self, path: Path) -> Fetched:
-        if (found := self._backend.get(path.relative_to(self._root).as_posix())) is None:
+        if (fetched := self._backend.get(path.relative_to(self._root).as_posix())) is None:
             raise _GoneError
-        return found
+        return fetched
 
 
 def _tags_in(folder: Path) -> _Tags:

@@ -1,4 +1,4 @@
-"""The back end for S3 and its likes. Credentials and the endpoint are boto3's to find."""
+"""The backend for S3 and compatible servers. Credentials and the server are boto3's to find."""
 
 import base64
 import hashlib
@@ -7,6 +7,7 @@ import re
 import time as clock
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -32,7 +33,7 @@ _CONFIG = Config(
     request_checksum_calculation="when_required",
 )
 _MISSING = ("NoSuchKey", "404")
-_PASSING = ("BadDigest", "ConditionalRequestConflict", "RequestTimeout", "SlowDown")
+_TRANSIENT = ("BadDigest", "ConditionalRequestConflict", "RequestTimeout", "SlowDown")
 _TRANSIT = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
@@ -44,6 +45,8 @@ _Answer = TypeVar("_Answer")
 
 
 class S3:
+    """The `Backend` of a store in a bucket. It retries what may be a passing failure."""
+
     def __init__(self, url: str) -> None:
         self.name = url
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
@@ -56,22 +59,26 @@ class S3:
         self.server: str = urlsplit(self._client.meta.endpoint_url).netloc.rpartition("@")[2]
 
     def list(self, folder: str, enough: float = math.inf) -> dict[str, Listed]:
-        prefix, found = f"{self._prefix}{folder}/", {}
+        """List the objects under a folder, page by page."""
+        prefix, files = f"{self._prefix}{folder}/", {}
         where = {"Bucket": self._bucket, "Prefix": prefix}
         while True:
             page = self._ask("list", folder, lambda: self._client.list_objects_v2(**where))
             assert page is not None
             for entry in page.get("Contents", ()):
                 time = entry["LastModified"].timestamp()
-                found[entry["Key"].removeprefix(prefix)] = Listed(time, f"{entry['ETag']}/{time}")
-            if not page.get("IsTruncated") or len(found) >= enough:
-                return found
+                files[entry["Key"].removeprefix(prefix)] = Listed(time, f"{entry['ETag']}/{time}")
+            if not page.get("IsTruncated") or len(files) >= enough:
+                return files
             where["ContinuationToken"] = page["NextContinuationToken"]
 
     def has(self, key: str) -> bool:
+        """Whether there is such an object."""
         return self._call("read", "head_object", key, _MISSING) is not None
 
     def get(self, key: str) -> Fetched | None:
+        """Download an object."""
+
         def fetch() -> Fetched:
             answer = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key)
             return Fetched(answer["Body"].read(), _time_of(answer))
@@ -79,6 +86,7 @@ class S3:
         return self._ask("read", key, fetch, _MISSING)
 
     def put(self, key: str, data: bytes) -> None:
+        """Upload an object, in pieces if it is large."""
         if len(data) <= 2 * PART_BYTES:
             self._call("write", "put_object", key, **_body(data))
             return
@@ -100,12 +108,13 @@ class S3:
             raise
 
     def create(self, key: str, data: bytes, time: float | None = None) -> bool:
+        """Upload an object only if the key is free. `time` goes into its metadata."""
         options = {**_body(data), "IfNoneMatch": "*", "Metadata": _metadata(time)}
-        return (
-            self._call("write", "put_object", key, ("PreconditionFailed",), **options) is not None
-        )
+        taken = ("PreconditionFailed",)
+        return self._call("write", "put_object", key, taken, **options) is not None
 
     def touch(self, key: str, time: float) -> None:
+        """Set the time in an object's metadata, by copying it onto itself."""
         itself = {"Bucket": self._bucket, "Key": self._prefix + key}
         options = {"CopySource": itself, "MetadataDirective": "REPLACE"}
         # Some servers call a source that is gone an invalid argument.
@@ -113,20 +122,20 @@ class S3:
         self._call("write", "copy_object", key, gone, Metadata=_metadata(time), **options)
 
     def delete(self, key: str) -> None:
+        """Remove an object."""
         self._call("remove", "delete_object", key, _MISSING)
 
     def _call(
         self, verb: str, method: str, key: str, expected: tuple[str, ...] = (), /, **options: Any
     ) -> Any:
-        call, where = getattr(self._client, method), {"Bucket": self._bucket}
-        return self._ask(
-            verb, key, lambda: call(Key=self._prefix + key, **where, **options), expected
-        )
+        call = getattr(self._client, method)
+        request = partial(call, Bucket=self._bucket, Key=self._prefix + key, **options)
+        return self._ask(verb, key, request, expected)
 
     def _ask(
         self, verb: str, key: str, request: Callable[[], _Answer], expected: tuple[str, ...] = ()
     ) -> _Answer | None:
-        """None if the answer is an `expected` error.
+        """Make a request, with retries. Returns None if the answer is an `expected` error.
 
         Only an error's name is passed on: its text may quote a key, a token or a signed header.
         """
@@ -143,14 +152,14 @@ class S3:
                 reason = f"{self.server} answers {code}"
                 if status == 403:
                     reason += ": check the AWS credentials, and what they may do in the bucket"
-                may_pass = is_busy or code in _PASSING
+                is_transient = is_busy or code in _TRANSIENT
             except exceptions.NoCredentialsError:
-                reason, may_pass = "no AWS credentials were found", False
+                reason, is_transient = "no AWS credentials were found", False
             except exceptions.BotoCoreError as error:
-                may_pass = isinstance(error, _TRANSIT)
-                what = "does not answer" if may_pass else "cannot be asked"
+                is_transient = isinstance(error, _TRANSIT)
+                what = "does not answer" if is_transient else "cannot be asked"
                 reason = f"{self.server} {what} ({type(error).__name__})"
-            if delay is None or not may_pass:
+            if delay is None or not is_transient:
                 break
             clock.sleep(delay)
         raise UnreachableError(f"cannot {verb} {self.name}/{key}: {reason}")

@@ -1,4 +1,4 @@
-"""The blobs that go ahead of a run's history, and those that it leaves with no use."""
+"""Copying the blobs that a run's history names, and freeing those that it no longer needs."""
 
 import threading
 from collections.abc import Callable, Collection, Iterable
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from runstore.errors import DamageError, StorageError
 from runstore.history.maintenance.blob_refs import BlobRef
+from runstore.history.state.assembly import Shard
 from runstore.history.state.snapshot import Snapshot
 from runstore.remote.backends.bucket_blobs import key_of
 from runstore.remote.backends.endpoints import Endpoint
@@ -15,31 +16,39 @@ from runstore.storage.blobs import Blobs
 from runstore.storage.layout import Area, Log
 from runstore.values.state.manifest import blobs_of
 
+Advance = Callable[[float], None]  # is given shares of the work as they are done, up to 1 in all
+Count = Callable[[int], None]  # is given the size of each file that is written
+
 _in_memory = threading.Semaphore(8)  # blobs, however many runs are being copied
 
 
 def needed_by(run: Snapshot | None) -> set[str]:
-    """The manifests of the checkpoints that can still be asked for."""
-    return {part.event.state for part in run.assembly.needed} if run else set()
+    """Return the manifests of the checkpoints that can still be asked for."""
+    return {shard.event.state for shard in run.assembly.needed} if run else set()
 
 
 def nothing(run: Snapshot) -> set[str]:
-    """In place of `needed_by`, to leave checkpoints out."""
+    """Choose no manifest. It stands in for `needed_by` to leave checkpoints out."""
     return set()
 
 
-def wanted_by(there: Snapshot | None, run: Snapshot) -> set[str]:
-    """Those that `run` needs, less the ones that its copy has seen the end of."""
-    if takes_over(run, there):
+def wanted_by(replica: Snapshot | None, run: Snapshot) -> set[str]:
+    """Return the manifests that `run` needs, less those that its replica has since dropped."""
+    if takes_over(run, replica):
         return needed_by(run)  # what the fenced attempt has dropped since may count again
-    reached = {(log.rank, log.attempt): c.seq for log, c in there.cursors.items()} if there else {}
-    new = (p for p in run.assembly.needed if p.at.seq >= reached.get((p.rank, p.at.attempt), 0))
-    return {part.event.state for part in new} | (needed_by(run) & needed_by(there))
+    new = {shard.event.state for shard in run.assembly.needed if is_unsent(shard, replica)}
+    return new | (needed_by(run) & needed_by(replica))
 
 
-def takes_over(run: Snapshot, there: Snapshot | None) -> bool:
-    """Whether it has fenced an attempt that still counts in the copy."""
-    return bool(there and _fences(run) - _fences(there))
+def is_unsent(shard: Shard, replica: Snapshot | None) -> bool:
+    """Whether the replica's log ends before the event that saved this shard."""
+    cursor = replica.cursors.get(Log(shard.rank, shard.at.attempt)) if replica else None
+    return cursor is None or shard.at.seq >= cursor.seq
+
+
+def takes_over(run: Snapshot, replica: Snapshot | None) -> bool:
+    """Whether the run has fenced an attempt that still counts in its replica."""
+    return bool(replica and _fences(run) - _fences(replica))
 
 
 def _fences(run: Snapshot) -> set[Log]:
@@ -47,16 +56,18 @@ def _fences(run: Snapshot) -> set[Log]:
 
 
 def left_out(run: Snapshot, manifests: Iterable[str]) -> set[str]:
+    """Return those of the manifests that an earlier copy left out of this run's store."""
     return {digest for digest in manifests if run.is_omitted(digest)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Counted(Blobs):
-    """A hold asks for a blob's file only if it is going to write it."""
+class _CountedBlobs(Blobs):
+    """Counts the bytes that are sent: a blob writer reads a file only in order to write it."""
 
-    count: Callable[[int], None]
+    count: Count
 
     def stored(self, digest: str) -> bytes:
+        """Return a blob's file, and count its size."""
         self.count(len(data := super().stored(digest)))
         return data
 
@@ -65,75 +76,68 @@ class BlobReplicator:
     """Sends the blobs of one run. They are pinned on arrival until `pins` is closed."""
 
     def __init__(
-        self,
-        source: Endpoint,
-        dest: Endpoint,
-        run_id: str,
-        pins: ExitStack,
-        count: Callable[[int], None],
+        self, source: Endpoint, dest: Endpoint, run_id: str, pins: ExitStack, count: Count
     ) -> None:
         self._source, self._dest, self._run_id = source, dest, run_id
         self._pins, self._count = pins, count
         self.errors: dict[str, DamageError] = {}  # by the blob or manifest that did not arrive
 
-    def keep_at(self, endpoint: Endpoint, manifests: Collection[str]) -> set[str]:
-        """Pin checkpoints, without looking for their blobs. Returns those."""
+    def pin_at(self, endpoint: Endpoint, manifests: Collection[str]) -> set[str]:
+        """Pin all the blobs of some checkpoints, there or not, and return their digests."""
         digests = set().union(*self._contents("state", of_checkpoints(manifests)).values())
         with suppress(StorageError):  # the store may not be ours to write to
-            self._pins.callback(
-                (blob_writer := endpoint.blob_writer(self._run_id, "state")).release
-            )
+            blob_writer = endpoint.blob_writer(self._run_id, "state")
+            self._pins.callback(blob_writer.release)
             blob_writer.pin(digests)
         return digests
 
-    def send(self, area: Area, refs: Collection[BlobRef], advance: Callable[[float], None]) -> None:
+    def send(self, area: Area, refs: Collection[BlobRef], advance: Advance) -> None:
         """Send the blobs of one area. A manifest goes only after all that it lists."""
         has = self._source.backend.has
-        there = {r.digest: r for r in refs if r.area == area and r.kind == "guess"}
-        there = {digest: ref for digest, ref in there.items() if has(key_of(area, digest))}
-        there |= {r.digest: r for r in refs if r.area == area and r.kind != "guess"}
-        needs = self._contents(area, there.values())
-        contents = {d: own for d, own in needs.items() if there[d].kind == "manifest" or own != [d]}
-        first = set().union(*needs.values()) - contents.keys()
-        if not (first or contents):
+        # A reference that is only a guess counts if the source has such a blob.
+        guesses = {r.digest: r for r in refs if r.area == area and r.kind == "guess"}
+        wanted = {digest: ref for digest, ref in guesses.items() if has(key_of(area, digest))}
+        wanted |= {r.digest: r for r in refs if r.area == area and r.kind != "guess"}
+        needs = self._contents(area, wanted.values())
+        manifests = {d: n for d, n in needs.items() if wanted[d].kind == "manifest" or n != [d]}
+        leaves = set().union(*needs.values()) - manifests.keys()
+        if not (leaves or manifests):
             return
         self._pins.callback((blob_writer := self._dest.blob_writer(self._run_id, area)).release)
-        blob_writer.pin([*first, *contents])
+        blob_writer.pin([*leaves, *manifests])
 
-        def carry(digest: str) -> None:
+        def send_one(digest: str) -> None:
             sizes: list[int] = []
+            counted = _CountedBlobs(self._source.root, area, self._source.fetch, count=sizes.append)
             try:
                 with _in_memory:
-                    blob_writer.adopt(
-                        digest,
-                        _Counted(self._source.root, area, self._source.fetch, count=sizes.append),
-                    )
+                    blob_writer.adopt(digest, counted)
                 if sizes:
                     self._count(sizes[0])
-            except DamageError as fault:
-                self.errors[digest] = fault
-            advance(1 / (len(first) + len(contents)))
+            except DamageError as error:
+                self.errors[digest] = error
+            advance(1 / (len(leaves) + len(manifests)))
 
-        workers.each(carry, first, alone=len(first) < 2)
+        workers.each(send_one, leaves, alone=len(leaves) < 2)
         blob_writer.sync()
-        for manifest, digests in contents.items():
+        for manifest, digests in manifests.items():
             if lost := next((digest for digest in digests if digest in self.errors), None):
                 self.errors[manifest] = self.errors[lost]
-        workers.each(carry, contents.keys() - self.errors.keys(), alone=len(contents) < 2)
+        workers.each(send_one, manifests.keys() - self.errors.keys(), alone=len(manifests) < 2)
         blob_writer.sync()
 
     def _contents(self, area: Area, refs: Collection[BlobRef]) -> dict[str, list[str]]:
-        """All the blobs that each needs, by its digest. Those that are damaged go into `errors`."""
-        found = {}
+        """Return the blobs that each reference needs, by its digest. Damage goes into `errors`."""
+        contents = {}
 
         def read(ref: BlobRef) -> None:
             try:
-                found[ref.digest] = ref.expand(self._source.blobs(area))
-            except DamageError as fault:
-                self.errors[ref.digest] = fault
+                contents[ref.digest] = ref.expand(self._source.blobs(area))
+            except DamageError as error:
+                self.errors[ref.digest] = error
 
         workers.each(read, refs, alone=sum(ref.kind != "plain" for ref in refs) < 2)
-        return found
+        return contents
 
 
 def of_checkpoints(manifests: Iterable[str]) -> list[BlobRef]:
@@ -142,13 +146,13 @@ def of_checkpoints(manifests: Iterable[str]) -> list[BlobRef]:
 
 
 def free(endpoint: Endpoint, run_ids: Iterable[str]) -> None:
-    """Remove the checkpoints that copies have marked as unfreed, in one sweep."""
-    marks: dict[str, str] = {}
+    """Remove the checkpoints that copies have flagged as unfreed, in one sweep."""
+    flags: dict[str, str] = {}
     chunks: set[str] = set()
     for contents in (endpoint.look(run_id).contents for run_id in run_ids):
         for name, manifest in contents.unfreed.items():
-            marks[endpoint.key(contents.folder / name)] = manifest
-            with suppress(DamageError):  # it has been freed, or never came
+            flags[endpoint.key(contents.folder / name)] = manifest
+            with suppress(DamageError):  # it has been freed, or never arrived
                 chunks.update(blobs_of(endpoint.blobs("state"), manifest))
-    if not chunks or endpoint.free(chunks, set(marks.values())):
-        workers.each(endpoint.backend.delete, marks, alone=len(marks) < 4)
+    if not chunks or endpoint.free(chunks, set(flags.values())):
+        workers.each(endpoint.backend.delete, flags, alone=len(flags) < 4)

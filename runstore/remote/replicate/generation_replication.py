@@ -1,6 +1,7 @@
-"""Deletions, undeletions and overwrites between stores.
+"""Copying deletions, undeletions and overwrites between stores.
 
-The later decision counts, and hides only history that its maker had. A copy never purges.
+The later generation pointer counts. It may hide only events that the store which wrote it had. A
+copy never purges.
 """
 
 from msgspec.structs import replace
@@ -15,62 +16,62 @@ from runstore.remote.backends.endpoints import Endpoint
 from runstore.storage import layout
 
 
-def dropped_logs(endpoint: Endpoint, found: Generations) -> dict[str, int]:
-    """The next seq of each log that was deleted or overwritten there, by its token."""
-    logs = deletion.logs_of(endpoint.root, found.contents.folder.name, found.hidden)
-    earlier = found.pointer.forgotten
+def hidden_logs(endpoint: Endpoint, generations: Generations) -> dict[str, int]:
+    """Return the next seq of each log that a store has deleted or overwritten, by its token."""
+    logs = deletion.logs_of(endpoint.root, generations.contents.folder.name, generations.hidden)
+    earlier = generations.pointer.forgotten
     return earlier | {token: max(seq, earlier.get(token, 0)) for token, seq in logs.items()}
 
 
 def is_within(run: Snapshot, logs: dict[str, int]) -> bool:
-    attempts = (attempt for attempt in run.metadata.opened if attempt.started)
-    return all(
-        a.started and run.cursors[a.log].seq <= logs.get(a.started.token, 0) for a in attempts
-    )
+    """Whether `logs`, as `hidden_logs` gives them, include every event of the run."""
+    tokens = {a.log: a.started.token for a in run.metadata.opened if a.started}
+    return all(run.cursors[log].seq <= logs.get(token, 0) for log, token in tokens.items())
 
 
-def check_may_hide(source: Endpoint, ours: Generations, dest: Endpoint, generation: int) -> None:
-    run_id = ours.contents.folder.name
-    if not (there := RunReader(dest.root, run_id, generation, control_only=True).read()):
+def check_may_hide(source: Endpoint, at_source: Generations, dest: Endpoint, hidden: int) -> None:
+    """Raise unless the source had all of the generation `hidden` at `dest`, and it is not open."""
+    run_id = at_source.contents.folder.name
+    if not (replica := RunReader(dest.root, run_id, hidden, control_only=True).read()):
         return
-    logs = dropped_logs(source, ours)
+    logs = hidden_logs(source, at_source)
     refusal = f"it was deleted or overwritten in {source.name}, but in {dest.name} it"
-    if not is_within(there, logs):
+    if not is_within(replica, logs):
         raise ExistsError(f"{refusal} has other or newer events")
-    for attempt in there.metadata.opened:
-        # One of which the source has seen more is only a copy that lags.
-        lags = attempt.started and there.cursors[attempt.log].seq < logs[attempt.started.token]
-        if there.status_of(attempt) == "running" and not lags:
+    for attempt in replica.metadata.opened:
+        # If the source has seen more of the log, it is not written here: this is a stale copy.
+        lags = attempt.started and replica.cursors[attempt.log].seq < logs[attempt.started.token]
+        if replica.status_of(attempt) == "running" and not lags:
             raise ExistsError(f"{refusal} is being written")
 
 
-def follow(source: Endpoint, ours: Generations, theirs: Generations) -> GenerationPointer:
-    """The source's decision, for the destination."""
-    logs = theirs.pointer.forgotten | dropped_logs(source, ours)
-    generation = ours.current or ours.pointer.generation
-    top, time = ours.decided
-    purged = tuple(g for g in theirs.pointer.purged if g != ours.current)
-    return GenerationPointer(time, generation, not ours.current, top, purged, logs)
+def following(source: Endpoint, at_source: Generations, at_dest: Generations) -> GenerationPointer:
+    """Make the pointer with which the destination follows the source's decision."""
+    logs = at_dest.pointer.forgotten | hidden_logs(source, at_source)
+    generation = at_source.current or at_source.pointer.generation
+    top, time = at_source.decided
+    purged = tuple(g for g in at_dest.pointer.purged if g != at_source.current)
+    return GenerationPointer(time, generation, not at_source.current, top, purged, logs)
 
 
-def reviving(theirs: Generations, generation: int) -> GenerationPointer:
-    return replace(
-        unpurging(theirs, generation), time=events.now(), generation=generation, deleted=False
-    )
+def reviving(at_dest: Generations, generation: int) -> GenerationPointer:
+    """Make the pointer that brings a hidden or purged generation back."""
+    pointer = unpurging(at_dest, generation)
+    return replace(pointer, time=events.now(), generation=generation, deleted=False)
 
 
-def unpurging(theirs: Generations, generation: int) -> GenerationPointer:
-    """The decision in force, but that the generation may have files again."""
-    pointer, (top, time) = theirs.pointer, theirs.decided
+def unpurging(at_dest: Generations, generation: int) -> GenerationPointer:
+    """Make a pointer like the one in force, but under which `generation` may have files again."""
+    pointer, (top, time) = at_dest.pointer, at_dest.decided
     purged = tuple(g for g in pointer.purged if g != generation)
     return GenerationPointer(
-        time, theirs.current or generation, not theirs.current, top, purged, pointer.forgotten
+        time, at_dest.current or generation, not at_dest.current, top, purged, pointer.forgotten
     )
 
 
-def publish(dest: Endpoint, theirs: Generations, pointer: GenerationPointer) -> bool:
-    """False if another decision came first."""
-    folder, earlier = theirs.contents.folder, theirs.contents.pointers
+def publish(dest: Endpoint, at_dest: Generations, pointer: GenerationPointer) -> bool:
+    """Write the next generation pointer at `dest`. False if another came first."""
+    folder, earlier = at_dest.contents.folder, at_dest.contents.pointers
     number = max(earlier, default=0) + 1
     if not dest.backend.create(dest.key(layout.pointer(folder, number)), pointer.encoded(number)):
         return False

@@ -42,11 +42,13 @@ class Copied:
 
 
 def push(own: Address, dest: StorePath, runs: _Runs, checkpoints: bool) -> Copied:
+    """Copy runs from the store at `own` to another."""
     other = address.other_than(own, dest)
     return _transfer(own, other, runs, checkpoints, pins_source=isinstance(own, Path))
 
 
 def pull(own: Address, src: StorePath, runs: _Runs, checkpoints: bool) -> Copied:
+    """Copy runs from another store to the one at `own`."""
     if not isinstance(own, Path):
         raise StateError(f"{own} is read-only: push to it from the other store")
     return _transfer(address.other_than(own, src), own, runs, checkpoints, heals=runs is not None)
@@ -64,21 +66,20 @@ def _transfer(
     named = checked_texts(runs, "runs")
     if not isinstance(checkpoints, bool):
         raise UnsupportedError(f"checkpoints must be True or False, not {type_name(checkpoints)}")
-    with endpoint_at(source) as ours, endpoint_at(dest) as theirs:
-        ours.check()
-        run_ids = ours.run_ids() if named is None else _existing(ours, named)
-        theirs.create()
+    with endpoint_at(source) as source_end, endpoint_at(dest) as dest_end:
+        source_end.check()
+        run_ids = source_end.run_ids() if named is None else _existing(source_end, named)
+        dest_end.create()
         chosen = blob_replication.needed_by if checkpoints else blob_replication.nothing
-        route = Route(ours, theirs, chosen, pins_source, heals=heals)
+        route = Route(source_end, dest_end, chosen, pins_source, heals=heals)
         return _copy(route, run_ids, revive=named is not None)
 
 
 def _existing(endpoint: Endpoint, named: list[str]) -> list[str]:
     for run_id in named:
         if not (layout.is_id(run_id) and endpoint.backend.list(f"{layout.RUNS}/{run_id}", 1)):
-            raise not_found(
-                f"there is no run {run_id!r} in {endpoint.name}", run_id, endpoint.run_ids()
-            )
+            message = f"there is no run {run_id!r} in {endpoint.name}"
+            raise not_found(message, run_id, endpoint.run_ids())
     return sorted(set(named))
 
 
@@ -104,37 +105,39 @@ def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
         except (StorageError, ExistsError) as error:
             problems.append((f"run {run_id!r} was not copied: {error}", type(error)))
         else:
-            for fault in replicator.errors if replicator else ():
-                problems.append((f"run {run_id!r} was copied, but {fault}", DamageError))
-            for loss in replicator.losses if replicator else ():
-                losses.append(f"run {run_id!r} has damage on record: {loss}")
-            if replicator and replicator.has_unfreed:
-                unfreed.append(run_id)
+            if replicator:
+                for damage in replicator.errors:
+                    problems.append((f"run {run_id!r} was copied, but {damage}", DamageError))
+                for loss in replicator.losses:
+                    losses.append(f"run {run_id!r} has damage on record: {loss}")
+                if replicator.has_unfreed:
+                    unfreed.append(run_id)
         step(1)
 
-    def copy_in_turn(some: list[str]) -> None:
+    def copy_one_by_one(some: list[str]) -> None:
         for run_id in some:
             copy(run_id)
 
-    alike: dict[str, list[str]] = {}  # ids that the destination may take for one, and must refuse
+    # The destination may take ids that differ only in case for one, and must refuse the second.
+    by_spelling: dict[str, list[str]] = {}
     for run_id in run_ids:
-        alike.setdefault(layout.folded(run_id), []).append(run_id)
+        by_spelling.setdefault(layout.folded(run_id), []).append(run_id)
     with progress.bar(f"Copying to {dest.name}", len(run_ids), True) as advance:
-        workers.each(copy_in_turn, list(alike.values()), alone=len(alike) < 2)
+        workers.each(copy_one_by_one, list(by_spelling.values()), alone=len(by_spelling) < 2)
         try:
             blob_replication.free(dest, unfreed)
         except StorageError as error:
             problems.append((f"old checkpoints were not freed: {error}", StorageError))
     if losses:
-        warn(_message(route, losses))
+        warn(_summary(route, losses))
     if problems:
-        kinds, message = {kind for _, kind in problems}, _message(route, [p for p, _ in problems])
+        kinds, message = {kind for _, kind in problems}, _summary(route, [p for p, _ in problems])
         raise (kinds.pop() if len(kinds) == 1 else StorageError)(message)
-    written = [size for own in sizes.values() for size in own]
+    written = [size for of_run in sizes.values() for size in of_run]
     return Copied(tuple(run_id for run_id in run_ids if sizes[run_id]), len(written), sum(written))
 
 
-def _message(route: Route, lines: list[str]) -> str:
+def _summary(route: Route, lines: list[str]) -> str:
     lines = sorted(route.source.worded(route.dest.worded(line)) for line in lines)
     if len(lines) > _MAX_LINES:
         lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES} more"]

@@ -1,7 +1,7 @@
-"""The process that syncs an open run, off its GIL. It reports in lines of JSON.
+"""The process that syncs an open run with its remote, and reports to it in lines of JSON.
 
-`fetch` comes before the run opens. `follow` pushes until it reads from stdin, or the run's process
-is gone, and then once more. `alone` is `follow` after a fetch that failed.
+It has three tasks. "fetch" pulls the run before it opens. "follow" pushes until a byte comes on
+stdin or the run's process is gone, and then once more. "alone" is "follow" after a failed fetch.
 """
 
 import json
@@ -33,21 +33,22 @@ from runstore.storage.log import lease
 INTERVAL = 10.0  # seconds between pushes, if no checkpoint comes
 POLL = 0.25  # seconds between looks for a checkpoint
 MAX_SEGMENTS = 200  # that are sent before the run is compacted, so that Parquet replaces them
-MAX_FILES = 10_000  # of the runs in a bucket, beyond which `push` is left to free: that reads all
+MAX_FILES = 10_000  # of a bucket's runs. Freeing reads them all, so above that it is left to `push`
 
 
 class TakenError(ExistsError):
     """Another disk has opened an attempt of the same number, and got it to the remote first."""
 
 
-def say(**news: object) -> None:
+def say(**message: object) -> None:
+    """Report to the run's process. With no arguments, it says only that work goes on."""
     with suppress(OSError):  # the run's process is gone
-        os.write(1, json.dumps(news).encode() + b"\n")
+        os.write(1, json.dumps(message).encode() + b"\n")
 
 
 def fetch(local: Endpoint, remote: Endpoint, run_id: str, rank: int, resume: str) -> None:
     """Pull the run, and wait out the lease of an attempt that may be running elsewhere."""
-    if _make(remote):
+    if _create_store(remote):
         say(note=f"{remote.name} had no store, so one was made")
     if not remote.look(run_id).top:
         return
@@ -57,46 +58,48 @@ def fetch(local: Endpoint, remote: Endpoint, run_id: str, rank: int, resume: str
     layout.check_spelling(local.root, run_id)
     resumes = resume in ("allow", "must")
     chosen: set[str] = set()  # a restore that needs another checkpoint fetches it
-    wanted = (lambda run: _last(run) | chosen) if resumes else blob_replication.nothing
+    wanted = (
+        (lambda remote_run: _last_manifests(remote_run) | chosen)
+        if resumes
+        else blob_replication.nothing
+    )
     route = Route(remote, local, wanted, yielding=(local,))
-    copier = Copier(route, run_id, lambda _: None)
+    copier = Copier(route, run_id)
     before = RunReader(local.root, run_id, control_only=True).read()
-    heard: dict[float, float] = {}  # when each heartbeat was first seen
+    beats: dict[float, float] = {}  # when each heartbeat was first seen
     while True:
-        with host.advisory_lock(folder), progress.bar(f"Pulling {run_id}", 1, not heard) as advance:
+        with host.advisory_lock(folder), progress.bar(f"Pulling {run_id}", 1, not beats) as advance:
             fs.publish(layout.pulling(folder), [])
             replicator = copier.copy(advance, announce=True)
-            if replicator and resumes and (best := _best(local, run_id)) - chosen:
+            if replicator and resumes and (best := _best_manifests(local, run_id)) - chosen:
                 chosen |= best
-                Copier(route, run_id, lambda _: None).copy()
+                Copier(route, run_id).copy()
             fs.remove(layout.pulling(folder))
-        if not (replicator and (run := replicator.read()) and (here := replicator.there)):
+        if not (replicator and (run := replicator.read()) and (replica := replicator.replica)):
             return
-        for fault in replicator.errors:
-            say(trouble=remote.worded(fault))
-        say(sent=_of_rank(run, rank))
-        ranks.mark_apart(here.files, run, replicator.news, rank)
-        if resumes and ranks.are_apart(here, replicator.news) and ranks.is_ahead(before, run):
-            Copier(Route(local, remote, yielding=(local,)), run_id, lambda _: None).copy()
+        for damage in replicator.errors:
+            say(trouble=remote.worded(damage))
+        say(sent=_progress_of(run, rank))
+        pulled = replicator.updated_logs
+        ranks.flag_other_disks(replica.files, run, pulled, rank)
+        if resumes and ranks.span_disks(replica, pulled) and ranks.has_unsent_shard(before, run):
+            Copier(Route(local, remote, yielding=(local,)), run_id).copy()
             raise StateError(
                 f"{local.name} had a checkpoint that ranks on other disks cannot have seen. It is "
                 "sent now: start the job again"
             )
-        newest = here.metadata.newest(rank)
-        if (
-            resume == "attach"
-            or not newest
-            or here.liveness.get(newest.log) is not Liveness.BEATING
-        ):
+        newest = replica.metadata.newest(rank)
+        is_beating = newest and replica.liveness.get(newest.log) is Liveness.BEATING
+        if resume == "attach" or not (newest and is_beating):
             return
-        holder = newest.started.process.host if newest.started else "another host"
-        if not heard:
+        host_name = newest.started.process.host if newest.started else "another host"
+        if not beats:
             waiting = f"waiting up to {lease.LEASE:.0f} s to see whether it has stopped"
-            say(note=f"run {run_id!r} was last written on {holder}; {waiting}")
-        since = heard.setdefault(log_replication.heartbeat(here, newest.log), time.monotonic())
-        if len(heard) > 2:  # one more may come with the last push of a job that was killed
+            say(note=f"run {run_id!r} was last written on {host_name}; {waiting}")
+        since = beats.setdefault(log_replication.heartbeat(replica, newest.log), time.monotonic())
+        if len(beats) > 2:  # one more may come with the last push of a job that was killed
             raise StateError(
-                f"run {run_id!r} (rank {rank}) is being written on {holder}: stop it, choose "
+                f"run {run_id!r} (rank {rank}) is being written on {host_name}: stop it, choose "
                 "another id or rank, or pass resume='attach' to add records beside it"
             )
         if time.monotonic() - since > lease.LEASE:  # its clock is ahead of ours
@@ -105,34 +108,36 @@ def fetch(local: Endpoint, remote: Endpoint, run_id: str, rank: int, resume: str
 
 
 class Pusher:
+    """Pushes one open attempt to the remote, and fences it if another has taken over there."""
+
     def __init__(
         self, local: Endpoint, remote: Endpoint, run_id: str, log: Log, alone: bool = False
     ) -> None:
         """`alone` says that the attempt began without a look at the remote."""
         self._local, self._remote, self._run_id, self._log = local, remote, run_id, log
-        route = Route(
-            local, remote, pins_source=True, yielding=(local,) if alone else (local, remote)
-        )
-        self._copier = Copier(route, run_id, self._count)
+        yielding = (local,) if alone else (local, remote)
+        route = Route(local, remote, pins_source=True, yielding=yielding)
+        self._copier = Copier(route, run_id, self._show_progress)
         self._replicator = self._copier.replicator(local.look(run_id).current)
         self._folder = layout.run_folder(local.root, run_id)
         self._is_bucket = isinstance(remote, BucketEndpoint)
-        self._stop, self._is_made = threading.Event(), False
-        self._pushed_at = self._counted_at = self._free_from = -float("inf")
+        self._stop, self._is_created = threading.Event(), False
+        self._pushed_at = self._shown_at = self._free_from = -float("inf")
         self._compacted_at = 0  # the remote's segments beyond its commit
 
     def follow(self) -> None:
+        """Push after each checkpoint and at intervals, and once more when the run ends."""
         for watch in (self._keep_beating, self._await_the_end):
             threading.Thread(target=watch, daemon=True).start()
         due, seen, parent, stop = 0.0, None, os.getppid(), self._stop
         while not stop.wait(POLL) and os.getppid() == parent:  # a forked child keeps the pipe open
             try:
                 run = self._replicator.read()
-                news = run and (run.commit.number, len(run.assembly.shards))
-                if news != seen or time.monotonic() >= due:
-                    with host.advisory_lock(self._folder, wait=False) as ours:
-                        if ours:
-                            seen, due = news, float("inf")
+                version = run and (run.commit.number, len(run.assembly.shards))
+                if version != seen or time.monotonic() >= due:
+                    with host.advisory_lock(self._folder, wait=False) as locked:
+                        if locked:
+                            seen, due = version, float("inf")
                             self.push(final=False)
             except OSError as error:
                 if stop.is_set() or isinstance(error, TakenError):
@@ -141,16 +146,17 @@ class Pusher:
             due = min(due, time.monotonic() + INTERVAL)
         stop.set()
         while True:
-            with host.advisory_lock(self._folder, wait=False) as ours:
-                if ours:
+            with host.advisory_lock(self._folder, wait=False) as locked:
+                if locked:
                     return self.push(final=True)
-            self._count(0)  # another rank is sending, which is progress too
+            self._show_progress(0)  # another rank is sending, which is progress too
             time.sleep(POLL)
 
     def push(self, final: bool) -> None:
-        if not (self._is_made and self._is_bucket):  # a folder may have been unmounted
-            _make(self._remote)
-            self._is_made = True
+        """Push what is new. Unless it is `final`, also pull and compact if that is due."""
+        if not (self._is_created and self._is_bucket):  # a folder may have been unmounted
+            _create_store(self._remote)
+            self._is_created = True
         try:
             replicator = self._copier.copy()
         except ExistsError as error:
@@ -158,47 +164,46 @@ class Pusher:
                 raise TakenError(str(error)) from None
             raise
         self._pushed_at = time.monotonic()
-        if replicator is not self._replicator or not (there := replicator.there):
+        if replicator is not self._replicator or not (replica := replicator.replica):
             raise StorageError(f"run {self._run_id!r} was deleted or overwritten")
-        say(sent=_of_rank(there, self._log.rank))
-        for fault in replicator.errors:
-            say(trouble=fault)
-        attempt = there.metadata.attempts.get(self._log)
+        say(sent=_progress_of(replica, self._log.rank))
+        for damage in replicator.errors:
+            say(trouble=damage)
+        attempt = replica.metadata.attempts.get(self._log)
         if attempt and not attempt.ended:
-            resume_step_mismatch = ranks.resume_step_mismatch(there, self._log)
-            if attempt.fence is not None or resume_step_mismatch:
-                fence = RunFiles(self._folder, there.files.generation).fence(self._log)
-                fs.publish(fence, [(resume_step_mismatch or "").encode()])
+            mismatch = ranks.resume_step_mismatch(replica, self._log)
+            if attempt.fence is not None or mismatch:
+                fence = RunFiles(self._folder, replica.files.generation).fence(self._log)
+                fs.publish(fence, [(mismatch or "").encode()])
                 self._stop.set()
         if replicator.has_unfreed and (final or time.monotonic() >= self._free_from):
             self._free()
         if not final:
-            # Read after the remote, so what it lacks is not written here.
+            # This is read after the remote, so a log that lags here is written on another disk.
             if run := self._replicator.read():
-                ranks.mark_apart(
-                    run.files, there, log_replication.behind(run, there), self._log.rank
-                )
-            if self._is_out_of_step(there):
+                foreign = log_replication.behind(run, replica)
+                ranks.flag_other_disks(run.files, replica, foreign, self._log.rank)
+            if self._is_out_of_step(replica):
                 self._pull()
-            self._compact(there)
+            self._compact(replica)
 
     def beat(self) -> None:
-        """A long upload must not pass for the death of the run."""
+        """Touch the remote's last segment, so that a long upload is not taken for a dead run."""
         folder = layout.run_folder(self._remote.root, self._run_id)
         names = frozenset(self._remote.backend.list(self._remote.key(folder)))
         listing = Contents(folder, names).listing(self._local.look(self._run_id).current)
-        if self._replicator.there and (firsts := listing.segments.get(self._log)):
+        if self._replicator.replica and (firsts := listing.segments.get(self._log)):
             last = listing.files.segment(self._log, firsts[-1])
             self._remote.backend.touch(self._remote.key(last), time.time())
 
     def _is_taken(self) -> bool:
-        ours = self._replicator.read()
-        if not ours:
+        """Whether the remote has another process's attempt under our number."""
+        if not (run := self._replicator.read()):
             return False
-        generation, started = ours.files.generation, ours.metadata.attempts[self._log].started
-        theirs = RunReader(self._remote.root, self._run_id, generation, control_only=True).read()
-        rival = theirs.metadata.attempts.get(self._log) if theirs else None
-        return rival is not None and rival.started != started
+        generation, started = run.files.generation, run.metadata.attempts[self._log].started
+        replica = RunReader(self._remote.root, self._run_id, generation, control_only=True).read()
+        other = replica.metadata.attempts.get(self._log) if replica else None
+        return other is not None and other.started != started
 
     def _await_the_end(self) -> None:
         os.read(0, 1)
@@ -220,44 +225,44 @@ class Pusher:
             say(trouble=self._remote.worded(f"old checkpoints are not freed: {error}"))
         self._free_from = time.monotonic() + 10 * (time.monotonic() - start)
 
-    def _is_out_of_step(self, there: Snapshot) -> bool:
-        """After a start that only some ranks made, parts pair only if they see each other's log."""
-        jobs, known = Jobs(there.metadata), log_replication.progress(self._replicator.read())
-        own = jobs.earliest(self._log)
+    def _is_out_of_step(self, replica: Snapshot) -> bool:
+        """Whether to pull a later job's log: shards pair only if each rank has the other's."""
+        jobs, known = Jobs(replica.metadata), log_replication.progress(self._replicator.read())
+        own = jobs.earliest(self._log)  # they differ after a start that only some ranks made
         return bool(own) and any(
             jobs.earliest(log) > own
-            for log in there.cursors.keys() - known.keys()
+            for log in replica.cursors.keys() - known.keys()
             if 0 in (log.rank, self._log.rank)
         )
 
     def _pull(self) -> None:
         back = Route(self._remote, self._local, blob_replication.nothing, yielding=(self._local,))
-        replicator = Copier(back, self._run_id, self._count).copy()
-        if replicator and (here := replicator.there):
-            ranks.mark_apart(here.files, here, replicator.news, self._log.rank)
+        replicator = Copier(back, self._run_id, self._show_progress).copy()
+        if replicator and (run := replicator.replica):
+            ranks.flag_other_disks(run.files, run, replicator.updated_logs, self._log.rank)
 
-    def _compact(self, there: Snapshot) -> None:
-        archived = {cursor.log: cursor.seq for cursor in there.commit.cursors}
-        listed = there.files.list().segments.items()
+    def _compact(self, replica: Snapshot) -> None:
+        """Compact the local run if the remote has many small segments, to send Parquet instead."""
+        archived, listed = log_replication.archived(replica), replica.files.list().segments.items()
         segments = sum(first >= archived.get(log, 0) for log, firsts in listed for first in firsts)
         # Counted from the last try, since that may not have replaced them.
         self._compacted_at = min(self._compacted_at, segments)
-        if segments - self._compacted_at >= MAX_SEGMENTS + len(there.liveness):
+        if segments - self._compacted_at >= MAX_SEGMENTS + len(replica.liveness):
             from runstore.history.maintenance.compaction import compact
 
             self._compacted_at = segments
-            if there.metadata.newest(0) is there.metadata.attempts.get(self._log):
+            if replica.metadata.newest(0) is replica.metadata.attempts.get(self._log):
                 self._pull()  # so that our commit can stand for those of other nodes
             compact(self._local.root, self._run_id)
 
-    def _count(self, _: int) -> None:
-        if time.monotonic() - self._counted_at >= 5:
-            self._counted_at = time.monotonic()
+    def _show_progress(self, _: int) -> None:
+        if time.monotonic() - self._shown_at >= 5:
+            self._shown_at = time.monotonic()
             say()
 
 
-def _make(remote: Endpoint) -> bool:
-    """Returns whether there was no store."""
+def _create_store(remote: Endpoint) -> bool:
+    """Create the remote store if there is none, and return whether there was none."""
     if not (isinstance(remote, BucketEndpoint) or remote.root.parent.is_dir()):
         raise NoFileError(f"cannot reach {remote.name}: there is no folder {remote.root.parent}")
     is_new = not remote.backend.has(layout.MARKER)
@@ -265,26 +270,25 @@ def _make(remote: Endpoint) -> bool:
     return is_new
 
 
-def _last(run: Snapshot) -> set[str]:
-    whole = [found for found in run.assembly.whole if not found.dropped]
-    return {part.event.state for found in whole[-1:] for part in found.shards.values()}
+def _last_manifests(run: Snapshot) -> set[str]:
+    whole = [checkpoint for checkpoint in run.assembly.whole if not checkpoint.dropped]
+    return {shard.event.state for checkpoint in whole[-1:] for shard in checkpoint.shards.values()}
 
 
-def _best(local: Endpoint, run_id: str) -> set[str]:
-    """Those of its manifests that are not here. Scores are records, which a copy does not read."""
-    if not (run := RunReader(local.root, run_id).read()):
+def _best_manifests(local: Endpoint, run_id: str) -> set[str]:
+    """Return those of the best checkpoint's manifests that were left out of the local store."""
+    if not (run := RunReader(local.root, run_id).read()):  # with the scores, which a copy skips
         return set()
-    parts = (part for best in Catalog(run).ranked[:1] for part in assembled(best).shards.values())
-    return blob_replication.left_out(run, (part.event.state for part in parts))
+    shards = (s for best in Catalog(run).ranked[:1] for s in assembled(best).shards.values())
+    return blob_replication.left_out(run, (shard.event.state for shard in shards))
 
 
-def _of_rank(run: Snapshot, rank: int) -> dict[int, int]:
-    return {
-        log.attempt: seq for log, seq in log_replication.progress(run).items() if log.rank == rank
-    }
+def _progress_of(run: Snapshot, rank: int) -> dict[int, int]:
+    return {log.attempt: cursor.seq for log, cursor in run.cursors.items() if log.rank == rank}
 
 
 def main(task: str, root: str, remote: str, run_id: str, rank: str, detail: str) -> None:
+    """Do one task. `detail` is the `resume` argument for "fetch", and else the attempt's number."""
     # A scheduler signals every process of the job. This one has until the end to send the rest.
     for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if task != "fetch" else ():
         if number := getattr(signal, name, None):

@@ -180,7 +180,7 @@ def test_an_import_that_has_grown_apart_in_two_stores_is_a_conflict(store, tmp_p
         other.pull(store.path)
 
 
-@pytest.mark.parametrize("moment", ["_tails", "_report", "_history"])
+@pytest.mark.parametrize("moment", ["_read_tails", "_report", "_send_history"])
 def test_a_takeover_keeps_its_checkpoint_from_the_old_machine_s_last_push(
     store, root, dest, tmp_path, monkeypatch, moment
 ):

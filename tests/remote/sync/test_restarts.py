@@ -88,9 +88,9 @@ def test_a_run_does_not_go_on_alone_until_a_pull_that_broke_off_is_done(
     runstore.open(root).push(remote := tmp_path / "remote")
     trained(remote, 4)
     (tmp_path / "outage.py").write_text(OUTAGE)
-    start, unmounted = background.start, tmp_path / "not" / "mounted"
+    start, unmounted = background.start_process, tmp_path / "not" / "mounted"
     with monkeypatch.context() as outage:
-        outage.setattr(background, "start", lambda _, *rest, **kw: start("outage", *rest, **kw))
+        outage.setattr(background, "start_process", lambda _, *a, **kw: start("outage", *a, **kw))
         outage.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
         with pytest.raises(NoFileError, match="cannot open run 'r'"):
             opened(root, remote=remote)
