@@ -20,7 +20,7 @@ PIECES = [piece for page in MANUAL for piece in pieces(page)]
 
 def read_by_tests():
     for path in REPO.glob("tests/**/test_*.py"):
-        if "import reading" in (source := path.read_text()):
+        if "reading(" in (source := path.read_text()):
             for node in ast.walk(ast.parse(source)):
                 if isinstance(node, ast.Call) and ast.unparse(node.func) == "reading":
                     yield from to_run(*map(ast.literal_eval, node.args))
