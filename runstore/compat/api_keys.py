@@ -19,12 +19,13 @@ given: set[str] = set()
 
 
 def note(key: object) -> None:
+    """Remember a key that the script has passed."""
     if isinstance(key, str) and len(key.strip()) >= SHORTEST_KEY:
         given.add(key.strip())
 
 
 def note_those_in_the_script() -> None:
-    """A run may take its snapshot before the script gets to the line that passes the key."""
+    """Remember the keys in the command line and the script's text, ahead of any snapshot."""
     for before, argument in pairwise(sys.argv):
         name, is_pair, value = argument.partition("=")
         if before.startswith("-") and not argument.startswith("-"):
@@ -39,12 +40,13 @@ def note_those_in_the_script() -> None:
 
 
 def known() -> list[str]:
+    """List the keys seen so far and those in the environment, longest first."""
     for variable in _VARIABLES:
         note(os.environ.get(variable))
     return sorted(given, key=len, reverse=True)
 
 
 def hidden(value: Any, name: str = "") -> Any:
-    """Text or a plain config without the keys: the known ones, and those that are named as such."""
+    """Hide API keys in text or a plain config: the known ones, and those named as such."""
     given.update(api_keys_in(value, name))
     return Mask.of(known()).config(value, name)

@@ -30,6 +30,7 @@ class Media:
 
 
 def leaves(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Iterator[Any]:
+    """Yield each key and value to log, with nested dicts and the drop-ins' types unfolded."""
     for name, value in values.items():
         key = f"{prefix}{name}"
         if type(value) is float:
@@ -47,7 +48,7 @@ def leaves(values: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Itera
 
 
 def adapted(value: Any) -> Any:
-    """The real tools take figures in any form, and data frames."""
+    """Convert the figures and data frames that the real tools take to what `Run.log` takes."""
     if hasattr(value, "to_plotly_json"):
         return value.to_json()
     if hasattr(value, "itertuples"):
@@ -64,4 +65,5 @@ def figure_of(value: Any) -> Any:
 
 
 def as_json(value: Any) -> str:
+    """Write any value as JSON, as it would stand in a config."""
     return json.dumps(plain_config({"value": value})["value"], ensure_ascii=False)

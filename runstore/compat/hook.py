@@ -42,7 +42,10 @@ def install() -> None:
 
 
 class _Finder:
+    """Finds and loads a drop-in, or a submodule of one, for the import system."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        """Claim the real packages' names."""
         loader: Any = self
         return ModuleSpec(name, loader, is_package=True) if _package_of(name) else None
 
@@ -50,19 +53,19 @@ class _Finder:
         return None
 
     def exec_module(self, blank: ModuleType) -> None:
-        """An import gives whatever it finds in sys.modules after this."""
+        """Put the drop-in in sys.modules, from where the import takes its result."""
         name = blank.__name__
         package = str(_package_of(name))
         module = import_module(DROP_INS[package])
         for part in name.removeprefix(package).split(".")[1:]:
-            found = getattr(module, part, None)
-            module = found if isinstance(found, ModuleType) else Unsupported(name)
+            member = getattr(module, part, None)
+            module = member if isinstance(member, ModuleType) else Unsupported(name)
         module.__spec__ = module.__spec__ or blank.__spec__
         vars(module).setdefault("__path__", [])
         sys.modules[name] = module
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
-        """Frameworks ask for a package's version to learn whether it is installed."""
+        """Report the drop-ins as installed, since frameworks ask for a package's version."""
         wanted = str(getattr(context, "name", None)).lower().replace("-", "_")
         for package, drop_in in DROP_INS.items():
             if wanted == package.lower() and "." not in package:

@@ -19,16 +19,16 @@ _MAX_WRITERS = 1024  # processes that write one run without a launcher to number
 
 
 def stored(run_id: str) -> dict[str, Any] | None:
-    """The project and status of a run in the default store."""
+    """Look up the project and status of a run in the default store."""
     try:
-        found = runstore.open().sql("select project, status from runs where run_id = ?", [run_id])
+        runs = runstore.open().sql("select project, status from runs where run_id = ?", [run_id])
     except FileNotFoundError:
         return None
-    return next(found.iter_rows(named=True), None)
+    return next(runs.iter_rows(named=True), None)
 
 
 class Link:
-    """It opens the run again after `finish`, and attaches to it from any other process."""
+    """Holds a run, which it opens again after `finish` and attaches to from any other process."""
 
     def __init__(
         self,
@@ -52,14 +52,16 @@ class Link:
         if alone:
             self._lasting["world_size"] = 1
         api_keys.note_those_in_the_script()
+        if "config" in arguments:
+            arguments["config"] = plain_config(arguments["config"])
         arguments = api_keys.hidden(arguments)
         try:
             self._run: runstore.Run | None = self._open(id=run_id, **arguments)
         except InvalidError:
-            if not (run_id and (found := stored(run_id))) or found["project"] == self.project:
+            if not (run_id and (existing := stored(run_id))) or existing["project"] == self.project:
                 raise
             if by_id_alone or not project:
-                self.project = found["project"]
+                self.project = existing["project"]
             else:
                 run_id = as_id(f"{run_id}.{slug(project)}")
             self._run = self._open(id=run_id, **arguments)
@@ -71,6 +73,7 @@ class Link:
 
     @property
     def run(self) -> runstore.Run:
+        """The open run, which is opened if need be."""
         if self._pid != os.getpid():
             self._run, self._pid, self._attached = None, os.getpid(), True
         if self._run is None:
@@ -80,7 +83,7 @@ class Link:
 
     @property
     def is_open(self) -> bool:
-        """In this process."""
+        """Whether the run is open in this process."""
         return self._run is not None and self._pid == os.getpid()
 
     @property
@@ -88,8 +91,8 @@ class Link:
         """Whether this process opened it, and has not finished it."""
         return self.is_open and not self._attached
 
-    def log(self, values: Mapping[Any, Any], step: int) -> list[str]:
-        """Returns the keys. No value raises: what has no kind of its own is kept as text."""
+    def log(self, values: Mapping[Any, Any], step: int) -> dict[str, Any]:
+        """Log values, and return them by key. What has no kind of its own is kept as text."""
         numbers, others = {}, []
         for key, value in leaves(values):
             if type(value) in (float, int, bool) and key not in numbers:
@@ -103,10 +106,10 @@ class Link:
             warn_once(str(error))
         for key, value in others:
             self._log_other(run, key, value, step)
-        return [*numbers, *(key for key, _ in others)]
+        return numbers | dict(others) if others else numbers
 
     def last(self, key: str) -> Any:
-        """This, `numbers` and `top_step` work after `finish` too, and leave the run finished."""
+        """Return a key's latest value. Like `numbers`, it leaves a finished run finished."""
         if self.is_open or self.disabled:
             return self.run.last(key)
         with suppress(KeyError):
@@ -114,25 +117,30 @@ class Link:
         return None
 
     def numbers(self, key: str) -> list[float]:
+        """List the numbers logged under a key, in order."""
         if self.is_open:
             return [value for _, value in self.run.history(key) if isinstance(value, float)]
         query = "select value from metrics where run_id = ? and key = ? order by attempt, seq"
         return [value for (value,) in self.sql(query, self.id, key)]
 
     def folder(self) -> Path:
+        """Return the run's own folder, which stays the same after `finish`."""
         self._folder = self._folder or self.run.path()
         return self._folder
 
     def top_step(self) -> int:
+        """Return the run's highest step."""
         if self.is_open or self.disabled:
             return self.run.step
         return self.sql("select step from runs where run_id = ?", self.id)[0][0] or 0
 
     def edit(self, **labels: Any) -> None:
+        """Change the run's labels."""
         self.run.edit(**api_keys.hidden(labels))
         self.name = self.run.name
 
     def configure(self, values: object) -> None:
+        """Add to the run's config, without API keys."""
         self.run.config.update(api_keys.hidden(plain_config(values)))
 
     def save(self, source: str | os.PathLike[str] | bytes, name: str) -> None:
@@ -148,7 +156,7 @@ class Link:
             self.run.save(file, name=as_name(name))
 
     def free_name(self, name: str, overwrite: bool) -> str:
-        """`name`, with a number in it if that spares a file of the run. It is then taken."""
+        """Reserve a file name: `name`, with a number in it if the run has that file already."""
         if self._names is None:
             resumed = self.run.resumed
             self._names = set(runstore.open(self.store).run(self.id).files() if resumed else ())
@@ -161,15 +169,17 @@ class Link:
         return free
 
     def sql(self, query: str, *params: Any) -> list[tuple[Any, ...]]:
+        """Return the rows of a query on the run's store."""
         return [] if self.disabled else runstore.open(self.store).sql(query, params).rows()
 
     def finish(self, exit_code: int = 0) -> None:
+        """Finish the run, if it is open in this process."""
         if self.is_open:
             self.run.finish(exit_code)
             self._run = None
 
     def end_with(self, error: BaseException | None) -> None:
-        """As at the end of a `with` block."""
+        """End the run as a `with` block would."""
         if self.is_open:
             self.run.__exit__(None, error, None)
             self._run = None

@@ -17,13 +17,13 @@ _synced: tuple[Link, dict[str, str]] | None = None  # a wandb run, and each fold
 
 
 def sync_to(link: Link) -> None:
-    """New writers log to this run, for as long as it is open."""
+    """Send new writers' logs to this run, for as long as it is open."""
     global _synced
     _synced = link, {}
 
 
 def join(log_dir: str, disabled: bool = False) -> tuple[Link, str]:
-    """The run, and the group that the writer's tags go in. Call `leave` when done."""
+    """Return a writer's run, and the group that its tags go in. Call `leave` when done."""
     if disabled:
         return Link(None, None, disabled=True), ""
     place = log_dir if "://" in log_dir else os.path.realpath(log_dir)
@@ -41,7 +41,7 @@ def join(log_dir: str, disabled: bool = False) -> tuple[Link, str]:
 
 
 def leave(link: Link, error: BaseException | None = None) -> None:
-    """The last writer finishes the run."""
+    """Count a writer out. The last one finishes the run."""
     with _lock:
         if _writers[link] == 1:
             link.end_with(error)
@@ -53,23 +53,24 @@ def leave(link: Link, error: BaseException | None = None) -> None:
 
 
 def _id_of(place: str) -> str:
-    """It is noted in the folder, so that deleting the folder starts a new run, as it always did.
+    """Return the id of a log folder's run.
 
+    It is noted in the folder, so that deleting the folder starts a new run, as in TensorBoard.
     The note's name comes from the path, so that a copy of the folder is another run too.
     """
     store = os.path.realpath(root.locate(None).parent)
-    mark = digest(place.removeprefix(store + os.sep))  # a project may move, with its store
+    suffix = digest(place.removeprefix(store + os.sep))  # a project may move, with its store
     readable = slug(Path(place).name) or "run"
-    note = Path(place, f"runstore-{mark}.id")
+    note = Path(place, f"runstore-{suffix}.id")
     if "://" not in place:
         with suppress(OSError):
             if not note.exists():
                 fs.make_folders_unsynced(note.parent)
                 with suppress(FileExistsError):  # of the ranks that come at once, one wins
                     fs.place(note, [f"{readable}-{os.urandom(4).hex()}\n".encode()], exclusive=True)
-            if found := note.read_text().strip():
-                return found
-    return f"{readable}-{mark}"
+            if noted := note.read_text().strip():
+                return noted
+    return f"{readable}-{suffix}"
 
 
 def _forget() -> None:

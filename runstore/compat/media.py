@@ -18,6 +18,7 @@ _CHANNELS = (1, 3, 4)
 
 
 def as_array(value: Any) -> Any:
+    """Convert a tensor, or a list of numbers or tensors, to a NumPy array."""
     if not isinstance(value, list | tuple):
         return as_numpy(value)
     are_tensors = value and hasattr(value[0], "detach")
@@ -25,11 +26,12 @@ def as_array(value: Any) -> Any:
 
 
 def is_path(value: object) -> bool:
+    """Whether it is text or a Path."""
     return isinstance(value, str | os.PathLike)
 
 
 def content_of(source: Any) -> bytes:
-    """Of a path, an open file or bytes."""
+    """Return the bytes of a path, an open file or bytes."""
     if is_path(source):
         return Path(source).read_bytes()
     if hasattr(source, "read"):
@@ -40,13 +42,14 @@ def content_of(source: Any) -> bytes:
 
 
 def file_of(source: Any, form: str | None = None) -> File:
+    """Read a path, an open file or bytes. `form` is the suffix if the name has none."""
     name = source if is_path(source) else getattr(source, "name", "")
     suffix = Path(str(name)).suffix or (f".{form}" if form else "")
     return File(content_of(source), suffix.lower())
 
 
 def picture_of(data: Any, channels_first: bool, span: Any = None) -> PIL.Image.Image:
-    """From a file, a figure, a PIL image or an array. `channels_first` settles a doubt."""
+    """Make a picture of a file, figure or array. `channels_first` decides an unclear layout."""
     if is_path(data) or hasattr(data, "read"):
         data = PIL.Image.open(io.BytesIO(content_of(data)))
     if isinstance(data, PIL.Image.Image) or figure_of(data):
@@ -58,7 +61,7 @@ def picture_of(data: Any, channels_first: bool, span: Any = None) -> PIL.Image.I
 
 
 def range_of(array: Any) -> Any:
-    """The values of black and white that were most likely meant."""
+    """Guess the values of black and white."""
     finite = array[np.isfinite(array)]
     least, most = (finite.min(), finite.max()) if finite.size else (0, 0)
     if array.dtype.kind == "f" and least >= -0.25 and most <= 1.25:
@@ -69,7 +72,7 @@ def range_of(array: Any) -> Any:
 
 
 def animation_of(clips: Any, fps: float, caption: str | None = None) -> runstore.Animation:
-    """From an NTCHW array, with the clips side by side."""
+    """Make an animation of an NTCHW array, with the clips side by side."""
     span, columns = range_of(clips), math.ceil(math.sqrt(len(clips)))
     span = (clips.min(), clips.max()) if span == "auto" else span  # the same for all frames
     frames = [
@@ -80,14 +83,14 @@ def animation_of(clips: Any, fps: float, caption: str | None = None) -> runstore
 
 
 def video_of(source: Any, form: str | None, caption: str | None = None) -> Any:
-    """A GIF becomes an animation. Other formats would need a decoder, and stay files."""
+    """Make an animation of a GIF. Other formats would need a decoder, and stay files."""
     if not (file := file_of(source, form)).content.startswith(b"GIF8"):
         return file
     return animation.of_file(PIL.Image.open(io.BytesIO(file.content)), caption)
 
 
 def histogram_of(counts: Any, edges: Any) -> Any:
-    """Densities are no counts, so they are kept as arrays."""
+    """Make a histogram of bins, or plain arrays if they hold densities and not counts."""
     counts, edges = as_array(counts), as_array(edges)
     try:
         return runstore.Histogram.from_bins(counts, edges)
@@ -96,6 +99,7 @@ def histogram_of(counts: Any, edges: Any) -> Any:
 
 
 def sound_of(samples: Any, rate: Any, caption: str | None = None) -> runstore.Audio:
+    """Make audio of samples of any type."""
     array = np.atleast_1d(as_array(samples).squeeze())
     if array.dtype.kind != "f" and array.dtype not in (np.int16, np.int32):
         array = array / max(np.abs(array).max(), 1)
@@ -103,7 +107,7 @@ def sound_of(samples: Any, rate: Any, caption: str | None = None) -> runstore.Au
 
 
 def colors_of(colors: Any) -> Any:
-    """The real tools count from 0 to 255 in floats too."""
+    """Convert colours to runstore's ranges. The real tools count to 255 in floats too."""
     colors = as_array(colors)
     if colors.dtype.kind == "f" and colors.size and colors.min() >= 0 and colors.max() <= 1:
         return colors

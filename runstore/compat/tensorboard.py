@@ -20,6 +20,8 @@ Step = Any  # a number, a one-element tensor, or None for 0
 
 
 class _Hparams(NamedTuple):
+    """What `summary.hparams` returns here, for `add_summary` to put in the config."""
+
     values: Mapping[str, Any]
 
 
@@ -56,6 +58,7 @@ class SummaryWriter:
             self._open().run.rewind(int(purge_step) - 1)
 
     def get_logdir(self) -> str:
+        """Return `log_dir` as text."""
         return os.fspath(self.log_dir)
 
     def add_scalar(
@@ -67,6 +70,7 @@ class SummaryWriter:
         new_style: bool = False,
         double_precision: bool = False,
     ) -> None:
+        """Log a number."""
         self._curves.add(tag)
         self._log({tag: scalar_value}, global_step, walltime)
 
@@ -77,7 +81,7 @@ class SummaryWriter:
         global_step: Step = None,
         walltime: float | None = None,
     ) -> None:
-        """Each is a metric `main_tag/tag` of this run."""
+        """Log each value as the metric `main_tag/tag` of this run."""
         self._curves.update(f"{main_tag}/{tag}" for tag in tag_scalar_dict)
         self._log({main_tag: tag_scalar_dict}, global_step, walltime)
 
@@ -99,7 +103,7 @@ class SummaryWriter:
         run_name: str | None = None,
         global_step: Step = None,
     ) -> None:
-        """They are the run's config, and the metrics go to its latest step.
+        """Add to the run's config, and log the metrics at its latest step.
 
         A metric that has a curve goes to `summary/KEY`. With `run_name`, or if the config has other
         values already, they make a run of their own.
@@ -125,7 +129,7 @@ class SummaryWriter:
         walltime: float | None = None,
         max_bins: int | None = None,
     ) -> None:
-        """The default is 64 bins of one width."""
+        """Log a histogram, by default with 64 bins of one width."""
         import numpy as np
 
         from runstore.compat import media
@@ -164,7 +168,7 @@ class SummaryWriter:
         walltime: float | None = None,
         dataformats: str = "CHW",
     ) -> None:
-        """uint8 goes from 0 to 255 and all else from 0 to 1. What lies outside is clipped."""
+        """Log an image. uint8 goes from 0 to 255 and all else from 0 to 1. The rest is clipped."""
         from runstore.compat import media
 
         array = media.as_array(img_tensor)
@@ -195,7 +199,7 @@ class SummaryWriter:
         dataformats: str = "CHW",
         labels: Any = None,
     ) -> None:
-        """The boxes are not drawn, but kept as `tag/boxes` and `tag/labels`."""
+        """Log an image. The boxes are not drawn, but kept as `tag/boxes` and `tag/labels`."""
         self.add_image(tag, img_tensor, global_step, walltime, dataformats)
         names = None if labels is None else as_json(labels)
         self._log({tag: {"boxes": box_tensor, "labels": names}}, global_step, walltime)
@@ -221,6 +225,7 @@ class SummaryWriter:
         fps: float = 4,
         walltime: float | None = None,
     ) -> None:
+        """Log an NTCHW array as an animation."""
         from runstore.compat import media
 
         clip = media.animation_of(media.as_array(vid_tensor), fps)
@@ -248,7 +253,7 @@ class SummaryWriter:
         global_step: Step = None,
         walltime: float | None = None,
     ) -> None:
-        """A batch becomes one mesh, or without faces one point cloud."""
+        """Log a batch as one mesh, or without faces as one point cloud."""
         from runstore.compat import media
 
         points = media.as_array(vertices)
@@ -261,10 +266,10 @@ class SummaryWriter:
         self._log({tag: shape}, global_step, walltime)
 
     def flush(self) -> None:
-        """There is nothing to wait for: what was added has left the process already."""
+        """Do nothing, since what was added has left the process already."""
 
     def close(self) -> None:
-        """The last writer of a `log_dir` finishes its run. Adding more opens it again."""
+        """Finish the run, if this is its last writer. Adding more opens it again."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -310,7 +315,7 @@ class SummaryWriter:
 
 
 class _FileWriter:
-    """Lightning and many scripts go through it, to keep hyperparameters in the writer's run."""
+    """Stands for torch's FileWriter, through which Lightning and others log hyperparameters."""
 
     def __init__(self, writer: SummaryWriter) -> None:
         self._writer = writer

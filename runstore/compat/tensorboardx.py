@@ -45,6 +45,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         display_name: str = "",
         summary_description: str = "",
     ) -> None:
+        """Log a number."""
         super().add_scalar(tag, scalar_value, global_step, walltime)
 
     def add_scalars(
@@ -54,6 +55,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         global_step: Step = None,
         walltime: float | None = None,
     ) -> None:
+        """Log the values, and remember them for `export_scalars_to_json`."""
         super().add_scalars(main_tag, tag_scalar_dict, global_step, walltime)
         step = None if global_step is None else int(global_step)
         for tag, value in tag_scalar_dict.items():
@@ -74,6 +76,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         name: str | None = None,
         global_step: Step = None,
     ) -> None:
+        """Add to the run's config, or with `name` make a run of their own."""
         super().add_hparams(hparam_dict, metric_dict, None, name, global_step)
 
     def add_image_with_boxes(  # type: ignore[override]
@@ -87,6 +90,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         labels: Any = None,
         **ignored: Any,
     ) -> None:
+        """Log an image, and its boxes beside it."""
         arguments = tag, img_tensor, box_tensor, global_step, walltime
         super().add_image_with_boxes(*arguments, dataformats=dataformats, labels=labels)
 
@@ -99,6 +103,7 @@ class SummaryWriter(tensorboard.SummaryWriter):
         walltime: float | None = None,
         dataformats: str = "NTCHW",
     ) -> None:
+        """Log an array of that layout as an animation."""
         from runstore.compat import media
 
         clips = media.as_array(vid_tensor).transpose([dataformats.index(x) for x in "NTCHW"])

@@ -33,22 +33,26 @@ class RunstoreTracker(GeneralTracker):
 
     @property
     def tracker(self) -> runstore.Run:
+        """The run, for `accelerator.get_tracker(unwrap=True)`."""
         return self.run
 
     def start(self) -> None:
+        """Open the run, on the main process."""
         self._run.get(PartialState().is_main_process)
 
     def store_init_configuration(self, values: object) -> None:
         self.run.config.update(values)
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **options: Any) -> None:
+        """Log values. One that cannot be logged is skipped with a warning."""
         self.run.log(values, step, **{"skip_invalid": True, **options})
 
     def log_images(
         self, values: Mapping[str, Any], step: int | None = None, **options: Any
     ) -> None:
-        """Each value is a list or a batch of pictures. `options` are those of `runstore.Image`."""
+        """Log each list or batch of pictures. `options` are those of `runstore.Image`."""
         self.log({key: runstore.Image(batch, **options) for key, batch in values.items()}, step)
 
     def finish(self) -> None:
+        """Finish the run, unless the script has opened it."""
         self._run.end()

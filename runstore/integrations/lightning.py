@@ -8,9 +8,9 @@ from typing import Any
 
 import runstore
 from runstore.errors import InvalidError, NotFoundError, UnsupportedError, needs_extra, type_name
-from runstore.integrations import hyperparameters, pointers
+from runstore.integrations import hyperparameters, stubs
 from runstore.integrations.opening import LazyRun
-from runstore.integrations.pointers import Pointer
+from runstore.integrations.stubs import Stub
 
 with needs_extra("lightning", "the Lightning logger"):
     from lightning.pytorch import Callback
@@ -53,10 +53,12 @@ class RunstoreLogger(Logger):
 
     @property
     def name(self) -> str:
+        """The project."""
         return str(self._run.arguments.get("project", "default"))
 
     @property
     def version(self) -> str:
+        """The run's id."""
         # Every rank has to come to the same folder, or only some would find "last".
         known = self._run.current.id if self._run.current else self._run.arguments.get("id")
         return known or self.experiment.id
@@ -69,6 +71,7 @@ class RunstoreLogger(Logger):
         self.experiment.config.update(params)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Log the values on rank 0, and remember the objective's as the next score."""
         if rank_zero_only.rank == 0:
             self._run.log(metrics, step)
             arguments = self._run.arguments
@@ -77,7 +80,7 @@ class RunstoreLogger(Logger):
                 self._score = step, metrics[objective]
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
-        """No graph is stored. This is the one call that tells a logger of its trainer."""
+        """Attach to the model's trainer, of which no other call tells. No graph is stored."""
         try:
             trainer = model.trainer
         except (AttributeError, RuntimeError):
@@ -98,7 +101,7 @@ class RunstoreLogger(Logger):
         self.experiment.flush()  # or a power cut could keep the file and lose what led to it
 
     def finalize(self, status: str) -> None:
-        """The run stays open after a success, because a test may follow."""
+        """End the run after a failure. After a success it stays open, as a test may follow."""
         error, self._error = self._error, None
         if status == "failed":
             self._run.end(error or SystemExit(1))
@@ -153,30 +156,30 @@ class RunstoreCheckpointIO(TorchCheckpointIO):
         if not is_saved:  # the run is disabled
             super().save_checkpoint(checkpoint, path)
             return
-        pointers.write(Path(path), Pointer(run.store_path, run.id, name, step))
+        stubs.write(Path(path), Stub(run.store_path, run.id, name, step))
         if old:
             run.drop_checkpoint(old)
 
     def load_checkpoint(self, path: Any, *args: Any, **options: Any) -> dict[str, Any]:
-        if not (pointer := self._pointer_at(path)):
+        if not (stub := self._stub_at(path)):
             return dict(super().load_checkpoint(path, *args, **options))
         try:
-            found = runstore.open(pointer.store).run(pointer.run).checkpoint(pointer.name)
+            checkpoint = runstore.open(stub.store).run(stub.run).checkpoint(stub.name)
         except (KeyError, FileNotFoundError) as error:
             raise NotFoundError(f"{path} names a checkpoint that is gone: {error}") from None
         # The file of that name may lag behind, after a kill. A copy of it is simply out of date.
-        if found.step != pointer.step and pointer.name != self._name_of(path):
-            raise NotFoundError(f"{path} is a copy of {pointer.name}, which was saved again since")
-        if rank_zero_only.rank == 0 and _is_in(pointer, self._logger._run.current):
-            self._logger._loaded = str(path), pointer.name
-        return dict(found.load()[_STATE])
+        if checkpoint.step != stub.step and stub.name != self._name_of(path):
+            raise NotFoundError(f"{path} is a copy of {stub.name}, which was saved again since")
+        if rank_zero_only.rank == 0 and _is_in(stub, self._logger._run.current):
+            self._logger._loaded = str(path), stub.name
+        return dict(checkpoint.load()[_STATE])
 
     def remove_checkpoint(self, path: Any) -> None:
-        self._logger._loaded, pointer = None, self._pointer_at(path)
-        if pointer and not os.path.islink(path) and pointer.name == self._name_of(path):
-            if _is_in(pointer, run := self._logger.experiment):
+        self._logger._loaded, stub = None, self._stub_at(path)
+        if stub and not os.path.islink(path) and stub.name == self._name_of(path):
+            if _is_in(stub, run := self._logger.experiment):
                 with suppress(KeyError):  # a rewind has abandoned it
-                    run.drop_checkpoint(pointer.name)
+                    run.drop_checkpoint(stub.name)
         super().remove_checkpoint(path)
 
     def _name_of(self, path: Any) -> str:
@@ -184,11 +187,11 @@ class RunstoreCheckpointIO(TorchCheckpointIO):
         folder = Path(logger.save_dir, logger.name, logger.version, "checkpoints").resolve()
         return (file.relative_to(folder) if file.is_relative_to(folder) else file).as_posix()
 
-    def _pointer_at(self, path: Any) -> Pointer | None:
-        pointer = pointers.read(Path(path))
-        if pointer and not pointer.store.is_dir():  # one was moved without the other
-            return pointer._replace(store=self._logger.experiment.store_path.resolve())
-        return pointer
+    def _stub_at(self, path: Any) -> Stub | None:
+        stub = stubs.read(Path(path))
+        if stub and not stub.store.is_dir():  # one was moved without the other
+            return stub._replace(store=self._logger.experiment.store_path.resolve())
+        return stub
 
 
 class _State:
@@ -198,10 +201,11 @@ class _State:
         self.content: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return Lightning's dict."""
         return self.content
 
     def load_state_dict(self, _: object) -> None:
-        pass
+        """Do nothing, since Lightning has loaded it already."""
 
 
 class _Watch(Callback):
@@ -234,5 +238,5 @@ def _named(run: runstore.Run, name: str) -> runstore.Checkpoint | None:
     return None
 
 
-def _is_in(pointer: Pointer, run: runstore.Run | None) -> bool:
-    return run is not None and (pointer.store, pointer.run) == (run.store_path.resolve(), run.id)
+def _is_in(stub: Stub, run: runstore.Run | None) -> bool:
+    return run is not None and (stub.store, stub.run) == (run.store_path.resolve(), run.id)

@@ -11,7 +11,7 @@ _holders: dict[str, "LazyRun"] = {}
 
 
 class LazyRun:
-    """Only the main process records, and which that is may not be known at construction."""
+    """Opens a run on first use, since only then is it known which process is the main one."""
 
     def __init__(self, given: runstore.Run | None, arguments: dict[str, Any]) -> None:
         if given is not None and not isinstance(given, runstore.Run):
@@ -31,7 +31,7 @@ class LazyRun:
         self._has_logged = False
 
     def get(self, is_main: bool = True) -> runstore.Run:
-        """On other processes, a run that writes nothing."""
+        """Return the run, or on other processes one that writes nothing."""
         if not is_main:
             self._idle = self._idle or runstore.init(disabled=True)
             return self._idle
@@ -39,11 +39,12 @@ class LazyRun:
         return self.current
 
     def log(self, values: Any, step: int | None) -> None:
+        """Log values, and skip invalid ones with a warning."""
         self._has_logged = True
         self.get().log(values, step, skip_invalid=True)
 
     def start_afresh(self) -> None:
-        """Training begins with no update made: supersede what earlier attempts have logged."""
+        """Supersede what earlier attempts have logged, as training begins with no update made."""
         run = self.get()
         if self._has_logged or not run.resumed:
             return
@@ -59,7 +60,7 @@ class LazyRun:
         )
 
     def end(self, error: BaseException | None = None) -> None:
-        """A run that the script has given is the script's to end."""
+        """End the run, unless the script has given it."""
         if self.current is not None and not self.is_given:
             run, self.current = self.current, None
             run.__exit__(type(error) if error else None, error, None)

@@ -346,3 +346,36 @@ def test_an_unsupported_logger_warns_once_by_name_and_the_script_goes_on():
     names = ["keras.WandbMetricsLogger", "Run.display", "plot.roc_curve"]
     assert [text.split()[1] for text in ours(caught)] == [f"wandb.{name}" for name in names]
     assert list(wandb.summary) == ["a"]
+
+
+def test_the_summary_gives_values_back_with_their_types():
+    with wandb.init(id="r") as run:
+        run.define_metric("best", summary="max")
+        run.log({"epoch": 4, "loss": 1.0, "best": 2, "count": np.int64(3)})
+        with pytest.warns(RunstoreWarning, match="kept only as text"):
+            run.summary.update(done=True, classes=["a", "b"])
+        assert repr(dict(sorted(run.summary.items()))) == repr(
+            {"best": {"max": 2}, "classes": ["a", "b"], "count": 3}
+            | {"done": True, "epoch": 4, "loss": 1.0}
+        )
+    with wandb.init(id="r", resume="must") as run:
+        assert list(range(run.summary["epoch"], 6)) == [4, 5]
+
+
+@pytest.mark.parametrize("kind", [dict, argparse.Namespace])
+def test_the_config_gives_back_what_the_store_cannot_hold(store, kind):
+    given = {"seed": 2**100, "weights": {0: [{1}]}}
+    with wandb.init(id="r", config=kind(**given, sizes=range(2))) as run:
+        run.config.late = range(1)
+        assert dict(run.config) == given | {"sizes": [0, 1], "late": [0]}
+    stored = {"seed": str(2**100), "weights": {"0": [[1]]}, "sizes": [0, 1], "late": [0]}
+    assert store.run("r").config == stored
+
+
+def test_a_missing_artifact_or_one_of_another_type_raises_what_scripts_catch():
+    with wandb.init() as run:
+        with pytest.raises(wandb.errors.CommError, match="has logged 'm:latest'"):
+            run.use_artifact("m:latest")
+        run.log_model(__file__, "m")
+        with pytest.raises(ValueError, match="has the type 'model'"):
+            run.use_artifact("m:latest", type="dataset")

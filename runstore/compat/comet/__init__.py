@@ -101,7 +101,7 @@ def start(
     source: str | None = None,
     experiment_config: ExperimentConfig | None = None,
 ) -> CometExperiment:
-    """The running experiment, the one with that key, or a new one.
+    """Return the running experiment, the one with that key, or a new one.
 
     `mode` is "get_or_create", "get" or "create".
     """
@@ -125,7 +125,7 @@ get_running_experiment = get_global_experiment = base.running
 def login(
     api_key: str | None = None, *rest: Any, project_name: str | None = None, **_: Any
 ) -> None:
-    """There is nothing to log in to. `project_name` becomes the default."""
+    """Make `project_name` the default project. There is nothing to log in to."""
     api_keys.note(api_key)
     if project_name:
         os.environ["COMET_PROJECT_NAME"] = project_name
@@ -135,11 +135,13 @@ init = login
 
 
 def end() -> None:
+    """End the running experiment, if there is one."""
     if running := get_running_experiment():
         running.end()
 
 
 def flush() -> bool | None:
+    """Flush the running experiment, if there is one."""
     running = get_running_experiment()
     return running.flush() if running else None
 

@@ -73,14 +73,17 @@ class CometExperiment:
 
     @property
     def alive(self) -> bool:
+        """Whether it records."""
         return not (self.ended or self.disabled)
 
     @property
     def name(self) -> str:
+        """The run's name."""
         return self._link.name
 
     @property
     def tags(self) -> set[str]:
+        """The run's tags."""
         return set(self._tags)
 
     def get_key(self) -> str:
@@ -108,6 +111,7 @@ class CometExperiment:
             self.curr_step = int(step)
 
     def set_epoch(self, epoch: Any) -> None:
+        """Set the current epoch, and log it as `epoch` if it has changed."""
         if epoch is not None and epoch != self.curr_epoch:
             self.curr_epoch = epoch
             self._log({"epoch": epoch})
@@ -127,6 +131,7 @@ class CometExperiment:
         epoch: Any = None,
         include_context: bool = True,
     ) -> None:
+        """Log one value."""
         self.log_metrics({name: value}, None, step, epoch, include_context)
 
     def log_metrics(
@@ -137,6 +142,7 @@ class CometExperiment:
         epoch: Any = None,
         include_context: bool = True,
     ) -> None:
+        """Log values, and make `step` and `epoch` the current ones."""
         values = dic if prefix is None else {f"{prefix}_{k}": v for k, v in dic.items()}
         if epoch is not None and "epoch" in values and not (include_context and self.context):
             self.curr_epoch = epoch  # the script logs it itself
@@ -162,6 +168,7 @@ class CometExperiment:
         step: Any = None,
         nested_support: Any = True,
     ) -> None:
+        """Add to the run's config."""
         self.set_step(step)
         before = prefix + "_" * (prefix[-1] not in "_:-+./|") if prefix else ""
         values = {self._in_context(before + k): v for k, v in plain_config(parameters).items()}
@@ -175,7 +182,7 @@ class CometExperiment:
         self.log_others({key: value})
 
     def log_others(self, dictionary: Mapping[str, Any]) -> None:
-        """They go to the config, under `other`."""
+        """Add the values to the config, under `other`."""
         self.others.update(dictionary)
         if "Name" in dictionary:
             self.set_name(dictionary["Name"])
@@ -186,6 +193,7 @@ class CometExperiment:
         return self.name if name == "Name" else self._link.run.config["other"][name]
 
     def log_text(self, text: Any, step: Any = None, metadata: Any = None) -> None:
+        """Log text under the key `text`."""
         self._log_value("text", str(text), step, metadata)
 
     def log_html(self, html: str, clear: bool = False) -> None:
@@ -207,6 +215,7 @@ class CometExperiment:
         annotations: Any = None,
         metadata: Any = None,
     ) -> None:
+        """Log an image under `name`, or else under its file's name."""
         from runstore.compat import media
 
         ignoring("Experiment.log_image", image_colormap=image_colormap, annotations=annotations)
@@ -239,6 +248,7 @@ class CometExperiment:
         metadata: Any = None,
         **ignored: Any,
     ) -> None:
+        """Log a histogram of the values."""
         self.log_epoch_end(epoch, step)
         self._log_value(name or "histogram", runstore.Histogram(values), step, metadata)
 
@@ -251,6 +261,7 @@ class CometExperiment:
         step: Any = None,
         metadata: Any = None,
     ) -> None:
+        """Store a file, or what an open file holds."""
         from runstore.compat import media
 
         own = file_data if media.is_path(file_data) else getattr(file_data, "name", "asset")
@@ -295,6 +306,7 @@ class CometExperiment:
         copy_to_tmp: bool = True,
         prepend_folder_name: bool = True,
     ) -> None:
+        """Store a file or folder under `models/NAME/`."""
         own = Path(file_or_folder).name if isinstance(file_or_folder, str | Path) else "model"
         self.log_asset(
             file_or_folder, f"models/{name}/{file_name or own}", overwrite, True, None, metadata
@@ -309,7 +321,7 @@ class CometExperiment:
 
     @contextmanager
     def context_manager(self, context: str) -> Iterator[Self]:
-        """Inside it, the names of metrics and parameters begin with `context` and "_"."""
+        """Begin the names of metrics and parameters with `context` and "_" inside the block."""
         outer, self.context = self.context, context
         try:
             yield self
@@ -317,15 +329,19 @@ class CometExperiment:
             self.context = outer
 
     def train(self) -> Any:
+        """Enter the context "train"."""
         return self.context_manager("train")
 
     def validate(self) -> Any:
+        """Enter the context "validate"."""
         return self.context_manager("validate")
 
     def test(self) -> Any:
+        """Enter the context "test"."""
         return self.context_manager("test")
 
     def flush(self, timeout: float | None = None) -> bool:
+        """Make all that was logged durable."""
         if self._link.is_open:
             self._link.run.flush()
         return True
@@ -367,7 +383,7 @@ class CometExperiment:
         self._log({key: value, f"{key}/metadata": as_json(metadata) if metadata else None})
 
     def _save(self, source: Any, name: str, overwrite: bool, step: Any, metadata: Any) -> None:
-        """As in Comet, an asset replaces one of its name only with `overwrite`."""
+        """Store an asset. As in Comet, it replaces one of its name only with `overwrite`."""
         self.set_step(step)
         if not isinstance(source, bytes) and not os.path.exists(source):
             warn_once(f"the asset {os.fspath(source)!r} does not exist")
@@ -388,7 +404,7 @@ def _is_set(variable: str) -> bool:
 
 
 def _capture_of(options: Mapping[str, Any]) -> list[str]:
-    """What a script has kept from Comet is kept from the store too."""
+    """Choose what to capture. What a script keeps from Comet is kept from the store too."""
     switches = {
         "provenance": ("log_git_patch", "log_git_metadata"),
         "source": ("log_code",),

@@ -22,7 +22,7 @@ from runstore.compat.wandb.values import (
     Table,
     Video,
 )
-from runstore.errors import Error
+from runstore.errors import Error, NotFoundError
 from runstore.printing import notify
 
 __all__ = [
@@ -107,13 +107,13 @@ join = finish
 
 
 def login(key: str | None = None, *rest: Any, **ignored: Any) -> bool:
-    """There is nothing to log in to. The key is kept out of the store."""
+    """Remember the key, to keep it out of the store. There is nothing to log in to."""
     api_keys.note(key)
     return True
 
 
 def _attach(attach_id: Run) -> Run:
-    """Lightning calls it in each process that it spawns."""
+    """Make the run the current one. Lightning calls it in each process that it spawns."""
     current.choose(attach_id)
     return attach_id
 
@@ -127,6 +127,8 @@ def _pass(*arguments: Any, **keywords: Any) -> None:
 
 
 class _Module(ModuleType):
+    """The type of this module, which answers for unknown names and sees `wandb.config = ...`."""
+
     def __getattr__(self, name: str) -> Any:
         return missing("wandb", name, _KNOWN)
 
@@ -140,6 +142,7 @@ class _Module(ModuleType):
 # Scripts find these in many submodules, which differ between versions.
 _KNOWN = {name: globals()[name] for name in __all__ if name[0].isupper()}
 _KNOWN |= {"RunDisabled": Run, "UsageError": Error, "generate_id": generate_id}
+_KNOWN |= {"CommError": NotFoundError}  # as which W&B reports a missing artifact or run
 _KNOWN |= dict.fromkeys(("termlog", "termwarn", "termerror"), _say)
 _KNOWN |= dict.fromkeys(("require", "setup", "teardown", "mark_preempting"), _pass)
 sys.modules[__name__].__class__ = _Module

@@ -51,7 +51,7 @@ class Artifact:
         self.version: str | None = None
         self._staged: tempfile.TemporaryDirectory[str] | None = None
         self._links: dict[str, Path] = {}  # files that the script has promised not to change
-        self._reachability: dict[str, str] = {}
+        self._references: dict[str, str] = {}
         self._values: dict[str, Any] = {}
         self._home: tuple[Path, str, str] | None = None  # store, run id and folder, once logged
         self._stored: dict[str, Any] = {}  # the description that the store has
@@ -65,6 +65,7 @@ class Artifact:
         policy: str | None = "mutable",
         overwrite: bool = False,
     ) -> None:
+        """Add a copy of a file, or with policy="immutable" only its path."""
         import shutil
 
         self._check_draft()
@@ -83,6 +84,7 @@ class Artifact:
         policy: str | None = "mutable",
         merge: bool = False,
     ) -> None:
+        """Add every file in a folder."""
         if not os.path.isdir(local_path):
             raise NoFileError(
                 f"cannot add {os.fspath(local_path)!r} to an artifact: it is no folder"
@@ -100,12 +102,12 @@ class Artifact:
             yield file
 
     def add_reference(self, uri: str, name: str | None = None, *rest: Any, **ignored: Any) -> None:
-        """Only the address is kept."""
+        """Add an address. What it names is not stored."""
         self._check_draft()
-        self._reachability[name or uri.rpartition("/")[2]] = uri
+        self._references[name or uri.rpartition("/")[2]] = uri
 
     def add(self, obj: Any, name: str, overwrite: bool = False) -> None:
-        """A table or an image, which is logged as the value `artifacts/NAME/vN/name`."""
+        """Add a table or an image, which is logged as the value `artifacts/NAME/vN/name`."""
         self._check_draft()
         self._values[name] = obj
 
@@ -132,6 +134,7 @@ class Artifact:
         return self
 
     def wait(self, timeout: float | None = None) -> Self:
+        """Return at once, since logging has stored it already."""
         return self
 
     def download(
@@ -147,13 +150,17 @@ class Artifact:
             raise StateError(f"artifact {self.name!r} is not logged yet")
         prefix = os.fspath(path_prefix or "")
         # A reference may be to a folder, of which the prefix names a part.
-        absent = [x for x in self._reachability if x.startswith(prefix) or prefix.startswith(x)]
+        absent = [x for x in self._references if x.startswith(prefix) or prefix.startswith(x)]
         if absent and not allow_missing_references:
-            address = self._reachability[absent[0]]
+            address = self._references[absent[0]]
             refuse(f"Downloading the references of {self.name!r}", f"Read {address} directly")
         store, run_id, folder = self._home
         run, target = runstore.open(store).run(run_id), Path(root or f"artifacts/{self.name}")
-        target.mkdir(parents=True, exist_ok=True)
+        try:
+            target.mkdir(parents=True, exist_ok=True)
+        except OSError:  # some disks allow no colon in a name
+            target = Path(root or f"artifacts/{self.name.replace(':', '-')}")
+            target.mkdir(parents=True, exist_ok=True)
         own = [name for name in run.files() if name.startswith(f"{folder}/{prefix}")]
         places = {name: as_name(name.removeprefix(folder)) for name in own}
         fs.check_distinct(target.absolute(), places.values())
@@ -172,9 +179,9 @@ class Artifact:
     def _facts(self) -> dict[str, Any]:
         """What `artifacts/NAME/vN.json` holds."""
         facts = {key: getattr(self, key) for key in ("type", "description", "metadata", "aliases")}
-        return dict(json.loads(as_json(facts | {"references": self._reachability})))
+        return dict(json.loads(as_json(facts | {"references": self._references})))
 
-    def _mark_logged(self, store: Path, run_id: str, folder: str) -> None:
+    def _note_logged(self, store: Path, run_id: str, folder: str) -> None:
         self._home, self.version = (store, run_id, folder), folder.rpartition("/")[2]
         self.name, self._stored = f"{self.name}:{self.version}", self._facts()
         self.id = self.digest = digest(f"{run_id}/{folder}")  # scripts name their caches by them
@@ -204,7 +211,7 @@ def store(link: Link, artifact: Artifact, aliases: Iterable[str]) -> None:
         link.save(file, f"{folder}/{name}")
     link.log({folder: artifact._values}, link.run.step)
     _describe(link, artifact, folder)
-    artifact._mark_logged(link.store, link.id, folder)
+    artifact._note_logged(link.store, link.id, folder)
 
 
 def find(link: Link, address: str) -> Artifact:
@@ -218,10 +225,10 @@ def find(link: Link, address: str) -> Artifact:
             opened.run(run_id).export_file(f"{folder}.json", file := Path(scratch, "facts"))
             facts = json.loads(file.read_bytes())
         if wanted in ("", "latest", f"v{number}", *facts["aliases"]):
-            found = Artifact(name, *map(facts.get, ("type", "description", "metadata")))
-            found.aliases, found._reachability = facts["aliases"], facts["references"]
-            found._mark_logged(link.store, run_id, folder)
-            return found
+            artifact = Artifact(name, *map(facts.get, ("type", "description", "metadata")))
+            artifact.aliases, artifact._references = facts["aliases"], facts["references"]
+            artifact._note_logged(link.store, run_id, folder)
+            return artifact
     raise NotFoundError(f"no run of project {project!r} in {link.store} has logged {address!r}")
 
 

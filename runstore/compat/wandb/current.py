@@ -12,16 +12,19 @@ def _names() -> dict[str, Any]:
 
 
 def get() -> Any:
+    """Return the current run, or None."""
     return _names()["run"]
 
 
 def needed(what: str) -> Any:
+    """Return the current run, or raise that `what` needs one."""
     if (run := get()) is None:
         raise StateError(f"call wandb.init() before wandb.{what}")
     return run
 
 
 def choose(run: Any) -> None:
+    """Make a run, or None, the current one."""
     _names()["run"] = run
     for name in ("config", "summary"):
         _names()[name] = Forwarder(name) if run is None else getattr(run, name)

@@ -26,6 +26,8 @@ _OTHERS = r"\w+_(artifact|model|url)"
 
 
 class AlertLevel(enum.Enum):
+    """How serious an alert is."""
+
     INFO = "INFO"
     WARN = "WARN"
     ERROR = "ERROR"
@@ -33,6 +35,8 @@ class AlertLevel(enum.Enum):
 
 @dataclass(frozen=True)
 class Labels:
+    """What `wandb.init` was told about a run, as the script reads it back."""
+
     id: str
     tags: tuple[str, ...]
     entity: str | None
@@ -65,6 +69,7 @@ class Run:
 
     @classmethod
     def opened(cls, link: Link, labels: Labels, config: dict[str, Any], resumed: bool) -> Self:
+        """Make the object for a run that has just been opened, with its past if it resumes."""
         if link.run.resumed:
             query = "select tags, run_group, notes from runs where run_id = ?"
             ((tags, group, notes),) = link.sql(query, link.id)
@@ -81,6 +86,7 @@ class Run:
 
     @property
     def name(self) -> str:
+        """The run's name."""
         return self._link.name
 
     @name.setter
@@ -89,6 +95,7 @@ class Run:
 
     @property
     def notes(self) -> str | None:
+        """The run's notes."""
         return self._labels.notes
 
     @notes.setter
@@ -98,6 +105,7 @@ class Run:
 
     @property
     def tags(self) -> tuple[str, ...]:
+        """The run's tags, without the one for its job type."""
         return self._labels.tags
 
     @tags.setter
@@ -122,9 +130,11 @@ class Run:
 
     @property
     def path(self) -> str:
+        """ENTITY/PROJECT/ID."""
         return "/".join(filter(None, (self.entity, self.project, self.id)))
 
     def project_name(self) -> str:
+        """Return the project."""
         return self.project
 
     def get_url(self) -> None:
@@ -163,7 +173,7 @@ class Run:
         overwrite: bool | None = None,
         goal: str | None = None,
     ) -> Metric:
-        """The step metric is logged again beside each value, so that they join by step."""
+        """Define a key's summary and its step metric, which is then logged beside each value."""
         axis = step_metric.name if isinstance(step_metric, Metric) else step_metric
         if goal and summary:
             summary = summary.replace("best", goal[:3])
@@ -191,6 +201,7 @@ class Run:
             self._watches.add(_listed(models), log, max(log_freq, 1), idx)
 
     def unwatch(self, models: Any = None) -> None:
+        """Stop watching these modules, or all."""
         self._watches.remove(None if models is None else _listed(models))
 
     def alert(self, title: str, text: str, level: Any = None, wait_duration: Any = None) -> None:
@@ -230,13 +241,13 @@ class Run:
         run_id = run_path.rpartition("/")[2] if run_path else self._link.id
         if replace or not Path(root or self.dir, name).exists():
             (target := Path(root or self.dir, name)).parent.mkdir(parents=True, exist_ok=True)
-            if name not in (found := runstore.open(self._link.store).run(run_id)).files():
+            if name not in (source := runstore.open(self._link.store).run(run_id)).files():
                 raise InvalidError(f"run {run_id!r} has no file {name!r}")
-            found.export_file(name, target)
+            source.export_file(name, target)
         return Path(root or self.dir, name).open()
 
     def log_code(self, *arguments: Any, **keywords: Any) -> None:
-        """The run has taken its snapshot of the source already."""
+        """Do nothing, since the run has taken its snapshot of the source already."""
 
     def log_artifact(
         self,
@@ -254,16 +265,22 @@ class Run:
         artifacts.store(self._live(), artifact, aliases or ())
         return artifact
 
-    def use_artifact(self, artifact_or_name: Artifact | str, *rest: Any, **ignored: Any) -> Any:
-        """One that a run in the store has logged, as "NAME:v0", "NAME:ALIAS" or "NAME"."""
+    def use_artifact(
+        self, artifact_or_name: Artifact | str, type: str | None = None, *rest: Any, **ignored: Any
+    ) -> Any:
+        """Find one that a run in the store has logged, as "NAME:v0", "NAME:ALIAS" or "NAME"."""
         if self.disabled:
             return None
         if isinstance(artifact_or_name, Artifact):
             is_logged = artifact_or_name.version is not None
             return artifact_or_name if is_logged else self.log_artifact(artifact_or_name)
-        return artifacts.find(self._link, artifact_or_name)
+        artifact = artifacts.find(self._link, artifact_or_name)
+        if type not in (None, artifact.type):
+            raise InvalidError(f"{artifact.name!r} has the type {artifact.type!r}, not {type!r}")
+        return artifact
 
     def log_model(self, path: Any, name: str | None = None, aliases: Any = None) -> None:
+        """Store a file or folder as an artifact of the type "model"."""
         self.log_artifact(path, name, "model", aliases)
 
     def link_artifact(
@@ -281,6 +298,7 @@ class Run:
         return self.log_artifact(path, name, "model")
 
     def use_model(self, name: str) -> str | None:
+        """Write out a model artifact, and return its only file or else its folder."""
         if self.disabled:
             return None
         folder = Path(self.use_artifact(name).download())
@@ -288,6 +306,7 @@ class Run:
         return str(inside[0] if len(inside) == 1 and inside[0].is_file() else folder)
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
+        """Store what `save` is still to store, and finish the run."""
         try:
             self._wind_up()
         finally:
@@ -344,7 +363,7 @@ class Run:
         self._owed |= {(step, m.step_metric) for m in defined if m.step_metric and m.step_sync}
 
     def _repeat_axes(self, *open_steps: int) -> None:
-        """Not at an open step, for which the script may yet log a newer value."""
+        """Log the step metrics that steps lack. An open step may yet get a newer value."""
         for step, axis in sorted(self._owed - self._given):
             if step not in open_steps:
                 self._link.log({axis: self._link.last(axis)}, step)

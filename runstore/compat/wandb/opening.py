@@ -14,8 +14,8 @@ from runstore.compat.names import as_id
 from runstore.compat.unsupported import ignoring, refuse, warn_once
 from runstore.compat.wandb import current
 from runstore.compat.wandb.live_run import Labels, Run
+from runstore.compat.wandb.run_config import readable
 from runstore.errors import InvalidError
-from runstore.values.config.plain import plain_config
 
 # Each argument's name among the settings, and its variable.
 _SOURCES = {
@@ -45,7 +45,7 @@ _opened: list[Run] = []
 
 
 class Settings:
-    """Those that repeat an argument of `init` count, and those that switch capturing off."""
+    """wandb.Settings. Only those count that repeat an argument of `init` or stop capturing."""
 
     def __init__(self, **settings: Any) -> None:
         api_keys.note(settings.pop("api_key", None))
@@ -57,6 +57,7 @@ class Settings:
 
 
 def generate_id(length: int = 8) -> str:
+    """Make a random id, in W&B's style."""
     return "".join("abcdefghijklmnopqrstuvwxyz0123456789"[byte % 36] for byte in os.urandom(length))
 
 
@@ -124,8 +125,8 @@ def init(
 def _chosen(arguments: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     chosen = {}
     for name, (setting, variable) in _SOURCES.items():
-        found = arguments.get(name), getattr(settings, setting), os.environ.get(variable)
-        value = next((value for value in found if value not in (None, "")), None)
+        sources = arguments.get(name), getattr(settings, setting), os.environ.get(variable)
+        value = next((value for value in sources if value not in (None, "")), None)
         is_label = name in ("entity", "project", "id", "name", "notes", "group", "job_type")
         if is_label and value is not None:
             value = str(value)
@@ -143,7 +144,7 @@ def _chosen(arguments: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
 
 
 def _make_way(reinit: object) -> Run | None:
-    """Returns the open run, if `init` is to return that one."""
+    """Finish open runs as `reinit` asks, or return the one that `init` is to return."""
     if reinit in (None, "default"):
         reinit = "ipykernel" in sys.modules
     own = [run for run in _opened if run._link.is_owner]
@@ -200,7 +201,7 @@ def _open(chosen: dict[str, Any], config: dict[str, Any], back_to: int | None) -
 
 
 def _capture_of(chosen: dict[str, Any]) -> list[str]:
-    """What a script has kept from W&B is kept from the store too."""
+    """Choose what to capture. What a script keeps from W&B is kept from the store too."""
     off = {
         "provenance": chosen["disable_git"] is True,
         "source": chosen["disable_code"] is True or chosen["save_code"] is False,
@@ -226,7 +227,7 @@ def _sweep_parameters(settings: Settings) -> dict[str, Any]:
 
 
 def _config_of(config: Any) -> dict[str, Any]:
-    values = plain_config(config)
+    values = readable(config)
     if not isinstance(config, str | os.PathLike):
         return values
     values.pop("wandb_version", None)

@@ -7,6 +7,7 @@ from runstore.compat.wandb.values import Table
 
 
 def line(table: Table, *arguments: Any, **keywords: Any) -> Table:
+    """Return the table, to be logged in place of its chart."""
     return table
 
 

@@ -25,8 +25,8 @@ class Config(MutableMapping[str, Any]):
         vars(self).update(_items=dict(items or {}), _link=link, _locked=set())
 
     def update(self, d: Any = None, allow_val_change: Any = None, **more: Any) -> None:  # type: ignore[override]
-        """From a dict, a Namespace, absl's flags or any object with fields."""
-        changes = ({} if d is None else plain_config(d)) | plain_config(more)
+        """Add the fields of a dict, a Namespace, absl's flags or a similar object."""
+        changes = ({} if d is None else readable(d)) | readable(more)
         changes = {key.strip("-"): value for key, value in changes.items()}  # as docopt gives them
         for key in self._locked.intersection(changes):
             if changes.pop(key) != self._items[key]:
@@ -36,9 +36,11 @@ class Config(MutableMapping[str, Any]):
         self._items.update(changes)
 
     def setdefaults(self, d: Any) -> None:
-        self.update({key: value for key, value in plain_config(d).items() if key not in self})
+        """Add the keys that it lacks."""
+        self.update({key: value for key, value in readable(d).items() if key not in self})
 
     def as_dict(self) -> dict[str, Any]:
+        """Return a copy as a dict."""
         return dict(self._items)
 
     _as_dict = as_dict
@@ -79,3 +81,24 @@ class Config(MutableMapping[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Config, (self._items,)  # a copy, or one in a checkpoint, is cut off from the run
+
+
+def readable(config: Any) -> dict[str, Any]:
+    """Convert a config to what the script reads back from it.
+
+    That is the plain config, except for what W&B leaves alone and the store cannot hold: ranges,
+    sets, complex numbers, huge integers, and inner keys that are numbers.
+    """
+    given = config if isinstance(config, dict) else getattr(config, "__dict__", {})
+    return {key: _as_given(given.get(key), plain) for key, plain in plain_config(config).items()}
+
+
+def _as_given(given: Any, plain: Any) -> Any:
+    if isinstance(given, dict) and isinstance(plain, dict) and len(given) == len(plain):
+        keys = map(_as_given, given, plain)
+        return dict(zip(keys, map(_as_given, given.values(), plain.values()), strict=True))
+    if isinstance(given, list | tuple) and isinstance(plain, list):
+        return list(map(_as_given, given, plain))
+    if isinstance(given, range):
+        return list(given)
+    return given if type(given) in (bool, int, float, complex, set, frozenset) else plain

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,8 @@ _PAST = """
 
 @dataclass(frozen=True)
 class Metric:
+    """What `define_metric` has said about a key."""
+
     name: str
     step_metric: str | None
     step_sync: bool
@@ -41,6 +43,7 @@ class Metrics(dict[str, Metric]):
     """The definitions, by name. One that ends in "*" is for all keys that begin so."""
 
     def of(self, key: str) -> Metric | None:
+        """Return the definition that applies to a key, or None."""
         globs = (m for n, m in self.items() if n.endswith("*") and key.startswith(n[:-1]))
         return self.get(key) or max(globs, key=lambda metric: len(metric.name), default=None)
 
@@ -51,14 +54,15 @@ class Summary(MutableMapping[str, Any]):
     _link: Link
     _metrics: Metrics
     _sources: dict[str, str]  # the logged key that each is read from
+    _latest: dict[str, Any]  # by logged key, so that it reads back with its type
     _has_past: bool
 
     def __init__(self, link: Link, metrics: Metrics, has_past: bool) -> None:
-        vars(self).update(_link=link, _metrics=metrics, _sources={}, _has_past=has_past)
+        vars(self).update(_link=link, _metrics=metrics, _sources={}, _latest={}, _has_past=has_past)
 
     def update(self, d: Any = (), **more: Any) -> None:  # type: ignore[override]
-        for key in self._link.log({"summary": dict(d, **more)}, self._link.run.step):
-            self._sources[key.removeprefix(PREFIX)] = key
+        """Assign several values."""
+        self._note(self._link.log({"summary": dict(d, **more)}, self._link.run.step), PREFIX)
 
     def __getitem__(self, key: str) -> Any:
         sources = self._known()
@@ -70,10 +74,12 @@ class Summary(MutableMapping[str, Any]):
                 raise KeyError(key)
             return {name: self[f"{key}/{name}"] for name in inner}
         metric = self._metrics.of(key) if sources[key] == key else None
+        latest = self._latest.get(sources[key])
         if not (wanted := [x for x in (metric.summary if metric else ()) if x in _AGGREGATES]):
-            return self._link.last(sources[key])
+            return _int_if_whole(self._link.last(sources[key])) if latest is None else latest
         values = [value for value in self._link.numbers(key) if not math.isnan(value)] or [math.nan]
-        return {name: _AGGREGATES[name](values) for name in wanted}
+        convert = float if isinstance(latest, float) else _int_if_whole
+        return {name: convert(_AGGREGATES[name](values)) for name in wanted}
 
     def __setitem__(self, key: str, value: Any) -> None:
         self.update({key: value})
@@ -101,9 +107,13 @@ class Summary(MutableMapping[str, Any]):
     def _as_dict(self) -> Mapping[str, Any]:
         return dict(self)
 
-    def _note(self, logged: Iterable[str]) -> None:
-        for key in logged:
-            self._sources[key] = key
+    def _note(self, logged: Mapping[str, Any], prefix: str = "") -> None:
+        for key, value in logged.items():
+            self._sources[key.removeprefix(prefix)] = key
+            if isinstance(value, list | tuple):
+                self._latest[key] = list(value)
+            else:  # a tensor or an image is not held on to
+                self._latest[key] = value if isinstance(value, int | float) else None
 
     def _known(self) -> dict[str, str]:
         if self._has_past:
@@ -111,3 +121,8 @@ class Summary(MutableMapping[str, Any]):
             sources = {key.removeprefix(PREFIX): key for key in past} | self._sources
             vars(self).update(_sources=sources, _has_past=False)
         return self._sources
+
+
+def _int_if_whole(value: Any) -> Any:
+    """The store has only floats, and scripts use a stored epoch in `range` and in file names."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

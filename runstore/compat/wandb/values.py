@@ -16,20 +16,25 @@ _OTHERS = r"\w+_json|get_index|resolve_ref|to_data_array|type_mapping"
 
 
 class _Value(Media):
+    """A wandb value type, which answers for the members that it lacks."""
+
     def __getattr__(self, name: str) -> Any:
         ours = next(kind for kind in type(self).__mro__ if kind.__module__ == __name__)
         return missing_member(f"wandb.{ours.__name__}", name, _OTHERS)
 
 
 class _Single(_Value):
+    """A type that is logged as one value."""
+
     _value: Any
 
     def entries(self, key: str) -> dict[str, Any]:
+        """Return its one value."""
         return {key: self._value}
 
 
 class Image(_Value):
-    """From a file, PIL, Matplotlib, NumPy or torch.
+    """An image from a file, PIL, Matplotlib, NumPy or torch.
 
     Floats from 0 to 1 or from -1 to 1 are scaled, and so is anything that does not fit 0 to 255.
     Masks are logged as `KEY/masks/NAME`, and boxes as text under `KEY/boxes`.
@@ -66,6 +71,7 @@ class Image(_Value):
                 self._beside[f"masks/{name}/labels"] = as_json(names)
 
     def entries(self, key: str) -> dict[str, Any]:
+        """Return the image, its masks and its boxes."""
         beside = {f"{key}/{name}": value for name, value in self._beside.items()}
         return {key: runstore.Image(self.image, self._caption), **beside}
 
@@ -80,7 +86,7 @@ class Image(_Value):
 
 
 class Histogram(_Single):
-    """From values, or from what `np.histogram` returns."""
+    """A histogram from values, or from what `np.histogram` returns."""
 
     MAX_LENGTH = 512
 
@@ -96,7 +102,7 @@ class Histogram(_Single):
 
 
 class Video(_Single):
-    """From a TCHW or NTCHW array, or a file. A file that is no GIF is stored as it is."""
+    """A video from a TCHW or NTCHW array, or a file. A file that is no GIF is stored as it is."""
 
     def __init__(
         self,
@@ -119,7 +125,7 @@ class Video(_Single):
 
 
 class Audio(_Single):
-    """From samples, or a file, which is stored as it is."""
+    """Audio from samples, or a file, which is stored as it is."""
 
     def __init__(
         self, data_or_path: Any, sample_rate: int | None = None, caption: str | None = None
@@ -158,6 +164,7 @@ class Object3D(_Value):
 
     @classmethod
     def from_numpy(cls, data: Any) -> "Object3D":
+        """Make one of an array of points."""
         return cls(data)
 
     @classmethod
@@ -173,11 +180,12 @@ class Object3D(_Value):
         )
 
     def entries(self, key: str) -> dict[str, Any]:
+        """Return the points, and what goes with them."""
         return {key: self._value} | {f"{key}/{name}": x for name, x in self._beside.items()}
 
 
 class Html(_Single):
-    """It is logged as text."""
+    """HTML, which is logged as text."""
 
     def __init__(self, data: Any, inject: bool = True, data_is_not_path: bool = False) -> None:
         from runstore.compat import media
@@ -225,6 +233,7 @@ class Table(_Value):
     add_row = add_data
 
     def add_column(self, name: Any, data: Iterable[Any], optional: bool = False) -> None:
+        """Add a column with a cell for each row."""
         cells = list(data)
         rows = self.data if self.columns else [[] for _ in cells]
         if len(cells) != len(rows):
@@ -233,6 +242,7 @@ class Table(_Value):
         self.columns.append(name)
 
     def get_column(self, name: Any, convert_to: str | None = None) -> Any:
+        """Return a column as a list, or with `convert_to` as an array."""
         from runstore.compat import media
 
         cells = [row[self.columns.index(name)] for row in self.data]
@@ -245,6 +255,7 @@ class Table(_Value):
         return enumerate(self.data)
 
     def entries(self, key: str) -> dict[str, Any]:
+        """Return the table, and the media in its cells."""
         beside: dict[str, Any] = {}
 
         def cell(value: Any, own_key: str) -> Any:

@@ -39,6 +39,7 @@ class Watches:
                     self._handles.append((model, parameter.register_hook(on_gradient)))
 
     def remove(self, models: list[Any] | None) -> None:
+        """Remove the hooks of these modules, or of all."""
         for entry in list(self._handles):
             if models is None or any(entry[0] is model for model in models):
                 entry[1].remove()

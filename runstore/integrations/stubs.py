@@ -11,25 +11,28 @@ from runstore.storage import fs
 _START = b'{"runstore":'
 
 
-class Pointer(NamedTuple):
+class Stub(NamedTuple):
+    """Names a checkpoint in a store."""
+
     store: Path
     run: str
     name: str
     step: int
 
 
-def write(path: Path, pointer: Pointer) -> None:
+def write(path: Path, stub: Stub) -> None:
+    """Write a stub's file."""
     path = path.resolve()
     try:  # relative, so that a project can be moved or copied as a whole
-        store = os.path.relpath(pointer.store.resolve(), path.parent)
+        store = os.path.relpath(stub.store.resolve(), path.parent)
     except ValueError:  # another drive
-        store = str(pointer.store)
-    fields = {"runstore": store, "run": pointer.run, "name": pointer.name, "step": pointer.step}
+        store = str(stub.store)
+    fields = {"runstore": store, "run": stub.run, "name": stub.name, "step": stub.step}
     fs.export(path, [f"{json.dumps(fields)}\n".encode()])
 
 
-def read(path: Path) -> Pointer | None:
-    """None if it is missing, or another kind of file."""
+def read(path: Path) -> Stub | None:
+    """Read a stub's file. Returns None if it is missing, or another kind of file."""
     if not path.is_file():
         return None
     with storage_errors(f"read {path}"), path.open("rb") as file:
@@ -39,6 +42,6 @@ def read(path: Path) -> Pointer | None:
     try:
         fields = json.loads(content)
         store = (path.resolve().parent / fields["runstore"]).resolve()
-        return Pointer(store, fields["run"], fields["name"], fields["step"])
+        return Stub(store, fields["run"], fields["name"], fields["step"])
     except (ValueError, KeyError, TypeError) as error:
         raise DamageError(f"{path} should name a checkpoint, and is damaged: {error!r}") from None
