@@ -1,4 +1,7 @@
-"""Every error is an `Error` and also the built-in that a caller would expect."""
+"""The errors and warnings of runstore, and helpers that make them.
+
+Every error is an `Error`, and also the built-in exception that a caller would expect.
+"""
 
 import sys
 import warnings
@@ -69,8 +72,11 @@ class RunstoreWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn from the line that called runstore. On a thread of our own there is none."""
-    frame = next(filter(_is_the_users, _frames()), sys._getframe(1))
+    """Issue a `RunstoreWarning` from the user's line that called runstore, if there is one."""
+    caller: FrameType | None = sys._getframe(1)
+    while caller and not _is_the_users(caller):
+        caller = caller.f_back
+    frame = caller or sys._getframe(1)
     try:
         warnings.warn_explicit(
             f"runstore: {message}",
@@ -84,19 +90,13 @@ def warn(message: str) -> None:
         notify(message)
 
 
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
 def _is_the_users(frame: FrameType) -> bool:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     return package != "runstore" and package not in sys.stdlib_module_names
 
 
 def type_name(value: object) -> str:
+    """Return the name of a value's type, with its module unless it is a built-in."""
     kind = type(value)
     if kind.__module__ == "builtins":
         return kind.__qualname__
@@ -104,11 +104,12 @@ def type_name(value: object) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 run" or "1,200 runs"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def suggestion(wanted: str, known: Iterable[str]) -> str:
-    """The end of a message that offers the nearest name, or nothing if none is near."""
+    """Return the end of a message that offers the nearest name, or "" if none is near."""
     from difflib import get_close_matches
 
     near = get_close_matches(wanted, list(known), n=1)
@@ -116,11 +117,12 @@ def suggestion(wanted: str, known: Iterable[str]) -> str:
 
 
 def not_found(message: str, wanted: str, known: Iterable[str]) -> NotFoundError:
+    """Make a `NotFoundError` that offers the nearest of the `known` names."""
     return NotFoundError(message + suggestion(wanted, known))
 
 
 def no_run(message: str, wanted: str, names: Mapping[str, str | None]) -> NotFoundError:
-    """`names` has the name of each run, by its id."""
+    """Make the error for an unknown run id. `names` has the name of each run, by its id."""
     if named := sorted(run_id for run_id, name in names.items() if name == wanted):
         ids = ", ".join(named[:5]) + ", ..." * (len(named) > 5)
         return NotFoundError(f"{message}: that is a name, so give the id: {ids}")
@@ -147,10 +149,10 @@ def storage_errors(doing: str) -> Iterator[None]:
 
 @contextmanager
 def decoding(what: object, kind: type[StorageError] = StorageError) -> Iterator[None]:
-    """Put it around work on stored data, which may pass its checksum and yet make no sense.
+    """Raise `kind` for an unexpected error in stored data, which may have passed its checksum.
 
-    `kind` is `DamageError` only where the data alone can be at fault, since a resume passes over
-    a checkpoint that is damaged.
+    Pass `DamageError` only where the data alone can be the cause, since a resume passes over a
+    checkpoint that is damaged.
     """
     try:
         yield
@@ -163,9 +165,9 @@ def decoding(what: object, kind: type[StorageError] = StorageError) -> Iterator[
 
 
 def as_refusal(error: Exception) -> Error:
-    """Whatever reading or converting a user's value has raised, as one of our errors.
+    """Turn what reading or converting a user's value has raised into one of our errors.
 
-    Raises what is no fault of the value: a run that is over, or our warning made an error.
+    It raises what the value has not caused: a run that is over, or our warning made an error.
     """
     if isinstance(error, StateError | RunstoreWarning):
         raise error
@@ -183,7 +185,7 @@ def as_refusal(error: Exception) -> Error:
 
 @contextmanager
 def converting() -> Iterator[None]:
-    """Put it around work on a user's value, so that it raises nothing but our errors."""
+    """Turn whatever the work on a user's value raises into one of our errors."""
     try:
         yield
     except Error:
@@ -194,7 +196,7 @@ def converting() -> Iterator[None]:
 
 @contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
-    """Put it around the imports of an optional dependency."""
+    """Turn a failed import of an optional dependency into an error that says what to install."""
     try:
         yield
     except ModuleNotFoundError as error:

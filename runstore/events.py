@@ -1,7 +1,7 @@
 """The events that make up a run's history, and their MessagePack and JSON forms.
 
 An event with a `key` and a `step` is a *record*, and so is each number of a `Metrics` event.
-An event without a `key` *steers* history, and one with a key and no step is a *note*. These rules
+One without a `key` is a *control event*, and one with a key and no step is a *note*. These rules
 hold for types that this version does not know, which is what lets it compact them.
 """
 
@@ -46,6 +46,8 @@ class Objective(Struct, frozen=True):
 
 
 class Event(Struct, frozen=True, tag_field="type", omit_defaults=True):
+    """The base of all events. A subclass's tag is stored as its `type`."""
+
     time: Annotated[int, Meta(description="microseconds since 1970-01-01 UTC")]
 
 
@@ -155,11 +157,11 @@ class System(Event, frozen=True, tag="system"):
 
 
 class Checkpointed(Event, frozen=True, tag="checkpointed"):
-    """This rank's part of a checkpoint is durable.
+    """This rank's shard of a checkpoint is durable.
 
     `mark` is the first sequence number after the checkpoint() call. `nearby_score` is the
     objective's value in the log() call just before, if that was at another step. `ranks` is how
-    many parts make it whole. `beside` has, by rank, the newest attempt that the writer knew of.
+    many shards make it whole. `beside` has, by rank, the newest attempt that the writer knew of.
     `non_finite` counts, by registered name, the arrays that hold NaN or +inf, and is absent if they
     were not examined. `origin` takes the place of `mark` if the state was loaded from a checkpoint
     of this step: it is where that one's call stood.
@@ -179,7 +181,7 @@ class Checkpointed(Event, frozen=True, tag="checkpointed"):
 
 
 class Dropped(Event, frozen=True, tag="dropped"):
-    """The state of some checkpoints is given up. Each is named by its place in rank 0's logs.
+    """Some checkpoints are dropped. Each is named by its position in rank 0's logs.
 
     Their scores still count, unless they are `void`: damaged, or never to be whole.
     """
@@ -198,8 +200,8 @@ class Forked(Event, frozen=True, tag="forked"):
 class Restored(Event, frozen=True, tag="restored"):
     """restore() was called.
 
-    `checkpoint` is where rank 0's part stands in rank 0's logs, absent if the run had none.
-    `mark` is where this rank called checkpoint(), absent if it has no part in it.
+    `checkpoint` is where rank 0's shard stands in rank 0's logs, absent if the run had none.
+    `mark` is where this rank called checkpoint(), absent if it has no shard in it.
     """
 
     step: int
@@ -266,10 +268,12 @@ _SCALARS = {str, int, float, bool, type(None)}
 
 
 def now() -> int:
+    """Return the time as events have it: in microseconds since 1970-01-01 UTC."""
     return time.time_ns() // 1000
 
 
 def decode_head(body: bytes) -> Head:
+    """Decode the fields that all events share. Raises DecodeError if `body` lacks them."""
     try:
         return _decode_head(body)
     except (RecursionError, UnicodeDecodeError) as error:
@@ -277,7 +281,7 @@ def decode_head(body: bytes) -> Head:
 
 
 def decode(body: bytes) -> Event | None:
-    """The event in `body`, or None if a later version introduced its type.
+    """Decode an event, or return None if a later version introduced its type.
 
     Raises DecodeError for what no version writes, since the archive could not hold it.
     """
@@ -304,15 +308,17 @@ def _is_json(value: object, levels: int) -> bool:
 
 
 def to_json(value: object) -> str:
-    # Not msgspec's encoder, which would turn NaN and the infinities into null.
+    """Encode a value as compact JSON, in which NaN and the infinities stay as they are."""
+    # Not msgspec's encoder, which would turn them into null.
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def body_to_json(body: bytes) -> str:
-    """The JSON form of any event but `Metrics`, with all its fields, known or not."""
+    """Return the JSON form of any encoded event but `Metrics`, with unknown fields too."""
     return to_json(msgspec.msgpack.decode(body))
 
 
 def from_json(payload: str) -> Event | None:
+    """Decode an event from its JSON form, or return None if its type is unknown."""
     with decoding("a stored event"):
         return decode(encode(json.loads(payload)))

@@ -17,6 +17,7 @@ class Html(str):
 
 
 def text(value: object) -> str:
+    """Format a value as escaped text, and cut it short if it is long. `Html` stays as it is."""
     if isinstance(value, Html):
         return value
     if isinstance(value, float):
@@ -28,18 +29,19 @@ def text(value: object) -> str:
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]], count: int) -> Html:
-    """The first rows, of `count` in all."""
+    """Make a table of the first rows, which says how many of `count` are left out."""
     lines = [_row("th", columns), *(_row("td", row) for row in islice(rows, MAX_ROWS))]
     more = f"<small>and {count - MAX_ROWS:,} more</small>" if count > MAX_ROWS else ""
     return Html(f"<table {_NO_MATH}>{''.join(lines)}</table>{more}")
 
 
 def entries(title: str, values: Mapping[str, object]) -> Html:
+    """Make a table of names and values, or nothing if there are none."""
     return table([title, ""], values.items(), len(values)) if values else Html()
 
 
 def card(title: str, facts: Mapping[str, object], *tables: Html) -> Html:
-    """A title, a line of the facts that are not empty, and tables side by side."""
+    """Make a card: a title, a line of the facts that are not empty, and tables side by side."""
     known = ((name, value) for name, value in facts.items() if value not in (None, ""))
     line = " &middot; ".join(f"{text(name)} <b>{text(value)}</b>" for name, value in known)
     boxes = "".join(f"<div>{one}</div>" for one in tables if one)
@@ -49,15 +51,16 @@ def card(title: str, facts: Mapping[str, object], *tables: Html) -> Html:
 
 
 def figure(content: Html, caption: str | None) -> Html:
+    """Put a caption, if there is one, below some content."""
     below = f'<div style="white-space: pre-wrap">{escape(caption)}</div>' if caption else ""
     return Html(f"<div {_NO_MATH}>{content}{below}</div>")
 
 
 def embedded(media_type: str, content: bytes | memoryview) -> Html:
-    """A picture or a sound."""
+    """Make an image or an audio player that has its content inline."""
     source = f'src="data:{media_type};base64,{b64encode(content).decode()}"'
-    is_valid = media_type.startswith("audio/")
-    return Html(f"<audio controls {source}></audio>" if is_valid else f"<img {source}>")
+    is_audio = media_type.startswith("audio/")
+    return Html(f"<audio controls {source}></audio>" if is_audio else f"<img {source}>")
 
 
 def _row(tag: str, cells: Iterable[object]) -> str:

@@ -12,7 +12,7 @@ _Item = TypeVar("_Item")
 
 @contextmanager
 def bar(doing: str, total: float | None, shown: bool) -> Iterator[Callable[[float], None]]:
-    """Gives a function that adds to the work done. Any thread may call it."""
+    """Show a progress bar, and yield a function that advances it. Any thread may call that."""
     is_notebook = hasattr(ipython_shell(), "kernel")
     if not (shown and (is_notebook or is_terminal(sys.stderr))):
         yield lambda _: None
@@ -26,6 +26,7 @@ def bar(doing: str, total: float | None, shown: bool) -> Iterator[Callable[[floa
 
 
 def each(doing: str, items: Iterable[_Item], shown: bool) -> Iterator[_Item]:
+    """Yield the items, with a progress bar that counts them."""
     listed = list(items)
     with bar(doing, len(listed), shown) as advance:
         for item in listed:
@@ -34,5 +35,5 @@ def each(doing: str, items: Iterable[_Item], shown: bool) -> Iterator[_Item]:
 
 
 def ipython_shell() -> Any:
-    """The one that runs this code, or None."""
+    """Return the IPython shell that runs this code, or None."""
     return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()

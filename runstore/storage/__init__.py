@@ -1,1 +1,1 @@
-"""Bytes on disk: the file-system seam, the layout, the write-ahead log and the blobs."""
+"""Bytes on disk: the calls that change files, the layout, the write-ahead log and the blobs."""

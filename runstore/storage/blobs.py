@@ -25,6 +25,7 @@ Fetch = Callable[[layout.Area, str], bytes | None]
 
 
 def digest_of(data: fs.Bytes) -> str:
+    """Return the BLAKE3 hash of `data`, in hexadecimal."""
     from blake3 import blake3
 
     return blake3(data).hexdigest()
@@ -42,10 +43,11 @@ class Blobs:
     fetch: Fetch | None = None
 
     def path(self, digest: str) -> Path:
+        """Return where the blob's file belongs."""
         return layout.blob(self.root, self.area, digest)
 
     def get(self, digest: str, into: memoryview | None = None, limit: int = MAX_BLOB) -> memoryview:
-        """The content, checked against its digest. It goes `into` a buffer of its exact size."""
+        """Read a blob and check its hash. A buffer `into` may be filled, if its size is exact."""
         data = content_of(self.stored(digest), digest, into, limit)
         if data is None and (stored := self._fetched(digest)):
             data = content_of(stored, digest, into, limit)
@@ -56,7 +58,7 @@ class Blobs:
         return data
 
     def stored(self, digest: str) -> bytes:
-        """The file's bytes, also while a collector has it in the trash."""
+        """Read a blob's file without decoding it, also while a collector has it in the trash."""
         with storage_errors(f"read {self.path(digest)}"):
             for path in self._places(digest):
                 with suppress(FileNotFoundError):
@@ -66,7 +68,7 @@ class Blobs:
         return stored
 
     def has(self, digest: str) -> bool:
-        """Whether there is a file for the blob, sound or not."""
+        """Whether there is a file for the blob, valid or not."""
         try:
             self.stored(digest)
         except DamageError:
@@ -74,7 +76,7 @@ class Blobs:
         return True
 
     def in_trash(self) -> dict[Path, str]:
-        """The digest of each file in the trash."""
+        """Return the digest of each file in the trash, by its path."""
         folder = layout.trash(self.root, self.area)
         try:
             names = os.listdir(folder)
@@ -88,11 +90,11 @@ class Blobs:
     def _places(self, digest: str) -> Iterator[Path]:
         for _ in range(_LOOKS):
             yield self.path(digest)
-            yield from (path for path, found in self.in_trash().items() if found == digest)
+            yield from (path for path, trashed in self.in_trash().items() if trashed == digest)
 
 
 def encode(data: fs.Bytes, compress: bool, width: int | None) -> Iterator[fs.Bytes]:
-    """The pieces of a blob's file. `width` says that it holds numbers of that many bytes."""
+    """Yield the pieces of a blob's file. `width` says that it holds numbers of that many bytes."""
     if width:
         from runstore.storage import planes
 
@@ -134,7 +136,7 @@ def content_of(
 def decode(
     stored: bytes, into: memoryview | None = None, limit: int = MAX_BLOB
 ) -> memoryview | None:
-    """The content of a blob's file, unchecked, or None if it has not the form of one."""
+    """Return the content of a blob's file without checking its hash, or None if it is malformed."""
     if len(stored) < _HEADER.size:
         return None
     magic, codec, length = _HEADER.unpack_from(stored)

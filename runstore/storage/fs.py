@@ -1,4 +1,4 @@
-"""The seam that every change to a store goes through. Tests replace its primitives."""
+"""Every change to a store's files goes through this module. Tests replace its primitives."""
 
 import enum
 import errno
@@ -13,13 +13,13 @@ from runstore.storage import host, layout, regular
 
 Bytes = bytes | bytearray | memoryview
 
-ABANDONED = 3600.0  # seconds after which a draft is taken to be of a process that was killed
+ABANDONED = 3600.0  # seconds after which a temporary file is taken to be a killed process's
 
 _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 _NO_HARD_LINKS = (*_UNSUPPORTED, errno.EMLINK, errno.EXDEV)
 _MAX_BACKOFF = 64  # times as long as the try that failed
 _NOT_OURS = (errno.EPERM, errno.EACCES, errno.EROFS)  # as a folder above the store may be
-_SUSPECT_AGE = 600.0  # seconds
+_SUSPECT_AGE = 600.0  # seconds of age from which the file system's own clock is asked too
 _readings: dict[int, tuple[float, float]] = {}  # by device: its clock, and the monotonic one then
 
 # The primitives.
@@ -37,10 +37,12 @@ sync_folder = host.sync_folder
 
 
 def create(path: Path) -> int:
+    """Create a file that must not exist yet, and return its descriptor for writing."""
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | host.OPEN_FLAGS, 0o666)
 
 
 def open_to_append(path: Path) -> int:
+    """Open an existing file for appending, and return its descriptor."""
     return os.open(path, os.O_WRONLY | os.O_APPEND | host.OPEN_FLAGS)
 
 
@@ -48,13 +50,14 @@ def open_to_append(path: Path) -> int:
 
 
 def write_all(fd: int, data: Bytes) -> None:
+    """Write all of `data`, however many calls that takes."""
     rest = memoryview(data)
     while rest:
         rest = rest[write(fd, rest) :]
 
 
 def append(path: Path, data: Bytes) -> None:
-    """Not durable, but seen by all when it returns: NFS sends a file's data when it is closed."""
+    """Append to a file without syncing it. It is closed, so that NFS shows the data to all."""
     fd = open_to_append(path)
     try:
         write_all(fd, data)
@@ -63,7 +66,7 @@ def append(path: Path, data: Bytes) -> None:
 
 
 def refuses_appends(folder: Path) -> bool:
-    """Try whether the file system cannot add to a file at all, as some mounts cannot."""
+    """Find out by trying whether the file system cannot append at all, as some mounts cannot."""
     temp_file = layout.temp_file_in(folder)
     try:
         _write_new(temp_file, [b"1"])
@@ -97,11 +100,13 @@ def try_link(source: Path, path: Path) -> bool:
 
 
 def remove(path: Path) -> None:
+    """Remove a file, unless it is gone already."""
     with suppress(FileNotFoundError):
         unlink(path)
 
 
 def remove_tree(path: Path) -> None:
+    """Remove a file, or a folder and all in it. Links are not followed."""
     if path.is_symlink() or not path.is_dir():
         remove(path)
         return
@@ -112,7 +117,7 @@ def remove_tree(path: Path) -> None:
 
 
 def sync_path(path: Path) -> None:
-    """Sync what another process has written, which may be another user's, and its name."""
+    """Sync a file and its name. Another process may have written it, even another user's."""
     regular.retry_if_stale(_sync_file_at, path)
     sync_folder(path.parent)
 
@@ -126,7 +131,7 @@ def _sync_file_at(path: Path) -> None:
 
 
 def size_of(path: Path) -> int:
-    """0 if it is gone."""
+    """Return a file's size, or 0 if it is gone."""
     try:
         return regular.status_of(path).st_size
     except FileNotFoundError:
@@ -139,7 +144,7 @@ def modified_at(path: Path) -> float:
 
 
 def age_of(path: Path) -> float:
-    """Seconds since it was last written, or 0 if it is gone."""
+    """Return the seconds since a file was last written, or 0 if it is gone."""
     try:
         stat = regular.status_of(path)
     except FileNotFoundError:
@@ -155,7 +160,7 @@ def age_of(path: Path) -> float:
 
 
 def clock(folder: Path) -> float:
-    """The time by the file system's clock, which on a network is the server's."""
+    """Return the time by the file system's clock, which on a network is the server's."""
     temp_file = layout.temp_file_in(folder)
     fd = create(temp_file)
     try:
@@ -180,6 +185,7 @@ def make_folder(path: Path) -> None:
 
 
 def make_folders_unsynced(path: Path) -> None:
+    """Create a folder and its parents, without making them durable."""
     if not path.is_dir():
         make_folders_unsynced(path.parent)
         with suppress(FileExistsError):
@@ -291,9 +297,9 @@ def _link_exclusively(temp_file: Path, path: Path) -> bool:
 
 
 def _rename_exclusively(temp_file: Path, path: Path) -> bool:
-    """Take the name without a hard link. Returns False if a contender has removed our draft.
+    """Take the name without a hard link. Returns False if a contender has removed our file.
 
-    Each contender shows its draft as a candidate, removes the other candidates, looks whether
+    Each contender renames its file to a candidate, removes the other candidates, looks whether
     the name is free, and renames. Of any two, the later to look has removed the other's candidate
     or finds its file. So no rename replaces a file, and one who stalls or dies holds nobody up.
     """

@@ -24,6 +24,7 @@ _SYNCING = (
 
 
 def sync_file(fd: int) -> None:
+    """Make an open file's bytes durable."""
     if sys.platform == "darwin":
         import fcntl
 
@@ -37,6 +38,7 @@ def sync_file(fd: int) -> None:
 
 
 def sync_folder(path: Path) -> None:
+    """Make the names in a folder durable, where the system has a way to."""
     if sys.platform == "win32":
         return  # folders cannot be opened, and NTFS journals their entries
     fd = os.open(path, os.O_RDONLY)
@@ -50,7 +52,7 @@ def sync_folder(path: Path) -> None:
 
 
 def refresh(folder: Path) -> None:
-    """Opening a folder makes NFS check the names that it has cached for it."""
+    """Make NFS check the names that it has cached for a folder, by opening the folder."""
     if sys.platform != "win32":
         os.close(os.open(folder, os.O_RDONLY))
 
@@ -82,22 +84,22 @@ def _file_system(path: Path) -> str | None:
 
 @contextmanager
 def advisory_lock(folder: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Take turns with this host's other processes, to save doing work twice.
+    """Lock a folder against this host's other processes, only to save doing work twice.
 
-    Gives False if it is another's turn. Where there are no such locks, it is always everybody's.
+    Yields False if another has the lock. Where there are no such locks, it always yields True.
     """
     if sys.platform == "win32":
         yield True
         return
     import fcntl
 
-    fd, ours = os.open(folder, os.O_RDONLY), True
+    fd, acquired = os.open(folder, os.O_RDONLY), True
     try:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except OSError as error:
-            ours = not isinstance(error, BlockingIOError)
-        yield ours
+            acquired = not isinstance(error, BlockingIOError)
+        yield acquired
     finally:
         with suppress(OSError):
             fcntl.flock(fd, fcntl.LOCK_UN)  # or a child that was forked meanwhile would keep it
@@ -105,7 +107,7 @@ def advisory_lock(folder: Path, *, wait: bool = True) -> Iterator[bool]:
 
 
 def detached() -> dict[str, Any]:
-    """Arguments for `subprocess.Popen` that keep the terminal's Ctrl-C from the child."""
+    """Return arguments for `subprocess.Popen` that keep the terminal's Ctrl-C from the child."""
     if sys.platform == "win32":
         import subprocess
 
@@ -114,6 +116,7 @@ def detached() -> dict[str, Any]:
 
 
 def name() -> str:
+    """Return this host's name."""
     if sys.platform == "win32":
         return os.environ.get("COMPUTERNAME", "")
     return os.uname().nodename
@@ -121,7 +124,7 @@ def name() -> str:
 
 @cache
 def scope() -> str:
-    """Equal for two processes only if they mean the same process by the same pid."""
+    """Return a text that is equal for two processes only if a pid means the same to both."""
     if sys.platform != "linux":
         return name()
     try:
@@ -131,20 +134,20 @@ def scope() -> str:
         return os.urandom(8).hex()  # matches nobody, which leaves the heartbeat to decide
 
 
-def is_running(pid: int, born: int) -> bool | None:
+def is_running(pid: int, started: int) -> bool | None:
     """Say whether the process with this pid and start time is running, or None if unknown."""
     try:
-        found = start_time(pid)
+        actual = start_time(pid)
     except PermissionError:
         return None
-    if found in (None, born) or born < 0:  # a negative one stands for no process
-        return found == born
-    # Elsewhere a birth is a time of day, which may move when the clock is set.
+    if actual in (None, started) or started < 0:  # a negative one stands for no process
+        return actual == started
+    # Elsewhere a start time is a time of day, which may move when the clock is set.
     return False if sys.platform == "linux" else None
 
 
 def start_time(pid: int) -> int | None:
-    """What tells a process from a later one with its pid, or None if it is dead.
+    """Return what tells a process from a later one with its pid, or None if it is dead.
 
     Raises PermissionError if the process exists and is hidden from this user.
     """
@@ -172,6 +175,7 @@ def start_time(pid: int) -> int | None:
 
 
 def boot_time() -> float:
+    """Return when this host was started, in seconds since the epoch."""
     import psutil
 
     return psutil.boot_time()

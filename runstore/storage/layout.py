@@ -51,7 +51,7 @@ PART_PATTERN = rf"^{_PART.pattern}$"
 
 
 class Log(NamedTuple):
-    """The one writer of a series of segments. Logs sort in replay order."""
+    """Names the log of one rank's attempt. Logs sort in replay order."""
 
     rank: int
     attempt: int
@@ -65,6 +65,7 @@ class Origin(NamedTuple):
 
 
 def check_id(run_id: object) -> str:
+    """Return `run_id`, or raise if it cannot be a run's id."""
     if not isinstance(run_id, str):
         raise UnsupportedError(f"a run id is text, not {type_name(run_id)}: {run_id!r}")
     if not is_id(run_id):
@@ -76,10 +77,12 @@ def check_id(run_id: object) -> str:
 
 
 def is_id(text: str) -> bool:
+    """Whether the text can be a run's id."""
     return bool(_ID.fullmatch(text) and text.strip(".")) and len(text) <= MAX_ID
 
 
 def run_ids(root: Path) -> list[str]:
+    """List the ids that have a folder, in order. Those of deleted runs are among them."""
     try:
         with os.scandir(root / RUNS) as entries:
             return sorted(e.name for e in entries if is_id(e.name) and e.is_dir())
@@ -88,6 +91,7 @@ def run_ids(root: Path) -> list[str]:
 
 
 def run_folder(root: Path, run_id: str) -> Path:
+    """Return the folder that holds all generations of a run."""
     return root / RUNS / run_id
 
 
@@ -123,16 +127,17 @@ def folded(name: str) -> str:
 
 
 def pointer(folder: Path, number: int) -> Path:
+    """Return the path of a run's generation pointer with this number."""
     return folder / f"f{number}.fate"
 
 
 def new_copy_pin(folder: Path, area: Area) -> Path:
-    """For a copy between stores, which has no log to answer for its pin."""
+    """Return a new path for the pin of a copy between stores, which belongs to no log."""
     return folder / f"copy-{os.urandom(8).hex()}.{area}.pin"
 
 
 def pulling(folder: Path) -> Path:
-    """Says that `init` has begun to pull the run, and has not got to the end."""
+    """Return the file that says that `init` has begun to pull the run, and has not finished."""
     return folder / "pull.unfinished"
 
 
@@ -143,51 +148,58 @@ def is_of_a_copy(name: str) -> bool:
 
 
 def is_digest(text: str) -> bool:
+    """Whether the text has the form of a blob's hash."""
     return bool(_DIGEST.fullmatch(text))
 
 
 def blob(root: Path, area: Area, digest: str) -> Path:
+    """Return the path of a blob."""
     return root / BLOBS / area / digest[:2] / digest
 
 
 def blob_folders(root: Path, area: Area) -> list[Path]:
+    """List the folders that hold an area's blobs, without its trash."""
     return sorted((root / BLOBS / area).glob("[0-9a-f][0-9a-f]/"))
 
 
 def trash(root: Path, area: Area) -> Path:
+    """Return the folder to which collectors move blobs before they remove them."""
     return root / BLOBS / area / "trash"
 
 
 def new_trashed(root: Path, area: Area, digest: str) -> Path:
-    """A name that is never used again, so that a stalled collector cannot hit another's file."""
+    """Return a trash path that is never used again, so a stalled collector hits no other file."""
     return trash(root, area) / f"{digest}-{os.urandom(8).hex()}"
 
 
 def trashed_digest(name: str) -> str | None:
+    """Return the digest in the name of a file in the trash, or None if it has none."""
     return match[1] if (match := _TRASHED.fullmatch(name)) else None
 
 
 def index(root: Path) -> Path:
+    """Return the path of the summary index."""
     return root / INDEX / "overview"
 
 
 def pack(root: Path, digest: str) -> Path:
-    """Not *.parquet, so that a glob for parts finds no row twice."""
+    """Return a pack's path. It is not *.parquet, so that a glob for parts finds no row twice."""
     return root / INDEX / f"{digest}.pack"
 
 
 def packs(root: Path) -> dict[Path, str]:
-    """With their digests."""
+    """Return the digest of each pack, by its path."""
     matches = map(_PACK.fullmatch, sorted(Contents.of(root / INDEX).names))
     return {root / INDEX / match[0]: match[1] for match in matches if match}
 
 
 def retired(pack: Path) -> Path:
+    """Return the file that says that a pack is no longer used, and may soon be removed."""
     return pack.with_suffix(".retired")
 
 
 def inside(folder: Path, name: str) -> Path:
-    """Where a stored name goes in a folder. Raises if it would lead out of it."""
+    """Return the path of a stored name in a folder. Raises if it would lead out of the folder."""
     path = folder / name
     as_on_windows = PureWindowsPath(name)
     if "\0" in name or as_on_windows.root or ".." in as_on_windows.parts or path == folder:
@@ -200,80 +212,88 @@ def inside(folder: Path, name: str) -> Path:
 
 
 def temp_file_in(folder: Path) -> Path:
+    """Return a new path for a temporary file."""
     return folder / f".draft-{os.urandom(8).hex()}"
 
 
 def candidate_prefix(path: Path) -> str:
-    """Return how the names start of the drafts that compete to become `path`."""
+    """Return how the names start of the temporary files that compete to become `path`."""
     return f".draft-{crc32(os.fsencode(path.name)):08x}"
 
 
 def new_candidate(path: Path) -> Path:
-    """Return a name for a draft that competes to become `path`."""
+    """Return a name for a temporary file that competes to become `path`."""
     return path.with_name(candidate_prefix(path) + os.urandom(4).hex())
 
 
 def is_temp_file(name: str) -> bool:
+    """Whether this is the name of a temporary file."""
     return bool(_TEMP_FILE.fullmatch(name))
 
 
 def quarantined(path: Path) -> Path:
+    """Return the path under which a damaged file's bytes are kept."""
     return path.with_name(path.name + ".damaged")
 
 
 @dataclass(frozen=True)
 class RunFiles:
-    """One generation of a run. Overwriting a run starts the next, in the same folder."""
+    """The paths of one generation of a run. All generations share the run's folder."""
 
     folder: Path
     generation: int
 
     def segment(self, log: Log, first_seq: int) -> Path:
+        """Return the path of the segment that starts at `first_seq`."""
         return self.folder / f"{self._stem(log)}-s{first_seq}.wal"
 
     def fence(self, log: Log) -> Path:
+        """Return the file that tells a log's writer to stop."""
         return self.folder / f"{self._stem(log)}.fenced"
 
     def apart(self, log: Log) -> Path:
-        """Says that this log was written on another disk."""
+        """Return the file that says that a log was written on another disk."""
         return self.folder / f"{self._stem(log)}.apart"
 
     def workspace(self) -> Path:
-        """Where the script's libraries may write."""
+        """Return the folder in which the script's libraries may write."""
         return self.folder / f"g{self.generation}-files"
 
     def new_pin(self, log: Log, area: Area) -> Path:
+        """Return a new path for a pin of this log's writer."""
         return self.folder / f"{self._stem(log)}-{os.urandom(8).hex()}.{area}.pin"
 
     def commit(self, number: int) -> Path:
+        """Return the path of the commit with this number."""
         return self.folder / f"g{self.generation}-c{number}.commit"
 
     def new_part(self, commit: int, logs: int, table: str) -> Path:
-        """The count of the run's logs is what shows, should the commit vanish, that it has."""
+        """Return a new path for a part. The count of `logs` lets a reader notice a lost commit."""
         stem = f"g{self.generation}-c{commit}-n{logs}-{os.urandom(4).hex()}"
         return self.folder / f"{stem}.{table}.parquet"
 
     def copied_part(self, commit: int, table: str, digest: str) -> Path:
-        """The same each time, so that a copy that is repeated finds what it has sent."""
+        """Return a copied part's path. It never varies, so a repeated copy finds what it sent."""
         return self.folder / f"g{self.generation}-c{commit}-n{COPIED}-{digest[:8]}.{table}.parquet"
 
     def arriving(self, commit: int) -> Path:
-        """Says that this commit's parts come from another store, and that it is not lost."""
+        """Return the file that says that a commit is on its way from another store, not lost."""
         return self.folder / f"g{self.generation}-c{commit}.arriving"
 
     def omitted(self, area: Area) -> Path:
-        """Says that the run was copied without some of its blobs."""
+        """Return the file that says that the run was copied without some of its blobs."""
         return self.folder / f"g{self.generation}-{area}.omitted"
 
     def unfreed(self, manifest: str) -> Path:
-        """Says that a copy has brought the end of a checkpoint, and has yet to free its blobs."""
+        """Return the file that says that a copy has yet to free a checkpoint's blobs."""
         return self.folder / f"g{self.generation}-{manifest}.unfreed"
 
     def list(self) -> "Listing":
+        """List the files that the generation has now."""
         return Contents.of(self.folder).listing(self.generation)
 
     def salt(self, log: Log) -> int:
-        """What the checksums of a log's frames start from."""
+        """Return the value that the checksums of a log's frames start from."""
         return crc32(f"{self.folder.name}/{self._stem(log)}".encode())
 
     def _stem(self, log: Log) -> str:
@@ -306,6 +326,7 @@ class Contents:
 
     @classmethod
     def of(cls, folder: Path) -> "Contents":
+        """List a folder. One that does not exist is empty."""
         try:
             return cls(folder, frozenset(regular.names_in(folder)))
         except FileNotFoundError:
@@ -313,34 +334,38 @@ class Contents:
 
     @property
     def pointers(self) -> list[int]:
+        """The numbers of the generation pointers, ascending."""
         return sorted(int(match[1]) for match in map(_POINTER.fullmatch, self.names) if match)
 
     @property
     def generations(self) -> list[int]:
-        """Those that have some history, ascending."""
+        """The generations that have a segment, a commit or a part, ascending."""
         names = self._arrived()
-        found = (_SEGMENT.fullmatch(n) or _COMMIT.fullmatch(n) or _PART.fullmatch(n) for n in names)
-        return sorted({int(match[1]) for match in found if match})
+        kinds = (_SEGMENT.fullmatch(n) or _COMMIT.fullmatch(n) or _PART.fullmatch(n) for n in names)
+        return sorted({int(match[1]) for match in kinds if match})
 
     @property
     def unfreed(self) -> dict[str, str]:
-        """The manifest that each such file names."""
+        """The manifest that each `.unfreed` file names, by the file's name."""
         return {match[0]: match[1] for match in map(_UNFREED.fullmatch, self.names) if match}
 
     def arriving(self, generation: int) -> list[int]:
-        """The commits that are marked so."""
+        """List the numbers of the commits that have an `.arriving` file."""
         matches = map(_ARRIVING.fullmatch, self.names)
         return [int(match[2]) for match in matches if match and int(match[1]) == generation]
 
     def copy_pins(self, area: Area) -> list[Path]:
+        """List the pins that copies between stores have made for an area."""
         matches = map(_COPY_PIN.fullmatch, self.names)
         return [self.folder / match[0] for match in matches if match and match[1] == area]
 
     def paths_of(self, generation: int) -> list[Path]:
+        """List all files and folders of a generation."""
         matches = map(_OF_GENERATION.fullmatch, sorted(self.names))
         return [self.folder / m.string for m in matches if m and int(m[1]) == generation]
 
     def listing(self, generation: int) -> Listing:
+        """Sort the names of one generation by their kind."""
         listing = Listing(RunFiles(self.folder, generation))
         for name in self._arrived():
             if is_temp_file(name):
@@ -360,7 +385,7 @@ class Contents:
         return listing
 
     def _arrived(self) -> frozenset[str]:
-        """Without the parts that a copy has sent ahead of their commit."""
+        """Return the names, without the parts that a copy has sent ahead of their commit."""
         awaited = tuple(
             f"{stem}-"
             for name in self.names

@@ -16,7 +16,7 @@ from runstore.storage.blobs import MAX_BLOB, Blobs, digest_of
 
 
 class BlobWriter:
-    """The blobs of one save. Threads may share it."""
+    """Pins and stores the blobs of one save. Threads may share it."""
 
     def __init__(self, blobs: Blobs, pin: Path) -> None:
         self.blobs = blobs
@@ -59,6 +59,7 @@ class BlobWriter:
                 self._taken.discard(digest)
 
     def sync(self) -> None:
+        """Make all the blobs that were staged durable."""
         # Also the folders of blobs that were there: their writers may have died before this.
         with storage_errors(f"write to {self.blobs.root}"):
             for folder in sorted(self._unsynced, reverse=True):
@@ -66,7 +67,7 @@ class BlobWriter:
                 self._unsynced.discard(folder)
 
     def release(self) -> None:
-        """Call it once the events that name the blobs are durable, or if there will be none."""
+        """Remove the pin, once the events that name the blobs are durable or will never be."""
         if self._has_pin:
             with suppress(OSError):  # then it lapses with its attempt
                 fs.unlink(self._pin)
@@ -102,7 +103,10 @@ class BlobWriter:
 
 
 def pinned_in(pin: Path) -> list[str]:
-    """A digest that is cut short is of a blob that its writer has not looked for yet."""
+    """List the digests in a pin.
+
+    One that is cut short can be left out, since its writer has not looked for that blob yet.
+    """
     try:
         return list(filter(layout.is_digest, regular.read(pin).decode("latin-1").split()))
     except FileNotFoundError:

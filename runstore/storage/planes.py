@@ -26,7 +26,7 @@ _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
 
 
 def encode(data: Any, width: int) -> Iterator[bytes | memoryview]:
-    """The pieces of the stored form. Each is valid only until the next is asked for."""
+    """Yield the pieces of the stored form. Each may be overwritten when the next is asked for."""
     raw = np.frombuffer(data, np.uint8)
     plane = np.empty(len(raw) // width, np.uint8)
     compress = zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY).compress
@@ -45,7 +45,7 @@ def encode(data: Any, width: int) -> Iterator[bytes | memoryview]:
 
 
 def decode(payload: memoryview, out: memoryview) -> bool:
-    """Fill `out`. False if `payload` is not the stored form of that many bytes."""
+    """Decode into `out`. Returns False if `payload` is not the stored form of that many bytes."""
     width, position, planes = payload[0] if payload else 0, 1, []
     if width not in WIDTHS or len(out) % width:
         return False
@@ -66,7 +66,7 @@ def decode(payload: memoryview, out: memoryview) -> bool:
 
 
 def _join(planes: list[Any], out: Any) -> None:
-    """Halves first, because narrow numbers are quicker to move."""
+    """Interleave planes into `out`: each half first, since narrow numbers are quicker to move."""
     if len(planes) == 1:
         out[:] = planes[0]
         return

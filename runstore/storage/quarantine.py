@@ -10,7 +10,7 @@ from runstore.storage import fs, layout, regular
 def add(path: Path) -> None:
     """Give the file, if there is one, a second name, so that the first may be replaced or go.
 
-    It is not moved, since a writer may be putting a sound blob in its place at this moment.
+    It is not moved, since a writer may be putting a valid blob in its place at this moment.
     """
     if not path.is_file():
         return

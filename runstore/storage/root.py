@@ -27,11 +27,13 @@ StorePath = str | os.PathLike[str] | None
 
 
 class _Marker(msgspec.Struct):
+    """The content of the file that makes a folder a store."""
+
     format: int
 
 
 def locate(path: StorePath) -> Path:
-    """The store's absolute path, so that a later chdir does not move it."""
+    """Return the store's absolute path, so that a later chdir does not move it."""
     if path is None:
         path = os.environ.get("RUNSTORE_DIR") or DEFAULT
     if not isinstance(path, str | os.PathLike):
@@ -59,15 +61,15 @@ def create(root: Path) -> None:
             return
         fs.make_folder(root)
         _check_appends(root)
-        ours = (layout.RUNS, layout.BLOBS, layout.INDEX)
-        clashes = [name for name in ours if (root / name).exists()]
-        if clashes and _strangers(root) and not _is_store(root):
+        folders = (layout.RUNS, layout.BLOBS, layout.INDEX)
+        clashes = [name for name in folders if (root / name).exists()]
+        if clashes and _foreign_names(root) and not _is_store(root):
             raise InvalidError(
                 f"cannot make {root} a store: it has a {clashes[0]!r} of its own. "
                 "Give the store a folder to itself."
             )
         # In a folder that holds the user's files too, hide only our own from git.
-        ignored = [f"/{name}" for name in layout.TOP_LEVEL] if _strangers(root) else ["*"]
+        ignored = [f"/{name}" for name in layout.TOP_LEVEL] if _foreign_names(root) else ["*"]
         for name, content in (
             (layout.GITIGNORE, "\n".join(ignored).encode()),
             (layout.MARKER, marker()),
@@ -83,9 +85,9 @@ def check(root: Path) -> None:
     with storage_errors(f"read the store at {root}"):
         if not root.is_dir():
             raise NoFileError(f"no store at {root}: the folder does not exist")
-        strangers = _strangers(root)
-        if not _is_store(root) and strangers:
-            hint = f"; did you mean {root / DEFAULT}?" if DEFAULT in strangers else ""
+        foreign = _foreign_names(root)
+        if not _is_store(root) and foreign:
+            hint = f"; did you mean {root / DEFAULT}?" if DEFAULT in foreign else ""
             raise NoFileError(f"no store at {root}: it has no {layout.MARKER}{hint}")
 
 
@@ -105,19 +107,21 @@ def bucket_of(root: Path) -> str | None:
 
 
 def marker() -> bytes:
+    """Return the content of a new store's `runstore.json`."""
     return msgspec.json.encode(_Marker(FORMAT))
 
 
 def check_marker(content: bytes, root: Path | str) -> None:
+    """Raise unless this content of `runstore.json` names the format that this version reads."""
     try:
-        found = msgspec.json.decode(content, type=_Marker).format
+        version = msgspec.json.decode(content, type=_Marker).format
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise DamageError(
             f"{root}/{layout.MARKER} is damaged ({error}): see `runstore verify`"
         ) from None
-    if found != FORMAT:
+    if version != FORMAT:
         raise StorageError(
-            f"the store at {root} has format {found}, and this version of runstore reads "
+            f"the store at {root} has format {version}, and this version of runstore reads "
             f"format {FORMAT}: upgrade runstore"
         )
 
@@ -130,7 +134,7 @@ def _check_appends(root: Path) -> None:
         )
 
 
-def _strangers(root: Path) -> list[str]:
+def _foreign_names(root: Path) -> list[str]:
     return [n for n in os.listdir(root) if n not in layout.TOP_LEVEL and not layout.is_temp_file(n)]
 
 

@@ -9,7 +9,7 @@ from runstore import progress
 from runstore.storage import fs, layout, regular
 from runstore.storage.blobs import Blobs
 
-# Which of these digests a pin or an event names, by a look that starts with the call.
+# Returns those of the digests that a pin or an event names. It must look anew at each call.
 Needed = Callable[[set[str]], set[str]]
 
 
@@ -45,14 +45,14 @@ def sweep(
 
 
 def stored_files(blobs: Blobs) -> Iterable[os.DirEntry[str]]:
-    """Every file of the area that is not in the trash: blobs, and drafts of blobs."""
+    """Yield every file of the area that is not in the trash: blobs, and temporary files."""
     for folder in layout.blob_folders(blobs.root, blobs.area):
         with suppress(PermissionError), os.scandir(folder) as entries:  # or it is private
             yield from entries
 
 
 def _put_back(path: Path, place: Path) -> None:
-    """A copy that a writer has made meanwhile stays, since that one was just checked."""
+    """Move a blob out of the trash. A copy that a writer has just checked and stored stays."""
     fs.make_folder(place.parent)
     with suppress(FileNotFoundError):
         with suppress(FileExistsError):

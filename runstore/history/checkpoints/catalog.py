@@ -39,6 +39,7 @@ class Checkpoint:
 
     @property
     def run_id(self) -> str:
+        """The id of the run that saved it."""
         return self._run_id
 
     @property
@@ -48,6 +49,7 @@ class Checkpoint:
 
     @property
     def name(self) -> str | None:
+        """The name that it was saved under, unless a later checkpoint has taken that."""
         return self._saved.name
 
     @property
@@ -56,7 +58,7 @@ class Checkpoint:
         return self._score
 
     def load(self) -> dict[str, Any]:
-        """The state of each registered object, by name. Tensors are whole, and on the CPU."""
+        """Return each registered object's state, by name. Tensors are whole, and on the CPU."""
         with reading(self) as source:
             return source.load()
 
@@ -93,7 +95,7 @@ class Checkpoint:
         from runstore import markup
         from runstore.history.checkpoints.loading import CheckpointReader
 
-        size = sum(part.event.bytes for part in self._saved.shards.values())
+        size = sum(shard.event.bytes for shard in self._saved.shards.values())
         facts = {"step": self.step, "score": self.score, "name": self.name, "size": decimal(size)}
         with suppress(StorageError):  # it has been freed since
             facts["holds"] = ", ".join(CheckpointReader(self._blobs, self._saved, repr(self)).names)
@@ -101,22 +103,23 @@ class Checkpoint:
 
 
 def assembled(checkpoint: Checkpoint) -> AssembledCheckpoint:
+    """Return the shards and events behind a checkpoint."""
     return checkpoint._saved
 
 
 def store_of(checkpoint: Checkpoint) -> Path:
+    """Return the folder of the store that a checkpoint is in."""
     return checkpoint._blobs.root
 
 
 def refreshed(checkpoint: Checkpoint) -> tuple[Snapshot, Checkpoint]:
-    """The checkpoint and its run as they are now. Raises if it is no longer there."""
+    """Read a checkpoint and its run again. Raises if the checkpoint is no longer there."""
     blobs = checkpoint._blobs
-    if run := RunReader(
-        blobs.root, checkpoint.run_id, checkpoint._generation, fetch=blobs.fetch
-    ).read():
-        for found in Catalog(run).all:
-            if found._saved.leader.event == checkpoint._saved.leader.event:
-                return run, found
+    reader = RunReader(blobs.root, checkpoint.run_id, checkpoint._generation, fetch=blobs.fetch)
+    if run := reader.read():
+        for current in Catalog(run).all:
+            if current._saved.leader.event == checkpoint._saved.leader.event:
+                return run, current
     raise NotFoundError(
         f"{checkpoint!r} is gone: Keep has freed it, or it was dropped, superseded or deleted"
     )
@@ -124,14 +127,14 @@ def refreshed(checkpoint: Checkpoint) -> tuple[Snapshot, Checkpoint]:
 
 @contextmanager
 def reading(checkpoint: Checkpoint) -> Iterator[CheckpointReader]:
-    """A blob that is missing is damage only if the checkpoint is still meant to be there."""
+    """Yield a checkpoint's reader. A missing blob is damage only if it should still be there."""
     from runstore.history.checkpoints.loading import CheckpointReader
 
     try:
         yield CheckpointReader(checkpoint._blobs, checkpoint._saved, repr(checkpoint))
     except DamageError:
         run, _ = refreshed(checkpoint)
-        if any(run.is_omitted(part.event.state) for part in checkpoint._saved.shards.values()):
+        if any(run.is_omitted(shard.event.state) for shard in checkpoint._saved.shards.values()):
             raise NoFileError(
                 f"{checkpoint!r} was left out when the run was copied: push or pull the run again, "
                 "from a store that has it"
@@ -148,18 +151,18 @@ class Catalog:
 
     @cached_property
     def ever(self) -> list[Checkpoint]:
-        """By step, and then in the order saved. Those whose state was freed are among them."""
+        """The whole checkpoints, dropped ones too: by step, and then in the order saved."""
         run = self._snapshot
         return [Checkpoint(run, saved, self.scorer.score(saved)) for saved in run.assembly.whole]
 
     @cached_property
     def all(self) -> list[Checkpoint]:
-        """Those that can be loaded."""
+        """The checkpoints that can be loaded, in the same order."""
         return [checkpoint for checkpoint in self.ever if not checkpoint._saved.dropped]
 
     @cached_property
     def ranked(self) -> list[Checkpoint]:
-        """Those with a score, freed or not, best first. A tie goes to the earlier."""
+        """The checkpoints with a score, dropped or not, best first. A tie goes to the earlier."""
         objective = self._snapshot.metadata.objective
         costs = {
             c: cost for c in self.ever if (cost := scoring.cost(c.score, objective)) is not None
@@ -168,7 +171,7 @@ class Catalog:
         return sorted(costs, key=lambda c: (costs[c], c.step, c._saved.dropped))
 
     def best(self) -> Checkpoint:
-        """Even if its state was freed."""
+        """Return the checkpoint with the best score, even if it was dropped."""
         if self.ranked:
             return self.ranked[0]
         run = f"run {self._snapshot.run_id!r}"
@@ -177,7 +180,7 @@ class Catalog:
         raise self.no_score(f"{run} has no best checkpoint, because none has a score")
 
     def find(self, which: Which) -> Checkpoint:
-        """By "last", "best", a name or a step."""
+        """Return the loadable checkpoint that "last", "best", a name or a step stands for."""
         run = f"run {self._snapshot.run_id!r}"
         if not isinstance(which, str):
             which = as_step(which, "a checkpoint that is not 'last', 'best' or a name")
@@ -203,6 +206,7 @@ class Catalog:
         raise NotFoundError(f"{run} has no checkpoint at step {which}; the nearest is {nearest}")
 
     def no_score(self, message: str) -> NotFoundError:
+        """Make an error that adds to `message` why the checkpoints have no score."""
         objective = self._snapshot.metadata.objective
         if objective is None:
             return NotFoundError(f"{message}: pass maximize= or minimize= to init(), or score=")

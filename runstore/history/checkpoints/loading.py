@@ -23,6 +23,7 @@ class ReadState:
         self.globals: dict[str, Any] | None = None
 
     def put_back(self) -> None:
+        """Load the state into the objects, once all of it has been checked to fit them."""
         for name, (stored, _) in self.states.items():
             live_objects.check_fit(self.objects[name], stored, name)
         loader = live_objects.Loader(self.objects)
@@ -33,18 +34,18 @@ class ReadState:
 
 
 class CheckpointReader:
-    """The manifests of one checkpoint. `label` names it in messages."""
+    """Reads the state in one checkpoint's shards. `label` names the checkpoint in messages."""
 
-    def __init__(self, blobs: Blobs, found: AssembledCheckpoint, label: str) -> None:
-        self._blobs, self._found, self._label = blobs, found, label
+    def __init__(self, blobs: Blobs, checkpoint: AssembledCheckpoint, label: str) -> None:
+        self._blobs, self._checkpoint, self._label = blobs, checkpoint, label
 
     @property
     def names(self) -> list[str]:
-        """Of rank 0's objects."""
+        """The names of the objects that rank 0 has saved."""
         return self._names(self._leader)
 
     def load(self, only: str | None = None) -> dict[str, Any]:
-        """Rank 0's objects by name, with their shards joined."""
+        """Return the state of rank 0's objects by name, with their tensor shards joined."""
         names = self.names
         if only is not None and only not in names:
             raise not_found(f"{self._label} has no {only!r}, only {names}", only, names)
@@ -52,8 +53,8 @@ class CheckpointReader:
         return {name: self._leader.load(name, peers=self._every) for name in wanted}
 
     def read(self, objects: Mapping[str, Any], rank: int, with_globals: bool) -> ReadState:
-        """Each object's state from the rank's own part if it is there, else from rank 0's."""
-        read, own = ReadState(objects), self._found.shards.get(rank)
+        """Read each object's state from the rank's own shard if it is there, else the leader's."""
+        read, own = ReadState(objects), self._checkpoint.shards.get(rank)
         mine = self._leader if rank == 0 else own and Manifest(self._blobs, own.event.state)
         for name, target in read.objects.items():
             live_objects.check_restorable(name, target)
@@ -75,10 +76,12 @@ class CheckpointReader:
 
     @cached_property
     def _leader(self) -> Manifest:
-        return Manifest(self._blobs, self._found.leader.event.state)
+        return Manifest(self._blobs, self._checkpoint.leader.event.state)
 
     def _every(self) -> Iterator[Manifest]:
-        return (Manifest(self._blobs, part.event.state) for part in self._found.shards.values())
+        return (
+            Manifest(self._blobs, shard.event.state) for shard in self._checkpoint.shards.values()
+        )
 
     @staticmethod
     def _names(manifest: Manifest) -> list[str]:

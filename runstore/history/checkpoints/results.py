@@ -18,10 +18,13 @@ from runstore.storage.blobs import Blobs
 
 @dataclass(frozen=True)
 class LatestValue:
+    """The latest record of a key, with the summary of the records that it was picked from."""
+
     stats: KeyStats
     payload: Payload | None = None  # of its last record, unless that is a number
 
     def value(self, blobs: Blobs) -> Any:
+        """Return the value as it was logged."""
         return _value_of(self.payload, blobs) if self.payload else self.stats.last
 
 
@@ -44,51 +47,53 @@ class Moment:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Moment":
+        """Return the point at which a checkpoint was saved."""
         saved = assembled(checkpoint)
-        marks = {rank: part.mark for rank, part in saved.shards.items()}
+        marks = {rank: shard.mark for rank, shard in saved.shards.items()}
         return cls(checkpoint.step, marks, saved.leader.event.nearby_score is not None)
 
 
 def latest(
     snapshot: Snapshot, key: str, *, rank: int | None = None, step: int | None = None
 ) -> LatestValue | None:
-    """The latest live record of a key: of any step, and of the lowest rank, unless given."""
+    """Return a key's latest live record: of any step and of the lowest rank, unless given."""
     records = snapshot.records
-    found = []
+    candidates = []
     for table in RECORD_TABLES:
         if table == "metrics" and step is None:
-            found += [LatestValue(s) for s in records.stats[table].values() if s.key == key]
+            candidates += [LatestValue(s) for s in records.stats[table].values() if s.key == key]
             continue
         for rows in records.live(table, key):
-            found += _lasts(snapshot, rows if step is None else rows.take(rows.step == step))
-    return _choose([f for f in found if rank in (None, f.stats.rank)]).get(key)
+            candidates += _lasts(snapshot, rows if step is None else rows.take(rows.step == step))
+    return _choose([f for f in candidates if rank in (None, f.stats.rank)]).get(key)
 
 
 def history(snapshot: Snapshot, key: str, rank: int) -> list[tuple[int, Any]]:
-    """One rank's live values of a key with their steps, in the order logged."""
+    """List one rank's live values of a key with their steps, in the order logged."""
     records = snapshot.records
     pieces = (rows for table in RECORD_TABLES for rows in records.live(table, key))
     own = concat([rows.take(rows.rank == rank) for rows in pieces], "metrics")
     own = own.take(order.as_logged(records.places(own)))
-    found = zip(own.step.tolist(), own.value.tolist(), strict=True)
+    pairs = zip(own.step.tolist(), own.value.tolist(), strict=True)
     blobs = snapshot.blobs
-    return [(s, _value_of(v, blobs) if isinstance(v, Payload) else v) for s, v in found]
+    return [(s, _value_of(v, blobs) if isinstance(v, Payload) else v) for s, v in pairs]
 
 
 def at_step(snapshot: Snapshot, step: int) -> dict[str, LatestValue]:
+    """Return each key's latest live record at one step."""
     every = (rows for table in RECORD_TABLES for rows in snapshot.records.live(table))
     return _choose([f for rows in every for f in _lasts(snapshot, rows.take(rows.step == step))])
 
 
 def results(snapshot: Snapshot, which: str) -> ResultSet:
-    """Each key's latest value: at the end if `which` is "last", else at the best checkpoint."""
+    """Return each key's latest value: at the end for "last", else at the best checkpoint."""
     catalog, records = Catalog(snapshot), snapshot.records
     if which == "last":
-        found = [LatestValue(numbers) for numbers in records.stats["metrics"].values()]
-        found += [last for rows in records.live("values") for last in _lasts(snapshot, rows)]
+        lasts = [LatestValue(numbers) for numbers in records.stats["metrics"].values()]
+        lasts += [last for rows in records.live("values") for last in _lasts(snapshot, rows)]
         if catalog.ever:
-            return ResultSet(_choose(found), catalog.ever[-1].step, catalog.ever[-1].score)
-        objective, values = snapshot.metadata.objective, _choose(found)
+            return ResultSet(_choose(lasts), catalog.ever[-1].step, catalog.ever[-1].score)
+        objective, values = snapshot.metadata.objective, _choose(lasts)
         scoring = values.get(objective.key) if objective else None
         return ResultSet(values, records.top_step(), scoring.stats.last if scoring else None)
     score: float | None
@@ -105,42 +110,33 @@ def results(snapshot: Snapshot, which: str) -> ResultSet:
 
 
 def _peak(snapshot: Snapshot) -> tuple[Moment, float] | None:
-    """For a run with no checkpoint: just after the objective's best value."""
+    """Find the objective's best value and the moment after it, for a run with no checkpoint."""
     if not (objective := snapshot.metadata.objective):
         return None
-    ranks = {
-        rank: s
-        for (key, rank), s in snapshot.records.stats["metrics"].items()
-        if key == objective.key
-    }
-    if not ranks:
+    summaries = [s for s in snapshot.records.stats["metrics"].values() if s.key == objective.key]
+    if not summaries:
         return None
-    found = ranks[min(ranks)]
-    best, step = (
-        (found.max, found.max_step) if objective.mode == "max" else (found.min, found.min_step)
-    )
+    own = min(summaries, key=lambda summary: summary.rank)
+    best, step = (own.max, own.max_step) if objective.mode == "max" else (own.min, own.min_step)
     for rows in snapshot.records.live("metrics", objective.key):
-        hits = rows.take((rows.rank == found.rank) & (rows.step == step) & (rows.value == best))
+        hits = rows.take((rows.rank == own.rank) & (rows.step == step) & (rows.value == best))
         if len(hits) and best is not None and step is not None:
             after = Position(int(hits.attempt[0]), int(hits.seq[0]) + 1)
-            return Moment(step, {found.rank: after}), best
+            return Moment(step, {own.rank: after}), best
     return None
 
 
 def left_by(snapshot: Snapshot, moment: Moment) -> Iterator[tuple[RecordTable, Rows, Mask]]:
-    """The records that a restore to `moment` would leave, and which of them are *late*.
+    """Yield the records that a restore to `moment` would leave, and which of them are *late*.
 
     A restore also leaves, to be replaced, what later training logged on a coarser axis: epoch 9
     is below step 1000. Those late values describe other weights.
     """
     step, marks = moment.step, {r: _place(at.attempt, at.seq) for r, at in moment.marks.items()}
-    attached = snapshot.metadata.attached
 
     def of_training(rows: Rows) -> Mask:
-        """An evaluator logs at the steps of checkpoints, whenever it gets to them."""
-        own = np.ones(len(rows), bool)
-        for log in attached:
-            own &= (rows.rank != log.rank) | (rows.attempt != log.attempt)
+        """Leave out attached logs: an evaluator logs at a checkpoint's step, at any later time."""
+        own: Mask = snapshot.records.places(rows).stream == 0
         return own
 
     def after_the_call(rows: Rows) -> Mask:
@@ -176,7 +172,7 @@ def _value_of(payload: Payload, blobs: Blobs) -> Any:
 
 
 def _place(attempt: Any, seq: Any) -> Any:
-    """Positions as numbers that sort the same way."""
+    """Turn positions into numbers that sort the same way."""
     return (np.asarray(attempt, np.int64) << 40) + seq
 
 
@@ -189,12 +185,12 @@ def _lasts(snapshot: Snapshot, rows: Rows) -> list[LatestValue]:
     return [LatestValue(last, payloads[last.rank, *last.last_at]) for last in lasts]
 
 
-def _choose(found: list[LatestValue]) -> dict[str, LatestValue]:
-    """For each key, the latest record of the lowest rank."""
+def _choose(candidates: list[LatestValue]) -> dict[str, LatestValue]:
+    """Pick, for each key, the latest record of the lowest rank."""
     groups: dict[str, list[KeyStats]] = {}
-    for last in sorted((f.stats for f in found), key=lambda last: (last.key, last.rank)):
+    for last in sorted((f.stats for f in candidates), key=lambda last: (last.key, last.rank)):
         group = groups.setdefault(last.key, [])
         if not group or group[0].rank == last.rank:
             group.append(last)
-    by_stats = {id(f.stats): f for f in found}
+    by_stats = {id(f.stats): f for f in candidates}
     return {last.key: by_stats[id(last)] for last in stats.latest([*groups.values()])}

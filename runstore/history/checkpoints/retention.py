@@ -1,4 +1,4 @@
-"""`Keep`: which checkpoints a run holds on to."""
+"""`Keep`: which checkpoints a run keeps."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -28,13 +28,12 @@ class Keep:
     def __post_init__(self) -> None:
         for name, least in (("last", 0), ("best", 0), ("every", 1)):
             if name != "every" or self.every is not None:
-                object.__setattr__(
-                    self, name, as_count(getattr(self, name), f"Keep's {name}", least)
-                )
+                count = as_count(getattr(self, name), f"Keep's {name}", least)
+                object.__setattr__(self, name, count)
 
 
 def surplus(keep: Keep, catalog: Catalog, *, final: bool) -> list[Checkpoint]:
-    """The checkpoints to give up. Unless it is the `final` call, training goes on."""
+    """List the checkpoints to drop. Unless this is the `final` call, training goes on."""
     if not (loadable := catalog.all):
         return []
     newest = max(loadable, key=lambda checkpoint: assembled(checkpoint).leader.at)
@@ -86,4 +85,4 @@ def non_finite_in(checkpoint: Checkpoint) -> Counter[str] | None:
     saved = assembled(checkpoint)
     if saved.leader.event.non_finite is None:
         return None
-    return reduce(or_, (Counter(part.event.non_finite) for part in saved.shards.values()))
+    return reduce(or_, (Counter(shard.event.non_finite) for shard in saved.shards.values()))

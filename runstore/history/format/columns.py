@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 
 def of_numbers(values: Any, kind: pa.DataType) -> pa.Array:
+    """Make an array of numbers, times or bools, with no nulls."""
     if kind == pa.bool_():
         data = np.packbits(np.asarray(values, bool), bitorder="little")
     else:
@@ -18,7 +19,7 @@ def of_numbers(values: Any, kind: pa.DataType) -> pa.Array:
 
 
 def of_values(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
-    """Of numbers, texts or lists of texts, any of which may be None."""
+    """Make an array of numbers, texts or lists of texts, any of which may be None."""
     children = None
     if pa.types.is_list(kind):
         ends = np.cumsum([0, *(len(value or ()) for value in values)])
@@ -34,6 +35,7 @@ def of_values(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
 
 
 def of_texts(values: Sequence[str], kind: pa.DataType) -> pa.Array:
+    """Make an array of texts, with no nulls."""
     encoded = [value.encode() for value in values]
     ends = np.fromiter(accumulate(map(len, encoded), initial=0), np.int64, len(encoded) + 1)
     buffers = [None, pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))]
@@ -45,12 +47,13 @@ def of_texts(values: Sequence[str], kind: pa.DataType) -> pa.Array:
 
 
 def of_labels(codes: Any, labels: Sequence[str]) -> pa.Array:
+    """Make a dictionary array, in which each code is an index into `labels`."""
     indices = of_numbers(codes, pa.int32())
     return pa.DictionaryArray.from_arrays(indices, of_texts(labels, pa.string()), safe=False)
 
 
 def as_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
-    """Of a column of numbers, times or bools, with no nulls."""
+    """Convert a column of numbers, times or bools that has no nulls."""
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     data, span = array.buffers()[1] or b"", slice(array.offset, array.offset + len(array))
     if array.type == pa.bool_():

@@ -28,6 +28,7 @@ class Entry(Struct, frozen=True, array_like=True, order=True):
 
     @property
     def position(self) -> Position:
+        """Where it stands in its rank's logs."""
         return Position(self.attempt, self.seq)
 
 
@@ -43,6 +44,7 @@ class Cursor(Struct, frozen=True):
 
     @property
     def log(self) -> layout.Log:
+        """The log that it points into."""
         return layout.Log(self.rank, self.attempt)
 
 
@@ -104,6 +106,8 @@ class Score(Struct, frozen=True, array_like=True):
 
 
 class Damage(Struct, frozen=True):
+    """A damaged file. `what` has the error and what is lost, with "; " between them."""
+
     file: str
     what: str
 
@@ -120,16 +124,21 @@ class Commit(Struct, frozen=True):
     scored_by: str | None = None  # the objective's key
     scores: dict[int, Score] = {}  # its values at the steps of checkpoints
 
+    @property
+    def cursor_by_log(self) -> dict[layout.Log, Cursor]:
+        """How far the archive reaches into each log, as a new dict."""
+        return {cursor.log: cursor for cursor in self.cursors}
+
     def encoded(self) -> bytes:
         """Return the content of its file."""
         return frames.frame_twice(0, self.number, msgspec.msgpack.encode(self))
 
     def in_grace(self) -> dict[str, int]:
-        """The retired parts that a reader may still hold."""
+        """Return the retired parts that a reader may still be reading."""
         return {name: at for name, at in self.retired.items() if events.now() - at < GRACE * 1e6}
 
     def needs(self) -> set[str]:
-        """The names of the parts that must stay."""
+        """Return the names of the parts that must not be removed."""
         return {part.name for part in self.parts} | self.in_grace().keys()
 
 
@@ -143,13 +152,14 @@ def publish(files: layout.RunFiles, commit: Commit) -> fs.Outcome:
 
 
 def read(path: Path) -> Commit:
+    """Read a commit's file. Raises DamageError if it is damaged or contradicts itself."""
     commit = read_twice(path, Commit)
-    if not (path.name.endswith(f"-c{commit.number}.commit") and _holds_together(commit)):
+    if not (path.name.endswith(f"-c{commit.number}.commit") and _is_consistent(commit)):
         raise DamageError(f"{path} is not a commit: it contradicts itself or its name")
     return commit
 
 
-def _holds_together(commit: Commit) -> bool:
+def _is_consistent(commit: Commit) -> bool:
     logs = {(cursor.rank, cursor.attempt) for cursor in commit.cursors}
     spans = (span for part in commit.parts for span in part.spans)
     placed: list[Entry | Score | Span] = [*commit.control_events, *commit.scores.values(), *spans]
@@ -157,7 +167,7 @@ def _holds_together(commit: Commit) -> bool:
         bool(logs)
         and all(0 <= number < MAX_PLACE for log in logs for number in log)
         and all(0 <= n < 2**63 for c in commit.cursors for n in (c.segment, c.offset, c.seq))
-        and all((found.rank, found.attempt) in logs for found in placed)
+        and all((item.rank, item.attempt) in logs for item in placed)
         and len({part.name for part in commit.parts}) == len(commit.parts)
     )
 

@@ -18,10 +18,10 @@ from runstore.storage.log import frames
 
 
 class GenerationPointer(msgspec.Struct, frozen=True):
-    """The latest decision about a run's generations. One above `top` overrides it.
+    """The latest decision about a run's generations. A generation above `top` overrides it.
 
     `forgotten` has the next seq of each purged log, by its token: how a copy in another store is
-    known to hold nothing more than what was given up here.
+    known to hold nothing more than what was purged here.
     """
 
     time: int = 0
@@ -32,16 +32,20 @@ class GenerationPointer(msgspec.Struct, frozen=True):
     forgotten: dict[str, int] = {}
 
     def encoded(self, number: int) -> bytes:
+        """Return the content of its file, which has this number."""
         return frames.frame_twice(0, number, msgspec.msgpack.encode(self))
 
 
 @dataclass(frozen=True)
 class Generations:
+    """A run's folder and its latest generation pointer, at one moment."""
+
     contents: Contents
     pointer: GenerationPointer
 
     @classmethod
     def of(cls, folder: Path) -> "Generations":
+        """List a run's folder, and read its latest pointer."""
         while True:
             contents = Contents.of(folder)
             if not (pointers := contents.pointers):
@@ -55,24 +59,25 @@ class Generations:
 
     @property
     def top(self) -> int:
+        """The highest generation that there has ever been."""
         return max([self.pointer.top, *self.contents.generations])
 
     @property
     def current(self) -> int:
-        """0 if there is none."""
+        """The generation that counts, or 0 if there is none."""
         if (top := self.top) > self.pointer.top:
             return top
         return 0 if self.pointer.deleted else self.pointer.generation
 
     @property
     def hidden(self) -> list[int]:
-        """Those that can be brought back, ascending."""
+        """The generations that `undelete` can bring back, ascending."""
         gone = (self.current, *self.pointer.purged)
         return [generation for generation in self.contents.generations if generation not in gone]
 
     @property
     def decided(self) -> tuple[int, int]:
-        """Of two stores, the one with the higher value chose its current generation later."""
+        """When the current generation was chosen, in a form that compares between stores."""
         return self.top, self.pointer.time if self.top == self.pointer.top else 0
 
     def decide(
@@ -83,7 +88,7 @@ class Generations:
         purge: tuple[int, ...] = (),
         forget: dict[str, int] | None = None,
     ) -> bool:
-        """False if another decision came first."""
+        """Publish the next generation pointer. Returns False if another decision came first."""
         time = self.decided[1] if purge else events.now()  # a purge leaves what counts alone
         purged = tuple(sorted({*self.pointer.purged, *purge}))
         forgotten = self.pointer.forgotten | (forget or {})

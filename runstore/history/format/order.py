@@ -27,7 +27,7 @@ class Places(NamedTuple):
         """Take them from records, given the run's attached logs."""
         stream = np.zeros(len(rows), np.int64)
         for log in attached:
-            stream[(rows.rank == log.rank) & (rows.attempt == log.attempt)] = log.attempt
+            stream[rows.is_of(log)] = log.attempt
         return cls(stream, rows.attempt, rows.seq, rows.time)
 
 

@@ -52,6 +52,7 @@ SCHEMAS: dict[Table, pa.Schema] = {
         [*_PLACE, _field("step", pa.int64(), "The event's step, if it has one.", True), *_BODY]
     ),
 }
+_PLAIN = ("rank", "attempt", "seq", "time", "step", "live")  # alike in `Rows` and in a part
 _ENCODINGS = {
     "seq": "DELTA_BINARY_PACKED",
     "time": "DELTA_BINARY_PACKED",
@@ -61,7 +62,8 @@ _ENCODINGS = {
 
 
 def records_table(run_id: str, table: RecordTable, rows: Rows) -> pa.Table:
-    plain = {n: getattr(rows, n) for n in ("rank", "attempt", "seq", "time", "step", "live")}
+    """Turn records into the table `metrics` or `values`."""
+    plain = {n: getattr(rows, n) for n in _PLAIN}
     if table == "metrics":
         plain["value"] = rows.value
     else:
@@ -71,10 +73,9 @@ def records_table(run_id: str, table: RecordTable, rows: Rows) -> pa.Table:
 
 
 def events_table(run_id: str, batches: Sequence[Batch]) -> pa.Table:
-    """The events of `batches` that are not records."""
-    entries: list[Entry] = [entry for batch in batches for entry in batch.control_events]
-    entries += [entry for batch in batches for entry, head in batch.keyed if head.step is None]
-    entries.sort()
+    """Turn the control events and notes of `batches` into the table `events`."""
+    notes = (entry for batch in batches for entry, head in batch.keyed if head.step is None)
+    entries = sorted([*(entry for batch in batches for entry in batch.control_events), *notes])
     heads = [events.decode_head(entry.body) for entry in entries]
     plain = {name: [getattr(e, name) for e in entries] for name in ("rank", "attempt", "seq")}
     plain |= {name: [getattr(head, name) for head in heads] for name in ("time", "type")}
@@ -112,6 +113,7 @@ def add_calls(batch: Batch, rows: pa.Table) -> None:
 
 
 def encode(table: pa.Table, metadata: dict[str, str] | None = None) -> memoryview:
+    """Return the bytes of a Parquet file that holds the table."""
     sink = pa.BufferOutputStream()
     names = table.column_names
     with pq.ParquetWriter(
@@ -130,7 +132,7 @@ def encode(table: pa.Table, metadata: dict[str, str] | None = None) -> memoryvie
 
 
 def bounded(table: pa.Table) -> list[str]:
-    """The columns that may have statistics. Those leave NaN out, and engines then skip its rows."""
+    """List the columns that may have statistics: engines would skip the rows of a NaN by them."""
     return [
         name
         for name, column in zip(table.column_names, table.columns, strict=True)
@@ -142,18 +144,15 @@ def _may_hold_nan(floats: pa.Array) -> bool:
     return bool(np.isnan(columns.as_numpy(floats)).any())
 
 
-def read_events(path: Path) -> pa.Table:
-    return read_table(path, "events")
-
-
 def read_table(path: Path, table: Table) -> pa.Table:
+    """Read a whole part, in the schema of its table."""
     labels = [field.name for field in SCHEMAS[table] if field.type == _LABEL]
     file = pq.ParquetFile(pa.BufferReader(path.read_bytes()), read_dictionary=labels)
     return file.read(use_threads=False).cast(SCHEMAS[table])
 
 
 def read_rows(path: Path, table: RecordTable, key: str | None = None) -> Rows:
-    """All rows, in the file's order, or those of one key."""
+    """Read a part's records in the file's order: all of them, or those of one key."""
     with path.open("rb") as source:
         file = pq.ParquetFile(source, read_dictionary=["key"])
         groups = [
@@ -162,19 +161,19 @@ def read_rows(path: Path, table: RecordTable, key: str | None = None) -> Rows:
             if key is None or _may_hold(file.metadata.row_group(group), key)
         ]
         names = [name for name in SCHEMAS[table].names if name != "run_id"]
-        found = file.read_row_groups(groups, names, use_threads=False).unify_dictionaries()
-    labels = found["key"].combine_chunks()
+        content = file.read_row_groups(groups, names, use_threads=False).unify_dictionaries()
+    labels = content["key"].combine_chunks()
     stored = labels.dictionary.to_pylist()
     keys = sorted(stored)
     index = {label: i for i, label in enumerate(keys)}
     codes = np.array([index[label] for label in stored], np.int32)[columns.as_numpy(labels.indices)]
     if table == "metrics":
-        value = columns.as_numpy(found["value"])
+        value = columns.as_numpy(content["value"])
     else:
-        bodies = zip(found["type"].to_pylist(), found["payload"].to_pylist(), strict=True)
+        bodies = zip(content["type"].to_pylist(), content["payload"].to_pylist(), strict=True)
         value = np.array([Payload(*body) for body in bodies], object)
-    plain = ("rank", "step", "attempt", "seq", "time", "live")
-    rows = Rows(keys, codes, value=value, **{name: columns.as_numpy(found[name]) for name in plain})
+    plain = {name: columns.as_numpy(content[name]) for name in _PLAIN}
+    rows = Rows(keys=keys, key=codes, value=value, **plain)
     if len(rows) and not all(
         0 <= n.min() <= n.max() < MAX_PLACE for n in (rows.rank, rows.attempt)
     ):

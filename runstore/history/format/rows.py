@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from runstore import events
 from runstore.history.format.segments import Batch
+from runstore.storage.layout import Log
 
 RecordTable = Literal["metrics", "values"]
 RECORD_TABLES: tuple[RecordTable, ...] = ("metrics", "values")
@@ -27,8 +28,10 @@ class Payload:
     json: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rows:
+    """Records of one table, as NumPy columns of equal length."""
+
     keys: list[str]  # sorted
     key: Ints  # indexes into `keys`
     rank: Ints
@@ -43,20 +46,27 @@ class Rows:
         return len(self.key)
 
     def take(self, which: Ints | Mask) -> Rows:
+        """Return the rows that a mask or a list of indexes selects."""
         if which.dtype == bool and which.all():
             return self
         return replace(self, **{name: getattr(self, name)[which] for name in _COLUMNS})
 
     def recoded(self, keys: list[str]) -> Ints:
-        """Each row's key as an index into other `keys`, or -1 where it is not among them."""
+        """Return each row's key as an index into other `keys`, or -1 if it is not among them."""
         index = {key: i for i, key in enumerate(keys)}
         return np.array([index.get(key, -1) for key in self.keys], np.int32)[self.key]
 
+    def is_of(self, log: Log) -> Mask:
+        """Return which rows were written to this log."""
+        own: Mask = (self.rank == log.rank) & (self.attempt == log.attempt)
+        return own
+
     def with_key(self, key: str) -> Rows:
+        """Return the rows of one key."""
         return self.take(self.recoded([key]) == 0)
 
     def sorted(self) -> Rows:
-        """By key, rank and step, and in the order logged where those are equal."""
+        """Sort by key, rank and step, and in the order logged where those are equal."""
         by = [self.seq, self.attempt, self.step, self.rank, self.key]
         if _ascends(by):
             return self
@@ -71,19 +81,20 @@ _COLUMNS = [column.name for column in fields(Rows) if column.name != "keys"]
 
 
 def concat(pieces: Sequence[Rows], table: RecordTable) -> Rows:
+    """Join rows end to end. `table` gives the type of the values if there are no pieces."""
     if len(pieces) == 1:
         return pieces[0]
     if not pieces:
-        none, value = np.empty(0, np.int64), np.empty(0, float if table == "metrics" else object)
-        return Rows([], none, none, none, none, none, none, np.empty(0, bool), value)
+        kinds: dict[str, type] = {"live": bool, "value": float if table == "metrics" else object}
+        return Rows(keys=[], **{name: np.empty(0, kinds.get(name, np.int64)) for name in _COLUMNS})
     keys = sorted({key for piece in pieces for key in piece.keys})
     pieces = [replace(piece, key=piece.recoded(keys)) for piece in pieces]
     columns = {name: np.concatenate([getattr(p, name) for p in pieces]) for name in _COLUMNS}
-    return Rows(keys, **columns)
+    return Rows(keys=keys, **columns)
 
 
 def from_batches(batches: Sequence[Batch], table: RecordTable) -> Rows:
-    """The records of one table, all marked live."""
+    """Collect the records that `batches` have for one table, and mark them all live."""
     convert = _metrics if table == "metrics" else _values
     return concat([rows for batch in batches if (rows := convert(batch))], table)
 
@@ -104,7 +115,8 @@ def _metrics(batch: Batch) -> Rows | None:
     order = np.argsort(_narrow(key, len(keys)), kind="stable")
     call = np.repeat(np.arange(len(counts), dtype=np.int32), counts)[order]
     value = np.frombuffer(batch.values, "<f8")[order]
-    return _of_log(batch, keys, key[order], step[call], seq[call], time[call], value)
+    placed = {"step": step[call], "seq": seq[call], "time": time[call]}
+    return _of_log(batch.log, keys, key=key[order], value=value, **placed)
 
 
 def _values(batch: Batch) -> Rows | None:
@@ -117,14 +129,14 @@ def _values(batch: Batch) -> Rows | None:
         [(index[str(head.key)], head.step, entry.seq, head.time) for entry, head in records]
     ).T
     payloads = [Payload(head.type, events.body_to_json(entry.body)) for entry, head in records]
-    return _of_log(batch, keys, key, step, seq, time, np.array(payloads, object))
+    value = np.array(payloads, object)
+    return _of_log(batch.log, keys, key=key, step=step, seq=seq, time=time, value=value)
 
 
-def _of_log(
-    batch: Batch, keys: list[str], key: Ints, step: Ints, seq: Ints, time: Ints, value: NDArray[Any]
-) -> Rows:
-    rank, attempt = (np.full(len(key), number, np.int32) for number in batch.log)
-    return Rows(keys, key, rank, step, attempt, seq, time, np.ones(len(key), bool), value)
+def _of_log(log: Log, keys: list[str], *, key: Ints, **columns: NDArray[Any]) -> Rows:
+    rank, attempt = (np.full(len(key), number, np.int32) for number in log)
+    live = np.ones(len(key), bool)
+    return Rows(keys=keys, key=key, rank=rank, attempt=attempt, live=live, **columns)
 
 
 def _narrow(codes: Ints, count: int) -> Ints:

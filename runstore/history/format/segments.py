@@ -48,6 +48,7 @@ class Batch:
 
     @property
     def events(self) -> int:
+        """How many events it holds."""
         return len(self.calls) // 4 + len(self.control_events) + len(self.keyed)
 
     @property
@@ -117,7 +118,7 @@ def read_batch(
     """Decode `data`, the bytes of segment `name` from `cursor` on.
 
     `until` is the first sequence number of the next segment, if there is one. From there on this
-    one counts only while it has no gap. While a segment is `growing`, what follows its last sound
+    one counts only while it has no gap. While a segment is `growing`, what follows its last valid
     frame is left for the next read.
     """
     batch = Batch(cursor.log)
@@ -129,7 +130,7 @@ def read_batch(
         batch.damage.append(Damage(name, f"{where} are damaged; {cost}"))
 
     def metrics_in(body: bytes) -> tuple[_Metrics, int, int] | None:
-        """With the number of its shape, and the count of its values."""
+        """Decode a `Metrics` body, with the number of its shape and the count of its values."""
         try:
             call = _decode_metrics(body)
             if (keys := bytes(call.keys)) not in shapes:
@@ -140,14 +141,14 @@ def read_batch(
         shape, count = shapes[keys]
         return (call, shape, count) if count and len(call.values) == 8 * count else None
 
-    stretches = {}
+    frame_runs = {}
     if len(data) >= BULK_BYTES:
         from runstore.history.format.bulk_decoding import find  # loads NumPy
 
-        stretches = find(data, salt, lambda body: (m := metrics_in(body)) and m[1:])
+        frame_runs = find(data, salt, lambda body: (m := metrics_in(body)) and m[1:])
 
-    found = frames.scan(salt, data)
-    while next_frame := next(found, None):
+    scanner = frames.scan(salt, data)
+    while next_frame := next(scanner, None):
         start, end, seq, body = next_frame
         if seq > expected or (start != position and not frames.is_spacer(data[position:start])):
             if until is not None and seq >= until:
@@ -157,11 +158,11 @@ def read_batch(
         if seq < expected:  # the second copy, or an earlier segment has it too
             continue
         expected = seq + 1
-        if stretch := stretches.get(start):
-            batch.calls.frombytes(stretch.calls.tobytes())
-            batch.values += stretch.values.data
-            position, expected, time = stretch.end, seq + len(stretch.calls), batch.calls[-3]
-            found, batch.reach = frames.scan(salt, data, position), expected
+        if frame_run := frame_runs.get(start):
+            batch.calls.frombytes(frame_run.calls.tobytes())
+            batch.values += frame_run.values.data
+            position, expected, time = frame_run.end, seq + len(frame_run.calls), batch.calls[-3]
+            scanner, batch.reach = frames.scan(salt, data, position), expected
         elif metrics := metrics_in(body):
             call, time = metrics[0], metrics[0].time
             batch.calls.extend((seq, time, call.step, metrics[1]))
@@ -184,7 +185,7 @@ def read_batch(
 
 
 def _head_of(body: bytes) -> events.Head | None:
-    """None if the body passed its checksum and yet is no event."""
+    """Decode an event's head, or return None if the body passed its checksum but is no event."""
     try:
         head = events.decode_head(body)
         events.decode(body)
@@ -194,6 +195,7 @@ def _head_of(body: bytes) -> events.Head | None:
 
 
 def lost(first: int, stop: int) -> str:
+    """Say, for a message, that the events from `first` up to `stop` are lost."""
     if stop <= first:
         return "no event is lost"
     return f"event {first} is lost" if stop == first + 1 else f"events {first}-{stop - 1} are lost"

@@ -14,14 +14,14 @@ from runstore.storage.layout import Log
 
 
 def key_stats(rows: Rows, attached: Iterable[Log]) -> tuple[KeyStats, ...]:
-    """`rows` must be sorted. Each attached log gets its own, since it runs beside the others."""
-    found: list[KeyStats] = []
+    """Summarise sorted rows by key, rank and stream."""
+    summaries: list[KeyStats] = []
     rest = rows.live
     for log in attached:
-        own = rest & (rows.rank == log.rank) & (rows.attempt == log.attempt)
-        found += _of_stream(rows.take(own), log.attempt)
+        own = rest & rows.is_of(log)
+        summaries += _of_stream(rows.take(own), log.attempt)
         rest = rest & ~own
-    return (*found, *_of_stream(rows if rest.all() else rows.take(rest), 0))
+    return (*summaries, *_of_stream(rows if rest.all() else rows.take(rest), 0))
 
 
 def _of_stream(rows: Rows, stream: int) -> tuple[KeyStats, ...]:
@@ -61,18 +61,19 @@ def _of_stream(rows: Rows, stream: int) -> tuple[KeyStats, ...]:
 
 
 def spans(rows: Rows) -> tuple[Span, ...]:
+    """Return the bounds of the live rows, for each log that has some."""
     if len(rows) and rows.live.all() and not (np.ptp(rows.rank) or np.ptp(rows.attempt)):
         bounds = (rows.seq.min(), rows.seq.max(), rows.step.min(), rows.step.max())
         return (Span(*map(int, (rows.rank[0], rows.attempt[0], *bounds))),)
-    found = []
+    by_log = []
     for rank in np.flatnonzero(np.bincount(rows.rank)).tolist():
         of_rank = rows.live & (rows.rank == rank)
         for attempt in np.flatnonzero(np.bincount(rows.attempt[of_rank])).tolist():
             own = of_rank & (rows.attempt == attempt)
             seq, step = rows.seq[own], rows.step[own]
             bounds = (seq.min(), seq.max(), step.min(), step.max())
-            found.append(Span(rank, attempt, *map(int, bounds)))
-    return tuple(found)
+            by_log.append(Span(rank, attempt, *map(int, bounds)))
+    return tuple(by_log)
 
 
 def merge(pieces: Iterable[Iterable[KeyStats]]) -> dict[tuple[str, int], KeyStats]:

@@ -28,6 +28,8 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 @dataclass(frozen=True)
 class Page:
+    """What a page's header says of it, and where it lies in the file."""
+
     header: int  # offsets in the file
     start: int
     end: int
@@ -39,10 +41,11 @@ class Page:
 
     @property
     def is_dictionary(self) -> bool:
+        """Whether it holds the dictionary that the chunk's other pages refer to."""
         return self.kind == _DICTIONARY
 
     def syndrome(self, data: bytes) -> int:
-        """0 if its data are sound."""
+        """Return the bits in which its data miss their checksum: 0 if they are valid."""
         return crc32(memoryview(data)[self.start : self.end]) ^ self.checksum
 
 
@@ -56,17 +59,20 @@ class Chunk:
 
     @property
     def rows(self) -> int:
+        """How many rows its data pages hold."""
         return sum(page.count for page in self.pages if not page.is_dictionary)
 
 
 @dataclass(frozen=True)
 class Group:
+    """A row group, as far as its chunks could be found."""
+
     rows: int
     chunks: list[Chunk]  # fewer than the columns, where the file breaks off
 
 
 def groups_in(data: bytes, columns: int) -> tuple[list[Group], bool]:
-    """The row groups, and whether they are known to be all: the footer says so."""
+    """Find the row groups, and say whether the footer shows that they are all there are."""
     with suppress(*_MALFORMED):
         return list(_by_footer(data, columns)), True
     return list(_by_walking(data, columns)), False
@@ -93,7 +99,7 @@ def _by_footer(data: bytes, columns: int) -> Iterator[Group]:
 
 
 def _by_walking(data: bytes, columns: int) -> Iterator[Group]:
-    """The first two columns have dictionaries, which show where the first one ends."""
+    """Find the groups without the footer. The second column's dictionary ends the first column."""
     at = len(MAGIC)
     while True:
         first = Chunk(at)
@@ -103,10 +109,10 @@ def _by_walking(data: bytes, columns: int) -> Iterator[Group]:
         first.adds_up = rows > 0
         while chunks[-1].adds_up and len(chunks) < columns:
             chunks.append(chunk := Chunk(chunks[-1].end))
-            found = 0
-            while found < rows and _extend(chunk, data):
-                found += 0 if chunk.pages[-1].is_dictionary else chunk.pages[-1].count
-            chunk.adds_up = found == rows
+            count = 0
+            while count < rows and _extend(chunk, data):
+                count += 0 if chunk.pages[-1].is_dictionary else chunk.pages[-1].count
+            chunk.adds_up = count == rows
         if rows:
             yield Group(rows, chunks)
         if not chunks[-1].adds_up:
@@ -119,9 +125,10 @@ def _extend(chunk: Chunk, data: bytes) -> bool:
     try:
         header, start = thrift.read(data, chunk.end)
         about = header[{_DATA: 5, _DICTIONARY: 7, _DATA_V2: 8}[kind := header[1]]]
-        numbers = about[1], about[4 if kind == _DATA_V2 else 2], header[2], header[4] & 0xFFFFFFFF
-        page = Page(chunk.end, start, start + header[3], kind, *numbers)
-        is_possible = all(0 <= n < 1 << 31 for n in (*numbers[:3], header[3]))
+        encoding, checksum = about[4 if kind == _DATA_V2 else 2], header[4] & 0xFFFFFFFF
+        numbers = {"count": about[1], "encoding": encoding, "size": header[2]}
+        page = Page(chunk.end, start, start + header[3], kind, checksum=checksum, **numbers)
+        is_possible = all(0 <= n < 1 << 31 for n in (*numbers.values(), header[3]))
     except _MALFORMED:
         return False
     if not is_possible or page.end > len(data) or (page.is_dictionary and chunk.pages):
@@ -132,9 +139,9 @@ def _extend(chunk: Chunk, data: bytes) -> bool:
 
 
 def values_in(data: bytes, chunk: Chunk, column: pa.Field) -> Iterator[tuple[int, pa.Array | None]]:
-    """For each data page of a chunk that adds up: its rows, and their values if it is sound.
+    """Yield each data page's count of rows, and its values unless it is damaged.
 
-    The column must be one that has no nulls.
+    The chunk must add up, and the column must be one that has no nulls.
     """
     physical, usual = _stored_as(column.type)
     front = [page for page in chunk.pages[:1] if page.is_dictionary]
@@ -154,18 +161,19 @@ def values_in(data: bytes, chunk: Chunk, column: pa.Field) -> Iterator[tuple[int
 
 
 def plain_type(column: pa.Field) -> pa.DataType:
+    """Return the type that a column is salvaged as: text, in place of a dictionary."""
     return pa.large_string() if pa.types.is_dictionary(column.type) else column.type
 
 
 def _stored_as(kind: pa.DataType) -> tuple[int, int]:
-    """Parquet's type, and the encoding that a chunk has if it has no dictionary."""
+    """Return Parquet's type, and the encoding that a chunk has if it has no dictionary."""
     known = {pa.bool_(): (0, _PLAIN), pa.int32(): (1, _DELTA), pa.float64(): (5, _SPLIT)}
     is_long = kind == pa.int64() or pa.types.is_timestamp(kind)
     return (2, _DELTA) if is_long else known.get(kind, (6, _PLAIN))
 
 
 def _file_of(data: bytes, pages: list[Page], physical: int) -> bytes:
-    """A Parquet file of one data page, after its dictionary if it has one."""
+    """Make a Parquet file of one data page, after its dictionary if it has one."""
     pieces = []
     for page in pages:
         header: thrift.Fields = {2: page.size, 3: page.end - page.start}

@@ -28,7 +28,7 @@ _NAMED = 5  # keys or gaps in a message
 
 
 def replace_part(run: Snapshot, part: Part) -> None:
-    """Put what is sound of a damaged part in its place, and record what is not."""
+    """Put what is valid of a damaged part in its place, and record what is not."""
     path, old = run.files.folder / part.name, run.commit
     quarantine.add(path)
     data = regular.read(path) if path.is_file() else b""
@@ -37,8 +37,8 @@ def replace_part(run: Snapshot, part: Part) -> None:
         return
     rows = salvage.no_rows(part.table)
     with suppress(DamageError):
-        found, _ = salvage.valid_rows(data, part.table, run.run_id)
-        rows = found if _fits(run, part, found) else rows
+        salvaged, _ = salvage.valid_rows(data, part.table, run.run_id)
+        rows = salvaged if _fits(run, part, salvaged) else rows
     made, cost = [], ""
     if part.table == "events":
         if len(rows := _with_control_events(run, part, rows)):
@@ -56,7 +56,7 @@ def replace_part(run: Snapshot, part: Part) -> None:
 
 
 def _fits(run: Snapshot, part: Part, rows: pa.Table) -> bool:
-    """Whether the commit's summary allows them. A page of another file passes its checksum."""
+    """Whether the commit's summary allows the rows. Another file's page passes its checksum too."""
     if len(rows) > part.rows or not salvage.are_covered(rows, run.commit):
         return False
     if part.table == "events":
@@ -64,13 +64,13 @@ def _fits(run: Snapshot, part: Part, rows: pa.Table) -> bool:
     if not salvage.distinct(rows).select(["seq", "key"]).equals(rows.select(["seq", "key"])):
         return False
     summary = {(s.rank, s.key, s.stream): s for s in part.stats}
-    for found in run.records.summarise(salvage.as_records(rows)):
-        known = summary.get((found.rank, found.key, found.stream))
-        if known is None or found.count > known.count or found.top_step > known.top_step:
+    for actual in run.records.summarise(salvage.as_records(rows)):
+        known = summary.get((actual.rank, actual.key, actual.stream))
+        if known is None or actual.count > known.count or actual.top_step > known.top_step:
             return False
-        if found.count == known.count and events.encode(found) != events.encode(known):
+        if actual.count == known.count and events.encode(actual) != events.encode(known):
             return False  # compared as bytes, because of NaN
-        for extreme in (value for value in (found.min, found.max) if value is not None):
+        for extreme in (value for value in (actual.min, actual.max) if value is not None):
             if known.min is None or known.max is None or not known.min <= extreme <= known.max:
                 return False
     return True
@@ -88,21 +88,15 @@ def _some(names: list[str]) -> str:
 
 
 def _with_control_events(run: Snapshot, part: Part, rows: pa.Table) -> pa.Table:
-    """Add the steering events that no other part has. The commit repeats them all."""
+    """Add the control events that no other part has. The commit repeats them all."""
     others = [other for other in run.records.parts("events") if other.name != part.name]
     paths = [run.records.path_of(other) for other in others if not run.records.error_in(other)]
-    held = {
-        log: set(seqs.tolist())
-        for log, seqs in salvage.events_of([*map(parquet.read_events, paths)]).items()
-    }
-    own = [
-        e for e in run.commit.control_events if e.seq not in held.get(Log(e.rank, e.attempt), ())
-    ]
-    control_events = parquet.events_table(
-        run.run_id, [segments.Batch(Log(0, 0), control_events=own)]
-    )
-    control_events = control_events.drop_columns("run_id").cast(rows.schema)
-    return salvage.distinct(pa.concat_tables([control_events, rows]))
+    by_log = salvage.events_of([parquet.read_table(path, "events") for path in paths])
+    elsewhere = {(*log, seq) for log, seqs in by_log.items() for seq in seqs.tolist()}
+    own = [e for e in run.commit.control_events if (e.rank, e.attempt, e.seq) not in elsewhere]
+    added = parquet.events_table(run.run_id, [segments.Batch(Log(0, 0), control_events=own)])
+    added = added.drop_columns("run_id").cast(rows.schema)
+    return salvage.distinct(pa.concat_tables([added, rows]))
 
 
 def _write_events(run: Snapshot, rows: pa.Table) -> Part:
@@ -128,12 +122,11 @@ def rebuild_commit(root: Path, run_id: str, lost: Path) -> None:
     entries = parquet.entries_in(tables["events"])
     control_events = tuple(entry for entry in entries if events.decode_head(entry.body).key is None)
     metadata = RunMetadata(cursors, control_events)
-    before = Commit(number - 1)
     run = Snapshot(
         root=root,
         run_id=run_id,
         files=listing.files,
-        commit=before,
+        commit=Commit(number - 1),
         batches=(),
         cursors=cursors,
         metadata=metadata,
@@ -181,7 +174,10 @@ def _gather(listing: Listing) -> tuple[dict[Table, pa.Table], list[Damage]]:
 def _cursors(
     listing: Listing, tables: dict[Table, pa.Table]
 ) -> tuple[dict[Log, Cursor], list[str]]:
-    """Each stands at the first event that a segment has and the parts lack, or else at the end."""
+    """Work out each log's cursor, and describe the gaps before it.
+
+    A cursor stands at the first event that a segment has and the parts lack, or else at the end.
+    """
     cursors, gaps = {}, []
     for log, seqs in sorted(salvage.events_of(list(tables.values())).items()):
         first = listing.segments.get(log, [int(seqs[-1]) + 1])[0]
@@ -204,7 +200,7 @@ def _cursors(
 
 
 def _reach(listing: Listing, log: Log, seq: int) -> int:
-    """The next seq after the segment in which `seq` would be."""
+    """Return the next seq after the segment in which `seq` would be."""
     for first in [first for first in listing.segments.get(log, ()) if first <= seq][-1:]:
         data = regular.read(listing.files.segment(log, first))
         return max((n + 1 for _, _, n, _ in frames.scan(listing.files.salt(log), data)), default=0)

@@ -1,4 +1,4 @@
-"""Mending what verification finds. No damaged byte is destroyed: its file is set aside first.
+"""Mending what verification finds. No damaged byte is destroyed: its file is quarantined first.
 
 Each remedy is one atomic step, after which the run is examined again. So a repair may be killed,
 and may run beside writers and other repairs.
@@ -28,7 +28,7 @@ _GUESSED = "it is not known whether the run was deleted or brought back: its new
 
 
 def repair(root: Path, shown: bool) -> list[Problem]:
-    """What was wrong, and what still is."""
+    """Mend what can be mended. Returns the problems that were repaired, and those that are left."""
     with verification.verifying(root, "Repairing", shown) as verifier:
         problems = [_mend_marker(root, problem) for problem in verification.marker_problems(root)]
         for run_id in layout.run_ids(root):
@@ -46,8 +46,8 @@ def _repair_run(root: Path, run_id: str, verifier: Verifier) -> list[Problem]:
     tried: list[Problem] = []
     mended: dict[Path, Problem] = {}
     while True:
-        found = verifier.examine(run_id)
-        due = [f for f in found if f.remedy and tried.count(f.problem) < _TRIES]
+        findings = verifier.examine(run_id)
+        due = [f for f in findings if f.remedy and tried.count(f.problem) < _TRIES]
         if not due:
             break
         remedy = next(r for r in get_args(Remedy) if any(f.remedy == r for f in due))
@@ -60,14 +60,12 @@ def _repair_run(root: Path, run_id: str, verifier: Verifier) -> list[Problem]:
                 _apply(root, run_id, remedy, chosen)
         except StorageError as error:
             warn(f"run {run_id!r} is not repaired: {error}")
-            found = verifier.examine(run_id)
+            findings = verifier.examine(run_id)
             break
-        cost = _GUESSED if remedy == "fate" else None
-        for finding in chosen:
-            mended.setdefault(
-                finding.problem.path, replace(finding.problem, cost=cost, repaired=True)
-            )
-    left = [finding.problem for finding in found]
+        cost = _GUESSED if remedy == "pointer" else None
+        for problem in (finding.problem for finding in chosen):
+            mended.setdefault(problem.path, replace(problem, cost=cost, repaired=True))
+    left = [finding.problem for finding in findings]
     paths = {problem.path for problem in left}
     return [*(problem for path, problem in mended.items() if path not in paths), *left]
 
@@ -78,7 +76,7 @@ def _apply(root: Path, run_id: str, remedy: Remedy, findings: list[Finding]) -> 
         for path in paths:
             quarantine.add(path)
             fs.publish(path, [verification.as_written(regular.read(path))])
-    elif remedy == "fate":
+    elif remedy == "pointer":
         quarantine.add(paths[0])
         blank = Generations(layout.Contents.of(paths[0].parent), GenerationPointer())
         if layout.pointer(paths[0].parent, blank.contents.pointers[-1]) == paths[0]:
@@ -86,7 +84,7 @@ def _apply(root: Path, run_id: str, remedy: Remedy, findings: list[Finding]) -> 
     elif remedy == "commit":
         rebuilding.rebuild_commit(root, run_id, paths[0])
     elif remedy == "log":
-        compaction.compact(root, run_id)  # which records the loss, and sets the segment aside
+        compaction.compact(root, run_id)  # which records the loss, and quarantines the segment
     elif run and remedy == "part":
         rebuilding.replace_part(run, next(p for p in run.commit.parts if p.name == paths[0].name))
     elif run and remedy == "blob":
@@ -111,7 +109,7 @@ def _drop(run: Snapshot, findings: list[Finding]) -> None:
 
 
 def _record(run: Snapshot, damage: list[Damage]) -> bool:
-    """False if another commit came first."""
+    """Publish a commit with this list of damage. Returns False if another commit came first."""
     old = run.commit
     new = msgspec.structs.replace(old, number=old.number + 1, damage=tuple(damage))
     return compaction.publish(run, new, [])

@@ -27,7 +27,7 @@ _BACKWARDS = {added >> 24: (added, byte) for byte, added in enumerate(_ADDED)}
 
 
 def corrected(data: bytes, part: Part) -> bytearray | None:
-    """The file as it was written, if one wrong byte in a page is all that the hash misses."""
+    """Return the file as it was written, if its only damage is one wrong byte in a page."""
     trial = bytearray(data)
     for offset, bits in islice(_suspects(data, part.table), _HASHED // (len(data) + 1)):
         trial[offset] ^= bits
@@ -57,27 +57,29 @@ def _suspects(data: bytes, table: Table) -> Iterator[tuple[int, int]]:
         yield from ((at, 1 << bit) for at in range(start, min(end, len(data))) for bit in range(8))
 
 
-def is_a_bomb(groups: list[pages.Group], file_size: int) -> bool:
+def _is_a_bomb(groups: list[pages.Group], file_size: int) -> bool:
+    """Whether these groups would unpack to far more memory than any true part of this size."""
     unpacked = sum(page.size for group in groups for chunk in group.chunks for page in chunk.pages)
     return parts.is_a_bomb(sum(group.rows for group in groups), unpacked, file_size)
 
 
 def no_rows(table: Table) -> pa.Table:
+    """Return an empty table with the columns that `valid_rows` gives."""
     _, *columns = parquet.SCHEMAS[table]
     return pa.schema([(c.name, pages.plain_type(c)) for c in columns]).empty_table()
 
 
 def valid_rows(data: bytes, table: Table, run_id: str) -> tuple[pa.Table, bool]:
-    """The rows of which every value is in a sound page, and whether the file is whole.
+    """Return the rows whose values all lie in valid pages, and whether the file is whole.
 
     They have no `run_id`. Raises if the file is seen to be another run's.
     """
     label, *columns = parquet.SCHEMAS[table]
     schema = no_rows(table).schema
     groups, whole = pages.groups_in(data, 1 + len(columns))
-    if is_a_bomb(groups, len(data)):
+    if _is_a_bomb(groups, len(data)):
         return schema.empty_table(), False
-    found = [schema.empty_table()]
+    tables = [schema.empty_table()]
     for group in groups:
         first, *chunks = group.chunks
         for _, ids in pages.values_in(data, first, label) if first.adds_up else ():
@@ -86,25 +88,25 @@ def valid_rows(data: bytes, table: Table, run_id: str) -> tuple[pa.Table, bool]:
         stored = [pair for pair in zip(chunks, columns, strict=False) if not pair[1].nullable]
         if len(chunks) < len(columns) or not all(chunk.adds_up for chunk, _ in stored):
             continue
-        sound, arrays = np.ones(group.rows, bool), {}
+        is_valid, arrays = np.ones(group.rows, bool), {}
         for chunk, column in stored:
             pieces, start, kind = [], 0, pages.plain_type(column)
             for count, values in pages.values_in(data, chunk, column):
-                sound[start : start + count] &= values is not None
+                is_valid[start : start + count] &= values is not None
                 pieces.append(pa.nulls(count, kind) if values is None else values)
                 start += count
             arrays[column.name] = pa.chunked_array(pieces, kind)
-        kept = pa.table(arrays).filter(sound)
+        kept = pa.table(arrays).filter(is_valid)
         if table == "events":  # the one column with nulls repeats a field of the payload
             steps = [json.loads(payload).get("step") for payload in kept["payload"].to_pylist()]
             kept = kept.append_column("step", pa.array(steps, pa.int64()))
-        found.append(kept.select(schema.names))
-    rows = pa.concat_tables(found)
+        tables.append(kept.select(schema.names))
+    rows = pa.concat_tables(tables)
     return rows, whole and len(rows) == sum(group.rows for group in groups)
 
 
 def events_of(tables: list[pa.Table]) -> dict[Log, NDArray[np.int64]]:
-    """The sequence numbers that the rows have, ascending in each log."""
+    """Return the seqs that the rows have, ascending, by log."""
     places = [table.select(["rank", "attempt", "seq"]) for table in tables if len(table)]
     if not places:
         return {}
@@ -114,7 +116,7 @@ def events_of(tables: list[pa.Table]) -> dict[Log, NDArray[np.int64]]:
 
 
 def are_covered(rows: pa.Table, commit: Commit) -> bool:
-    """Whether they all lie before the commit's cursors."""
+    """Whether the rows all lie before the commit's cursors."""
     ends = {cursor.log: cursor.seq for cursor in commit.cursors}
     return all(
         0 <= seqs[0] <= seqs[-1] < ends.get(log, 0) for log, seqs in events_of([rows]).items()
@@ -122,7 +124,7 @@ def are_covered(rows: pa.Table, commit: Commit) -> bool:
 
 
 def distinct(rows: pa.Table) -> pa.Table:
-    """In the order of a part, each row once. It is live only if all its copies are."""
+    """Sort rows as in a part, and keep each once. It is live only if all its copies are."""
     order = ["rank", "attempt", "seq"]
     if "key" in rows.column_names:
         order = ["key", "rank", "step", "attempt", "seq", "live"]
@@ -134,6 +136,7 @@ def distinct(rows: pa.Table) -> pa.Table:
 
 
 def as_records(rows: pa.Table) -> Rows:
+    """Convert salvaged rows of the table `metrics` or `values` into records."""
     keys = sorted(rows["key"].unique().to_pylist())
     codes = pc.index_in(rows["key"], pa.array(keys, pa.large_string())).to_numpy()
     if "value" in rows.column_names:
@@ -142,4 +145,5 @@ def as_records(rows: pa.Table) -> Rows:
         bodies = map(Payload, rows["type"].to_pylist(), rows["payload"].to_pylist())
         value = np.array(list(bodies), object)
     plain = {name: rows[name].to_numpy() for name in ("rank", "step", "attempt", "seq", "live")}
-    return Rows(keys, codes, time=rows["time"].to_numpy().view(np.int64), value=value, **plain)
+    time = rows["time"].to_numpy().view(np.int64)
+    return Rows(keys=keys, key=codes, time=time, value=value, **plain)

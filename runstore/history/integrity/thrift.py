@@ -13,16 +13,17 @@ Fields = dict[int, Any]
 
 
 class Long(int):
-    """Is written as an i64. A plain int is written as an i32."""
+    """An integer that is written as an i64. A plain int is written as an i32."""
 
 
 def read(data: bytes, start: int) -> tuple[Fields, int]:
-    """The struct at `start`, and where it ends. Raises ValueError if there is none."""
+    """Decode the struct at `start`, and say where it ends. Raises ValueError if there is none."""
     reader = _Reader(data, start)
     return reader.value(_STRUCT, 0), reader.at
 
 
 def write(value: Any) -> bytes:
+    """Encode a struct, or a value inside one."""
     if isinstance(value, bool):  # a field's, which is in its type
         return b""
     if isinstance(value, int):
@@ -49,10 +50,13 @@ def _varint(number: int) -> bytes:
 
 
 class _Reader:
+    """Decodes values from `data`, and moves `at` past each."""
+
     def __init__(self, data: bytes, start: int) -> None:
         self._data, self.at = data, start
 
     def value(self, kind: int, depth: int) -> Any:
+        """Decode the next value, which has the Thrift type `kind`."""
         if kind in (_I16, _I32, _I64):
             number = self._varint()
             return number >> 1 ^ -(number & 1)
@@ -60,9 +64,8 @@ class _Reader:
             return self._take(self._varint())
         if kind == _LIST and depth < _MAX_DEPTH:
             count, item = divmod(self._take(1)[0], 16)
-            return [
-                self.value(item, depth + 1) for _ in range(count if count < 15 else self._varint())
-            ]
+            count = count if count < 15 else self._varint()
+            return [self.value(item, depth + 1) for _ in range(count)]
         if kind == _STRUCT and depth < _MAX_DEPTH:
             fields, number = Fields(), 0
             while head := self._take(1)[0]:

@@ -1,7 +1,7 @@
 """Reading and hashing all that a store's runs need, and saying what is wrong.
 
-It takes no lock. A file that compaction, `Keep` or `gc` removes meanwhile looks missing, so a fault
-counts only if a second look, which starts from the run as it is by then, finds it too.
+It takes no lock. A file that compaction, `Keep` or `gc` removes meanwhile looks missing, so a
+problem counts only if a second look, which starts from the run as it is by then, finds it too.
 """
 
 import os
@@ -53,7 +53,7 @@ class Problem:
 
 
 # In the order in which they are applied.
-Remedy = Literal["copy", "fate", "commit", "part", "log", "blob", "note"]
+Remedy = Literal["copy", "pointer", "commit", "part", "log", "blob", "note"]
 
 
 class Use(NamedTuple):
@@ -61,10 +61,12 @@ class Use(NamedTuple):
 
     label: str
     ref: BlobRef
-    checkpoint: Position | None = None  # where its lead stands
+    checkpoint: Position | None = None  # where its leader stands
 
 
 class Finding(NamedTuple):
+    """A problem, and what a repair needs in order to mend it."""
+
     problem: Problem
     remedy: Remedy | None = None  # None where the disk may only be refusing, or nothing helps
     run: Snapshot | None = None
@@ -73,13 +75,15 @@ class Finding(NamedTuple):
 
 
 def verify(root: Path, shown: bool) -> list[Problem]:
+    """Check the store and all its runs, and return the problems."""
     with verifying(root, "Verifying", shown) as verifier:
-        found = [f.problem for run_id in layout.run_ids(root) for f in verifier.examine(run_id)]
-        return [*marker_problems(root), *found]
+        problems = [f.problem for run_id in layout.run_ids(root) for f in verifier.examine(run_id)]
+        return [*marker_problems(root), *problems]
 
 
 @contextmanager
 def verifying(root: Path, doing: str, shown: bool) -> Iterator["Verifier"]:
+    """Yield a `Verifier` for the store, with a progress bar if it is to be `shown`."""
     with (
         storage_errors(f"verify the store at {root}"),
         progress.bar(doing, _bytes_in(root) if shown else None, shown) as advance,
@@ -88,6 +92,7 @@ def verifying(root: Path, doing: str, shown: bool) -> Iterator["Verifier"]:
 
 
 def marker_problems(root: Path) -> list[Problem]:
+    """List what is wrong with the store's `runstore.json`."""
     path = root / layout.MARKER
     try:
         roots.check(root)
@@ -99,40 +104,41 @@ def marker_problems(root: Path) -> list[Problem]:
 
 
 class Verifier:
-    """It hashes a sound blob or part once, however many runs or looks need it."""
+    """Examines runs. It hashes a valid blob or part once, however many runs or looks need it."""
 
     def __init__(self, root: Path, advance: Callable[[float], None]) -> None:
         self._root, self._advance = root, advance
-        self._sound: set[Path] = set()
+        self._valid: set[Path] = set()
 
     def examine(self, run_id: str) -> list[Finding]:
+        """Return what is wrong with a run, as far as two looks in a row have found it."""
         before: set[Problem] = set()
         for _ in range(_LOOKS):
-            found = self._look(run_id)
-            if not (new := {f.problem for f in found if not f.problem.repaired} - before):
+            findings = self._look(run_id)
+            if not (new := {f.problem for f in findings if not f.problem.repaired} - before):
                 break
-            before = {finding.problem for finding in found}
-        return [finding for finding in found if finding.problem not in new]
+            before = {finding.problem for finding in findings}
+        return [finding for finding in findings if finding.problem not in new]
 
     def _look(self, run_id: str) -> list[Finding]:
-        folder, found = layout.run_folder(self._root, run_id), list[Finding]()
+        folder, findings = layout.run_folder(self._root, run_id), list[Finding]()
         try:
             with decoding(folder), storage_errors(f"read {folder}"):
-                found += self._findings(folder)
+                findings += self._findings(folder)
         except StorageError as error:
-            found.append(Finding(Problem(run_id, folder, str(error), _UNREADABLE)))
-        return found
+            findings.append(Finding(Problem(run_id, folder, str(error), _UNREADABLE)))
+        return findings
 
     def _findings(self, folder: Path) -> Iterator[Finding]:
         for number in layout.Contents.of(folder).pointers[-1:]:
-            for finding in _of_copies(layout.pointer(folder, number), GenerationPointer, "fate"):
+            if finding := _of_copies(layout.pointer(folder, number), GenerationPointer, "pointer"):
                 yield finding
                 if finding.problem.cost:
                     return
         generations = Generations.of(folder)
         listing = generations.contents.listing(generations.current)
         for number in listing.commits[-1:]:
-            for finding in _of_copies(listing.files.commit(number), Commit, "commit"):
+            if finding := _of_copies(listing.files.commit(number), Commit, "commit"):
                 yield finding
                 if finding.problem.cost:
                     return
@@ -167,7 +173,7 @@ class Verifier:
             yield Finding(problem, "part" if _is_for_good(path, error) else None, run)
 
     def _of_notes(self, run: Snapshot) -> Iterator[Finding]:
-        """Damage that the logs show now, and what the commit has on record."""
+        """Yield the damage that the logs show now, and what the commit has on record."""
         for index, damage in enumerate(run.damage):
             path = Path(os.path.normpath(run.files.folder / damage.file))
             fault, _, cost = damage.what.partition("; ")
@@ -208,9 +214,9 @@ class Verifier:
         recorded = {Path(damage.file).name for damage in run.commit.damage}
         for (blobs, digest), uses in users.items():
             checkpoints = tuple(sorted({use.checkpoint for use in uses if use.checkpoint}))
-            if (fault := errors.get((blobs, digest))) and (checkpoints or digest not in recorded):
-                problem = _problem(run, blobs.path(digest), fault, _cost_of(uses))
-                is_for_good = _is_for_good(problem.path, fault)
+            if (failure := errors.get((blobs, digest))) and (checkpoints or digest not in recorded):
+                problem = _problem(run, blobs.path(digest), failure, _cost_of(uses))
+                is_for_good = _is_for_good(problem.path, failure)
                 yield Finding(problem, "blob" if is_for_good else None, run, checkpoints)
 
     def _error_of(self, blobs: Blobs, digest: str) -> OSError | None:
@@ -218,20 +224,20 @@ class Verifier:
         return self._error_in(blobs.path(digest), lambda: blobs.get(digest, limit=limit))
 
     def _error_in(self, path: Path, check: Callable[[], object]) -> OSError | None:
-        if path not in self._sound:
+        if path not in self._valid:
             try:
                 check()
             except FileNotFoundError:
                 return DamageError(f"{path} is missing")
             except OSError as error:
                 return error
-            self._sound.add(path)
+            self._valid.add(path)
             self._advance(fs.size_of(path))
         return None
 
 
 def _check_content(run: Snapshot, part: Part, data: bytes) -> None:
-    """Only a forged part, or one that a faulty machine wrote, fails here and passes its hash."""
+    """Only a forged part, or one that a broken machine wrote, fails here and passes its hash."""
     try:
         rows, whole = salvage.valid_rows(data, part.table, run.run_id)
     except DamageError as error:
@@ -244,26 +250,27 @@ def _check_content(run: Snapshot, part: Part, data: bytes) -> None:
 
 def _of_copies(
     path: Path, kind: type[Commit | GenerationPointer], remedy: Remedy
-) -> Iterator[Finding]:
+) -> Finding | None:
+    """Check a file that holds two copies of one structure."""
     run_id = path.parent.name
     with suppress(FileNotFoundError):  # a later one has replaced it
         try:
             commits.read(path) if kind is Commit else commits.read_twice(path, kind)
         except DamageError as error:
-            yield Finding(Problem(run_id, path, _about(path, error), _UNREADABLE), remedy)
-            return
+            return Finding(Problem(run_id, path, _about(path, error), _UNREADABLE), remedy)
         if (data := regular.read(path)) != as_written(data):
-            yield Finding(Problem(run_id, path, "it is damaged, but has a sound copy"), "copy")
+            return Finding(Problem(run_id, path, "it is damaged, but has a valid copy"), "copy")
+    return None
 
 
 def as_written(data: bytes) -> bytes:
-    """A file of two copies, from the first that is sound."""
+    """Rebuild a file of two copies from the first copy that is valid."""
     _, _, number, body = next(frames.scan(0, data))
     return frames.frame_twice(0, number, body)
 
 
 def _is_for_good(path: Path, error: OSError) -> bool:
-    """A disk may refuse for a while, and a link may lead to one that is not mounted."""
+    """Whether a file is lost. A disk may only be refusing, or a link's target not mounted."""
     dangles = any(p.is_symlink() and not p.exists() for p in (path, *path.parents[:3]))
     return isinstance(error, DamageError) and not dangles
 
@@ -289,13 +296,11 @@ def _bytes_in(root: Path) -> int:
 
 def _uses_in(run: Snapshot, without: Collection[str]) -> Iterator[Use]:
     """Yield all that should load. `without` names the parts that cannot be read."""
-    for found in run.assembly.whole:
-        label = f"the checkpoint at step {found.leader.event.step}"
-        for part in () if found.dropped else found.shards.values():
-            if not run.is_omitted(part.event.state):
-                yield from (
-                    Use(label, ref, found.leader.at) for ref in blob_refs.in_event(part.event)
-                )
+    for saved in run.assembly.loadable:
+        label, at = f"the checkpoint at step {saved.leader.event.step}", saved.leader.at
+        for shard in saved.shards.values():
+            if not run.is_omitted(shard.event.state):
+                yield from (Use(label, ref, at) for ref in blob_refs.in_event(shard.event))
     attempts = {a.inspected: log.attempt for log, a in run.metadata.attempts.items()}
     for ref in blob_refs.of_run(run, "values", without):
         match ref.event:

@@ -69,7 +69,7 @@ def of_run(run: "Snapshot", area: Area, without: Collection[str] = ()) -> Iterat
     cannot be read, unless that is named in `without`.
     """
     if area == "state":
-        yield from (ref for part in run.assembly.needed for ref in in_event(part.event))
+        yield from (ref for shard in run.assembly.needed for ref in in_event(shard.event))
     for entry, event in run.metadata.entries:
         # Most hold no hash, or that of a checkpoint alone, and need not be decoded again.
         if len(_DIGEST.findall(entry.body.decode("latin-1"))) > isinstance(event, Checkpointed):
@@ -88,15 +88,14 @@ def in_event(event: Event | None) -> Iterator[BlobRef]:
         case Saved():
             yield from (BlobRef("values", digest, "plain", event) for digest in event.blobs)
         case Inspected():
-            yield from (
-                BlobRef("values", d, "plain", event) for d in (event.details, *event.source)
-            )
+            for digest in (event.details, *event.source):
+                yield BlobRef("values", digest, "plain", event)
         case Media(blob=str(digest)) if kind := _blob_kind_of(event):
             yield BlobRef("values", digest, kind, event)
 
 
 def _blob_kind_of(media: Media) -> Literal["plain", "manifest"] | None:
-    """None for a kind of value of a later version."""
+    """Say what a value's blob is, or return None for a kind of value of a later version."""
     from runstore.values.media import kinds  # loads PIL
 
     if media.kind not in kinds.KINDS:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from runstore import events
 from runstore.errors import decoding, storage_errors
@@ -36,7 +37,7 @@ def compact(root: Path, run_id: str) -> int:
     folder = layout.run_folder(root, run_id)
     with storage_errors(f"compact {folder}"), decoding(folder):
         while rounds_lost < _MAX_ROUNDS_LOST and (snapshot := reader.read(limit)):
-            if snapshot.cursors == {cursor.log: cursor for cursor in snapshot.commit.cursors}:
+            if snapshot.cursors == snapshot.commit.cursor_by_log:
                 limit = None  # nothing new, or a torn frame has used up the limit
             elif _archive(snapshot):
                 moved += sum(batch.events for batch in snapshot.batches)
@@ -52,23 +53,21 @@ def compact(root: Path, run_id: str) -> int:
 
 
 def _archive(snapshot: Snapshot) -> bool:
-    """Publish the next commit. False if another compaction got there first."""
+    """Publish the next commit. Returns False if another compaction got there first."""
     old, made = snapshot.commit, list[Part]()
     try:
         replaced: set[str] = set()
         for part, sources in _new_parts(snapshot):
             made.append(part)
             replaced.update(source.name for source in sources)
+        fresh = (entry for batch in snapshot.batches for entry in batch.control_events)
         commit = Commit(
             number=old.number + 1,
             cursors=tuple(snapshot.cursors.values()),
             parts=(*(part for part in old.parts if part.name not in replaced), *made),
             retired=old.in_grace() | dict.fromkeys(sorted(replaced), events.now()),
             damage=tuple(snapshot.damage),
-            control_events=(
-                *old.control_events,
-                *(e for batch in snapshot.batches for e in batch.control_events),
-            ),
+            control_events=(*old.control_events, *fresh),
             scored_by=objective.key if (objective := snapshot.metadata.objective) else None,
             scores=snapshot.records.scores,
         )
@@ -79,7 +78,7 @@ def _archive(snapshot: Snapshot) -> bool:
 
 
 def publish(snapshot: Snapshot, commit: Commit, made: list[Part]) -> bool:
-    """False if another commit has the number."""
+    """Publish a commit with its new parts `made`. Returns False if another commit came first."""
     if (outcome := commits.publish(snapshot.files, commit)) is fs.Outcome.TAKEN:
         discard(snapshot, made)
     return outcome is fs.Outcome.WON
@@ -91,8 +90,8 @@ def _new_parts(snapshot: Snapshot) -> Iterator[tuple[Part, list[Part]]]:
     for table in RECORD_TABLES:
         revised = [part for part in records.parts(table) if part.name in records.deletion_vectors]
         for part in revised:
-            if fault := records.error_in(part):
-                raise fault
+            if error := records.error_in(part):
+                raise error
         merged = _small(snapshot, table) if len(records.fresh[table]) else []
         for part in revised:
             if part not in merged:
@@ -103,32 +102,27 @@ def _new_parts(snapshot: Snapshot) -> Iterator[tuple[Part, list[Part]]]:
             yield write_records(snapshot, table, whole), merged
     if len(fresh := parquet.events_table(snapshot.run_id, snapshot.batches)):
         merged = _small(snapshot, "events")
-        stored = [parquet.read_events(records.path_of(part)) for part in merged]
+        stored = [parquet.read_table(records.path_of(part), "events") for part in merged]
         whole = pa.concat_tables([*stored, fresh]).unify_dictionaries().combine_chunks()
         order = [(column, "ascending") for column in ("rank", "attempt", "seq")]
         yield write(snapshot, "events", whole.sort_by(order)), merged
 
 
 def _small(snapshot: Snapshot, table: Table) -> list[Part]:
-    """The parts that are worth rewriting to save a file. A damaged one is left as it is."""
+    """List the parts that are worth rewriting to save a file. A damaged one is left as it is."""
     records = snapshot.records
     small = (part for part in records.parts(table) if part.rows < SMALL_ROWS[table])
     return [part for part in small if not records.error_in(part)]
 
 
-def write_records(snapshot: Snapshot, table: RecordTable, found: Rows) -> Part:
-    part = write(snapshot, table, parquet.records_table(snapshot.run_id, table, found))
-    return Part(
-        part.name,
-        table,
-        part.rows,
-        part.digest,
-        stats.spans(found),
-        snapshot.records.summarise(found),
-    )
+def write_records(snapshot: Snapshot, table: RecordTable, records: Rows) -> Part:
+    """Write sorted records as a part for the next commit, and return it with its summaries."""
+    part = write(snapshot, table, parquet.records_table(snapshot.run_id, table, records))
+    return replace(part, spans=stats.spans(records), stats=snapshot.records.summarise(records))
 
 
 def write(snapshot: Snapshot, table: Table, content: pa.Table) -> Part:
+    """Write a table as a part for the next commit."""
     data = parquet.encode(content)
     path = snapshot.files.new_part(snapshot.commit.number + 1, len(snapshot.cursors), table)
     fs.publish(path, [data])
@@ -136,13 +130,14 @@ def write(snapshot: Snapshot, table: Table, content: pa.Table) -> Part:
 
 
 def discard(snapshot: Snapshot, parts: list[Part]) -> None:
+    """Remove parts that were written for a commit that will not be published."""
     for part in parts:
         with suppress(OSError):
             fs.remove(snapshot.files.folder / part.name)
 
 
 def _remove_what_is_archived(snapshot: Snapshot) -> None:
-    """Go by the newest commit that is safely stored. As a rule it covers what `snapshot` read."""
+    """Remove what the newest safely stored commit covers. As a rule that is all of `snapshot`."""
     listing = snapshot.files.list()
     files, folder = listing.files, listing.files.folder
     stored = listing.commits
@@ -159,7 +154,7 @@ def _remove_what_is_archived(snapshot: Snapshot) -> None:
     for cursor in commit.cursors:
         over = cursor == snapshot.cursors.get(cursor.log) and snapshot.is_over(cursor.log)
         for name, pin in listing.pins.items():
-            # A checkpoint's stays, and tells the next attempt what to free.
+            # A checkpoint's pin stays, and tells the next attempt what to free.
             if over and pin == (cursor.log, "values"):
                 fs.remove(folder / name)
         for first in listing.segments.get(cursor.log, ()):

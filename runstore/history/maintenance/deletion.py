@@ -23,41 +23,45 @@ from runstore.storage.log import lease
 
 
 def delete(root: Path, run_id: str) -> None:
+    """Hide a run behind a tombstone. Raises if it is being written."""
     folder = layout.run_folder(root, layout.check_id(run_id))
     with _deciding("delete", folder):
         layout.check_spelling(root, run_id)
         while True:
-            found = Generations.of(folder)
-            if not found.current:
+            generations = Generations.of(folder)
+            if not generations.current:
                 raise not_found(f"there is no run {run_id!r} in {root}", run_id, run_ids(root))
-            if _switch(root, found, found.current, deleted=True):
+            if _switch(root, generations, generations.current, deleted=True):
                 return
 
 
 def undelete(root: Path, run_id: str, replace: bool) -> None:
+    """Bring back the last hidden generation. With `replace`, it hides the one that counts now."""
     folder = layout.run_folder(root, layout.check_id(run_id))
     with storage_errors(f"undelete the run at {folder}"):
         layout.check_spelling(root, run_id)
         while True:
-            found = Generations.of(folder)
-            if not (hidden := found.hidden):
+            generations = Generations.of(folder)
+            if not (hidden := generations.hidden):
                 raise NotFoundError(f"no run {run_id!r} was deleted or overwritten since gc ran")
-            if found.current and not replace:
+            if generations.current and not replace:
                 raise ExistsError(
                     f"the id {run_id!r} is in use again: replace=True (--replace) deletes that "
                     "run and brings back the one before"
                 )
-            ceiling = found.current - 1 if found.current else found.pointer.generation
+            ceiling = (
+                generations.current - 1 if generations.current else generations.pointer.generation
+            )
             wanted = max((g for g in hidden if g <= ceiling), default=hidden[-1])
-            if _switch(root, found, wanted, deleted=False):
+            if _switch(root, generations, wanted, deleted=False):
                 return
 
 
-def purgeable(root: Path, found: Generations) -> list[int]:
-    """The hidden generations, and those that an interrupted purge has left files of."""
-    run_id = found.contents.folder.name
-    idle = [g for g in found.hidden if not _is_running(root, run_id, g)]
-    return [*idle, *(g for g in found.pointer.purged if found.contents.paths_of(g))]
+def purgeable(root: Path, generations: Generations) -> list[int]:
+    """List the hidden generations that nobody writes, and those that a purge left files of."""
+    run_id = generations.contents.folder.name
+    idle = [g for g in generations.hidden if not _is_running(root, run_id, g)]
+    return [*idle, *(g for g in generations.pointer.purged if generations.contents.paths_of(g))]
 
 
 def purge(root: Path, run_id: str) -> list[int]:
@@ -65,19 +69,19 @@ def purge(root: Path, run_id: str) -> list[int]:
     folder = layout.run_folder(root, run_id)
     with _deciding("purge", folder):
         while True:
-            found = Generations.of(folder)
-            if not (doomed := purgeable(root, found)):
+            generations = Generations.of(folder)
+            if not (doomed := purgeable(root, generations)):
                 return []
-            current, logs = found.current, logs_of(root, run_id, found.hidden)
-            if found.decide(current, deleted=not current, purge=tuple(doomed), forget=logs):
-                sizes = sizes_of(found, doomed)
-                for path in (path for g in doomed for path in found.contents.paths_of(g)):
+            current, logs = generations.current, logs_of(root, run_id, generations.hidden)
+            if generations.decide(current, deleted=not current, purge=tuple(doomed), forget=logs):
+                sizes = sizes_of(generations, doomed)
+                for path in (path for g in doomed for path in generations.contents.paths_of(g)):
                     fs.remove_tree(path)
                 return sizes
 
 
 def logs_of(root: Path, run_id: str, generations: list[int]) -> dict[str, int]:
-    """The next seq of each log that can be read, by its token."""
+    """Return the next seq of each readable log of these generations, by the log's token."""
     logs = {}
     for generation in generations:
         with suppress(DamageError):
@@ -88,13 +92,14 @@ def logs_of(root: Path, run_id: str, generations: list[int]) -> dict[str, int]:
     return logs
 
 
-def sizes_of(found: Generations, generations: list[int]) -> list[int]:
-    paths = (path for generation in generations for path in found.contents.paths_of(generation))
+def sizes_of(generations: Generations, numbers: list[int]) -> list[int]:
+    """List the sizes of all files of these generations."""
+    paths = (path for generation in numbers for path in generations.contents.paths_of(generation))
     return [fs.size_of(f) for path in paths for f in (path, *path.rglob("*")) if not f.is_dir()]
 
 
 def run_ids(root: Path) -> list[str]:
-    """The runs that exist, for suggesting one in a message."""
+    """List the runs that are not deleted, for suggesting one in a message."""
 
     def exists(run_id: str) -> bool:
         try:
@@ -117,19 +122,19 @@ def _deciding(verb: str, folder: Path) -> Iterator[None]:
         raise
 
 
-def _switch(root: Path, found: Generations, generation: int, *, deleted: bool) -> bool:
-    """Decide, unless that would hide a run from its writer."""
-    folder, old = found.contents.folder, found.current
+def _switch(root: Path, generations: Generations, generation: int, *, deleted: bool) -> bool:
+    """Publish a generation pointer, unless that would hide a run from its writer."""
+    folder, old = generations.contents.folder, generations.current
     refusal = StateError(f"run {folder.name!r} is being written: stop it first")
     if old and _is_running(root, folder.name, old):
         raise refusal
     if old:
         fence_silent_writers(root, folder.name, old)
-    if not found.decide(generation, deleted=deleted):
+    if not generations.decide(generation, deleted=deleted):
         return False
     # A writer claims its log and then reads the decision, so one of us sees the other.
     if old and _is_running(root, folder.name, old):
-        while (now := Generations.of(folder)).top == found.top and old in now.hidden:
+        while (now := Generations.of(folder)).top == generations.top and old in now.hidden:
             now.decide(old, deleted=False)
         raise refusal
     return True
@@ -155,7 +160,7 @@ def _is_running(root: Path, run_id: str, generation: int) -> bool:
 
 
 def _silent_logs(run: Snapshot) -> list[layout.Log]:
-    lapsed = (log for log, writer_state in run.liveness.items() if writer_state is Liveness.LAPSED)
+    lapsed = (log for log, liveness in run.liveness.items() if liveness is Liveness.LAPSED)
     return [log for log in lapsed if run.metadata.attempts[log].fence is None]
 
 

@@ -21,7 +21,7 @@ from runstore.values.scalars import checked_text, checked_texts
 
 
 def labels_of(name: object, group: object, notes: object, tags: object) -> Described:
-    """Those that are None stay as they were."""
+    """Check a run's labels and make their event. Those that are None stay as they were."""
 
     def optional(value: object, what: str) -> str | None:
         return None if value is None else checked_text(value, what)
@@ -36,6 +36,7 @@ def labels_of(name: object, group: object, notes: object, tags: object) -> Descr
 
 
 def edit(root: Path, run_id: str, event: Event, generation: int | None = None) -> None:
+    """Add a control event to a run, in an attached attempt of its own."""
     check_writable(root)
     reader, now = RunReader(root, run_id, generation, control_only=True), event.time
     while run := reader.read():

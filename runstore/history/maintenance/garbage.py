@@ -26,7 +26,10 @@ class Collected:
 
 
 def collect(root: Path, dry_run: bool, shown: bool = False) -> Collected:
-    """A run that cannot be purged stops nothing else, and is raised for at the end."""
+    """Remove deleted runs, abandoned temporary files and the blobs that nothing needs.
+
+    A run that cannot be purged stops nothing else, and its error is raised at the end.
+    """
     runs, sizes = list[str](), list[int]()
     with storage_errors(f"collect the garbage of {root}"):
         refusals = _collect(root, dry_run, shown, runs, sizes)
@@ -44,14 +47,14 @@ def _collect(
     sizes += _remove_temp_files(Contents.of(root), dry_run)
     for run_id in progress.each("Looking for deleted runs", layout.run_ids(root), shown):
         try:
-            found = Generations.of(layout.run_folder(root, run_id))
+            generations = Generations.of(layout.run_folder(root, run_id))
         except (DamageError, PermissionError):  # which the sweep reports
             continue
-        sizes += _remove_temp_files(found.contents, dry_run)
+        sizes += _remove_temp_files(generations.contents, dry_run)
         if dry_run:
-            generations = deletion.purgeable(root, found)
-            doomed.update((run_id, generation) for generation in generations)
-            own = deletion.sizes_of(found, generations)
+            purgeable = deletion.purgeable(root, generations)
+            doomed.update((run_id, generation) for generation in purgeable)
+            own = deletion.sizes_of(generations, purgeable)
         else:
             try:
                 own = deletion.purge(root, run_id)
@@ -73,7 +76,7 @@ def _collect(
 
 
 def _remove_temp_files(contents: Contents, dry_run: bool) -> list[int]:
-    """Those that killed processes have left. Returns their sizes."""
+    """Remove the temporary files that killed processes have left. Returns their sizes."""
     sizes = []
     for path in (contents.folder / name for name in contents.names if layout.is_temp_file(name)):
         with suppress(PermissionError):
@@ -86,11 +89,11 @@ def _remove_temp_files(contents: Contents, dry_run: bool) -> list[int]:
 
 
 def _remove_dead_pins(root: Path, run_id: str) -> None:
-    found = Generations.of(layout.run_folder(root, run_id))
-    for pin in (pin for area in layout.AREAS for pin in found.contents.copy_pins(area)):
+    generations = Generations.of(layout.run_folder(root, run_id))
+    for pin in (pin for area in layout.AREAS for pin in generations.contents.copy_pins(area)):
         if fs.age_of(pin) > ABANDON_AFTER:
             fs.remove(pin)
-    if found.contents.listing(found.current).pins:
+    if generations.contents.listing(generations.current).pins:
         with suppress(StorageError):  # which the sweep reports
             if run := RunReader(root, run_id, control_only=True).read():
                 for pin in dead_pins(run):

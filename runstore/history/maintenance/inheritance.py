@@ -34,10 +34,10 @@ def inherit(
     checkpoint: Checkpoint,
     blob_writers: Mapping[Area, BlobWriter],
 ) -> bool:
-    """Publish it all in one commit. False if another commit came first."""
+    """Publish all that a fork inherits in one commit. Returns False if another came first."""
     numbering = _Numbering(parent)
     members = assembled(checkpoint).shards.values()
-    state = (ref for part in members for ref in blob_refs.in_event(part.event))
+    state = (ref for shard in members for ref in blob_refs.in_event(shard.event))
     _adopt(state, parent.state, blob_writers["state"])
 
     control_events = sorted(_control_events(parent, checkpoint, numbering))
@@ -83,9 +83,10 @@ class _Numbering:
             self.ends[log.rank] = self.starts[log] + cursor.seq
 
     def renumbered(self, rows: Rows) -> Rows:
+        """Give records the seqs that they have once the logs lie end to end."""
         seq = rows.seq.copy()
         for log, start in self.starts.items():
-            seq[(rows.rank == log.rank) & (rows.attempt == log.attempt)] += start
+            seq[rows.is_of(log)] += start
         return replace(rows, seq=seq, attempt=np.full_like(rows.attempt, INHERITED))
 
     def appended(self, rows: Rows) -> Rows:
@@ -101,7 +102,7 @@ class _Numbering:
 def _records(
     parent: Snapshot, checkpoint: Checkpoint, numbering: _Numbering
 ) -> Iterator[tuple[RecordTable, Rows]]:
-    """The records to inherit, with their new numbers, a part at a time."""
+    """Yield the records to inherit, with their new numbers, a part at a time."""
     # Logs that are laid end to end would lose the order of a key that several logged side by side.
     mixed, apart = sorted(parent.records.mixed_keys), {t: list[Rows]() for t in RECORD_TABLES}
     for table, rows, late in results.left_by(parent, results.Moment.of(checkpoint)):
@@ -126,15 +127,15 @@ def _control_events(
     ]
     for seq, event in enumerate(opening):
         yield Entry(0, INHERITED, seq, events.encode(event))
-    for rank, part in assembled(checkpoint).shards.items():
-        start = numbering.starts[Log(rank, part.at.attempt)]
+    for rank, shard in assembled(checkpoint).shards.items():
+        start = numbering.starts[Log(rank, shard.at.attempt)]
         changes = {"name": None, "score": checkpoint.score, "nearby_score": None, "beside": ()}
-        mark = numbering.starts[Log(rank, part.mark.attempt)] + part.mark.seq
-        event = msgspec.structs.replace(part.event, mark=mark, origin=None, **changes)
-        yield Entry(rank, INHERITED, start + part.at.seq, events.encode(event))
+        mark = numbering.starts[Log(rank, shard.mark.attempt)] + shard.mark.seq
+        event = msgspec.structs.replace(shard.event, mark=mark, origin=None, **changes)
+        yield Entry(rank, INHERITED, start + shard.at.seq, events.encode(event))
 
 
 def _adopt(refs: Iterable[BlobRef], source: Blobs, blob_writer: BlobWriter) -> None:
-    there = (ref for ref in refs if ref.kind != "guess" or source.has(ref.digest))
-    wanted = {digest for ref in there for digest in ref.expand(source)}
+    present = (ref for ref in refs if ref.kind != "guess" or source.has(ref.digest))
+    wanted = {digest for ref in present for digest in ref.expand(source)}
     workers.each(lambda digest: blob_writer.adopt(digest, source), wanted)

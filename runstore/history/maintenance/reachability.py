@@ -25,7 +25,7 @@ _Prefixes = NDArray[np.uint64]
 
 
 class Reachability:
-    """Looks at every run each time, but reads only what has changed."""
+    """Finds the blobs that a store needs. It looks at every run, but reads only what changed."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Reachability:
         shown: bool = False,
         refresh: Callable[[str], object] = lambda run_id: None,
     ) -> None:
-        """`without` names runs and generations to leave out, as if they were purged.
+        """Look at one area. The runs and generations in `without` count as if they were purged.
 
         `refresh` brings a run's folder up to date, if that is only a mirror.
         """
@@ -46,7 +46,7 @@ class Reachability:
         self._earlier: dict[str, _Prefixes] = {}
 
     def among(self, digests: set[str]) -> set[str]:
-        """Raises if some run cannot be read, since it might need any of them."""
+        """Return the digests that are needed. Raises if a run is unreadable: it may need any."""
         self._earlier, self._manifests = self._manifests, {}
         prefixes = []
         run_ids = layout.run_ids(self._blobs.root)
@@ -54,11 +54,11 @@ class Reachability:
             with decoding(f"run {run_id!r}"), storage_errors(f"read run {run_id!r}"):
                 prefixes.append(self._of_readable_run(run_id))
         ordered = list(digests)
-        found = np.isin(_prefixes(ordered), _joined(prefixes))
-        return {digest for digest, needed in zip(ordered, found, strict=True) if needed}
+        is_needed = np.isin(_prefixes(ordered), _joined(prefixes))
+        return {digest for digest, needed in zip(ordered, is_needed, strict=True) if needed}
 
     def _of_readable_run(self, run_id: str) -> _Prefixes:
-        """A manifest may have been freed since its run was read, so it gets a second look."""
+        """Like `_of_run`, with a second look if a manifest is missing: it may just be freed."""
         missed: set[str] = set()
         while True:
             try:
@@ -83,17 +83,19 @@ class Reachability:
             pin for pin in first.copy_pins(self._blobs.area) if fs.age_of(pin) < ABANDON_AFTER
         ]
         pieces, idle = [_prefixes(pinned_in(pin)) for pin in copies], not copies
-        found = Generations.of(first.folder)
-        if found.pointer.purged:
-            fs.sync_folder(found.contents.folder)  # the purge may be another's, and not durable yet
-        for generation in found.contents.generations:
+        generations = Generations.of(first.folder)
+        if generations.pointer.purged:
+            fs.sync_folder(
+                generations.contents.folder
+            )  # the purge may be another's, and not durable yet
+        for generation in generations.contents.generations:
             name = run_id, generation
-            if generation in found.pointer.purged or name in self._without:
+            if generation in generations.pointer.purged or name in self._without:
                 continue
             # The pins come first: a writer removes one only after it has written the event.
             pins = [
-                (log, pinned_in(found.contents.folder / pin))
-                for pin, (log, area) in found.contents.listing(generation).pins.items()
+                (log, pinned_in(generations.contents.folder / pin))
+                for pin, (log, area) in generations.contents.listing(generation).pins.items()
                 if area == self._blobs.area
             ]
             reader = self._readers.pop(name, None) or RunReader(
@@ -108,16 +110,16 @@ class Reachability:
             # Or else a power cut could bring back a checkpoint that we took for replaced.
             run.sync_logs()
             open_logs = {log for log in run.liveness if not run.is_over(log)}
-            if any(writer_state is not Liveness.DEAD for writer_state in run.liveness.values()):
+            if any(liveness is not Liveness.DEAD for liveness in run.liveness.values()):
                 idle = False
                 if self._blobs.area == "state":
                     self._readers[name] = reader
-            if run.files.omitted(self._blobs.area).name in found.contents.names:
+            if run.files.omitted(self._blobs.area).name in generations.contents.names:
                 idle = False  # a manifest may yet arrive, with no change of the names here
             pieces += [_prefixes(pinned) for log, pinned in pins if log in open_logs]
             pieces += self._named_in(run, remember=bool(open_logs))
         prefixes = np.unique(_joined(pieces))
-        if idle and layout.Contents.of(first.folder) == found.contents == first:
+        if idle and layout.Contents.of(first.folder) == generations.contents == first:
             self._idle[run_id] = names, prefixes
         return prefixes
 
@@ -152,8 +154,8 @@ def _may_come_back(run: Snapshot, ref: BlobRef) -> bool:
     Then a backup or a pull may bring it back, and the blobs that it lists must still be there.
     """
     if ref.area == "state":
-        loadable = (found for found in run.assembly.whole if not found.dropped)
-        is_wanted = any(p.event.state == ref.digest for c in loadable for p in c.shards.values())
+        shards = (shard for saved in run.assembly.loadable for shard in saved.shards.values())
+        is_wanted = any(shard.event.state == ref.digest for shard in shards)
     else:
         is_wanted = all(Path(damage.file).name != ref.digest for damage in run.commit.damage)
     return is_wanted and not run.is_omitted(ref.digest, ref.area)
@@ -168,7 +170,7 @@ def _joined(pieces: list[_Prefixes]) -> _Prefixes:
 
 
 def state_blobs(blobs: Blobs, manifests: Iterable[str]) -> Iterator[str]:
-    """The blobs of those manifests that are still there, each manifest after its own."""
+    """Yield the blobs of those manifests that are still there, each manifest after its own."""
     for digest in manifests:
         if blobs.path(digest).exists():
             with suppress(DamageError):
@@ -176,7 +178,7 @@ def state_blobs(blobs: Blobs, manifests: Iterable[str]) -> Iterator[str]:
 
 
 def dead_pins(run: Snapshot, rank: int | None = None) -> list[Path]:
-    """They name what the run's attempts were saving when they died."""
+    """List the pins of attempts that are over. They name what those were saving as they died."""
     return [
         run.files.folder / name
         for name, (log, _) in run.files.list().pins.items()

@@ -1,4 +1,4 @@
-"""Compacting the runs that were killed, which nobody is left to ask for. Runs do it as they end."""
+"""Compacting the runs that were killed, and so could not do it. Other runs do it as they end."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from runstore.history.state.reader import RunReader
 from runstore.storage import fs, layout
 from runstore.storage.log import lease
 
-PATIENCE = 1.0  # seconds after which no other run is begun
+PATIENCE = 1.0  # seconds after which the compaction of no further run is begun
 MAX_LOOKS = 200  # in a larger store, each run that ends looks at some others, by chance
 QUIET = 2 * lease.HEARTBEAT  # seconds; a log that was touched since is not worth reading
 
@@ -32,17 +32,17 @@ def tidy(root: Path, own_id: str) -> None:
 
 
 def _is_untidy(root: Path, run_id: str) -> bool:
-    found = Generations.of(layout.run_folder(root, run_id))
-    listing = found.contents.listing(found.current)
+    generations = Generations.of(layout.run_folder(root, run_id))
+    listing = generations.contents.listing(generations.current)
     files = listing.files
     if listing.segments:
         lasts = (files.segment(log, firsts[-1]) for log, firsts in listing.segments.items())
         if min(map(fs.age_of, lasts)) < QUIET or not os.access(files.folder, os.W_OK):
             return False
         run = RunReader(root, run_id, control_only=True).read()
-        if not run or any(writer_state.running for writer_state in run.liveness.values()):
+        if not run or any(liveness.running for liveness in run.liveness.values()):
             return False
-        archived = run.cursors == {cursor.log: cursor for cursor in run.commit.cursors}
+        archived = run.cursors == run.commit.cursor_by_log
         return not archived or any(map(run.is_over, run.liveness))
     # Parts that the last compaction replaced, once no reader can be holding them.
     if len(listing.parts) > 2 and fs.age_of(files.commit(listing.commit)) > commits.GRACE:

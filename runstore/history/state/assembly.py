@@ -1,6 +1,6 @@
 """Putting the shards that ranks have saved together into checkpoints.
 
-Rank 0's shard leads. Ranks never wait for each other, so which other shards belong to it is worked
+Rank 0's shard is the leader. Ranks never wait for each other, so which shards join it is worked
 out here, from the logs alone: every reader, and so every rank, comes to the same result.
 """
 
@@ -16,12 +16,15 @@ from runstore.storage.layout import Log
 
 @dataclass(frozen=True, eq=False)
 class Shard:
+    """What one rank has saved of a checkpoint, and the position of its event."""
+
     rank: int
     at: Position
     event: Checkpointed
 
     @property
     def mark(self) -> Position:
+        """The position at which `checkpoint()` was called."""
         return self.event.origin or Position(self.at.attempt, self.event.mark)
 
 
@@ -36,6 +39,7 @@ class AssembledCheckpoint:
 
     @property
     def leader(self) -> Shard:
+        """Rank 0's shard."""
         return self.shards[0]
 
 
@@ -57,24 +61,25 @@ class Jobs:
                 job = max([job, *(self._seen(0, event) for event in saves)])
 
     def earliest(self, log: Log) -> int:
-        """The job of an attempt that sees no other rank start."""
+        """Return the first job that an attempt can belong to: its own, if it saw no other start."""
         return self._least.get(log, 0)
 
     def is_one(self, leader: Shard, shard: Shard) -> bool:
-        led, job = self._count(0, leader.at.attempt), self._job_of(shard)
+        """Whether the two shards were saved by the same job."""
+        leaders_job, job = self._count(0, leader.at.attempt), self._job_of(shard)
         own, seen = self._count(shard.rank, shard.at.attempt), self._seen(shard.rank, leader.event)
-        if seen > own or self._seen(0, shard.event) > led:
+        if seen > own or self._seen(0, shard.event) > leaders_job:
             return False  # one of them had been started again when the other saved
-        return job == led or (job > led and seen == own)
+        return job == leaders_job or (job > leaders_job and seen == own)
 
     def may_be_led(self, shard: Shard) -> bool:
-        """Whether rank 0 may yet save a lead for it."""
+        """Whether rank 0 may yet save a leader for this shard."""
         leaders = self._attempts.get(0, [])
         goes_on = bool(leaders) and not leaders[-1].ended
         return self._job_of(shard) >= len(leaders) + (not goes_on)
 
     def may_join(self, rank: int, leader: Shard) -> bool:
-        """Whether the rank may yet save a shard for it."""
+        """Whether the rank may yet save a shard for this leader."""
         if not (own := self._attempts.get(rank)) or not own[-1].ended:
             return True
         return self._least[own[-1].log] < self._count(0, leader.at.attempt)
@@ -93,6 +98,8 @@ class Jobs:
 
 
 class Assembly:
+    """A run's shards, sorted into the checkpoints that are whole and those that are pending."""
+
     def __init__(self, metadata: RunMetadata) -> None:
         self._metadata = metadata
         self._saves: dict[int, list[Shard | int]] = {}  # by rank: shards, and cuts at steps
@@ -100,16 +107,21 @@ class Assembly:
         self._dropped: dict[Position, bool] = {}  # and whether it is void
         self._jobs = Jobs(metadata)
         self._open: list[Shard] = []  # may yet join a checkpoint that rank 0 is to save
-        self.pending: dict[Shard, dict[int, Shard]] = {}  # not whole: the shards by lead
+        self.pending: dict[Shard, dict[int, Shard]] = {}  # not whole: the shards, by leader
         self.shards: list[Shard] = []  # all that were ever saved
         for rank in metadata.ranks:
             self._read(rank)
         self.whole = self._assemble()  # not superseded: by step, and then in the order saved
 
     @property
+    def loadable(self) -> list[AssembledCheckpoint]:
+        """The whole checkpoints that have not been dropped."""
+        return [saved for saved in self.whole if not saved.dropped]
+
+    @property
     def needed(self) -> list[Shard]:
-        """The parts whose state can still be asked for."""
-        kept = (p for found in self.whole if not found.dropped for p in found.shards.values())
+        """The shards whose state can still be asked for."""
+        kept = (shard for saved in self.loadable for shard in saved.shards.values())
         waiting = (
             shard
             for leader, shards in self.pending.items()
@@ -151,29 +163,26 @@ class Assembly:
         named: dict[str, AssembledCheckpoint] = {}
         for save in self._saves.get(0, ()):
             if isinstance(save, int):
-                by_step = {step: found for step, found in by_step.items() if step <= save}
-                named = {n: found for n, found in named.items() if found.leader.event.step <= save}
+                by_step = {step: peers for step, peers in by_step.items() if step <= save}
+                named = {n: saved for n, saved in named.items() if saved.leader.event.step <= save}
             elif self._dropped.get(save.at):
                 continue
             elif all(rank in members[save] for rank in range(save.event.ranks)):
                 event, dropped = save.event, save.at in self._dropped
-                _add(
-                    by_step,
-                    named,
-                    AssembledCheckpoint(members[save], event.name, event.score, dropped),
-                )
+                new = AssembledCheckpoint(members[save], event.name, event.score, dropped)
+                _add(by_step, named, new)
                 if event.ranks > 1 and save not in self._cut:
                     self.pending.clear()  # every rank has gone past them
             elif save not in self._cut:
                 self.pending[save] = members[save]
-        return [found for step in sorted(by_step) for found in by_step[step]]
+        return [saved for step in sorted(by_step) for saved in by_step[step]]
 
     def _of(self, rank: int, cut: bool) -> list[Shard]:
         shards = (save for save in self._saves.get(rank, ()) if isinstance(save, Shard))
         return [shard for shard in shards if (shard in self._cut) == cut]
 
     def _pairs(self, rank: int, cut: bool) -> Iterator[tuple[Shard, Shard]]:
-        """Each lead with the rank's shard for it. Both ranks save in the same order."""
+        """Yield each leader with the rank's shard for it. Both ranks save in the same order."""
         shards = self._of(rank, cut)
         places: dict[int, list[int]] = {}
         for index, shard in enumerate(shards):
@@ -181,19 +190,19 @@ class Assembly:
         floors: dict[int, int] = {}  # by rank 0's attempt: the first shard that is still free
         for leader in self._of(0, cut):
             needs_all = leader.event.ranks > 1
-            found = [
+            matches = [
                 index
                 for index in places.get(leader.event.step, ())
                 if index >= floors.get(leader.at.attempt, 0)
                 and (shards[index].event.ranks == leader.event.ranks or not needs_all)
                 and self._jobs.is_one(leader, shards[index])
             ]
-            if found and needs_all:  # one to one, or saving a step twice could mix two states
-                floors[leader.at.attempt] = found[0] + 1
-                yield leader, shards[found[0]]
-            elif found:
-                floors[leader.at.attempt] = found[0]
-                in_a_row = [shards[i] for n, i in enumerate(found) if i == found[0] + n]
+            if matches and needs_all:  # one to one, or saving a step twice could mix two states
+                floors[leader.at.attempt] = matches[0] + 1
+                yield leader, shards[matches[0]]
+            elif matches:
+                floors[leader.at.attempt] = matches[0]
+                in_a_row = [shards[i] for n, i in enumerate(matches) if i == matches[0] + n]
                 namesakes = [shard for shard in in_a_row if shard.event.name == leader.event.name]
                 yield leader, (namesakes or in_a_row)[-1]
         if not cut:
@@ -207,15 +216,15 @@ def _add(
     named: dict[str, AssembledCheckpoint],
     new: AssembledCheckpoint,
 ) -> None:
-    """Using a name again moves the name. Saving a step again replaces its unnamed checkpoint."""
+    """Add a checkpoint. It takes its name from any other, and replaces its step's unnamed one."""
     if new.name in named:
         old = named[new.name]
         peers = by_step[old.leader.event.step]
         peers[peers.index(old)] = replace(old, name=None)
-        for replaced in [found for found in peers if found.name is None][:-1]:
+        for replaced in [peer for peer in peers if peer.name is None][:-1]:
             peers.remove(replaced)
     peers = by_step.setdefault(new.leader.event.step, [])
-    for replaced in [found for found in peers if found.name is None]:
+    for replaced in [peer for peer in peers if peer.name is None]:
         peers.remove(replaced)
         if new.score is None and replaced.leader.at.attempt == new.leader.at.attempt:
             new = replace(new, score=replaced.score)  # as when the last step is saved as "final"

@@ -10,6 +10,8 @@ from runstore.storage.log import lease
 
 
 class Liveness(enum.Enum):
+    """What a reader can tell of a log's writer."""
+
     ALIVE = "its process is running on this host"
     BEATING = "its heartbeat is fresh"
     LAPSED = "its heartbeat has lapsed, though it might only be paused"
@@ -17,10 +19,12 @@ class Liveness(enum.Enum):
 
     @property
     def running(self) -> bool:
+        """Whether the writer is taken to be at work."""
         return self in (Liveness.ALIVE, Liveness.BEATING)
 
 
 def this_process() -> Process:
+    """Describe this process, for the `Started` event of a log that it writes."""
     pid = os.getpid()
     try:
         return Process(host.name(), host.scope(), pid, host.start_time(pid) or 0)
@@ -29,7 +33,7 @@ def this_process() -> Process:
 
 
 def liveness_of(process: Process | None, heartbeat: float) -> Liveness:
-    """`heartbeat` is when the writer last touched its segment, in seconds since the epoch."""
+    """Judge a writer that last touched its segment at `heartbeat`, in seconds since the epoch."""
     if process and process.scope == host.scope():
         if (running := host.is_running(process.pid, process.start_time)) is not None:
             return Liveness.ALIVE if running else Liveness.DEAD

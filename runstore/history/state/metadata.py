@@ -1,4 +1,4 @@
-"""What the steering events say: a run's attempts, labels, config and files."""
+"""What the control events say: a run's attempts, labels, config and files."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -23,12 +23,14 @@ from runstore.storage.layout import Log
 from runstore.values.config.plain import merged, news
 
 INHERITED = 0  # the attempt under which a fork holds what it took from its parent
-# The attempts of edits, drawn at random: a store must not take the number of another's next resume.
+# An edit draws its attempt from these, so as not to take the number of a resume in another store.
 EDITS = range(10**6, MAX_PLACE)
 
 
 @dataclass
 class Attempt:
+    """One opening of a run by one rank, as its control events describe it."""
+
     log: Log
     started: Started | None = None  # None only if both copies of the event are damaged
     ended: Ended | None = None
@@ -41,19 +43,23 @@ class Attempt:
 
     @property
     def attached(self) -> bool:
+        """Whether it only adds records beside the training."""
         return self.started is not None and self.started.attached
 
     @property
     def queued(self) -> bool:
+        """Whether it only prepared the run for a job that starts later."""
         return self.started is not None and self.started.queued
 
 
 class RunMetadata:
+    """What a run's control events add up to."""
+
     def __init__(
         self, logs: Iterable[Log], entries: Iterable[Entry], earlier: "RunMetadata | None" = None
     ) -> None:
-        """What an `earlier` journal has decoded is not decoded again."""
-        known = earlier._decoded if earlier else {}
+        """Apply the control events in `entries`. Those that `earlier` has decoded are reused."""
+        known = {entry.body: event for entry, event in earlier.entries} if earlier else {}
         self.attempts = {log: Attempt(log) for log in sorted(logs)}
         self.run_id = self.project = ""
         self.name: str | None = None
@@ -64,17 +70,15 @@ class RunMetadata:
         self._objective_set_by = 0  # a rank
         self.config: dict[str, Any] = {}
         self.given: dict[int, dict[str, Any]] = {}  # by rank: all that was passed to init()
-        self._labelled: dict[str, tuple[int, bool]] = {}  # when, and whether from beside
+        self._labelled: dict[str, tuple[int, bool]] = {}  # when, and whether attached
         self.files: dict[str, tuple[Log, Saved]] = {}
         self.forked: Forked | None = None
 
-        every = [
+        self.entries: list[tuple[Entry, Event | None]] = [  # fenced too; None for unknown types
             (entry, known[entry.body] if entry.body in known else events.decode(entry.body))
             for entry in sorted(entries)
         ]
-        self._decoded: dict[bytes, Event | None] = {entry.body: event for entry, event in every}
-        self.entries = every  # past a fence too, and with None for events of later versions
-        written = [(entry, event) for entry, event in every if event]
+        written = [(entry, event) for entry, event in self.entries if event]
         for entry, event in written:
             if isinstance(event, Started) and event.fences:
                 if fenced := self.attempts.get(Log(entry.rank, event.fences.attempt)):
@@ -87,15 +91,16 @@ class RunMetadata:
                 self._apply(attempt, event)
 
     def of_rank(self, rank: int) -> list[Attempt]:
+        """List a rank's attempts, in order."""
         return [attempt for log, attempt in self.attempts.items() if log.rank == rank]
 
     def last_number(self, rank: int) -> int:
-        """Of the rank's attempts, which count on from it. 0 if it has none."""
+        """Return the number of a rank's last attempt that is no edit, or 0 if it has none."""
         numbers = (attempt.log.attempt for attempt in self.of_rank(rank))
         return max((number for number in numbers if number not in EDITS), default=0)
 
     def newest(self, rank: int) -> Attempt | None:
-        """The rank's latest attempt that is not merely attached."""
+        """Return a rank's latest attempt that is not merely attached."""
         return next((a for a in reversed(self.trainings) if a.log.rank == rank), None)
 
     @property
@@ -115,10 +120,11 @@ class RunMetadata:
 
     @property
     def ranks(self) -> list[int]:
+        """The ranks that have a log, ascending."""
         return sorted({log.rank for log in self.attempts})
 
     def after_labels(self, now: int) -> int:
-        """The time for new labels to have the last word, though a clock has gone back."""
+        """Return a time at which new labels override the old, even if a clock has gone back."""
         return max([now, *(then + 1 for then, _ in self._labelled.values())])
 
     def _apply(self, attempt: Attempt, event: Event) -> None:
@@ -134,10 +140,8 @@ class RunMetadata:
                 attempt.config = merged(attempt.config, event.values)
                 values, given = event.values, self.given.get(attempt.log.rank, {})
                 if event.initial:
-                    values, self.given[attempt.log.rank] = (
-                        news(given, values),
-                        merged(given, values),
-                    )
+                    self.given[attempt.log.rank] = merged(given, values)
+                    values = news(given, values)
                 self.config = merged(self.config, values)
             case Checkpointed():
                 # Higher ranks' events are applied first, those of later jobs too.
@@ -154,8 +158,8 @@ class RunMetadata:
             case Described():
                 for label in ("name", "group", "notes", "tags", "objective"):
                     # Logs that run side by side have only the clock to order them.
-                    then, from_beside = self._labelled.get(label, (0, False))
-                    is_stale = (attempt.attached or from_beside) and event.time < then
+                    then, was_attached = self._labelled.get(label, (0, False))
+                    is_stale = (attempt.attached or was_attached) and event.time < then
                     if getattr(event, label) is not None and not is_stale:
                         setattr(self, label, getattr(event, label))
                         self._labelled[label] = event.time, attempt.attached

@@ -17,6 +17,7 @@ from runstore.history.format import segments
 from runstore.history.format.commit import Commit, Cursor
 from runstore.history.format.generations import Generations
 from runstore.history.format.parts import PartChecker
+from runstore.history.format.segments import Batch
 from runstore.history.state.liveness import Liveness, liveness_of
 from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.snapshot import Snapshot
@@ -34,12 +35,12 @@ class _StaleError(Exception):
 
 @dataclass
 class _Progress:
-    """What has been read since the commit."""
+    """What has been read of a run: its commit, and the logs beyond it so far."""
 
     identity: tuple[object, ...]
     commit: Commit
     cursors: dict[Log, Cursor]
-    batches: list[segments.Batch] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
     heads: dict[Path, bytes] = field(default_factory=dict)  # the first bytes of each segment
     reaches: dict[Log, dict[int, int]] = field(default_factory=dict)
     metadata: RunMetadata | None = None
@@ -58,9 +59,10 @@ class RunReader:
         checker: PartChecker | None = None,
         fetch: Fetch | None = None,
     ) -> None:
-        """`control_only` saves memory, and makes the snapshots' records incomplete.
+        """Read this `generation`, or else whichever counts at each call.
 
-        `fetch` is where the snapshots get the blobs that are not in this store.
+        `control_only` saves memory, and makes the snapshots' records incomplete. `fetch` is where
+        the snapshots get the blobs that are not in this store.
         """
         self._root, self._run_id, self._fetch = root, run_id, fetch
         self._generation, self._control_only = generation, control_only
@@ -70,7 +72,7 @@ class RunReader:
         self._checker = checker or PartChecker()
 
     def read(self, limit: int | None = None) -> Snapshot | None:
-        """The run as it is now, or None if there is none.
+        """Return a snapshot of the run as it is now, or None if there is no such run.
 
         The same object comes back while nothing changes. With `limit`, reading stops at the
         first end of a segment after that many bytes.
@@ -93,27 +95,23 @@ class RunReader:
         )
 
     def forget(self) -> None:
-        """Let go of what was read."""
+        """Free the memory of what was read. The next call reads all again."""
         self._progress = self._snapshot = None
 
     def _read(self, progress: _Progress | None, limit: int | None) -> Snapshot | None:
         listing = self._list()
         if not (listing.segments or listing.commits or listing.parts):
             return None
-        progress = self._resume(progress, listing)
+        progress = self._progress_for(progress, listing)
         liveness: dict[Log, Liveness] = {}
         while True:
             heartbeats, whole = self._read_logs(progress, listing, liveness, limit)
             progress.metadata = progress.metadata or _metadata_of(progress, self._snapshot)
-            found = _liveness(progress.metadata, heartbeats, liveness)
-            # A writer may log, and even finish, between that read and the test of its pulse.
-            # So what it left is known only from a read that starts after it was seen gone.
-            settled = all(
-                writer_state.running or liveness.get(log) == writer_state
-                for log, writer_state in found.items()
-            )
-            liveness = found
-            if settled or not whole:
+            before, liveness = liveness, _liveness(progress.metadata, heartbeats, liveness)
+            # A writer may log, and even finish, between that read and the test of its liveness.
+            # So all that it left is known only from a read that starts after it was seen gone.
+            is_final = all(now.running or before.get(log) == now for log, now in liveness.items())
+            if is_final or not whole:
                 break
             relisted = self._list()
             if (relisted.files, relisted.commit) != (listing.files, listing.commit):
@@ -130,6 +128,7 @@ class RunReader:
             and old.metadata is progress.metadata
             and (old.cursors, old.liveness, old.whole) == (cursors, liveness, whole)
         ):
+            records = old.latest_records if old and old.commit is progress.commit else None
             self._snapshot = Snapshot(
                 root=self._root,
                 run_id=self._run_id,
@@ -143,23 +142,21 @@ class RunReader:
                 checker=self._checker,
                 fetch=self._fetch,
                 reaches={log: dict(own) for log, own in progress.reaches.items()},
-                latest_records=old.latest_records
-                if old and old.commit is progress.commit
-                else None,
+                latest_records=records,
             )
         return self._snapshot
 
     def _list(self) -> Listing:
         # One listing is not atomic: it could miss both a new commit and the segments it covers.
         listing, again = (
-            found.contents.listing(self._generation or found.current)
-            for found in (Generations.of(self._folder), Generations.of(self._folder))
+            generations.contents.listing(self._generation or generations.current)
+            for generations in (Generations.of(self._folder), Generations.of(self._folder))
         )
         if (listing.files, listing.commit) != (again.files, again.commit):
             raise _StaleError
         return listing
 
-    def _resume(self, progress: _Progress | None, listing: Listing) -> _Progress:
+    def _progress_for(self, progress: _Progress | None, listing: Listing) -> _Progress:
         path = listing.files.commit(listing.commit)
         identity: tuple[object, ...] = (path,)
         if listing.commit:
@@ -168,7 +165,7 @@ class RunReader:
             if all(map(os.path.exists, progress.heads)):
                 return progress
         commit = commits.read(path) if listing.commit else Commit()
-        return _Progress(identity, commit, {cursor.log: cursor for cursor in commit.cursors})
+        return _Progress(identity, commit, commit.cursor_by_log)
 
     def _read_logs(
         self,
@@ -200,9 +197,7 @@ class RunReader:
             reaches = progress.reaches.setdefault(log, {})
             reaches[segment.first] = max(reaches.get(segment.first, segment.first), batch.reach)
             if self._control_only:
-                batch = segments.Batch(
-                    log, control_events=batch.control_events, damage=batch.damage
-                )
+                batch = Batch(log, control_events=batch.control_events, damage=batch.damage)
             if batch.events or batch.damage:
                 progress.batches.append(batch)
             if batch.control_events or log not in progress.cursors:
@@ -224,32 +219,28 @@ def _read_from(path: Path, offset: int, progress: _Progress) -> tuple[bytes, flo
 
 
 def _metadata_of(progress: _Progress, earlier: Snapshot | None) -> RunMetadata:
-    fresh = [entry for batch in progress.batches for entry in batch.control_events]
-    return RunMetadata(
-        progress.cursors,
-        [*progress.commit.control_events, *fresh],
-        earlier.metadata if earlier else None,
-    )
+    fresh = (entry for batch in progress.batches for entry in batch.control_events)
+    entries = [*progress.commit.control_events, *fresh]
+    return RunMetadata(progress.cursors, entries, earlier.metadata if earlier else None)
 
 
 def _liveness(
     metadata: RunMetadata, heartbeats: dict[Log, float], before: dict[Log, Liveness]
 ) -> dict[Log, Liveness]:
-    """The pulse of each log that still has a segment."""
+    """Judge the writer of each log that still has a segment."""
     liveness = {}
     for log, heartbeat in heartbeats.items():
         attempt = metadata.attempts[log]
         if attempt.ended or before.get(log) is Liveness.DEAD:
             liveness[log] = Liveness.DEAD
         else:
-            liveness[log] = liveness_of(
-                attempt.started.process if attempt.started else None, heartbeat
-            )
+            process = attempt.started.process if attempt.started else None
+            liveness[log] = liveness_of(process, heartbeat)
     return liveness
 
 
 def _check_commit_is_there(listing: Listing, progress: _Progress) -> None:
-    """Parts made for a later commit are a compaction's leftovers only if nothing is missing."""
+    """Raise if a later commit's parts are there, and are not just a dead compaction's leftovers."""
     ahead = [origin for origin in listing.parts.values() if origin.commit > listing.commit]
     committed = {cursor.log: cursor.seq for cursor in progress.commit.cursors}
     if ahead and (
@@ -268,4 +259,4 @@ def _check_folder_is_its_own(folder: Path, progress: _Progress, metadata: RunMet
     # Without hard links, the first release made a segment empty before it filled it.
     nothing_is_valid = not any(cursor.seq for cursor in progress.cursors.values())
     if nothing_is_valid and any(regular.status_of(path).st_size > 4096 for path in progress.heads):
-        raise DamageError(f"no event in {folder} is sound: if it was renamed, rename it back")
+        raise DamageError(f"no event in {folder} is valid: if it was renamed, rename it back")

@@ -1,8 +1,9 @@
-"""A run's records with supersession settled, across its Parquet parts and its logs.
+"""A run's records and which of them are live, across its Parquet parts and its logs.
 
-A commit's parts are settled already. Only what the logs hold beyond it can supersede more, and
-a part is opened only if its bounds leave that possible. In the same way, what an earlier snapshot
-has settled is taken over unless the events since could supersede some of it.
+To *judge* records is to work out which of them are superseded. A commit's parts are judged already.
+Only what the logs hold beyond it can supersede more, and a part is opened only if its bounds leave
+that possible. In the same way, what an earlier snapshot has judged is taken over, unless the events
+since then could supersede some of it.
 """
 
 from collections import Counter
@@ -47,10 +48,13 @@ class Piece:
 
     @cached_property
     def spans(self) -> tuple[Span, ...]:
+        """The bounds of its live rows, by log."""
         return stats.spans(self.rows)
 
 
 class Records:
+    """The records of one snapshot. Each thing is worked out when it is first asked for."""
+
     def __init__(
         self,
         files: RunFiles,
@@ -66,7 +70,7 @@ class Records:
         self._pieces: dict[RecordTable, list[Piece]] | None = None
 
     def go_on_from(self, earlier: "Records") -> None:
-        """Settle only the batches that `earlier` lacks, if they leave the rest as it was."""
+        """Judge only the batches that `earlier` lacks, if they leave the rest as it was."""
         timelines = self._timelines
         if earlier._pieces is None or not all(
             timelines[rank].is_like(timeline) for rank, timeline in earlier._timelines.items()
@@ -77,11 +81,11 @@ class Records:
         newer = {rank: [self._of_rank(rows, rank) for rows in new.values()] for rank in timelines}
         if not all(timelines[rank].all_stand(rows) for rank in newer for rows in newer[rank]):
             return
-        settled: list[Part | DeletionVector | Piece] = [
+        judged: list[Part | DeletionVector | Piece] = [
             *(earlier.deletion_vectors.get(part.name, part) for part in self._commit.parts),
             *(piece for pieces in earlier.pieces.values() for piece in pieces),
         ]
-        if not any(self._may_change(some, newer) for some in settled):
+        if not any(self._may_change(some, newer) for some in judged):
             self.deletion_vectors, self._scoring = earlier.deletion_vectors, earlier._scoring
             self._pieces = {t: self._with(earlier.pieces[t], new[t], t) for t in RECORD_TABLES}
 
@@ -90,24 +94,22 @@ class Records:
         """The records that are only in the logs."""
         if self._pieces is None:
             self._pieces = {
-                table: self._with([], self._judged(self._logged[table]), table)
-                if self.batches
-                else []
-                for table in RECORD_TABLES
+                t: self._with([], self._judged(self._logged[t]), t) if self.batches else []
+                for t in RECORD_TABLES
             }
         return self._pieces
 
     @cached_property
     def fresh(self) -> dict[RecordTable, Rows]:
-        """The same as one sorted whole."""
+        """The records that are only in the logs, as one sorted whole for each table."""
         return {t: _joined([piece.rows for piece in own], t) for t, own in self.pieces.items()}
 
     @cached_property
     def deletion_vectors(self) -> dict[str, DeletionVector]:
-        """By the name of the part. One that is damaged is left with no live record."""
+        """What the logs supersede, by the part's name. A damaged part keeps no live record."""
         deletion_vectors = {}
         for table in RECORD_TABLES:
-            for part in filter(self.may_lose_rows, self.parts(table)):
+            for part in filter(self._may_lose_rows, self.parts(table)):
                 if self.error_in(part):
                     deletion_vectors[part.name] = DeletionVector(np.empty(0, np.int64), ())
                     continue
@@ -123,13 +125,12 @@ class Records:
         """The whole run's summary in each table, by key and rank."""
         whole = {}
         for table in RECORD_TABLES:
-            stored = [
-                self.deletion_vectors.get(part.name, part).stats for part in self.parts(table)
-            ]
+            stored = [self.deletion_vectors.get(p.name, p).stats for p in self.parts(table)]
             whole[table] = stats.merge([*stored, *(piece.stats for piece in self.pieces[table])])
         return whole
 
     def summarise(self, rows: Rows) -> tuple[KeyStats, ...]:
+        """Summarise sorted rows of this run by key, rank and stream."""
         return stats.key_stats(rows, self._metadata.attached)
 
     def places(self, rows: Rows) -> order.Places:
@@ -146,8 +147,8 @@ class Records:
         return {key for (key, _), count in Counter(s[:2] for s in streams).items() if count > 1}
 
     def top_step(self, rank: int | None = None) -> int | None:
-        """The highest step of a live record."""
-        every = (found for table in self.stats.values() for found in table.values())
+        """Return the highest step of a live record, of one rank or of any."""
+        every = (summary for table in self.stats.values() for summary in table.values())
         return max((s.top_step for s in every if rank in (None, s.rank)), default=None)
 
     @cached_property
@@ -199,17 +200,18 @@ class Records:
         key: str | None = None,
         kept: dict[tuple[str, str], Rows] | None = None,
     ) -> Iterator[Rows]:
-        """The live records, or those of one key, a part at a time. Damaged parts are left out.
+        """Yield the live records, or those of one key, a part at a time.
 
-        What is read of a key is noted in `kept`, unless it is much.
+        A damaged part is left out, with a warning. What is read of a key is cached in `kept`,
+        unless it is large.
         """
         for part in self.parts(table):
-            if not any(key in (None, found.key) for found in part.stats):
+            if not any(key in (None, summary.key) for summary in part.stats):
                 continue
             if kept and key and (part.name, key) in kept:
                 yield kept[part.name, key]
-            elif fault := self.error_in(part):
-                warn(str(fault))
+            elif error := self.error_in(part):
+                warn(str(error))
             else:
                 rows = self.judged_rows(part, table, key)
                 rows = rows.take(rows.live)
@@ -227,14 +229,12 @@ class Records:
         """
         from runstore.history.format import parquet
 
-        control_events = {
-            (entry.rank, entry.attempt, entry.seq) for entry in self._commit.control_events
-        }
+        control_events = {(e.rank, e.attempt, e.seq) for e in self._commit.control_events}
         for part in self._commit.parts:
             if part.table == "metrics" or part.name in without:
                 continue
-            if fault := self.error_in(part):
-                raise fault
+            if error := self.error_in(part):
+                raise error
             with storage_errors(f"read {self.path_of(part)}"):
                 table = parquet.read_table(self.path_of(part), part.table)
             columns = (table[name].to_pylist() for name in ("rank", "attempt", "seq", "payload"))
@@ -245,46 +245,50 @@ class Records:
             yield from (events.body_to_json(entry.body) for entry, _ in batch.keyed)
 
     def notes(self) -> Iterator[events.Event | None]:
-        """The events with a key and no step, in the order of each log."""
+        """Yield the events with a key and no step, in the order of each log."""
         from runstore.history.format import parquet
 
         for part in self.parts("events"):
-            if fault := self.error_in(part):
-                warn(str(fault))
+            if error := self.error_in(part):
+                warn(str(error))
                 continue
             with storage_errors(f"read {self.path_of(part)}"):
-                payloads = parquet.read_events(self.path_of(part))["payload"].to_pylist()
+                payloads = parquet.read_table(self.path_of(part), "events")["payload"].to_pylist()
             yield from (e for e in map(events.from_json, payloads) if hasattr(e, "key"))
         for batch in self.batches:
             yield from (events.decode(e.body) for e, head in batch.keyed if head.step is None)
 
     def judged_rows(self, part: Part, table: RecordTable, key: str | None = None) -> Rows:
+        """Read a part's records, or those of one key, with `live` as of this snapshot."""
         rows = self._read(part, table, key)
         return self._judged(rows) if part.name in self.deletion_vectors else rows
 
     def parts(self, table: str) -> list[Part]:
+        """List the commit's parts of one table."""
         return [part for part in self._commit.parts if part.table == table]
 
     def path_of(self, part: Part) -> Path:
+        """Return the path of a part's file."""
         return self._files.folder / part.name
 
     def error_in(self, part: Part) -> DamageError | None:
+        """Return the error that says why a part cannot be read, or None if it is valid."""
         return self._checker.error_in(str(self.path_of(part)), part)
 
-    def may_lose_rows(self, part: Part) -> bool:
+    def _may_lose_rows(self, part: Part) -> bool:
         return bool(self.batches and part.stats) and self._may_change(part, self._newer)
 
     def _may_change(
         self, some: Part | DeletionVector | Piece, newer: dict[int, list[Rows]]
     ) -> bool:
-        keys = sorted({found.key for found in some.stats})
+        keys = sorted({summary.key for summary in some.stats})
         return any(
             self._timelines[span.rank].may_supersede(span, keys, newer[span.rank])
             for span in some.spans
         )
 
     def _with(self, pieces: list[Piece], new: Rows, table: RecordTable) -> list[Piece]:
-        """Each piece is over twice the next, so there are few, and each row is seldom moved."""
+        """Add rows to pieces. Each stays over twice the next, so they are few and seldom merged."""
         if not len(new):
             return pieces
         kept, merged = list(pieces), [new]

@@ -22,17 +22,15 @@ _ROWS = 1 << 16  # that are Python objects at a time
 
 
 def control_events(run: Snapshot) -> dict[Log, list[Entry]]:
-    """Each log's, in order: those of unknown types and past a fence too."""
-    found: dict[Log, list[Entry]] = {log: [] for log in run.cursors}
-    for entry in sorted(
-        [*run.commit.control_events, *(e for b in run.batches for e in b.control_events)]
-    ):
-        found[Log(entry.rank, entry.attempt)].append(entry)
-    return found
+    """List each log's control events in order, those of unknown types and past a fence too."""
+    by_log: dict[Log, list[Entry]] = {log: [] for log in run.cursors}
+    for entry, _ in run.metadata.entries:
+        by_log[Log(entry.rank, entry.attempt)].append(entry)
+    return by_log
 
 
 def logged(run: Snapshot, log: Log, first: int, hint: Cursor | None = None) -> list[Numbered]:
-    """The sound events from `first` on that no commit covers.
+    """Read a log's valid events from the seq `first` on, as far as no commit covers them.
 
     `hint` is an earlier snapshot's cursor, which may save reading from the start. Raises
     FileNotFoundError if the run has been compacted since the snapshot.
@@ -40,9 +38,9 @@ def logged(run: Snapshot, log: Log, first: int, hint: Cursor | None = None) -> l
     start, end = _archived_to(run, log), run.cursors[log]
     if hint and start.seq < hint.seq <= first:
         start = hint
-    expected, found = max(first, start.seq), list[Numbered]()
+    expected, bodies = max(first, start.seq), list[Numbered]()
     if expected >= end.seq:
-        return found
+        return bodies
     listing = run.files.list()
     if listing.commit != run.commit.number:
         raise FileNotFoundError(run.files.commit(run.commit.number))
@@ -52,10 +50,10 @@ def logged(run: Snapshot, log: Log, first: int, hint: Cursor | None = None) -> l
         if max(segment.until or end.seq, reaches.get(segment.first, 0)) > cursor.seq:
             data = regular.read(run.files.segment(log, segment.first), offset=segment.offset)
             batch, cursor = segments.read_segment(run.files, cursor, segment, data, growing=True)
-            found += (event for event in batch.bodies() if event[0] < end.seq)
+            bodies += (event for event in batch.bodies() if event[0] < end.seq)
     if run.files.list().commit != run.commit.number:  # that listing may have missed segments
         raise FileNotFoundError(run.files.commit(run.commit.number))
-    return found
+    return bodies
 
 
 class Archive:
@@ -80,9 +78,8 @@ class Archive:
             parquet.add_calls(batches[log], rows)
         for log, rows in others.items():
             for entry in parquet.entries_in(rows):
-                batches[log].add(
-                    exact.get((*log, entry.seq), entry), events.decode_head(entry.body)
-                )
+                head = events.decode_head(entry.body)
+                batches[log].add(exact.get((*log, entry.seq), entry), head)
         return batches
 
     def payloads_since(self, firsts: Mapping[Log, int]) -> Iterator[str]:
@@ -110,11 +107,10 @@ class Archive:
             for log, first in wanted.items():
                 mask = (rank == log.rank) & (attempt == log.attempt) & (seq >= first)
                 if mask.any():
-                    pieces.setdefault(log, []).append(
-                        rows.filter(columns.of_numbers(mask, pa.bool_()))
-                    )
+                    selected = rows.filter(columns.of_numbers(mask, pa.bool_()))
+                    pieces.setdefault(log, []).append(selected)
         return {log: pa.concat_tables(some).sort_by("seq") for log, some in pieces.items()}
 
 
 def _archived_to(run: Snapshot, log: Log) -> Cursor:
-    return next((cursor for cursor in run.commit.cursors if cursor.log == log), Cursor(*log))
+    return run.commit.cursor_by_log.get(log, Cursor(*log))

@@ -10,8 +10,8 @@
 6. Superseded is for good.
 
 The events that apply these rules, and the calls of the checkpoints that were restored, are
-*turns*, which cut one rank's history into *epochs*. The rules treat all records of an epoch
-alike but for their step. So replaying the turns alone gives a plan, and the plan judges any
+*boundaries*, which cut one rank's history into *epochs*. The rules treat all records of an epoch
+alike but for their step. So replaying the boundaries alone gives a plan, and the plan judges any
 records, in any order, without replaying them.
 """
 
@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runstore.events import Event, Position, Restored, Rewound, Started
+from runstore.events import Event, Position, Restored, Rewound
 from runstore.history.format.commit import Span
 from runstore.history.format.rows import Ints, Mask, Rows
 from runstore.history.state.metadata import Attempt
@@ -30,6 +30,8 @@ _BELOW_ALL, _ABOVE_ALL = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 
 @dataclass(frozen=True)
 class _Boundary:
+    """A position in a rank's logs at which one epoch ends and the next begins."""
+
     at: Position  # records from here on come after it
     event: Restored | Rewound | None = None
     starts: bool = False  # an attempt; with neither, it is the call of a restored checkpoint
@@ -38,12 +40,14 @@ class _Boundary:
 
 @dataclass(frozen=True)
 class _Plan:
+    """What the rules have made of each epoch, for one group of keys."""
+
     ceiling: Ints  # by epoch: its records above this step are superseded
     replaces: Mask  # [later, earlier]: the earlier epoch is replaceable during the later
 
 
 class Timeline:
-    """The turns of one rank. Epoch e lies between turns e - 1 and e."""
+    """Applies the rules to one rank's records. Epoch e lies between boundaries e - 1 and e."""
 
     def __init__(self, attempts: Sequence[Attempt]) -> None:
         self._attempts = {attempt.log.attempt: attempt for attempt in attempts}
@@ -56,7 +60,7 @@ class Timeline:
         self._plans: dict[tuple[bool, ...], _Plan] = {}
 
     def superseded(self, rows: Rows, newer: Sequence[Rows]) -> Mask:
-        """Which of `rows` the turns supersede, or the records in `newer` replace."""
+        """Return which of `rows` the boundaries supersede, or the records in `newer` replace."""
         gone = self._fenced(rows)
         if len(self._boundaries) == 1 or not len(rows):
             return gone
@@ -79,12 +83,12 @@ class Timeline:
         )
 
     def all_stand(self, rows: Rows) -> bool:
-        """Whether they come after the last turn, so that nothing has superseded them."""
+        """Whether the rows come after the last boundary, so that nothing has superseded them."""
         epochs = self._epochs(rows.attempt, rows.seq)
         return bool((epochs == len(self._boundaries)).all() and not self._fenced(rows).any())
 
     def may_supersede(self, span: Span, keys: list[str], newer: Sequence[Rows]) -> bool:
-        """False only if `superseded` would find nothing among the records within `span`."""
+        """Whether `superseded` may find any record within `span`. False is always certain."""
         fence = self._attempts[span.attempt].fence
         if fence is not None and span.last_seq >= fence:
             return True
@@ -129,7 +133,7 @@ class Timeline:
         return _Plan(ceiling, replaces)
 
     def _plans_for(self, keys: list[str]) -> Iterator[tuple[_Plan, Mask]]:
-        """A plan for each group of keys that the same rewinds name, and who is in the group."""
+        """Yield a plan for each group of keys that the same rewinds name, with a mask of them."""
         groups = [tuple(key in named for named in self._keyed) for key in keys]
         for group, key in dict(zip(groups, keys, strict=True)).items():
             if group not in self._plans:
@@ -137,9 +141,9 @@ class Timeline:
             yield self._plans[group], np.array([other == group for other in groups])
 
     def _bounds(self, attempt: int) -> Ints:
-        """For each turn, the first seq of this attempt that comes after it."""
+        """Return, for each boundary, the first seq of this attempt that comes after it."""
         if self._attempts[attempt].attached:
-            # It runs beside the others, so each turn notes how much of it came before.
+            # It runs beside the others, so each boundary notes how much of it came before.
             seen = [
                 next((at.seq for at in boundary.seen if at.attempt == attempt), 0)
                 for boundary in self._boundaries
@@ -181,7 +185,7 @@ def _boundaries_of(attempts: Sequence[Attempt]) -> list[_Boundary]:
         if attempt.attached:
             continue
         number = attempt.log.attempt
-        seen = attempt.started.seen if isinstance(attempt.started, Started) else ()
+        seen = attempt.started.seen if attempt.started else ()
         boundaries.append(_Boundary(Position(number, 0), starts=True, seen=seen))
         for seq, event in attempt.control_events:
             if isinstance(event, Restored | Rewound):
@@ -198,12 +202,12 @@ def _logged_again(rows: Rows, later: Rows) -> Mask:
     steps, step = np.unique(later.step, return_inverse=True)
     place = np.minimum(np.searchsorted(steps, rows.step), len(steps) - 1)
     pairs = rows.key.astype(np.int64) * len(steps) + place
-    found: Mask = (steps[place] == rows.step) & np.isin(pairs, key * len(steps) + step)
-    return found
+    again: Mask = (steps[place] == rows.step) & np.isin(pairs, key * len(steps) + step)
+    return again
 
 
 def checkpoint_cut(event: Event) -> int | None:
-    """Rules 3 to 5: the step above which an event supersedes checkpoints."""
+    """Return the step above which an event supersedes checkpoints (rules 3 to 5), if it does."""
     if isinstance(event, Restored):
         return event.step if event.checkpoint else int(_BELOW_ALL)
     return event.step if isinstance(event, Rewound) and event.keys is None else None

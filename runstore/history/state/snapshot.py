@@ -21,9 +21,7 @@ if TYPE_CHECKING:
     from runstore.history.state.assembly import Assembly
     from runstore.history.state.records import Records
 
-ABANDON_AFTER = (
-    7 * 86400.0
-)  # seconds after which a silent writer on another host is not coming back
+ABANDON_AFTER = 7 * 86400.0  # seconds after which a silent writer on another host is gone for good
 
 # Where ranks differ, the run has the first of these that any rank has.
 _PRECEDENCE = ("running", "failed", "crashed", "interrupted", "finished")
@@ -31,6 +29,8 @@ _PRECEDENCE = ("running", "failed", "crashed", "interrupted", "finished")
 
 @dataclass(eq=False, kw_only=True)
 class Snapshot:
+    """A run as a reader sees it at one moment. `RunReader` takes it."""
+
     root: Path
     run_id: str
     files: RunFiles
@@ -44,17 +44,16 @@ class Snapshot:
     fetch: Fetch | None = None
     # By first seq, how far each segment that was read goes. Those of copies may overlap.
     reaches: dict[Log, dict[int, int]] = field(default_factory=dict)
-    # This snapshot's once they are asked for. Until then an earlier one's, of the same commit,
-    # which may save judging all again.
+    # This snapshot's records, once they are asked for. Until then, those of an earlier snapshot of
+    # the same commit, which may save working out again which are live.
     latest_records: Records | None = None
 
     @cached_property
     def records(self) -> Records:
-        from runstore.history.state.records import (
-            Records,  # loads NumPy, which a new run does not need
-        )
+        """The run's records, and which of them are live."""
+        from runstore.history.state.records import Records  # loads NumPy
 
-        steps = [found.leader.event.step for found in self.assembly.whole]
+        steps = [saved.leader.event.step for saved in self.assembly.whole]
         records = Records(self.files, self.commit, self.batches, self.metadata, steps, self.checker)
         earlier, self.latest_records = self.latest_records, None
         if earlier and self.goes_on_from(earlier.batches):
@@ -63,23 +62,25 @@ class Snapshot:
         return records
 
     def goes_on_from(self, batches: tuple[Batch, ...]) -> bool:
+        """Whether its batches start with these, which are an earlier snapshot's."""
         count = len(batches)
         return count <= len(self.batches) and (not count or self.batches[count - 1] is batches[-1])
 
     @cached_property
     def assembly(self) -> Assembly:
+        """The run's checkpoints, put together from the shards of all ranks."""
         from runstore.history.state.assembly import Assembly
 
         return Assembly(self.metadata)
 
     @property
     def blobs(self) -> Blobs:
-        """Of logged values and saved files."""
+        """The blobs of logged values and saved files."""
         return self.blobs_in("values")
 
     @property
     def state(self) -> Blobs:
-        """Of checkpoints."""
+        """The blobs of checkpoints."""
         return self.blobs_in("state")
 
     def blobs_in(self, area: Area) -> Blobs:
@@ -92,14 +93,15 @@ class Snapshot:
 
     def is_over(self, log: Log) -> bool:
         """Whether nothing more can be written to a log that still has a segment."""
-        writer_state = self.liveness.get(log) if self.whole else None
-        if writer_state is not Liveness.LAPSED:
-            return writer_state is Liveness.DEAD
+        liveness = self.liveness.get(log) if self.whole else None
+        if liveness is not Liveness.LAPSED:
+            return liveness is Liveness.DEAD
         # It may be a suspended job, which will wake and write on.
         fenced = self.metadata.attempts[log].fence is not None
         return fenced or fs.age_of(self.last_segment(log)) > ABANDON_AFTER
 
     def last_segment(self, log: Log) -> Path:
+        """Return the path of the segment in which the reading of a log ended."""
         return self.files.segment(log, self.cursors[log].segment)
 
     def sync_logs(self, rank: int | None = None) -> None:
@@ -115,9 +117,11 @@ class Snapshot:
         return [*self.commit.damage, *(d for batch in self.batches for d in batch.damage)]
 
     def damage_reports(self) -> list[str]:
-        return [f"{self.files.folder / found.file}: {found.what}" for found in self.damage]
+        """Return a message for each item of `damage`."""
+        return [f"{self.files.folder / damage.file}: {damage.what}" for damage in self.damage]
 
     def status_of(self, attempt: Attempt) -> str:
+        """Return how an attempt has ended, or else "running" or "crashed"."""
         if attempt.ended:
             return "queued" if attempt.queued else attempt.ended.status
         running = attempt.fence is None and self.liveness.get(attempt.log, Liveness.DEAD).running
@@ -144,4 +148,5 @@ class Snapshot:
 
     @property
     def status(self) -> str:
+        """The run's status."""
         return self.status_of(self.deciding_attempt)

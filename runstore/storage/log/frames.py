@@ -21,19 +21,19 @@ _RESCANS = 64  # how many times a segment's size may be summed for frames that t
 
 
 def frame(salt: int, seq: int, body: bytes) -> bytes:
-    """The CRC starts from `salt`, so that a block of another file cannot pass for our own."""
+    """Frame a body. The CRC starts from `salt`, so another file's block cannot pass for ours."""
     checked = _pack_checked(len(body), seq) + body
     return _pack_front(MAGIC, crc32(checked, salt)) + checked
 
 
 def frame_twice(salt: int, seq: int, body: bytes) -> bytes:
-    """Two copies, far enough apart that no one disk block holds part of both."""
+    """Frame a body in two copies, so far apart that no disk block holds some of both."""
     once = frame(salt, seq, body)
     return once + _SPACER + once
 
 
 def scan(salt: int, data: bytes, start: int = 0) -> Iterator[tuple[int, int, int, bytes]]:
-    """Yield (start, end, seq, body) of each sound frame, passing over anything between them."""
+    """Yield (start, end, seq, body) of each valid frame, passing over anything between them."""
     size, front = len(data), _FRONT.size
     patience = _RESCANS * size
     while 0 <= start <= size - HEADER_SIZE:
@@ -51,11 +51,12 @@ def scan(salt: int, data: bytes, start: int = 0) -> Iterator[tuple[int, int, int
 
 
 def is_spacer(gap: bytes) -> bool:
+    """Whether the bytes between two frames are all zeros, as between the copies of one."""
     return not gap.strip(b"\0")
 
 
 def is_torn(salt: int, tail: bytes, offset: int) -> bool:
-    """Whether the bytes after the last sound frame are an unfinished write rather than damage.
+    """Whether the bytes after the last valid frame are an unfinished write rather than damage.
 
     A write in progress or cut short leaves the start of a frame. After a power cut, zeros may
     follow from a sector's edge on, where the file had grown and its data had not landed.

@@ -17,7 +17,7 @@ class Lease:
     """Shows other hosts that a writer is alive, and stops it once one of them has fenced it."""
 
     def __init__(self, writer: LogWriter, still_counts: Callable[[int], bool]) -> None:
-        """From now on, the writer checks the lease whenever it has synced.
+        """Have the writer check this lease whenever it has synced.
 
         `still_counts` says whether the run's history has this log, not fenced, up to the segment
         with that first seq. It is asked only when the files alone cannot tell.

@@ -1,6 +1,6 @@
 """Appending opaque records to one log: to the kernel at once, to the disk in the background.
 
-A log is a series of segments, each named by its first sequence number. A segment need be sound
+A log is a series of segments, each named by its first sequence number. A segment need be valid
 only up to the next one's first number. So one move serves both a full segment and a failed write
 or fsync: publish a new segment that starts with all that is not yet known to be durable.
 On a mount that uploads a file only once it is closed, the same move is how the log gets there.
@@ -41,6 +41,7 @@ class Segment:
         self._syncing = threading.RLock()
 
     def sync(self) -> None:
+        """Sync the file. A failure is kept in `error`, and not raised."""
         with self._syncing:
             if self.error is None:
                 try:
@@ -106,9 +107,9 @@ class LogWriter:
             while True:
                 seq = self.next_seq
                 data = (frame_twice if twice else frame)(self._salt, seq, body)
-                if seq == self.next_seq:  # else a signal handler appended in that call
+                if seq == self.next_seq:  # else a signal handler has appended meanwhile
                     break
-            # No call stands between that test and the write, so no handler and no Ctrl-C does.
+            # There is no call between that test and the write, so no signal handler can run there.
             if self._refusal:
                 raise StateError(self._refusal)
             segment = self.segment
@@ -144,7 +145,7 @@ class LogWriter:
             self._check_not_fenced()
         else:
             with self.lock:
-                self._settle(seq, size)
+                self._note_durable(seq, size)
 
     def flush(self) -> None:
         """Like `sync`, and also let a mount that uploads late have all that was appended."""
@@ -172,6 +173,7 @@ class LogWriter:
 
     @property
     def closed(self) -> bool:
+        """Whether the writer has stopped, and will sync nothing more."""
         return self._stop.is_set()
 
     @property
@@ -179,21 +181,24 @@ class LogWriter:
         """How many events the disk has refused."""
         return self.waiting + (self.next_seq - self._durable_seq if self.segment.error else 0)
 
-    def trouble(self, fault: OSError | None, more: str = "") -> StorageError:
+    def trouble(self, cause: OSError | None, more: str = "") -> StorageError:
+        """Make the error that says why the disk refuses writes, and how many events wait."""
         count = "1 event is" if self.unsaved == 1 else f"{self.unsaved} events are"
         folder = self.files.folder
-        error = StorageError(f"cannot write to {folder} ({fault}): {count} not saved{more}")
-        error.errno = fault.errno if fault else None
+        error = StorageError(f"cannot write to {folder} ({cause}): {count} not saved{more}")
+        error.errno = cause.errno if cause else None
         return error
 
-    def warn_of(self, fault: OSError | None) -> None:
+    def warn_of(self, cause: OSError | None) -> None:
+        """Warn that the disk refuses writes, at most once in `WARNING_INTERVAL`."""
         if time.monotonic() - self._warned_at >= WARNING_INTERVAL:
             self._warned_at = time.monotonic()
             # With the time, because Python shows the same text only once.
             when = f" as of {time.strftime('%H:%M:%S')}"
-            warn(f"{self.trouble(fault, when)}. They wait in memory until the disk takes them.")
+            warn(f"{self.trouble(cause, when)}. They wait in memory until the disk takes them.")
 
     def check_open(self) -> None:
+        """Raise StateError if nothing more may be appended."""
         if self._refusal:
             raise StateError(self._refusal)
 
@@ -231,7 +236,7 @@ class LogWriter:
         self.close(reason)
 
     def _write_the_rest(self, segment: Segment) -> None:
-        """After a write that was cut short or interrupted."""
+        """Finish a write that was cut short or interrupted."""
         if not segment.error:
             try:
                 landed = segment.base + os.fstat(segment.fd).st_size - self._durable_bytes
@@ -239,12 +244,13 @@ class LogWriter:
             except OSError as error:
                 segment.error = error
 
-    def _settle(self, seq: int, size: int) -> None:
+    def _note_durable(self, seq: int, size: int) -> None:
         if size > self._durable_bytes:
             del self._unsynced[: size - self._durable_bytes]
             self._durable_seq, self._durable_bytes = seq, size
 
     def _replace(self, old: Segment) -> None:
+        """Go on in a new segment, which starts with all that is not known to be durable."""
         with self.lock:
             if self.closed:
                 raise StateError(self._refusal)
@@ -274,7 +280,7 @@ class LogWriter:
             if old.error or not _is_absent(path):
                 old.error = error
             raise self.trouble(error) from error
-        self._settle(seq, new.base + len(held))
+        self._note_durable(seq, new.base + len(held))
         if self._unsynced:  # a signal handler appended meanwhile: the next sync repeats this
             new.error = old.error
         return new

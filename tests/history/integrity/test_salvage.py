@@ -24,7 +24,17 @@ def encoded(table, count):
         value = np.array([Payload("text", f'{{"n":{n}}}') for n in value], object)
     rank, attempt = np.zeros(count, np.int32), (1 + seq % 2).astype(np.int32)
     time = random_.integers(0, 10**6, count)
-    rows = Rows(["a", "b"], seq * 2 // count, rank, seq * 3, attempt, seq, time, seq % 3 > 0, value)
+    rows = Rows(
+        keys=["a", "b"],
+        key=seq * 2 // count,
+        rank=rank,
+        step=seq * 3,
+        attempt=attempt,
+        seq=seq,
+        time=time,
+        live=seq % 3 > 0,
+        value=value,
+    )
     content = parquet.records_table("r", table, rows)
     data = bytes(parquet.encode(content))
     truth = content.drop_columns("run_id").cast(salvage.no_rows(table).schema)
