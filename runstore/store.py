@@ -1,15 +1,17 @@
-"""`Store`, the front door of the reading side."""
+"""`Store`, through which all reading goes. It only delegates."""
 
 import os
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import polars as pl
 
 from runstore.errors import NotFoundError, StateError, StorageError
+from runstore.history.checkpoints.catalog import Catalog, Checkpoint
 from runstore.history.integrity.verification import Problem
 from runstore.history.maintenance import compaction, deletion, garbage
 from runstore.progress import each
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
 
 
 class Store:
-    """A folder of runs. Each call sees all that has been logged by then, in live runs too."""
+    """A folder of runs. Each call sees all that has been logged by then, in open runs too."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._address = address.locate(path)
@@ -106,25 +108,20 @@ class Store:
         `config`, where a list offers choices: `config={"lr": [0.1, 0.01], "opt.name": "adam"}`.
         Every `runs=` takes the result, or an id, or a list of ids.
         """
-        tests = project, tag, status, config
-        if all(test is None for test in tests):
+        filters: Any = {"project": project, "tag": tag, "status": status, "config": config}
+        if all(given is None for given in filters.values()):
             return frames.runs(self._database, None)
-        return frames.runs(self._database, lambda every: selection.matching(self, every, *tests))
+        return frames.runs(self._database, partial(selection.matching, self, **filters))
 
     def metrics(
-        self,
-        keys: Texts | None = None,
-        runs: Runs | None = None,
-        *,
-        wide: bool = False,
+        self, keys: Texts | None = None, runs: Runs | None = None, *, wide: bool = False
     ) -> pl.DataFrame:
         """Every live point of the keys and runs given, or of all.
 
         With `wide`, a row for each run and step and a column for each key: the latest of any
         repeats, from the lowest rank that logged the key.
         """
-        run_ids = selection.ids_in(runs)
-        self._run_cache.check_exist(run_ids or ())  # a misspelt id is an error, not an empty table
+        run_ids = self._existing(runs)
         return frames.metrics(self._database, checked_texts(keys, "keys"), run_ids, wide)
 
     def scan_metrics(self, runs: Runs | None = None) -> pl.LazyFrame:
@@ -132,9 +129,7 @@ class Store:
 
         It keeps working for as long as a connection from `duckdb` does.
         """
-        run_ids = selection.ids_in(runs)
-        self._run_cache.check_exist(run_ids or ())
-        return frames.scan_metrics(self._database, run_ids)
+        return frames.scan_metrics(self._database, self._existing(runs))
 
     def best(
         self, key: str, mode: Literal["max", "min"] = frames.MAX, *, runs: Runs | None = None
@@ -199,18 +194,10 @@ class Store:
             crashed: With `by`, counts the runs that crashed or failed too.
             superseded: Adds what resumes abandoned, and the columns `live` and `attempt`.
         """
-        return curves.curves(
-            self,
-            keys,
-            runs,
-            x=x,
-            smooth=smooth,
-            points=points,
-            between=between,
-            by=by,
-            crashed=crashed,
-            superseded=superseded,
-        )
+        request = curves.request_for(keys, x, smooth, points, between, superseded)
+        if by is None:
+            return curves.of_runs(self, request, runs)
+        return curves.of_groups(self, request, runs, by, crashed)
 
     def plot(
         self, keys: Texts, runs: Runs | None = None, *, points: int | None = 2000, **options: Any
@@ -219,8 +206,8 @@ class Store:
         from runstore.display.figures import figure
 
         names = checked_texts(keys, "keys") or []
-        found = self.curves(names, runs, points=points, **options)
-        return figure(found, names, options.get("x", "step"))
+        frame = self.curves(names, runs, points=points, **options)
+        return figure(frame, names, options.get("x", "step"))
 
     def follow(
         self,
@@ -242,8 +229,8 @@ class Store:
         """
         from runstore.query.runs.following import Follower
 
-        self._run_cache.check_exist((run_ids := selection.ids_in(runs)) or ())
-        return Follower(self._root, run_ids, history, self._sync).events(timeout, until_done)
+        follower = Follower(self._root, self._existing(runs), history, self._sync)
+        return follower.events(timeout, until_done)
 
     def run(self, id: str, *, at: datetime | str | None = None) -> StoredRun:
         """One run: its config, status, results, checkpoints, values and files.
@@ -264,7 +251,7 @@ class Store:
         if not isinstance(self._address, Path):
             raise StateError(f"du measures a folder, and {self._address} is in a bucket")
         oldest_first = self.sql("select run_id from runs order by started_at, run_id")["run_id"]
-        return usage.du(self._root, self._run_cache, oldest_first.to_list(), progress)
+        return usage.du(self._run_cache, oldest_first.to_list(), progress)
 
     def export(
         self,
@@ -284,7 +271,7 @@ class Store:
         """
         from runstore.interchange.exports import request
 
-        return request.export(self, self._run_cache, target, to, runs, keys, follow)
+        return request.export(self._database, target, to=to, runs=runs, keys=keys, follow=follow)
 
     def import_(
         self,
@@ -329,11 +316,11 @@ class Store:
         return moved
 
     def verify(self, *, repair: bool = False, progress: bool = False) -> list[Problem]:
-        """Read and hash all that the runs need, and return what is wrong: nothing if it is sound.
+        """Read and hash all that the runs need, and return what is wrong: nothing if all is valid.
 
         Each problem has `run_id`, `path`, `fault`, `cost` and `repaired`. It is safe beside
-        writers, and only a repair needs write access. `repair` sets damaged files aside, gets back
-        what is sound in them, drops checkpoints that cannot load, and records what is lost. If
+        writers, and only a repair needs write access. `repair` quarantines damaged files, gets back
+        what is valid in them, drops checkpoints that cannot load, and records what is lost. If
         another store has the run, first try `pull(src, runs=id)`, which replaces damaged blobs.
         `progress` shows a bar.
         """
@@ -398,6 +385,23 @@ class Store:
     def _repr_html_(self) -> str:
         return cards.of_store(self, str(self._address))
 
+    def _existing(self, runs: Runs | None) -> list[str] | None:
+        """Return the ids in `runs`. A misspelt one is an error, not an empty table."""
+        self._run_cache.check_exist((run_ids := selection.ids_in(runs)) or ())
+        return run_ids
 
-def run_cache_of(store: Store) -> RunCache:
-    return store._run_cache
+
+class DashboardStore(Store):
+    """A `Store` with three more calls, which the dashboard needs and which are not public."""
+
+    def checkpoints(self, run_id: str) -> list[Checkpoint]:
+        """Return the checkpoints of a run that can be loaded, by step and then as saved."""
+        return Catalog(self._run_cache.snapshot(run_id)).all
+
+    def damage_reports(self) -> list[str]:
+        """Return the damage that the queries so far have warned of."""
+        return self._run_cache.reported()
+
+    def connect_for(self, query: str) -> database.Connection:
+        """Return a new connection with only the rows that `query` reads, for the sandbox."""
+        return self._database.connect_for(query)

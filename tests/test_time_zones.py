@@ -16,6 +16,7 @@ import runstore
 from runstore.cli.commands import app
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
+from runstore.store import DashboardStore
 
 assert not zoneinfo.TZPATH
 for line in (
@@ -23,7 +24,7 @@ for line in (
 ):
     result = CliRunner().invoke(app, line, catch_exceptions=False)
     assert result.exit_code == 0, (line, result.output)
-store = runstore.open()
+store = DashboardStore()
 for view in store.sql("show tables")["name"]:
     store.sql(f"from {view}").rows()
 client = TestClient(create_app(store, Access()), "http://localhost:6116")

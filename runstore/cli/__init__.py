@@ -12,6 +12,7 @@ from runstore.printing import notify
 
 
 def main() -> None:
+    """Run the command. An error that is expected becomes one line and an exit code."""
     import typer
 
     from runstore.cli.commands import app
@@ -30,11 +31,10 @@ def main() -> None:
         sys.stdout.flush()
     except Error as error:
         _fail(str(error), 1)
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
     except OSError as error:  # as when the output goes to a full disk
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # as under `| head`
+            sys.exit(1)
         _fail(str(error), 1)
     except typer.Abort:
         _fail("aborted", 1)

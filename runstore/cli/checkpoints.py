@@ -1,14 +1,12 @@
 """`runstore checkpoint`."""
 
 import re
-from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 import runstore
-from runstore.cli.help import Command
-from runstore.cli.options import FormatOption, RunArgument, StoreOption
+from runstore.cli.options import Command, FormatOption, RunArgument, StoreOption
 from runstore.cli.tables import Format, print_table
 
 app = typer.Typer(help="List and export checkpoints.", no_args_is_help=True, rich_markup_mode=None)
@@ -39,11 +37,12 @@ def export(
     store: StoreOption = None,
 ) -> None:
     """Write a checkpoint as a file that plain torch or safetensors loads."""
-    stored, found = runstore.open(store).run(run), None
-    if re.fullmatch(r"-?[0-9]+", which):
-        with suppress(KeyError):  # digits are a step, unless they are a name
-            found = stored.checkpoint(which)
-        found = found or stored.checkpoint(int(which))
-    found = found or stored.checkpoint(which)
-    found.export(path, only)
-    print(f"Exported step {found.step} of run {run} to {path}.")
+    stored = runstore.open(store).run(run)
+    try:
+        checkpoint = stored.checkpoint(which)
+    except KeyError:
+        if not re.fullmatch(r"-?[0-9]+", which):  # digits are a step, unless they are a name
+            raise
+        checkpoint = stored.checkpoint(int(which))
+    checkpoint.export(path, only)
+    print(f"Exported step {checkpoint.step} of run {run} to {path}.")

@@ -1,28 +1,29 @@
 """The subcommands, in the order that --help lists them."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import runstore
-from runstore.cli import (
-    checkpoints,
-    demo,
-    disk,
-    execution,
-    exports,
-    importing,
-    labels,
-    listing,
-    queries,
-    remote,
-    show,
-    ui,
-    verify,
-    watching,
-)
-from runstore.cli.help import Command
+from runstore.cli import checkpoints, listing, programs
+from runstore.cli.disk import compact, du, gc, rm, undelete
+from runstore.cli.interchange import export, import_, source
+from runstore.cli.labels import edit, rename, tag
+from runstore.cli.options import Command
+from runstore.cli.queries import sql, views
+from runstore.cli.remote import pull, push
+from runstore.cli.show import show
+from runstore.cli.verify import verify
+from runstore.cli.watching import plot, tail
+
+_COMMANDS: list[Callable[..., None]] = [
+    *(listing.ls, show, listing.best, listing.diff, plot, tail, sql, views, programs.ui),
+    *(rename, tag, edit),
+    *(import_, export, source, push, pull),
+    *(du, compact, rm, undelete, gc, verify),
+    *(programs.exec, programs.demo),
+]
 
 app = typer.Typer(
     help="Query, plot, copy and look after recorded machine-learning runs.",
@@ -47,30 +48,7 @@ def _options(
     pass
 
 
-command = partial(app.command, cls=Command)
-command()(listing.ls)
-command()(show.show)
-command()(listing.best)
-command()(listing.diff)
-command()(watching.plot)
-command()(watching.tail)
-command()(queries.sql)
-command()(queries.views)
-command()(ui.ui)
-command()(labels.rename)
-command()(labels.tag)
-command()(labels.edit)
-command("import")(importing.import_)
-command()(exports.export)
-command()(exports.source)
-command()(remote.push)
-command()(remote.pull)
-command()(disk.du)
-command()(disk.compact)
-command()(disk.rm)
-command()(disk.undelete)
-command()(disk.gc)
-command()(verify.verify)
-command(context_settings=execution.SETTINGS)(execution.exec)
-command()(demo.demo)
+for command in _COMMANDS:
+    settings = programs.EXEC_SETTINGS if command is programs.exec else None
+    app.command(command.__name__.rstrip("_"), cls=Command, context_settings=settings)(command)
 app.add_typer(checkpoints.app, name="checkpoint")

@@ -14,13 +14,13 @@ def du(store: StoreOption = None, form: FormatOption = Format.table) -> None:
     """Show the disk that each run takes, and what deduplication has saved."""
     from rich.filesize import decimal
 
-    found = runstore.open(store).du(progress=True)
+    usage = runstore.open(store).du(progress=True)
     if form is not Format.table:
-        print_table(found, form)
+        print_table(usage, form)
         return
-    named = found.with_columns(found["run_id"].fill_null("(no run)"))
+    named = usage.with_columns(usage["run_id"].fill_null("(no run)"))
     print_table(named, form, numbers=decimal)
-    total, saved = (decimal(int(found[name].sum())) for name in ("bytes", "deduplicated"))
+    total, saved = (decimal(int(usage[name].sum())) for name in ("bytes", "deduplicated"))
     print(f"\n{total} in all. Deduplication has saved {saved}.")
 
 
@@ -58,8 +58,8 @@ def gc(
     """Remove deleted runs for good, and every blob that nothing needs."""
     from rich.filesize import decimal
 
-    found = runstore.open(store).gc(dry_run=dry_run, progress=True)
+    collected = runstore.open(store).gc(dry_run=dry_run, progress=True)
     verb = "Would remove" if dry_run else "Removed"
-    print(f"{verb} {counted(found.files, 'file')}, {decimal(found.bytes)}.")
-    if found.runs:
-        print(f"Deleted or overwritten runs: {', '.join(found.runs)}")
+    print(f"{verb} {counted(collected.files, 'file')}, {decimal(collected.bytes)}.")
+    if collected.runs:
+        print(f"Deleted or overwritten runs: {', '.join(collected.runs)}")

@@ -24,6 +24,8 @@ LimitOption = Annotated[int | None, typer.Option(min=0, metavar="N", help="Only 
 
 
 class Mode(enum.StrEnum):
+    """Whether the highest or the lowest value is the best."""
+
     max = "max"
     min = "min"
 
@@ -88,14 +90,14 @@ def best(
     runs = options.chosen(opened, None, options.filters(project, tag, status, config))
     mode = mode or (Mode.min if _is_minimized(opened, key, runs) else Mode.max)
     if by:
-        found = opened.seeds(key, by, stat=mode.value, runs=runs, crashed=crashed)
-        found = listing.ordered(found, found["mean"], reverse=mode is Mode.max)
+        table = opened.seeds(key, by, stat=mode.value, runs=runs, crashed=crashed)
+        table = listing.ordered(table, table["mean"], reverse=mode is Mode.max)
     elif metrics:
-        found = opened.at_best(key, mode.value, runs=runs)
+        table = opened.at_best(key, mode.value, runs=runs)
     else:
-        found = opened.best(key, mode.value, runs=runs)
-        found = _with_what_varies(found) if form is Format.table else found
-    print_table(found[:limit], form)
+        table = opened.best(key, mode.value, runs=runs)
+        table = _with_what_varies(table) if form is Format.table else table
+    print_table(table[:limit], form)
 
 
 def diff(
@@ -108,7 +110,7 @@ def diff(
 
 
 def _is_minimized(store: Store, key: str, among: list[str] | None) -> bool:
-    """By the newest run that has the key as its objective."""
+    """Say whether the newest run that has `key` as its objective minimizes it."""
     from runstore.query.runs import recent
 
     for run_id in recent.runs_with(store, key, among)[::-1][:_MAX_ASKED]:
@@ -118,7 +120,7 @@ def _is_minimized(store: Store, key: str, among: list[str] | None) -> bool:
 
 
 def _with_what_varies(ranked: pl.DataFrame) -> pl.DataFrame:
-    """Of the config, the entries that are most like a sweep's: those with few values."""
+    """Keep the config entries that are most like a sweep's: those with few values."""
     columns = ranked.get_columns()
     varying = sorted((c for c in columns[3:] if c.n_unique() > 1), key=lambda c: c.n_unique())
     return ranked[:, :3].hstack(varying[:_MAX_CONFIG])

@@ -1,9 +1,11 @@
-"""The arguments that several subcommands take."""
+"""What several subcommands share: their arguments, and how --help shows them."""
 
 import json
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from runstore.cli.tables import Format
 from runstore.errors import Error
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def complete_run(context: typer.Context, incomplete: str) -> list[str]:
+    """Return the run ids that the shell may complete a word to."""
     try:
         run_ids = deletion.run_ids(root.locate(context.params.get("store")))
     except (Error, OSError):
@@ -66,7 +69,7 @@ def filters(
     status: list[str] | None,
     config: list[str] | None,
 ) -> dict[str, Any]:
-    """The arguments of `Store.runs`, for the options that were given."""
+    """Return the arguments of `Store.runs` for the options that were given."""
     entries: dict[str, list[Any]] = {}
     for entry in config or ():
         key, equals, text = entry.partition("=")
@@ -78,7 +81,7 @@ def filters(
 
 
 def chosen(store: "Store", named: list[str] | None, wanted: dict[str, Any]) -> list[str] | None:
-    """The runs that are named and pass the filters. None for all."""
+    """Return the runs that are named and pass the filters, or None for all."""
     if not wanted:
         return named or None
     for run_id in named or ():
@@ -90,8 +93,19 @@ def _readings(text: str) -> list[Any]:
     """The text itself, and what it means in JSON or Python."""
     spelt = {"True": "true", "False": "false", "None": "null"}.get(text, text)
     for parse in (json.loads, float):
-        try:
+        with suppress(ValueError, RecursionError):
             return [text, parse(spelt)]
-        except (ValueError, RecursionError):
-            continue
     return [text]
+
+
+class Command(TyperCommand):
+    """A subcommand, with two changes to what --help says of it."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Give each metavar as it is written. Typer would add braces and dots to it."""
+        arguments = (p for p in self.params if p.param_type_name == "argument")
+        return ["[OPTIONS]", *(str(argument.metavar) for argument in arguments)]
+
+    def get_short_help_str(self, limit: int = 45) -> str:
+        """Give the whole first sentence, which the list of commands then wraps."""
+        return super().get_short_help_str(len(self.help or ""))

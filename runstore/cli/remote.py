@@ -30,8 +30,7 @@ def push(
     from runstore.remote.backends import address
     from runstore.remote.replicate import transfer
 
-    own = address.locate(store)
-    _print("Pushed", transfer.push(own, dest, runs or None, not no_checkpoints))
+    _print("Pushed", transfer.push(address.locate(store), dest, runs or None, not no_checkpoints))
 
 
 def pull(
@@ -44,8 +43,7 @@ def pull(
     from runstore.remote.backends import address
     from runstore.remote.replicate import transfer
 
-    own = address.locate(store)
-    _print("Pulled", transfer.pull(own, src, runs or None, not no_checkpoints))
+    _print("Pulled", transfer.pull(address.locate(store), src, runs or None, not no_checkpoints))
 
 
 def _print(verb: str, copied: "Copied") -> None:

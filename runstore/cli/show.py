@@ -40,8 +40,8 @@ def show(run: RunArgument, store: StoreOption = None, form: FormatOption = Forma
     about = opened.sql("select * exclude (config) from runs where run_id = ?", [run])
     sections = {name: opened.sql(query, [run]) for name, query in _SECTIONS.items()}
     if form is Format.json:
-        parts = {name: json_rows(section) for name, section in sections.items()}
-        print_json({**json_rows(about)[0], **parts, "config": config})
+        rows = {name: json_rows(section) for name, section in sections.items()}
+        print_json({**json_rows(about)[0], **rows, "config": config})
     elif form is Format.csv:
         print_table(_as_cells({"run": about, **sections}), form)
     else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import json
-import math
 import sys
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
@@ -13,6 +12,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from runstore.errors import QueryError
+from runstore.query import strict_json
 from runstore.values import spreadsheet
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ _JSON_CONTROLS = {code: f"\\u{code:04x}" for code in _CONTROLS if code >= 0x20}
 
 
 class Format(enum.StrEnum):
+    """How a table is printed."""
+
     table = "table"
     csv = "csv"
     json = "json"
@@ -35,7 +37,7 @@ class Format(enum.StrEnum):
 def print_table(
     frame: pl.DataFrame, form: Format, numbers: Callable[[Any], str] | None = None
 ) -> None:
-    """`numbers` spells those of a table in some unit."""
+    """Print a frame. In an aligned table, `numbers` spells each number, as in some unit."""
     _check_dates(frame)
     if form is Format.json:
         print_json(json_rows(frame))
@@ -46,10 +48,12 @@ def print_table(
 
 
 def json_rows(frame: pl.DataFrame) -> list[dict[str, Any]]:
+    """Return a frame's rows in strict JSON's types."""
     return [_plain(row) for row in frame.iter_rows(named=True)]
 
 
 def print_json(value: object) -> None:
+    """Print a value as strict JSON, with control characters escaped."""
     escaped = "utf" not in (sys.stdout.encoding or "utf").lower()  # stdout's escapes are not JSON
     print(json.dumps(_plain(value), ensure_ascii=escaped, indent=2).translate(_JSON_CONTROLS))
 
@@ -60,6 +64,7 @@ def inert(text: str) -> str:
 
 
 def cell(value: object) -> str:
+    """Return a value as the short text that an aligned table shows."""
     if value is None:
         return ""
     if isinstance(value, float):
@@ -118,13 +123,10 @@ def _flat(value: object) -> object:
 
 
 def _plain(value: Any) -> Any:
-    """In strict JSON's types. It has no NaN or infinity, so those become text."""
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
+    return strict_json.plain(value, _for_json)
+
+
+def _for_json(value: Any) -> Any:
     if isinstance(value, Decimal):
         return int(value) if value == int(value) else float(value)
     if isinstance(value, date | time):

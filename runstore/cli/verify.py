@@ -19,14 +19,14 @@ _DAMAGED = (
 
 def verify(
     repair: Annotated[
-        bool, typer.Option("--repair", help="Set damaged files aside, and mend what can be.")
+        bool, typer.Option("--repair", help="Quarantine damaged files, and mend what can be.")
     ] = False,
     store: StoreOption = None,
     form: FormatOption = Format.table,
 ) -> None:
     """Check every file against its checksum.
 
-    Exits with 0 if the store is sound, with 3 if it has damage that is not repaired, and with 4
+    Exits with 0 if the store is valid, with 3 if it has damage that is not repaired, and with 4
     if it is repaired and something was lost.
     """
     import polars as pl
@@ -35,11 +35,11 @@ def verify(
 
     problems = integrity.verify(store, repair, progress=True)
     if form is Format.table:  # the cells are sentences, which a table would cut
-        for found in problems:
-            state = "found" if not found.repaired else "lost" if found.cost else "repaired"
-            whose = f"run {found.run_id}: " if found.run_id else ""  # a blob's path does not say
-            cost = found.cost or "nothing is lost"
-            print(inert(f"{state}: {whose}{found.path}: {found.fault}; {cost}"))
+        for problem in problems:
+            state = "found" if not problem.repaired else "lost" if problem.cost else "repaired"
+            whose = f"run {problem.run_id}: " if problem.run_id else ""  # not in a blob's path
+            cost = problem.cost or "nothing is lost"
+            print(inert(f"{state}: {whose}{problem.path}: {problem.fault}; {cost}"))
     else:
         texts = dict.fromkeys(["run_id", "path", "fault", "cost"], pl.String)
         rows = [asdict(problem) | {"path": str(problem.path)} for problem in problems]

@@ -91,11 +91,11 @@ def plot(
             title += f", in the newest {_MAX_CURVES} of {len(chosen):,} runs"
             chosen = chosen[-_MAX_CURVES:]
     most = max(4 * console.width, 4)
-    found = opened.curves(key, chosen, x=x, smooth=smooth, points=most, by=by, crashed=crashed)
+    curves = opened.curves(key, chosen, x=x, smooth=smooth, points=most, by=by, crashed=crashed)
     plain = console.no_color or not (console.color_system and console.encoding.startswith("utf"))
     height = min(max(console.height - 14, 8), 24)
     print(inert(title))
-    drawn = chart(found, console.width, height, log=log, plain=plain, label=inert)
+    drawn = chart(curves, console.width, height, log=log, plain=plain, label=inert)
     console.print(drawn, soft_wrap=True)
 
 

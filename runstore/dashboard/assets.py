@@ -16,12 +16,15 @@ _TYPES[".svg"] = "image/svg+xml"
 
 
 class _Asset(NamedTuple):
+    """A static file, plain and compressed, with its ETag."""
+
     content: bytes
     zipped: bytes
     tag: str
 
 
 async def serve(request: Request) -> Response:
+    """Send a static file, unless the browser has it already."""
     name = request.path_params.get("name", "index.html")
     if name not in (assets := load()):
         raise HTTPException(404)
@@ -37,17 +40,18 @@ async def serve(request: Request) -> Response:
 
 @cache
 def load() -> dict[str, _Asset]:
+    """Read and compress every static file, once."""
     own = sorted(files(__package__).joinpath("static").iterdir(), key=lambda file: file.name)
     plotly = files("plotly").joinpath("package_data").joinpath("plotly.min.js")
     # Or else the browser would learn of the modules in five round trips, one import at a time.
     scripts = (file.name for file in own if file.name.endswith(".js"))
     links = "".join(f'<link rel="modulepreload" href="static/{name}">' for name in scripts)
-    found = {}
+    assets = {}
     for file in (*own, plotly):
         if PurePosixPath(file.name).suffix in _TYPES:
             content = file.read_bytes()
             if file.name == "index.html":
                 content = content.replace(b"</head>", f"{links}</head>".encode())
             tag = f'W/"{hashlib.sha256(content).hexdigest()[:16]}"'
-            found[file.name] = _Asset(content, gzip.compress(content, 3), tag)
-    return found
+            assets[file.name] = _Asset(content, gzip.compress(content, 3), tag)
+    return assets

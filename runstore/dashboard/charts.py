@@ -14,6 +14,8 @@ _LAST_TIME = 1e14  # milliseconds: the year 5138
 
 
 class Curves(OfRuns):
+    """A request for one chart, with the arguments of `Store.curves`."""
+
     key: str
     x: str = "step"
     smooth: float = 0
@@ -24,7 +26,7 @@ class Curves(OfRuns):
 
 
 def outline(store: Store, asked: OfRuns) -> Any:
-    """What the page polls. A curve is fetched again only if its entry here has changed."""
+    """Return what the page polls. It fetches a curve again only if its entry here changed."""
     own, ids = where(run_id=asked.runs)
     query = f"""
         select run_id, name, status, attempts, started_at, keys, saved
@@ -44,7 +46,7 @@ def outline(store: Store, asked: OfRuns) -> Any:
 
 
 def curves(store: Store, asked: Curves) -> list[dict[str, Any]]:
-    """A line for each run and each tail that it left behind, or a band for each group."""
+    """Return a line for each run and each superseded tail, or a band for each group."""
     by = None if asked.by is None else _grouping(store, asked.runs, asked.by)
     between: Any = asked.between
     if between and asked.x == "time":
@@ -74,7 +76,7 @@ def curves(store: Store, asked: Curves) -> list[dict[str, Any]]:
 
 
 def marks(store: Store, asked: OfRuns) -> Any:
-    """The steps of checkpoints, and those that a run was taken back to."""
+    """Return the steps of checkpoints, and those that a run was taken back to."""
     own, ids = where(run_id=asked.runs)
     query = f"""
         select run_id, step, if(is_best, 'best', 'checkpoint') as kind

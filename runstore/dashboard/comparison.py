@@ -15,12 +15,14 @@ _FACTS = ("command", "git_commit", "git_branch", "git_dirty", "python", "platfor
 
 
 class Pair(Question):
+    """A request to compare two runs."""
+
     a: str
     b: str
 
 
 def config(store: Store, pair: Pair) -> dict[str, Any]:
-    """Rows of a key and its two values."""
+    """Return the config entries that differ and all last values, as rows of a key, a and b."""
     query = """
         select key, any_value(last) filter (run_id = $a), any_value(last) filter (run_id = $b)
         from summary where run_id in ($a, $b) group by key order by key
@@ -30,24 +32,21 @@ def config(store: Store, pair: Pair) -> dict[str, Any]:
 
 
 def code(store: Store, pair: Pair) -> dict[str, Any]:
+    """Return what differs in the environment and the source, and the runs `without` a source."""
     runs = store.run(pair.a), store.run(pair.b)
     a, b = map(_environment, runs)
     facts = [(name, a.get(name), b.get(name)) for name in a | b if a.get(name) != b.get(name)]
     old, new = map(_source, runs)
-    found: dict[str, Any] = {"environment": facts if a and b else None, "files": [], "without": []}
-    if old is None or new is None:
-        without = [run.id for run, files in zip(runs, (old, new), strict=True) if files is None]
-        return found | {"without": without}
-    changed = (name for name in sorted(old | new) if old.get(name) != new.get(name))
-    files = [_changes(name, old.get(name), new.get(name)) for name in changed]
-    return found | {"files": files}
+    without = [run.id for run, source in zip(runs, (old, new), strict=True) if source is None]
+    files = [] if old is None or new is None else _diffs(old, new)
+    return {"environment": facts if a and b else None, "files": files, "without": without}
 
 
 def _environment(run: StoredRun) -> dict[str, Any]:
     with suppress(NotFoundError):
-        found = run.provenance()
-        packages = {f"package {name}": v for name, v in found.get("packages", {}).items()}
-        return {name: found.get(name) for name in _FACTS} | packages
+        facts = run.provenance()
+        packages = {f"package {name}": v for name, v in facts.get("packages", {}).items()}
+        return {name: facts.get(name) for name in _FACTS} | packages
     return {}
 
 
@@ -57,7 +56,12 @@ def _source(run: StoredRun) -> dict[str, bytes] | None:
     return None
 
 
-def _changes(name: str, old: bytes | None, new: bytes | None) -> dict[str, Any]:
+def _diffs(old: dict[str, bytes], new: dict[str, bytes]) -> list[dict[str, Any]]:
+    changed = (name for name in sorted(old | new) if old.get(name) != new.get(name))
+    return [_diff(name, old.get(name), new.get(name)) for name in changed]
+
+
+def _diff(name: str, old: bytes | None, new: bytes | None) -> dict[str, Any]:
     before, after = ((each or b"").decode(errors="replace").splitlines() for each in (old, new))
     lines = list(difflib.unified_diff(before, after, lineterm=""))[2:]
     change = "added" if old is None else "removed" if new is None else "changed"

@@ -24,21 +24,24 @@ _SECTIONS = {
 
 
 class Lines(OfRun):
+    """A request for the last lines of a run's output."""
+
     search: str = ""
     limit: Annotated[int, Meta(ge=1, le=100_000)] = 1000
 
 
 def run(store: Store, asked: OfRun) -> dict[str, Any]:
+    """Return a run's facts, config, summary, attempts, checkpoints and files."""
     store.run(asked.run)  # an unknown id is an error, with a suggestion
     lists = (f'array(select s from ({query}) s) as "{name}"' for name, query in _SECTIONS.items())
-    found = store.sql(f"select {', '.join(lists)}", {"run": asked.run}).row(0, named=True)
-    if not found["facts"]:
+    sections = store.sql(f"select {', '.join(lists)}", {"run": asked.run}).row(0, named=True)
+    if not sections["facts"]:
         raise NotFoundError(f"run {asked.run!r} cannot be read")
-    return found | {"facts": found["facts"][0]}
+    return sections | {"facts": sections["facts"][0]}
 
 
 def origin(store: Store, asked: OfRun) -> dict[str, Any]:
-    """What changes only with a new attempt."""
+    """Return the provenance and the objective, which change only with a new attempt."""
     provenance = None
     with suppress(NotFoundError):
         provenance = store.run(asked.run).provenance()
@@ -46,7 +49,7 @@ def origin(store: Store, asked: OfRun) -> dict[str, Any]:
 
 
 def console(store: Store, asked: Lines) -> dict[str, Any]:
-    """The last lines that hold the text searched for."""
+    """Return the last lines that contain the text searched for."""
     query = """
         select time, stream, level, logger, text, rank, attempt, count(*) over () as total
         from console where run_id = ? and contains(lower(text), lower(?))
@@ -57,7 +60,7 @@ def console(store: Store, asked: Lines) -> dict[str, Any]:
 
 
 def system(store: Store, asked: OfRun) -> Any:
-    """A curve for each key and rank, over the milliseconds since 1970."""
+    """Return a curve of system readings for each key and rank, over milliseconds since 1970."""
     query = f"""
         with readings as (
             select

@@ -13,8 +13,7 @@ from starlette.types import Receive, Scope, Send
 from runstore.dashboard.media import AtStep
 from runstore.dashboard.questions import OfRun, Step
 from runstore.errors import InvalidError, NotFoundError, storage_errors
-from runstore.history.checkpoints.catalog import Catalog
-from runstore.store import Store, run_cache_of
+from runstore.store import DashboardStore, Store
 from runstore.values.media.pixels import viewable
 
 # Only for files that runstore encoded itself. All others are plain bytes.
@@ -22,14 +21,20 @@ _TYPES = {".png": "image/png", ".gif": "image/gif", ".wav": "audio/wav"}
 
 
 class File(OfRun):
+    """A request for a file that `Run.save` stored."""
+
     path: str
 
 
 class Value(AtStep):
+    """A request for a logged value, as the kind of file that `suffix` says."""
+
     suffix: str
 
 
 class State(OfRun):
+    """A request for a checkpoint."""
+
     step: Step
     suffix: str
     name: str | None = None
@@ -57,12 +62,14 @@ class Attachment(FileResponse):
 
 
 def file(store: Store, query: Mapping[str, str]) -> Attachment:
+    """Send a stored file."""
     asked = msgspec.convert(query, File)
     run = store.run(asked.run)
     return Attachment(PurePosixPath(asked.path).name, lambda to: run.export_file(asked.path, to))
 
 
 def value(store: Store, query: Mapping[str, str]) -> Attachment:
+    """Send a logged value as a file."""
     asked = msgspec.convert(query, Value, strict=False)
     run, name = store.run(asked.run), f"{asked.run}-{asked.key}-{asked.step}{asked.suffix}"
 
@@ -75,7 +82,7 @@ def value(store: Store, query: Mapping[str, str]) -> Attachment:
 
 
 def preview(store: Store, query: Mapping[str, str]) -> Attachment:
-    """An image that is stored as TIFF, which browsers do not show."""
+    """Send an image as a PNG. It is for those stored as TIFF, which browsers do not show."""
     asked = msgspec.convert(query, AtStep, strict=False)
     picture = store.run(asked.run).load(asked.key, asked.step)
     if not isinstance(picture, PIL.Image.Image):
@@ -83,11 +90,12 @@ def preview(store: Store, query: Mapping[str, str]) -> Attachment:
     return Attachment("preview.png", viewable(picture).save, _TYPES[".png"])
 
 
-def checkpoint(store: Store, query: Mapping[str, str]) -> Attachment:
+def checkpoint(store: DashboardStore, query: Mapping[str, str]) -> Attachment:
+    """Send a checkpoint as the kind of file that the request's suffix says."""
     asked = msgspec.convert(query, State, strict=False)
     label = f"{asked.step}-{asked.name}" if asked.name else str(asked.step)
     # One step may have several, so neither the step nor the name alone says which.
-    for found in reversed(Catalog(run_cache_of(store).snapshot(asked.run)).all):
-        if (found.step, found.name) == (asked.step, asked.name):
-            return Attachment(f"{asked.run}-{label}{asked.suffix}", found.export)
+    for saved in reversed(store.checkpoints(asked.run)):
+        if (saved.step, saved.name) == (asked.step, asked.name):
+            return Attachment(f"{asked.run}-{label}{asked.suffix}", saved.export)
     raise NotFoundError(f"run {asked.run!r} has no checkpoint {label}: it may have been freed")

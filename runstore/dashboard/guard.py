@@ -34,6 +34,7 @@ _HEADERS = {
 
 
 def is_loopback(host: str) -> bool:
+    """Say whether a name or an address can only mean this machine."""
     address = _address_of(host)
     return address.is_loopback if address else host.lower() == "localhost"
 
@@ -52,12 +53,15 @@ class Access:
         self._names = {_name_in(name) for name in (*names, *own)} - {""}
 
     def answers_to(self, host_header: str) -> bool:
-        """On any port, since a tunnel may change it. No page can point an address at us."""
+        """Say whether a request's Host names this server. A tunnel may change the port."""
+        # An IP address is safe: a hostile page can rebind only a name to this server.
         name = _name_in(host_header)
         return is_loopback(name) or name in self._names or bool(self._public and _address_of(name))
 
 
 class Guard:
+    """Middleware that refuses what `access` does not allow, and adds the security headers."""
+
     def __init__(self, app: ASGIApp, access: Access, home: str) -> None:
         self._app, self._access, self._home = app, access, home
 
@@ -70,13 +74,13 @@ class Guard:
             await send(message)
 
         if scope["type"] == "http":
-            answer = self._instead(Request(scope)) or self._app
+            answer = self._refusal(Request(scope)) or self._app
             await answer(scope, receive, send_with_headers)
         elif scope["type"] == "lifespan":
             await self._app(scope, receive, send)
 
-    def _instead(self, request: Request) -> Response | None:
-        """The answer to a request that must not reach the app."""
+    def _refusal(self, request: Request) -> Response | None:
+        """Return the answer to a request that must not reach the app, or else None."""
         headers = request.headers
         if not self._access.answers_to(host := headers.get("host", "")):
             advice = "If that is its proxy or its own name, start it with --allow-host."

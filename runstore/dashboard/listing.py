@@ -10,7 +10,7 @@ from msgspec import Meta
 from runstore.dashboard.questions import MAX_RUNS, Question
 from runstore.errors import InvalidError
 from runstore.query.cache.summary_views import number_in
-from runstore.store import Store, run_cache_of
+from runstore.store import DashboardStore, Store
 
 MAX_SWEEP = 2000  # lines in the parallel coordinates
 MAX_REPORTS = 50  # of damage
@@ -34,10 +34,14 @@ Filter = tuple[str, Literal["=", "!=", "<", "<=", ">", ">=", "has"], str]
 
 
 class InProject(Question):
+    """A request about one project, or about all."""
+
     project: str | None = None
 
 
 class Matching(InProject):
+    """A request for the runs that pass a search and filters, with some fields of each."""
+
     search: Annotated[str, Meta(max_length=1000)] = ""
     filters: Annotated[tuple[Filter, ...], Meta(max_length=32)] = ()
     sort: str = "run:started"
@@ -46,22 +50,26 @@ class Matching(InProject):
 
 
 class Page(Matching):
+    """A request for one page of those runs."""
+
     offset: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     limit: Annotated[int, Meta(ge=1, le=MAX_RUNS)] = 50
 
 
 def runs(store: Store, page: Page) -> dict[str, Any]:
+    """Return a page of the table, and the number of runs that match."""
     return _select(store, page, page.offset, page.limit)
 
 
 def sweep(store: Store, matching: Matching) -> dict[str, Any]:
-    found = _select(store, matching, 0, MAX_SWEEP)
-    found["runs"] = [{n: run[n] for n in ("run_id", "name", "cells")} for run in found["runs"]]
-    return found
+    """Return the runs that match, with only what the parallel coordinates draw."""
+    table = _select(store, matching, 0, MAX_SWEEP)
+    table["runs"] = [{n: run[n] for n in ("run_id", "name", "cells")} for run in table["runs"]]
+    return table
 
 
 def fields(store: Store, asked: InProject) -> dict[str, Any]:
-    """What there is to sort, filter and show."""
+    """Return the projects, config entries and metrics that there are to sort, filter and show."""
     query = """
         with own as (select run_id, started_at from runs where project = coalesce(?, project))
         select
@@ -75,21 +83,22 @@ def fields(store: Store, asked: InProject) -> dict[str, Any]:
                    from summary semi join own using (run_id) group by all)) as metrics,
             (select arg_max(run_id, started_at) from own semi join summary using (run_id)) as newest
     """
-    found = store.sql(query, [asked.project]).row(0, named=True)
-    newest = found.pop("newest")
-    lists = {name: entries or [] for name, entries in found.items()}
+    row = store.sql(query, [asked.project]).row(0, named=True)
+    newest = row.pop("newest")
+    lists = {name: entries or [] for name, entries in row.items()}
     return lists | {"store": store.path.name, "objective": newest and objective(store, newest)}
 
 
-def damage(store: Store, _: Question) -> dict[str, Any]:
-    """What the answers so far had to leave out."""
-    reports = run_cache_of(store).reported()
+def damage(store: DashboardStore, _: Question) -> dict[str, Any]:
+    """Return the damage because of which the answers so far have left something out."""
+    reports = store.damage_reports()
     return {"total": len(reports), "reports": reports[:MAX_REPORTS]}
 
 
 def objective(store: Store, run_id: str) -> dict[str, str] | None:
-    found = store.run(run_id).objective
-    return {"key": found[0], "mode": found[1]} if found else None
+    """Return a run's objective, if it has one."""
+    pair = store.run(run_id).objective
+    return {"key": pair[0], "mode": pair[1]} if pair else None
 
 
 class _Query:
@@ -99,18 +108,20 @@ class _Query:
         self.params: dict[str, Any] = {}
 
     def bind(self, value: object) -> str:
+        """Add a parameter, and return its placeholder."""
         self.params[name := f"p{len(self.params)}"] = value
         return f"${name}"
 
-    def number(self, field: str) -> str:
+    def _number(self, field: str) -> str:
         return f"({self._value(field, 0)})::double"
 
-    def text(self, field: str) -> str:
+    def _text(self, field: str) -> str:
         return f"({self._value(field, 1)})::varchar"
 
     def test(self, field: str, operator: str, wanted: str) -> str:
+        """Return the SQL of one filter."""
         if operator == "has":
-            return f"contains(lower({self.text(field)}), lower({self.bind(wanted)}))"
+            return f"contains(lower({self._text(field)}), lower({self.bind(wanted)}))"
         if operator == "!=":  # which a run without the field passes
             return f"({self.test(field, '=', wanted)}) is not true"
         if field == "run:tags" and operator == "=":
@@ -118,18 +129,19 @@ class _Query:
         number = number_in(wanted)
         if number is not None and operator != "=":
             return f"{self._ordinary(field)} {operator} {self.bind(number)}"
-        as_text = f"{self.text(field)} {operator} {self.bind(wanted)}"
+        as_text = f"{self._text(field)} {operator} {self.bind(wanted)}"
         if number is None or abs(number) >= 2**53:  # where floats no longer tell integers apart
             return as_text
-        return f"({as_text} or {self.number(field)} = {self.bind(number)})"
+        return f"({as_text} or {self._number(field)} = {self.bind(number)})"
 
     def order(self, field: str, descending: bool) -> str:
+        """Return the ORDER BY terms for a field: by number, then by text."""
         way = "desc nulls last" if descending else "asc nulls last"
-        return f"{self._ordinary(field)} {way}, {self.text(field)} {way}, r.run_id"
+        return f"{self._ordinary(field)} {way}, {self._text(field)} {way}, r.run_id"
 
     def _ordinary(self, field: str) -> str:
-        """Without NaN, which DuckDB holds to be above every number."""
-        return f"nullif({self.number(field)}, 'nan')"
+        """Return a field's number, with null for NaN, which DuckDB sorts above all."""
+        return f"nullif({self._number(field)}, 'nan')"
 
     def _value(self, field: str, as_text: int) -> str:
         kind, _, key = field.partition(":")

@@ -26,15 +26,19 @@ _STEPS, _BINS = 200, 64  # of a heat map
 
 
 class OfKey(OfRun):
+    """A request about one key of a run."""
+
     key: str
 
 
 class AtStep(OfKey):
+    """A request for a key's value at one step."""
+
     step: Step
 
 
 def index(store: Store, asked: OfRuns) -> Any:
-    """The steps at which each run logged each key. A key's kind is that of its latest value."""
+    """Return the steps at which each run logged each key, and its latest value's kind."""
     own, ids = where(run_id=asked.runs)
     query = f"""
         select
@@ -51,45 +55,45 @@ def index(store: Store, asked: OfRuns) -> Any:
 
 
 def value(store: Store, asked: AtStep) -> dict[str, Any]:
-    """Pictures and sound are only described: the page gets them as files."""
-    match found := store.run(asked.run).load(asked.key, asked.step):
+    """Return a logged value. Pictures and sound are only described: the page downloads them."""
+    match logged := store.run(asked.run).load(asked.key, asked.step):
         case str() | float():
-            return {"kind": "text", "text": str(found)[:MAX_TEXT], "length": len(str(found))}
+            return {"kind": "text", "text": str(logged)[:MAX_TEXT], "length": len(str(logged))}
         case PIL.Image.Image():
-            suffix = ".tiff" if found.format == "TIFF" else ".png"
-            return _picture(found.size, found.info.get("caption")) | {"suffix": suffix}
+            suffix = ".tiff" if logged.format == "TIFF" else ".png"
+            return _picture(logged.size, logged.info.get("caption")) | {"suffix": suffix}
         case Animation():
-            return _picture(found.frames[0].size, found.caption) | {"suffix": ".gif"}
+            return _picture(logged.frames[0].size, logged.caption) | {"suffix": ".gif"}
         case Audio():
-            return {"kind": "audio", "caption": found.caption, "suffix": ".wav"}
+            return {"kind": "audio", "caption": logged.caption, "suffix": ".wav"}
         case Table():
-            table = {"columns": found.columns, "rows": found.rows[:MAX_ROWS]}
-            return {"kind": "table", "length": len(found.rows), "suffix": ".csv", **table}
+            table = {"columns": logged.columns, "rows": logged.rows[:MAX_ROWS]}
+            return {"kind": "table", "length": len(logged.rows), "suffix": ".csv", **table}
         case Histogram():
-            return {"kind": "histogram", "suffix": ".json", **vars(found)}
+            return {"kind": "histogram", "suffix": ".json", **vars(logged)}
         case Mesh():
-            return _shape(found.vertices, found.faces, found.colors, found.caption)
+            return _shape(logged.vertices, logged.faces, logged.colors, logged.caption)
         case PointCloud():
-            return _shape(found.points, None, found.colors, found.caption)
-    text = _arrays_as_text(found)[:MAX_TEXT]
+            return _shape(logged.points, None, logged.colors, logged.caption)
+    text = _arrays_as_text(logged)[:MAX_TEXT]
     return {"kind": "text", "text": text, "length": len(text), "suffix": ".npz"}
 
 
 def histograms(store: Store, asked: OfKey) -> dict[str, Any]:
-    """A key's histograms on one grid of bins, each as shares of its fullest bin."""
+    """Return a key's histograms on one grid of bins, each as shares of its fullest bin."""
     rows, params = "from histograms where run_id = ? and key = ?", [asked.run, asked.key]
     every = repeats.latest(store, rows, params, "{'edges': edges, 'counts': counts}").sort("step")
     shown = every.reverse().gather_every(math.ceil(len(every) / _STEPS) or 1).reverse()
-    found = shown.select("step", "value").unnest("value").rows()
-    low = min((edges[0] for _, edges, _ in found), default=0.0)
-    high = max((edges[-1] for _, edges, _ in found), default=1.0)
+    logged = shown.select("step", "value").unnest("value").rows()
+    low = min((edges[0] for _, edges, _ in logged), default=0.0)
+    high = max((edges[-1] for _, edges, _ in logged), default=1.0)
     share = np.linspace(0, 1, _BINS + 1)
     grid = low * (1 - share) + high * share  # high - low may overflow
     columns = []
-    for _, edges, counts in found:
+    for _, edges, counts in logged:
         binned = np.diff(np.interp(grid, edges, np.cumsum([0, *counts])))
         columns.append((binned / (binned.max() or 1)).round(3))
-    return {"steps": [step for step, _, _ in found], "edges": grid, "shares": columns}
+    return {"steps": [step for step, _, _ in logged], "edges": grid, "shares": columns}
 
 
 def _picture(size: tuple[int, int], caption: str | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What the page's requests have in common."""
+"""The types of the page's requests, on which each route's own type is built."""
 
 from typing import Annotated
 
@@ -15,8 +15,12 @@ class Question(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class OfRun(Question):
+    """A request about one run."""
+
     run: str
 
 
 class OfRuns(Question):
+    """A request about the runs that are ticked."""
+
     runs: RunIds

@@ -3,9 +3,13 @@
 import gzip
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import asdict, is_dataclass
+from datetime import datetime
 from typing import Any, get_type_hints
 
 import msgspec
+import numpy as np
+import polars as pl
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -21,19 +25,19 @@ from runstore.dashboard import (
     console,
     details,
     downloads,
-    encoding,
     listing,
     media,
 )
 from runstore.dashboard.guard import Access, Guard
 from runstore.errors import Error, InvalidError, NotFoundError, StorageError
-from runstore.store import Store
+from runstore.query import strict_json
+from runstore.store import DashboardStore
 
 _MAX_BODY = 1 << 20
 _ZIP_FROM = 1 << 12  # bytes
 
-Answerer = Callable[[Store, Any], Any]
-Sender = Callable[[Store, Mapping[str, str]], Response]
+Answerer = Callable[[DashboardStore, Any], Any]
+Sender = Callable[[DashboardStore, Mapping[str, str]], Response]
 
 # Each takes the store and a `Question`, whose type is that of its second parameter.
 _API: dict[str, Answerer] = {
@@ -64,8 +68,11 @@ _DOWNLOADS: dict[str, Sender] = {
 }
 
 
-def create_app(store: Store, access: Access, prefix: str = "") -> ASGIApp:
-    """`prefix` is for a proxy that passes its part of the path on. One that cuts it needs none."""
+def create_app(store: DashboardStore, access: Access, prefix: str = "") -> ASGIApp:
+    """Return the dashboard as an ASGI app.
+
+    `prefix` is for a proxy that passes its part of the path on. One that cuts it off needs none.
+    """
     home = home_of(prefix)
     routes = [
         Route(f"{home}/", assets.serve),
@@ -82,16 +89,21 @@ def create_app(store: Store, access: Access, prefix: str = "") -> ASGIApp:
 
 
 def home_of(prefix: str) -> str:
+    """Return a prefix as a path with a leading slash and no trailing one, or "" for none."""
     if not re.fullmatch(r"[\w.~@+/-]*", prefix, re.ASCII):
         raise InvalidError(f"the prefix {prefix!r} is not a plain path, such as /runs")
     return "".join(f"/{part}" for part in prefix.split("/") if part)
 
 
-def _asking(path: str, store: Store, answerer: Answerer) -> Route:
+def _asking(path: str, store: DashboardStore, answerer: Answerer) -> Route:
     question = list(get_type_hints(answerer).values())[1]
 
     def answer(body: bytes, may_zip: bool) -> Response:
-        content = encoding.encode(answerer(store, encoding.decode(body, question)))
+        try:
+            asked = msgspec.json.decode(body, type=question)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise InvalidError(f"the request is malformed: {error}") from None
+        content = msgspec.json.encode(strict_json.plain(answerer(store, asked), _for_json))
         if may_zip and len(content) >= _ZIP_FROM:
             zipped = {"content-encoding": "gzip"}
             return Response(gzip.compress(content, 1), 200, zipped, "application/json")
@@ -109,7 +121,18 @@ def _asking(path: str, store: Store, answerer: Answerer) -> Route:
     return Route(path, endpoint, methods=["POST"])
 
 
-def _sending(path: str, store: Store, sender: Sender) -> Route:
+def _for_json(value: Any) -> Any:
+    """Turn a frame into a list of rows, and a time into milliseconds since 1970."""
+    if isinstance(value, np.ndarray):  # which is for drawing, so NaN and ±inf become null, not text
+        return value.tolist()
+    if isinstance(value, pl.DataFrame):
+        return strict_json.plain(value.to_dicts(), _for_json)
+    if is_dataclass(value) and not isinstance(value, type):
+        return strict_json.plain(asdict(value), _for_json)
+    return value.timestamp() * 1000 if isinstance(value, datetime) else value
+
+
+def _sending(path: str, store: DashboardStore, sender: Sender) -> Route:
     return Route(path, lambda request: sender(store, dict(request.query_params)))
 
 

@@ -4,27 +4,30 @@ import errno
 import socket
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from urllib.parse import quote
 
-from runstore.errors import InvalidError, needs_extra
-from runstore.store import Store
+from runstore.dashboard.questions import OfRuns
+from runstore.errors import Error, InvalidError, needs_extra
+from runstore.store import DashboardStore
 
 with needs_extra("ui", "runstore ui"):
     import plotly  # noqa: F401
     import uvicorn
 
-    from runstore.dashboard import assets, routes, warming
+    from runstore.dashboard import assets, charts, listing, routes
     from runstore.dashboard.guard import Access
 
-_PORTS = range(6116, 6136)  # tried in turn, when none is given
+_PORTS = range(6116, 6136)  # tried in order, when none is given
+_CHOSEN_AT_FIRST = 10  # runs, as in the page
 
 
 class Server:
-    """It listens from the start, so `url` can be opened before `run` is called."""
+    """Serves the dashboard. It listens from the start, so `url` can be opened before `run`."""
 
     def __init__(
         self,
-        store: Store,
+        store: DashboardStore,
         host: str = "127.0.0.1",
         port: int | None = None,
         *,
@@ -50,10 +53,10 @@ class Server:
             server_header=False,
         )
         self._server = uvicorn.Server(config)
-        self._warming = threading.Thread(target=warming.warm_up, args=[store])
+        self._warming = threading.Thread(target=_warm_up, args=[store])
 
     def run(self) -> None:
-        """Until Ctrl-C, or `stop`."""
+        """Answer requests until Ctrl-C, or `stop`."""
         self._warming.start()
         try:
             with self._socket:
@@ -62,7 +65,19 @@ class Server:
             self._warming.join()
 
     def stop(self) -> None:
+        """Make `run` return. Any thread may call it."""
         self._server.should_exit = True
+
+
+def _warm_up(store: DashboardStore) -> None:
+    """Ask what a first visit will ask, so that its files are checked and cached when it comes."""
+    with suppress(Error):  # the page will meet it too, and show it
+        first = listing.runs(store, listing.Page(limit=_CHOSEN_AT_FIRST))["runs"]
+        if run_ids := [run["run_id"] for run in first]:
+            outline = charts.outline(store, OfRuns(runs=run_ids))
+            if keys := next(filter(None, outline["keys"].to_list()), None):
+                charts.curves(store, charts.Curves(runs=run_ids, key=keys[0]["key"]))
+            charts.marks(store, OfRuns(runs=run_ids))
 
 
 def _listen(host: str, ports: Iterable[int]) -> socket.socket:

@@ -7,6 +7,7 @@ from runstore.storage import root
 
 
 def run_demo(store: str | None) -> None:
+    """Check that the demo's packages are installed, and run it in a store."""
     if missing := [name for name in ("torch", "sklearn") if not find_spec(name)]:
         raise StateError(
             f"the demo needs {' and '.join(missing)}: in a clone of runstore, "

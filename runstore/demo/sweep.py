@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 import polars as pl
@@ -28,6 +29,7 @@ LEADERBOARD = """
 
 
 def main(path: Path) -> None:
+    """Run the demo's four stages in the store at `path`."""
     store = runstore.open(path)
     print(f"1. Training {len(SWEEP)} runs on handwritten digits, into {path}")
     for run_id, settings in SWEEP.items():
@@ -53,14 +55,9 @@ def main(path: Path) -> None:
 
 
 def kill_and_resume(store: Store, settings: Settings) -> None:
-    script = [
-        sys.executable,
-        "-m",
-        "runstore.demo.train",
-        f"--id={KILLED}",
-        f"--store={store.path}",
-    ]
-    script += [f"--{field}={value}" for field, value in vars(settings).items()]
+    options = {"id": KILLED, "store": store.path, **asdict(settings)}
+    script = [sys.executable, "-m", "runstore.demo.train"]
+    script += [f"--{name}={value}" for name, value in options.items()]
     # Clear what an earlier demo left, so that the steps seen below are this child's.
     runstore.init("digits", id=KILLED, store=store.path, resume="overwrite", quiet=True).finish()
     run = store.run(KILLED)
@@ -88,6 +85,7 @@ def has_logged(store: Store, step: int) -> bool:
 
 
 def compare(store: Store) -> None:
+    """Check that the killed run ended with the same weights and curves as the unbroken one."""
     weights = [store.run(run_id).checkpoint().load()["model"] for run_id in (UNBROKEN, KILLED)]
     as_bits = [
         torch.cat([w.flatten() for w in each.values()]).view(torch.int32) for each in weights
@@ -101,5 +99,6 @@ def compare(store: Store) -> None:
 
 
 def check(holds: bool, failure: str) -> None:
+    """End the demo with a message unless the condition holds."""
     if not holds:
         sys.exit(f"The demo failed: {failure}")

@@ -18,6 +18,8 @@ EVALUATE_EVERY = 100  # steps
 
 @dataclass
 class Settings:
+    """The hyperparameters, which become the run's config."""
+
     lr: float = 3e-3
     dropout: float = 0.2
     seed: int = 0
@@ -35,11 +37,13 @@ def load_splits() -> dict[str, tuple[Tensor, Tensor]]:
 
 
 def make_model(dropout: float) -> nn.Module:
+    """Return a small classifier of 8 by 8 pixels."""
     return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(dropout), nn.Linear(128, 10))
 
 
 @torch.no_grad()
 def evaluate(model: nn.Module, pixels: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """Return the model's loss and accuracy on one split."""
     logits = model.eval()(pixels)
     model.train()
     accuracy = (logits.argmax(dim=1) == labels).double().mean()
@@ -53,6 +57,7 @@ def train(
     resume: Literal["allow", "overwrite"] = "allow",
     pause_at: int | None = None,
 ) -> None:
+    """Train one run, from its last checkpoint if it has one."""
     torch.set_num_threads(1)
     torch.manual_seed(settings.seed)
     splits = load_splits()

@@ -20,7 +20,7 @@ _AXES = {"elapsed": "seconds since the start", "time": "time (UTC)"}
 
 
 def figure(curves: pl.DataFrame, keys: list[str], x: str) -> Any:
-    """`curves` is what `Store.curves` gave."""
+    """Draw the frame that `Store.curves` gave, with a panel for each of `keys`."""
     across = 2 if len(keys) > 1 else 1
     down = math.ceil(len(keys) / across) or 1
     titles = list(map(_inert, keys))
@@ -54,9 +54,8 @@ def _traces(curve: pl.DataFrame, color: str) -> Iterator[dict[str, Any]]:
         return {"x": xs, "y": y.to_numpy(), "mode": "lines", "line_color": color, **style}
 
     if "live" in curve.columns:
-        for (attempt,), tail in curve.filter(~pl.col("live")).group_by(
-            "attempt", maintain_order=True
-        ):
+        superseded = curve.filter(~pl.col("live"))
+        for (attempt,), tail in superseded.group_by("attempt", maintain_order=True):
             hint = f"%{{y}} at %{{x}}, superseded, attempt {attempt}"
             yield line(tail, tail["value"], line_dash="dot", opacity=0.6, hovertemplate=hint)
         curve = curve.filter("live")
@@ -76,5 +75,5 @@ def _traces(curve: pl.DataFrame, color: str) -> Iterator[dict[str, Any]]:
 
 
 def _inert(text: str) -> str:
-    """Plotly reads some tags, such as links, in any label."""
+    """Escape a label, because Plotly reads some tags in it, such as links."""
     return escape(text, quote=False)

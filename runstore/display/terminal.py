@@ -12,7 +12,7 @@ from runstore.query.analysis.thinning import Numbers
 from runstore.query.analysis.times import as_datetime
 
 _COLORS = ("cyan", "yellow", "magenta", "green", "red", "blue")
-_MARKS = "*o+x#@%&"
+_SYMBOLS = "*o+x#@%&"
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])  # the bits of a Braille cell
 _BRAILLE = 0x2800
 _MARGIN = 11  # columns for a number and the axis
@@ -27,9 +27,9 @@ def chart(
     plain: bool,
     label: Callable[[str], str],
 ) -> Text:
-    """One key's curves, as `Store.curves` gave them. `label` makes a name fit to print.
+    """Draw one key's curves, as `Store.curves` gave them. `label` makes a name fit to print.
 
-    A `plain` chart is in ASCII, and tells its curves apart by their marks, without colours.
+    A `plain` chart is in ASCII, and tells its curves apart by their symbols, without colours.
     """
     owner, across = curves.columns[0], max(width - _MARGIN, 2)
     xs = curves["x"].to_physical().to_numpy().astype(float)
@@ -43,15 +43,15 @@ def chart(
     rows = _scaled(np.where(shown, ys, np.nan), high, low, 4 * height)
 
     bits, painter = np.zeros((height, across), int), np.zeros((height, across), int)
-    styles = list(zip(curves[owner].unique(maintain_order=True), cycle(_COLORS), cycle(_MARKS)))
+    styles = list(zip(curves[owner].unique(maintain_order=True), cycle(_COLORS), cycle(_SYMBOLS)))
     legend = []
-    for number, (name, color, mark) in enumerate(styles):
+    for number, (name, color, symbol) in enumerate(styles):
         own = (curves[owner] == name).to_numpy()
         for x, y in _strokes(columns[own], rows[own]):
             np.bitwise_or.at(bits, (y // 4, x // 2), _DOTS[y % 4, x % 2])
             painter[y // 4, x // 2] = number
         ending = f"  last {values[own][-1]:.6g}"
-        legend.append(Text.assemble((mark if plain else "━", color), f" {label(name)}{ending}"))
+        legend.append(Text.assemble((symbol if plain else "━", color), f" {label(name)}{ending}"))
 
     lines = []
     for row in range(height):
@@ -61,8 +61,8 @@ def chart(
         tick = f"{10**level if log else level:.4g}" if labelled else ""
         lines.append(Text(f"{tick:>{_MARGIN - 1}}{'|' if plain else '┤' if labelled else '│'}"))
         for dots, number in zip(bits[row].tolist(), painter[row].tolist(), strict=True):
-            _, color, mark = styles[number]
-            glyph = mark if plain else chr(_BRAILLE + dots)
+            _, color, symbol = styles[number]
+            glyph = symbol if plain else chr(_BRAILLE + dots)
             lines[-1].append(glyph if dots else " ", color if dots else None)
         lines[-1].rstrip()
     first, last = (_tick(end, curves["x"].dtype) for end in (left, right))
@@ -73,7 +73,7 @@ def chart(
 
 
 def _scaled(values: Numbers, start: float, end: float, dots: int) -> Numbers:
-    """From 0 at `start` to the last dot at `end`. In halves, since the span may overflow."""
+    """Map `start` to 0 and `end` to the last dot. It works in halves, lest the span overflow."""
     span = end / 2 - start / 2
     share = (values / 2 - start / 2) / span if span else values * 0 + 0.5
     return share * (dots - 1)

@@ -1,1 +1,1 @@
-"""The reading side: the store, its SQL views and its frames."""
+"""The reading side: the run cache, the SQL views, and the tables that are built on them."""

@@ -1,4 +1,4 @@
-"""Verifying and repairing a whole store, its index included. It need not open."""
+"""Verifying and repairing a whole store, its index included, even if the store does not open."""
 
 import os
 from contextlib import suppress
@@ -12,6 +12,7 @@ from runstore.storage import root as roots
 
 
 def verify(path: str | os.PathLike[str] | None, repair: bool, progress: bool) -> list[Problem]:
+    """Return the problems of the store at `path`. With `repair`, mend what can be mended."""
     root = roots.locate(path)
     if url := roots.bucket_of(root):
         raise StateError(f"{url} is no folder: pull it into one, and verify that")
@@ -19,10 +20,8 @@ def verify(path: str | os.PathLike[str] | None, repair: bool, progress: bool) ->
         roots.check(root)
     problems = (repairing.repair if repair else verification.verify)(root, progress)
     with storage_errors(f"verify the index of {root}"):
-        damaged_files = summary_index.damaged_files(root)
-        problems += [
-            Problem(None, file, what.split("; ")[0], None, repair) for file, what in damaged_files
-        ]
+        for file, what in summary_index.damaged_files(root):
+            problems.append(Problem(None, file, what, None, repair))
         if repair and problems:
             summary_index.discard(root)
     return problems

@@ -18,9 +18,9 @@ from runstore.storage.layout import Area, Contents
 _COLUMNS = ("history", "checkpoints", "values", "bytes", "deduplicated")
 
 
-def du(root: Path, run_cache: RunCache, run_ids: list[str], shown: bool) -> pl.DataFrame:
-    """A blob counts for the first of `run_ids` that needs it, and as saved each time after."""
-    with storage_errors(f"measure {root}"):
+def du(run_cache: RunCache, run_ids: list[str], shown: bool) -> pl.DataFrame:
+    """Return the table of `Store.du`. A shared blob counts for the first of `run_ids` with it."""
+    with storage_errors(f"measure {(root := run_cache.root)}"):
         # One look at the disk, so that the rows add up while runs go on writing.
         sizes = {path: size for name in layout.TOP_LEVEL for path, size in _files(root / name)}
     unclaimed = dict(sizes)

@@ -144,7 +144,7 @@ def test_exec_says_that_it_takes_no_program():
     assert (result.returncode, "exec takes what would follow python" in result.stderr) == (1, True)
 
 
-def test_json_is_sound_on_an_ascii_stdout(init, monkeypatch):
+def test_json_is_valid_on_an_ascii_stdout(init, monkeypatch):
     name = "\N{LATIN SMALL LETTER E WITH ACUTE}\N{GREEK SMALL LETTER ALPHA}\N{ROCKET}"
     init(name=name).finish()
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")

@@ -3,6 +3,12 @@ from starlette.testclient import TestClient
 
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
+from runstore.store import DashboardStore
+
+
+@pytest.fixture
+def store(store):
+    return DashboardStore(store.path)
 
 
 @pytest.fixture

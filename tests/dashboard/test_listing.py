@@ -6,6 +6,7 @@ from starlette.testclient import TestClient
 import runstore
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
+from runstore.store import DashboardStore
 
 RUNS = {
     "a": ({"lr": 0.1, "opt": {"name": "adam"}, "it's": True}, [0.2, 0.9, 0.5]),
@@ -25,7 +26,7 @@ def client(tmp_path_factory):
         for value in values:
             run.log({"val/acc": value})
         run.finish(exit_code=int(run_id == "c"))
-    return TestClient(create_app(runstore.open(folder), Access()), "http://localhost")
+    return TestClient(create_app(DashboardStore(folder), Access()), "http://localhost")
 
 
 @pytest.fixture

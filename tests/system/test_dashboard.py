@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 
 import runstore
 from runstore.dashboard.server import Server
+from runstore.store import DashboardStore
 from tests.support import flip, wait_until
 from tests.system.browser import chromium, dashboard
 
@@ -43,7 +44,7 @@ def sweep(tmp_path_factory):
 
 @contextmanager
 def serving(store, **options):
-    server = Server(store, port=0, **options)
+    server = Server(DashboardStore(store.path), port=0, **options)
     thread = threading.Thread(target=server.run)
     thread.start()
     try:

@@ -93,7 +93,7 @@ def start_mirror():
 def look(root, monkeypatch):
     """One look of a mirror in this process."""
     monkeypatch.setattr(mirror, "REST", 0)
-    return mirror.Mirror(root, RunCache(root), Path("tb"), None, None).look
+    return mirror.Mirror(RunCache(root), Path("tb"), None, None).look
 
 
 def event_files():

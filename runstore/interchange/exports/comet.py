@@ -37,6 +37,7 @@ _OFF = (
 def send(
     run: Snapshot, keys: list[str] | None, owner: str | None, project: str, left_out: Counter[str]
 ) -> int:
+    """Upload a run, and return the number of records sent. The others are counted in `left_out`."""
     records.check_is_real(comet_ml)
     metadata, sent = run.metadata, 0
     # The same at each export, so that a second is refused, and doubles nothing.
@@ -47,43 +48,41 @@ def send(
         display_summary_level=0,
         **dict.fromkeys(_OFF, False),
     )
-    theirs = comet_ml.start(
+    dest = comet_ml.start(
         workspace=owner, project_name=project, experiment_key=key, mode="create",
         experiment_config=options,
     )  # fmt: skip
     try:
-        if not theirs.alive:  # the client only logs why, and then ignores all calls
-            raise StorageError(
-                "Comet's client did not start an experiment: it failed, or is disabled"
-            )
+        if not dest.alive:  # the client only logs why, and then ignores all calls
+            raise StorageError("Comet's client started no experiment: it failed, or is disabled")
         if metadata.config:
-            theirs.log_parameters(dict(leaves(metadata.config)))
+            dest.log_parameters(dict(leaves(metadata.config)))
         about = {"id": run.run_id, "status": run.status}
         about |= {name: text for name in ("group", "notes") if (text := getattr(metadata, name))}
-        theirs.log_others({f"runstore_{name}": text for name, text in about.items()})
+        dest.log_others({f"runstore_{name}": text for name, text in about.items()})
         for record in records.live(run, keys):
             with records.unless_damaged(record, left_out):
-                if _send_one(run, record, theirs):
+                if _send_one(run, record, dest):
                     sent += 1
                 else:
                     left_out[records.kind_of(record.value)] += 1
     finally:
-        theirs.end()
+        dest.end()
     return sent
 
 
-def _send_one(run: Snapshot, record: Record, theirs: Any) -> bool:
+def _send_one(run: Snapshot, record: Record, dest: Any) -> bool:
     label, step, _, value = record
     match value:
         case float():
-            theirs.log_metric(label, value, step=step)
+            dest.log_metric(label, value, step=step)
             return True
         case Text():
-            return bool(theirs.log_text(value.text, step, {"key": label}))
+            return bool(dest.log_text(value.text, step, {"key": label}))
         case Media(kind="histogram", meta={"edges": edges, "counts": counts}):
             histogram = comet_ml.Histogram()  # it has bins of its own
             histogram.add([low / 2 + high / 2 for low, high in pairwise(edges)], counts)
-            return bool(theirs.log_histogram_3d(histogram, label, step))
+            return bool(dest.log_histogram_3d(histogram, label, step))
         case Media() if value.kind in kinds.KINDS:
             suffix, content = records.file_of(run, value)
             caption = value.meta.get("caption")
@@ -91,9 +90,9 @@ def _send_one(run: Snapshot, record: Record, theirs: Any) -> bool:
             if value.kind == "audio":  # which it takes only by path, and copies at once
                 with tempfile.TemporaryDirectory(prefix="runstore-") as folder:
                     (path := Path(folder, "sound.wav")).write_bytes(content)
-                    return bool(theirs.log_audio(str(path), file_name=label + suffix, **about))
+                    return bool(dest.log_audio(str(path), file_name=label + suffix, **about))
             file = io.BytesIO(content)
             if value.kind in ("image", "animation"):
-                return bool(theirs.log_image(file, label, image_format=suffix[1:], **about))
-            return bool(theirs.log_asset(file, label + suffix, **about))
+                return bool(dest.log_image(file, label, image_format=suffix[1:], **about))
+            return bool(dest.log_asset(file, label + suffix, **about))
     return False

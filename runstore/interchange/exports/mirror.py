@@ -15,36 +15,38 @@ REST = 4  # times as long as writing a whole run took, before that run is looked
 
 
 class Mirror:
+    """Keeps a TensorBoard folder up to date for each of some runs, or of all."""
+
     def __init__(
-        self,
-        root: Path,
-        run_cache: RunCache,
-        target: Path,
-        run_ids: list[str] | None,
-        keys: list[str] | None,
+        self, run_cache: RunCache, target: Path, run_ids: list[str] | None, keys: list[str] | None
     ) -> None:
         self._run_cache, self._target, self._keys = run_cache, target, keys
         self._named = run_ids and list(map(layout.check_id, run_ids))
         with storage_errors(f"write to {target}"):
             fs.make_folders_unsynced(target)
         # Before any run is read, so that what is logged meanwhile counts as news.
-        self._follower = Follower(root, self._named, history=False)
+        self._follower = Follower(run_cache.root, self._named, history=False)
         known = run_cache.run_ids()
         self._stale = set(known if self._named is None else self._named)
         self._folders: dict[str, RunFolder] = {}
         self._rests: dict[str, float] = {}
         self._finished: set[str] = set()
         self._left_out, self._said = Counter[str](), set[str]()
-        self.counts: dict[str, int] = {}
+        self._counts: dict[str, int] = {}
         for run_id in sorted(self._stale.difference(known)):
             warn(f"waiting for run {run_id!r}, which does not exist yet{suggestion(run_id, known)}")
 
-    @property
-    def is_done(self) -> bool:
-        """A run that has failed or crashed may be resumed, so only a finished one is done."""
-        return self._named is not None and not self._stale and self._finished >= {*self._named}
+    def follow(self) -> dict[str, int]:
+        """Go on until the runs named have finished, and return the number of records of each."""
+        while True:
+            self.look()
+            # A run that has failed or crashed may be resumed, so only a finished one is done.
+            if self._named is not None and not self._stale and self._finished >= {*self._named}:
+                return self._counts
+            time.sleep(INTERVAL)
 
     def look(self) -> None:
+        """Export what is new. A run that cannot be written now is tried again at the next look."""
         self._stale.update(event.run_id for event in self._follower.events(0, False))
         if not self._stale <= self._folders.keys():
             fs.check_distinct(self._target, sorted({*self._folders, *self._stale}))
@@ -67,7 +69,7 @@ class Mirror:
         if run_id not in self._folders:
             self._folders[run_id] = RunFolder(self._target / run_id, self._keys, self._left_out)
         start = time.monotonic()
-        self.counts[run_id] = self._folders[run_id].update(run)
+        self._counts[run_id] = self._folders[run_id].update(run)
         if self._folders[run_id].has_rewritten:  # as at each look, while points are replaced
             self._rests[run_id] = start + (time.monotonic() - start) * (1 + REST)
         (self._finished.add if run.status == "finished" else self._finished.discard)(run_id)
@@ -77,15 +79,3 @@ class Mirror:
         if topic not in self._said:
             self._said.add(topic)
             warn(message)
-
-
-def follow(
-    root: Path, run_cache: RunCache, target: Path, run_ids: list[str] | None, keys: list[str] | None
-) -> dict[str, int]:
-    """Until the runs named have finished. Returns the number of records of each."""
-    mirror = Mirror(root, run_cache, target, run_ids, keys)
-    while True:
-        mirror.look()
-        if mirror.is_done:
-            return mirror.counts
-        time.sleep(INTERVAL)

@@ -22,6 +22,8 @@ _CHUNK = 1 << 16  # rows that are Python objects at one time
 
 
 class Record(NamedTuple):
+    """One logged value, under the label that a tracker will show."""
+
     label: str
     step: int
     time: float  # seconds since 1970
@@ -29,7 +31,7 @@ class Record(NamedTuple):
 
 
 def live(run: Snapshot, keys: list[str] | None) -> Iterator[Record]:
-    """By step, and then in the order logged."""
+    """Yield the live records of those keys by step, and then in the order logged."""
     pieces = (
         rows if keys is None else rows.take(rows.recoded(keys) >= 0)
         for table in RECORD_TABLES
@@ -46,7 +48,7 @@ def live(run: Snapshot, keys: list[str] | None) -> Iterator[Record]:
 
 
 def since(run: Snapshot, keys: list[str] | None, firsts: Mapping[Log, int]) -> Iterator[Record]:
-    """In the order logged, whether they are live or not."""
+    """Yield the records from the seqs in `firsts` on, in the order logged, live or not."""
     for event in event_stream.since(run, firsts):
         payload = event.payload
         if event.type == "metrics":
@@ -62,30 +64,32 @@ def since(run: Snapshot, keys: list[str] | None, firsts: Mapping[Log, int]) -> I
 
 
 def count(run: Snapshot, keys: list[str] | None) -> int:
-    """Of the live ones."""
-    every = (found for table in run.records.stats.values() for found in table.values())
-    return sum(found.count for found in every if keys is None or found.key in keys)
+    """Return the number of live records of those keys."""
+    every = (stats for table in run.records.stats.values() for stats in table.values())
+    return sum(stats.count for stats in every if keys is None or stats.key in keys)
 
 
 def label_of(key: str, rank: int) -> str:
+    """Return the name under which a rank's key is exported."""
     return f"{key}/rank{rank}" if rank else key
 
 
 def kind_of(value: float | Event | None) -> str:
+    """Return the word for a value's kind, for messages and tags."""
     if isinstance(value, Media):
         return value.kind
-    return (
-        "text" if isinstance(value, Text) else "number" if isinstance(value, float) else "unknown"
-    )
+    if isinstance(value, float):
+        return "number"
+    return "text" if isinstance(value, Text) else "unknown"
 
 
 def began(run: Snapshot) -> float:
-    """Seconds since 1970."""
+    """Return when the run first started, in seconds since 1970."""
     return min((a.started.time for a in run.metadata.opened if a.started), default=0) / 1e6
 
 
 def file_of(run: Snapshot, event: Media) -> tuple[str, bytes]:
-    """Its suffix and content. A picture is a PNG, since browsers show no TIFF."""
+    """Return a suffix and a file's content. A picture is a PNG, since browsers show no TIFF."""
     is_3d = event.kind in ("mesh", "points")
     suffix, content = kinds.file_of(event, run.blobs, ".glb" if is_3d else None)
     if suffix != ".tiff":
@@ -96,6 +100,7 @@ def file_of(run: Snapshot, event: Media) -> tuple[str, bytes]:
 
 @contextmanager
 def unless_damaged(record: Record, left_out: Counter[str]) -> Iterator[None]:
+    """Turn damage to a record's blob into a warning, and count the record as left out."""
     try:
         yield
     except DamageError as error:
@@ -104,5 +109,6 @@ def unless_damaged(record: Record, left_out: Counter[str]) -> Iterator[None]:
 
 
 def check_is_real(client: ModuleType) -> None:
+    """Raise if the tracker's client is runstore's drop-in for it."""
     if client.__name__.startswith("runstore"):
         raise StateError("a drop-in stands in for the client here: export from another process")

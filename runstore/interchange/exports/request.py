@@ -1,10 +1,10 @@
-"""An export's arguments, checked, and its hand-over to the module for its target."""
+"""Checking the arguments of an export, and calling the module for its kind of target."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from runstore import progress
 from runstore.errors import (
@@ -20,6 +20,7 @@ from runstore.history.state.snapshot import Snapshot
 from runstore.interchange.exports import tables
 from runstore.query.analysis import selection
 from runstore.query.cache.run_cache import RunCache
+from runstore.query.sql.database import Database
 from runstore.storage import fs
 from runstore.values.scalars import as_path, checked_text, checked_texts
 
@@ -34,42 +35,33 @@ class Exported:
     records: int
 
 
-class Source(selection.Tables, Protocol):
-    @property
-    def path(self) -> Path: ...
-
-    def duckdb(self) -> Any: ...
-
-
 def export(
-    store: Source,
-    run_cache: RunCache,
+    store: Database,
     target: Any,
+    *,
     to: str | None,
     runs: selection.Runs | None,
     keys: selection.Texts | None,
     follow: bool,
 ) -> Exported:
-    to, wanted = _kind_of(as_path(target), to), checked_texts(keys, "keys")
+    """Carry out `Store.export`."""
+    path, run_cache = as_path(target), store.run_cache
+    to, wanted = _kind_of(path, to), checked_texts(keys, "keys")
     if follow:
         if to != "tensorboard":
             raise InvalidError(f"only an export to tensorboard can follow, not one to {to}")
-        from runstore.interchange.exports import mirror
+        from runstore.interchange.exports.mirror import Mirror
 
-        counts = mirror.follow(
-            store.path, run_cache, as_path(target), selection.ids_in(runs), wanted
-        )
+        counts = Mirror(run_cache, path, selection.ids_in(runs), wanted).follow()
         return Exported(tuple(counts), sum(counts.values()))
     named = selection.known_ids(store, runs)
     _check_keys(store, named, wanted)
     run_ids = sorted(store.sql("select run_id from runs")["run_id"] if named is None else {*named})
     if to in tables.WRITERS:
-        with store.duckdb() as connection:
-            return Exported(
-                tuple(run_ids), tables.write(connection, as_path(target), to, named, wanted)
-            )
+        with store.connect() as connection:
+            return Exported(tuple(run_ids), tables.write(connection, path, to, named, wanted))
     if to == "tensorboard":
-        fs.check_distinct(as_path(target), run_ids)
+        fs.check_distinct(path, run_ids)
     return _each_run(run_cache, run_ids, TRACKERS[to], _sender(to, target, wanted))
 
 
@@ -87,7 +79,7 @@ def _kind_of(target: Path, to: str | None) -> str:
     return to
 
 
-def _check_keys(store: Source, run_ids: list[str] | None, keys: list[str] | None) -> None:
+def _check_keys(store: Database, run_ids: list[str] | None, keys: list[str] | None) -> None:
     if keys:
         test, params = selection.where(run_id=run_ids)
         views = (f"select key from {view} where {test}" for view in ("summary", "texts", "media"))

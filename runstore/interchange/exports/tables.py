@@ -27,7 +27,7 @@ _FORMULA = r"^(\s*[=+\-@]|[\t\r\n'])"
 def write(
     connection: Any, path: Path, kind: str, run_ids: list[str] | None, keys: list[str] | None
 ) -> int:
-    """The file appears whole or not at all. Returns the number of rows."""
+    """Write the file, which appears whole or not at all, and return the number of rows."""
     test, params = selection.where(run_id=run_ids, key=keys)
     query = f"from metrics where {test} order by run_id, key, rank, step, attempt, seq"
     rows = 0

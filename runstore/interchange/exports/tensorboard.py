@@ -37,13 +37,15 @@ with needs_extra("tensorboard", "an export to TensorBoard"):
     from tensorboard.plugins.text import metadata as text_metadata
     from tensorboard.util.tensor_util import make_tensor_proto
 
-_OURS = re.compile(r"events\.out\.tfevents\.(\d{10})\.(\d{6})\.runstore")
+_OWN_FILE = re.compile(r"events\.out\.tfevents\.(\d{10})\.(\d{6})\.runstore")
 _PIECE = 1 << 20  # bytes for one write
 _GRACE = 600.0  # seconds for which an emptied file stays
 _LOWEST_STEP = -(2**63)
 
 
 class RunFolder:
+    """Writes one run's event file, and appends to it for as long as that gives the same."""
+
     def __init__(self, folder: Path, keys: list[str] | None, left_out: Counter[str]) -> None:
         self._folder, self._keys, self._left_out = folder, keys, left_out
         self._file: Path | None = None  # None if it is missing, or in doubt
@@ -81,7 +83,7 @@ class RunFolder:
 
     def _rewrite(self, run: Snapshot) -> Path:
         names = os.listdir(self._folder) if self._folder.exists() else []
-        old = {name: int("".join(m.groups())) for name in names if (m := _OURS.fullmatch(name))}
+        old = {name: int("".join(m.groups())) for name in names if (m := _OWN_FILE.fullmatch(name))}
         seconds, micros = divmod(max([time.time_ns() // 1000, *old.values()]) + 1, 10**6)
         file = self._folder / f"events.out.tfevents.{seconds:010}.{micros:06}.runstore"
         self._written, self._tops = 0, {}
@@ -117,11 +119,11 @@ class RunFolder:
 
 
 def _retire(file: Path) -> None:
-    """Emptied first, because the Python loader never gets past a file that vanishes under it."""
+    """Empty an old file, and remove it later. The Python loader sticks at one that vanishes."""
     with suppress(FileNotFoundError):
-        if (found := file.stat()).st_size:
+        if (status := file.stat()).st_size:
             os.truncate(file, 0)
-        elif time.time() - found.st_mtime > _GRACE:
+        elif time.time() - status.st_mtime > _GRACE:
             fs.remove(file)
 
 
@@ -139,7 +141,7 @@ def _hparam(value: object) -> object:
 
 
 def _fields_of(run: Snapshot, value: Any) -> dict[str, Any] | None:
-    """Of a Summary.Value. None if TensorBoard has no form for it."""
+    """Return the fields of a Summary.Value, or None if TensorBoard has no form for the value."""
     match value:
         case float():
             return {"simple_value": value}
@@ -153,10 +155,9 @@ def _fields_of(run: Snapshot, value: Any) -> dict[str, Any] | None:
             metadata = histogram_metadata.create_summary_metadata(None, None)
             return {"metadata": metadata, "tensor": make_tensor_proto(bins)}
         case Media(kind="image" | "animation", meta={"width": width, "height": height}):
-            content = records.file_of(run, value)[1]
-            return {
-                "image": Summary.Image(width=width, height=height, encoded_image_string=content)
-            }
+            image = Summary.Image(width=width, height=height)
+            image.encoded_image_string = records.file_of(run, value)[1]
+            return {"image": image}
         case Media(kind="audio", meta={"sample_rate": rate}):
             sound = Summary.Audio(sample_rate=rate, content_type="audio/wav")
             sound.encoded_audio_string = records.file_of(run, value)[1]

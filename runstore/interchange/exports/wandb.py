@@ -32,9 +32,10 @@ _SETTINGS = {
 def send(
     run: Snapshot, keys: list[str] | None, owner: str | None, project: str, left_out: Counter[str]
 ) -> int:
+    """Upload a run, and return the number of records sent. The others are counted in `left_out`."""
     records.check_is_real(wandb)
     metadata, exit_code = run.metadata, 1
-    theirs = wandb.init(
+    dest = wandb.init(
         entity=owner,
         project=project,
         id=run.run_id,
@@ -49,17 +50,17 @@ def send(
     )
     with tempfile.TemporaryDirectory(prefix="runstore-") as folder:
         try:
-            if theirs.disabled:
+            if dest.disabled:
                 raise StorageError("W&B's client is disabled")
-            sent = _send_history(run, keys, theirs, Path(folder), left_out)
+            sent = _send_history(run, keys, dest, Path(folder), left_out)
             exit_code = int(run.status in ("failed", "crashed", "interrupted"))
         finally:
-            theirs.finish(exit_code)
+            dest.finish(exit_code)
     return sent
 
 
 def _send_history(
-    run: Snapshot, keys: list[str] | None, theirs: Any, folder: Path, left_out: Counter[str]
+    run: Snapshot, keys: list[str] | None, dest: Any, folder: Path, left_out: Counter[str]
 ) -> int:
     sent, began = 0, records.began(run)
     for step, together in groupby(records.live(run, keys), lambda record: record.step):
@@ -78,7 +79,7 @@ def _send_history(
         if row:
             time = max(record.time for record in every)
             clock = {"_timestamp": time, "_runtime": max(time - began, 0)}
-            theirs.log(row | clock, step=step, commit=True)
+            dest.log(row | clock, step=step, commit=True)
             sent += len(row)
     return sent
 

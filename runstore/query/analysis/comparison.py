@@ -8,6 +8,7 @@ from runstore.query.analysis.selection import Runs, Tables, Texts
 
 
 def diff(store: Tables, runs: tuple[Runs, ...]) -> pl.DataFrame:
+    """Return the config entries in which runs differ, with a column of text for each run."""
     given = [run_id for some in runs for run_id in selection.ids_in(some) or ()]
     run_ids = selection.known_ids(store, given) or []
     if len(run_ids) < 2:
@@ -28,6 +29,7 @@ def diff(store: Tables, runs: tuple[Runs, ...]) -> pl.DataFrame:
 def seeds(
     store: Tables, key: str, by: Texts, stat: str, runs: Runs | None, crashed: bool
 ) -> pl.DataFrame:
+    """Return the mean, spread and count of `key` over each group of runs that agree on `by`."""
     if stat not in selection.STATS:
         raise InvalidError(f"stat must be 'last', 'min' or 'max', not {stat!r}")
     results = store.sql(f"select run_id, {stat} as value from summary where key = ?", [key])
@@ -39,19 +41,20 @@ def seeds(
     # Under their numbers at first: Polars takes "*" and "^...$" in a name for patterns.
     numbered = pl.DataFrame({str(n): column for n, column in enumerate(groups.iter_columns())})
     value = pl.col("value")
-    found = (
+    table = (
         numbered.with_columns(values["value"])
         .drop_nulls("value")
         .group_by(numbered.columns)
         .agg(mean=value.mean(), std=value.std(), count=pl.len().cast(pl.Int64))
     )
-    own = found.columns[groups.width :]
-    found = selection.in_order(found)
-    found.columns = [*(f"config.{name}" if name in own else name for name in groups.columns), *own]
-    return found
+    stats = table.columns[groups.width :]
+    table = selection.in_order(table)
+    table.columns = [*(f"config.{n}" if n in stats else n for n in groups.columns), *stats]
+    return table
 
 
 def at_best(store: Tables, key: str, mode: str, runs: Runs | None) -> pl.DataFrame:
+    """Return every metric of each run at the step where `key` was best, best first."""
     if mode not in ("max", "min"):
         raise InvalidError(f"mode must be 'max' or 'min', not {mode!r}")
     test, params = selection.where(run_id=selection.known_ids(store, runs))

@@ -28,22 +28,30 @@ _TIME = pl.Datetime("us", "UTC")
 
 @dataclass(frozen=True)
 class _Curve:
+    """The points of one key, as NumPy columns of equal length."""
+
     owner: str  # a run's id, or a group's label
     key: str
     columns: dict[str, Numbers]
 
     def take(self, which: Numbers) -> "_Curve":
+        """Return the curve with only the points at these indexes, or under this mask."""
         return replace(self, columns={name: c[which] for name, c in self.columns.items()})
+
+    def adding(self, **columns: Numbers) -> "_Curve":
+        """Return the curve with these columns added or replaced."""
+        return replace(self, columns=self.columns | columns)
 
 
 @dataclass(frozen=True)
-class _Request:
+class Request:
+    """The checked arguments of `Store.curves`, but for those that choose the runs."""
+
     keys: list[str]
     x: str
     smooth: float
     points: int | None
-    low: float | None
-    high: float | None
+    between: tuple[float | None, float | None]
     superseded: bool
 
     @property
@@ -51,39 +59,10 @@ class _Request:
         return self.x not in ("step", *_CLOCKS)
 
 
-def curves(
-    store: Tables,
-    keys: Texts,
-    runs: Runs | None,
-    *,
-    x: str,
-    smooth: float,
-    points: int | None,
-    between: Between | None,
-    by: Texts | None,
-    crashed: bool,
-    superseded: bool,
-) -> pl.DataFrame:
-    request = _request(keys, x, smooth, points, between, superseded)
-    x_type = {"step": pl.Int64, "time": _TIME}.get(x, pl.Float64)
-    if by is None:
-        schema: dict[str, Any] = {"value": pl.Float64}
-        schema |= {"raw": pl.Float64} if request.smooth else {}
-        schema |= {"live": pl.Boolean, "attempt": pl.Int32} if superseded else {}
-        found = _of_runs(store, request, selection.ids_in(runs))
-        shown = [_shown(curve, request, "raw" if request.smooth else "value") for curve in found]
-        return _frame(shown, "run_id", {"x": x_type, **schema})
-    if superseded:
-        raise InvalidError("superseded records are nobody's result: leave out by or superseded")
-    shown = [_shown(c, request, "mean") for c in _of_groups(store, request, runs, by, crashed)]
-    schema = {"x": x_type, "mean": pl.Float64, "std": pl.Float64, "count": pl.Int64}
-    frame = _frame(shown, "group", schema)
-    return frame.with_columns(std=pl.when(pl.col("count") > 1).then(pl.col("std")))
-
-
-def _request(
+def request_for(
     keys: Texts, x: str, smooth: object, points: object, between: object, superseded: bool
-) -> _Request:
+) -> Request:
+    """Check the arguments of `Store.curves`, and return them as a `Request`."""
     if (names := checked_texts(keys, "keys")) is None:
         raise InvalidError("name a key, or a list of keys")
     if (weight := as_number(smooth)) is None or not 0 <= weight < 1:
@@ -94,7 +73,39 @@ def _request(
     if not (isinstance(between, tuple | list) and len(between) == 2):
         raise InvalidError(f"between must be a pair (low, high), not {between!r}")
     low, high = (None if end is None else _bound(end, x) for end in between)
-    return _Request(names, checked_text(x, "x"), weight, most, low, high, superseded)
+    return Request(names, checked_text(x, "x"), weight, most, (low, high), superseded)
+
+
+def of_runs(store: Tables, request: Request, runs: Runs | None) -> pl.DataFrame:
+    """Return a curve for each run and key."""
+    schema: dict[str, Any] = {"value": pl.Float64}
+    schema |= {"raw": pl.Float64} if request.smooth else {}
+    schema |= {"live": pl.Boolean, "attempt": pl.Int32} if request.superseded else {}
+    curves = _of_runs(store, request, selection.ids_in(runs))
+    shown = [_shown(curve, request, "raw" if request.smooth else "value") for curve in curves]
+    return _frame(shown, "run_id", request.x, schema)
+
+
+def of_groups(
+    store: Tables, request: Request, runs: Runs | None, by: Texts, crashed: bool
+) -> pl.DataFrame:
+    """Return a mean curve for each key and each group of runs that agree on `by`."""
+    if request.superseded:
+        raise InvalidError("superseded records are nobody's result: leave out by or superseded")
+    seeds = selection.seeds_among(store, runs, crashed)
+    groups = selection.grouping(seeds, by)
+    labels = dict(zip(seeds["run_id"], map(_label, groups.iter_rows(named=True)), strict=True))
+    members: dict[tuple[str, str], list[_Curve]] = {
+        (_label(group), key): []
+        for group in selection.in_order(groups).iter_rows(named=True)
+        for key in request.keys
+    }
+    for curve in _of_runs(store, request, list(labels)):
+        members[labels[curve.owner], curve.key].append(curve)
+    means = (_Curve(*name, _averaged(own, request)) for name, own in members.items() if own)
+    schema = {"mean": pl.Float64, "std": pl.Float64, "count": pl.Int64}
+    frame = _frame([_shown(mean, request, "mean") for mean in means], "group", request.x, schema)
+    return frame.with_columns(std=pl.when(pl.col("count") > 1).then(pl.col("std")))
 
 
 def _bound(end: object, x: str) -> float:
@@ -105,7 +116,7 @@ def _bound(end: object, x: str) -> float:
     return number
 
 
-def _of_runs(store: Tables, request: _Request, run_ids: list[str] | None) -> Iterator[_Curve]:
+def _of_runs(store: Tables, request: Request, run_ids: list[str] | None) -> Iterator[_Curve]:
     """Each run's curves, whole and smoothed, with an `x` for each point."""
     listed = _listed(store, request, run_ids)
     listed = listed.with_columns(batch=pl.col("count").cum_sum() // BATCH_ROWS)
@@ -118,7 +129,7 @@ def _of_runs(store: Tables, request: _Request, run_ids: list[str] | None) -> Ite
                     yield _smoothed(_along(curve, request, axis, started or 0), request.smooth)
 
 
-def _listed(store: Tables, request: _Request, run_ids: list[str] | None) -> pl.DataFrame:
+def _listed(store: Tables, request: Request, run_ids: list[str] | None) -> pl.DataFrame:
     """The series to fetch, in the order of the runs and then of the keys."""
     keys = [*request.keys, request.x] if request.x_is_metric else request.keys
     test, params = selection.where(run_id=run_ids, key=keys)
@@ -144,7 +155,7 @@ def _place_among(column: str, names: list[str]) -> pl.Expr:
 
 
 def _fetched(
-    store: Tables, request: _Request, series: pl.DataFrame, with_order: bool = False
+    store: Tables, request: Request, series: pl.DataFrame, with_order: bool = False
 ) -> dict[tuple[str, str], _Curve]:
     """Each series by step, and in the order logged where steps repeat.
 
@@ -152,7 +163,7 @@ def _fetched(
     """
     test, params = selection.where(**{c: sorted(set(series[c])) for c in ("run_id", "key", "rank")})
     if request.x == "step" and not request.smooth:  # else earlier points count too
-        for sign, end in ((">=", request.low), ("<=", request.high)):
+        for sign, end in zip((">=", "<="), request.between, strict=True):
             if end is not None and abs(end) < 2**53:
                 test += f" and step {sign} {int(end)}"
     rows = f"from {'all_metrics' if request.superseded else 'metrics'} where {test}"
@@ -164,8 +175,8 @@ def _fetched(
         columns, params = f"{columns}, {repeats.PLACE_COLUMNS}", [*params, *more]
     else:
         source, columns = f"({rows})", columns + ", attempt" * request.superseded
-    found = store.sql(f"select {_SERIES}, {columns} from {source}", params)
-    whole = {column.name: column.to_numpy() for column in found.iter_columns()}
+    points = store.sql(f"select {_SERIES}, {columns} from {source}", params)
+    whole = {column.name: column.to_numpy() for column in points.iter_columns()}
     stretches = _stretches(whole.pop("series"), whole["step"])
     fetched = {}
     for number, run_id, key in series.select("series", "run_id", "key").iter_rows():
@@ -185,10 +196,10 @@ def _stretches(series: Numbers, steps: Numbers) -> dict[int, list[slice]]:
     """Where each series lies. Rows come in long sorted stretches, so this beats a sort."""
     starts = np.flatnonzero((series[1:] != series[:-1]) | (steps[1:] < steps[:-1])) + 1
     edges = np.array([0, *starts, len(series)] if len(series) else [0])
-    found: dict[int, list[slice]] = {}
+    stretches: dict[int, list[slice]] = {}
     for index in np.argsort(steps[edges[:-1]], kind="stable").tolist():
-        found.setdefault(int(series[edges[index]]), []).append(slice(*edges[index : index + 2]))
-    return found
+        stretches.setdefault(int(series[edges[index]]), []).append(slice(*edges[index : index + 2]))
+    return stretches
 
 
 def _joined(column: Numbers, pieces: list[slice]) -> Numbers:
@@ -205,54 +216,32 @@ def _branches(curve: _Curve) -> Iterator[_Curve]:
         yield curve.take(~live & (curve.columns["attempt"] == attempt))
 
 
-def _along(curve: _Curve, request: _Request, axis: _Curve | None, started: int) -> _Curve:
-    """A metric as the axis gives each point its latest live value at or before that step."""
+def _along(curve: _Curve, request: Request, axis: _Curve | None, started: int) -> _Curve:
+    """Add `x`. A metric as the axis gives each point its latest live value up to that step."""
     steps = curve.columns["step"]
     if request.x == "step":
-        return replace(curve, columns=curve.columns | {"x": steps})
+        return curve.adding(x=steps)
     if request.x in _CLOCKS:
         time = curve.columns["time"]
         x = time if request.x == "time" else (time - started) / 1e6
-        timed = replace(curve, columns=curve.columns | {"x": x})
+        timed = curve.adding(x=x)
         return timed if (x[1:] >= x[:-1]).all() else timed.take(np.argsort(x, kind="stable"))
     known = next(_branches(axis)).columns if axis else {"step": steps[:0], "value": np.empty(0)}
     before = np.searchsorted(known["step"], steps, side="right") - 1
-    curve = curve.take(before >= 0)
-    return replace(curve, columns=curve.columns | {"x": known["value"][before[before >= 0]]})
+    return curve.take(before >= 0).adding(x=known["value"][before[before >= 0]])
 
 
 def _smoothed(curve: _Curve, weight: float) -> _Curve:
-    if not weight:
-        return curve
     raw = curve.columns["value"]
-    both = {"raw": raw, "value": thinning.smoothed(raw, weight)}
-    return replace(curve, columns=curve.columns | both)
-
-
-def _of_groups(
-    store: Tables, request: _Request, runs: Runs | None, by: Texts, crashed: bool
-) -> Iterator[_Curve]:
-    seeds = selection.seeds_among(store, runs, crashed)
-    groups = selection.grouping(seeds, by)
-    labels = dict(zip(seeds["run_id"], map(_label, groups.iter_rows(named=True)), strict=True))
-    members: dict[tuple[str, str], list[_Curve]] = {
-        (_label(group), key): []
-        for group in selection.in_order(groups).iter_rows(named=True)
-        for key in request.keys
-    }
-    for curve in _of_runs(store, request, list(labels)):
-        members[labels[curve.owner], curve.key].append(curve)
-    for (label, key), curves in members.items():
-        if curves:
-            yield _Curve(label, key, _averaged(curves, request))
+    return curve.adding(raw=raw, value=thinning.smoothed(raw, weight)) if weight else curve
 
 
 def _label(group: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in group.items())
 
 
-def _averaged(seeds: list[_Curve], request: _Request) -> dict[str, Numbers]:
-    """Seeds meet at equal steps, each with the latest of its repeats."""
+def _averaged(seeds: list[_Curve], request: Request) -> dict[str, Numbers]:
+    """Average seeds at equal steps. Of a seed's repeats at one step, the latest counts."""
     lasts = []
     for seed in seeds:
         steps = seed.columns["step"]
@@ -269,8 +258,9 @@ def _averaged(seeds: list[_Curve], request: _Request) -> dict[str, Numbers]:
     return {name: column[rising] for name, column in columns.items()}
 
 
-def _shown(curve: _Curve, request: _Request, spiky: str) -> _Curve:
-    for passes, end in ((np.greater_equal, request.low), (np.less_equal, request.high)):
+def _shown(curve: _Curve, request: Request, spiky: str) -> _Curve:
+    """Cut a curve to `between`, and thin it so that the spikes in the column `spiky` stay."""
+    for passes, end in zip((np.greater_equal, np.less_equal), request.between, strict=True):
         if end is not None:
             curve = curve.take(passes(curve.columns["x"], end))
     if request.points is None:
@@ -279,14 +269,15 @@ def _shown(curve: _Curve, request: _Request, spiky: str) -> _Curve:
     return curve.take(thinning.outline(places, curve.columns[spiky], request.points))
 
 
-def _frame(found: list[_Curve], owner: str, schema: dict[str, Any]) -> pl.DataFrame:
-    if not found:
+def _frame(curves: list[_Curve], owner: str, x: str, values: dict[str, Any]) -> pl.DataFrame:
+    schema = {"x": {"step": pl.Int64, "time": _TIME}.get(x, pl.Float64), **values}
+    if not curves:
         return pl.DataFrame(schema={owner: pl.String, "key": pl.String, **schema})
-    index = np.repeat(np.arange(len(found)), [len(curve.columns["x"]) for curve in found])
+    index = np.repeat(np.arange(len(curves)), [len(curve.columns["x"]) for curve in curves])
     columns = {
-        owner: pl.Series([curve.owner for curve in found]).gather(index),
-        "key": pl.Series([curve.key for curve in found]).gather(index),
+        owner: pl.Series([curve.owner for curve in curves]).gather(index),
+        "key": pl.Series([curve.key for curve in curves]).gather(index),
     }
     for name, kind in schema.items():
-        columns[name] = pl.Series(np.concatenate([c.columns[name] for c in found])).cast(kind)
+        columns[name] = pl.Series(np.concatenate([c.columns[name] for c in curves])).cast(kind)
     return pl.DataFrame(columns)

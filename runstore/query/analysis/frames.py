@@ -1,4 +1,4 @@
-"""The ready-made tables: runs, metrics and the best value of each run."""
+"""The tables behind `Store.runs`, `best` and `metrics`, with a typed column per config entry."""
 
 import json
 from collections.abc import Callable, Collection, Iterable
@@ -19,8 +19,15 @@ from runstore.values.config.config_files import EXPONENT
 from runstore.values.config.plain import leaves
 
 
+class _Default(str):
+    """A default argument that `is` tells from an equal one that the caller gave."""
+
+
+MAX = cast(Literal["max", "min"], _Default("max"))  # the default `mode`
+
+
 def runs(database: Database, choose: Callable[[pl.DataFrame], pl.DataFrame] | None) -> pl.DataFrame:
-    """`choose` goes first, so that the runs left out have no say in the config's columns."""
+    """Return the runs, oldest first. Only those that `choose` keeps give the config columns."""
     table = database.run_cache.gather({"runs": None})["runs"]
     order = pc.sort_indices(table, [("started_at", "ascending"), ("run_id", "ascending")])
     if choose:
@@ -30,12 +37,13 @@ def runs(database: Database, choose: Callable[[pl.DataFrame], pl.DataFrame] | No
 
 
 def best(database: Database, key: str, mode: str, run_ids: list[str] | None) -> pl.DataFrame:
-    """Not in SQL: this is the query that is asked most, and planning would be most of its time."""
+    """Return each run's best value of `key`, best first."""
+    # Not in SQL: this is the query that is asked most, and planning would be most of its time.
     if mode not in ("max", "min"):
         raise InvalidError(f"mode must be 'max' or 'min', not {mode!r}")
-    found = database.run_cache.gather({"runs": None, "summary": None, "minimized": None})
-    summary, every = found["summary"].select(["run_id", mode, f"{mode}_step"]), found["runs"]
-    logged = pc.is_in(found["summary"]["key"], columns.of_texts([key], pa.string()))
+    views = database.run_cache.gather({"runs": None, "summary": None, "minimized": None})
+    summary, every = views["summary"].select(["run_id", mode, f"{mode}_step"]), views["runs"]
+    logged = pc.is_in(views["summary"]["key"], columns.of_texts([key], pa.string()))
     table = summary.filter(logged).rename_columns(["run_id", "value", "step"])
     if not len(table):
         selection.warn_if_misspelt(database, [key])
@@ -46,13 +54,23 @@ def best(database: Database, key: str, mode: str, run_ids: list[str] | None) -> 
     configs = every["config"].take(pc.index_in(table["run_id"], every["run_id"]))
     ranked = _with_config(table, configs, order)
     if mode is MAX:
-        warn_if_minimized(found["minimized"], key, ranked)
+        warn_if_minimized(views["minimized"], key, ranked)
     return ranked
+
+
+def warn_if_minimized(minimized: pa.Table, key: str, ranked: pl.DataFrame) -> None:
+    """Warn if a run of `ranked` minimizes `key`, going by the summary view `minimized`."""
+    if len(minimized):
+        of_key = pc.is_in(minimized["key"], columns.of_texts([key], pa.string()))
+        run_ids = set(minimized["run_id"].filter(of_key).to_pylist())
+        if run_ids and not run_ids.isdisjoint(ranked["run_id"]):
+            warn(f"these runs minimize {key!r}, and the highest comes first: pass mode='min'")
 
 
 def metrics(
     database: Database, keys: list[str] | None, run_ids: list[str] | None, wide: bool
 ) -> pl.DataFrame:
+    """Return the live points of those keys and runs: a row each, or `wide`, a column per key."""
     where, params = selection.where(key=keys, run_id=run_ids)
     rows = f"from metrics where {where}"
     if wide:
@@ -66,15 +84,14 @@ def metrics(
 
 
 def scan_metrics(database: Database, run_ids: list[str] | None) -> pl.LazyFrame:
-    sources = database.run_cache.gather(
-        {"metrics": None if run_ids is None else frozenset(run_ids)}
-    )
-    every: pl.LazyFrame = sources["metrics"].scan()
+    """Return the view `metrics` of those runs as a lazy frame."""
+    wanted = None if run_ids is None else frozenset(run_ids)
+    every: pl.LazyFrame = database.run_cache.gather({"metrics": wanted})["metrics"].scan()
     return every.filter("live").select(METRICS_COLUMNS)
 
 
 def _only(table: pa.Table, order: pa.Array, run_ids: list[str]) -> tuple[pa.Table, pa.Array]:
-    """With no run left the table stays, so that the empty frame has every column."""
+    """Filter a table and its order. If no run is left only the order is empty, so columns stay."""
     ordered = table.take(order)
     kept = ordered.filter(pc.is_in(ordered["run_id"], columns.of_texts(run_ids, pa.string())))
     return kept if len(kept) else table, columns.of_numbers(range(len(kept)), pa.int64())
@@ -102,10 +119,8 @@ def _with_config(table: pa.Table, configs: pa.ChunkedArray, order: pa.Array) -> 
     names, entries = _entries(tuple(coded.dictionary.to_pylist()))
     if not names:
         return frame
-    entries, taken = (
-        entries[columns.as_numpy(coded.indices.take(order))],
-        dict.fromkeys(table.column_names),
-    )
+    entries = entries[columns.as_numpy(coded.indices.take(order))]
+    taken = dict.fromkeys(table.column_names)
     for name in names:
         taken[_free_name(name, "config.", taken, names)] = None
     entries.columns = list(taken)[frame.width :]
@@ -157,22 +172,3 @@ def _is_float(value: object) -> bool:
     if isinstance(value, str):
         return bool(EXPONENT.fullmatch(value))
     return type(value) is float or (type(value) is int and abs(value) <= 2**53)
-
-
-Mode = Literal["max", "min"]
-
-
-class _Unsaid(str):
-    """Equal to a mode that the caller gives, and yet told from it."""
-
-
-MAX = cast(Mode, _Unsaid("max"))
-
-
-def warn_if_minimized(minimized: pa.Table, key: str, ranked: pl.DataFrame) -> None:
-    """`minimized` is the small view of that name."""
-    if len(minimized):
-        own = pc.is_in(minimized["key"], columns.of_texts([key], pa.string()))
-        run_ids = set(minimized["run_id"].filter(own).to_pylist())
-        if run_ids and not run_ids.isdisjoint(ranked["run_id"]):
-            warn(f"these runs minimize {key!r}, and the highest comes first: pass mode='min'")

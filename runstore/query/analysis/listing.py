@@ -3,13 +3,16 @@
 import polars as pl
 
 from runstore.errors import not_found
-from runstore.query.analysis.selection import STATS, Tables, metric_keys
+from runstore.query.analysis.selection import STATS, Views, metric_keys
 
 
 def arranged(
-    store: Tables, runs: pl.DataFrame, names: list[str], sort: str | None, reverse: bool
+    store: Views, runs: pl.DataFrame, names: list[str], sort: str | None, reverse: bool
 ) -> pl.DataFrame:
-    """A name is a column of `runs`, a metric for its last value, or KEY:last, :min or :max."""
+    """Return the columns `names` of some runs, sorted by the column `sort`.
+
+    A name is a column of `runs`, a metric for its last value, or KEY:last, :min or :max.
+    """
     table = pl.DataFrame({name: _column(store, runs, name) for name in names})
     if sort is None:
         return table.reverse() if reverse else table
@@ -17,20 +20,21 @@ def arranged(
 
 
 def ordered(table: pl.DataFrame, by: pl.Series, reverse: bool) -> pl.DataFrame:
-    """NaN and what is missing come last, either way."""
+    """Sort a table by a series. NaN and nulls come last in either direction."""
     values = pl.DataFrame({"by": by.fill_nan(None) if by.dtype.is_float() else by}).with_row_index()
     order = values.sort("by", descending=reverse, nulls_last=True, maintain_order=True)
     return table[order["index"]]
 
 
-def check_logged(store: Tables, keys: list[str]) -> None:
+def check_logged(store: Views, keys: list[str]) -> None:
+    """Raise `NotFoundError` for a key that is no metric of any run."""
     known = metric_keys(store)
     for key in keys:
         if key not in known:
             raise not_found(f"no run has a metric {key!r}", key, known)
 
 
-def _column(store: Tables, runs: pl.DataFrame, name: str) -> pl.Series:
+def _column(store: Views, runs: pl.DataFrame, name: str) -> pl.Series:
     for own in (name, {"group": "run_group"}.get(name)):
         if own in runs.columns:
             return runs[str(own)]

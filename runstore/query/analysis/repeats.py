@@ -1,4 +1,4 @@
-"""Ordering the rows of a view that share a key and a step, by the rule in `history.order`."""
+"""Ordering a view's rows that share a key and a step, by the rule in `history.format.order`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

@@ -6,16 +6,8 @@ from typing import Any, Protocol, get_args
 
 import polars as pl
 
-from runstore import events
-from runstore.errors import (
-    InvalidError,
-    UnsupportedError,
-    no_run,
-    not_found,
-    suggestion,
-    type_name,
-    warn,
-)
+from runstore import errors, events
+from runstore.errors import InvalidError, UnsupportedError, suggestion, type_name, warn
 from runstore.query.cache.summary_views import number_in, text_of
 from runstore.values.config.plain import leaves, plain_config
 from runstore.values.scalars import checked_texts
@@ -29,16 +21,21 @@ STATS = ("last", "min", "max")
 
 
 class Views(Protocol):
-    def sql(self, query: str, params: Sequence[Any] | None = None) -> pl.DataFrame: ...
+    """Anything that runs SQL over a store's views: a `Store` or a `Database`."""
+
+    def sql(self, query: str, params: Sequence[Any] | None = None) -> pl.DataFrame:
+        """Run a query, as `Store.sql` does."""
 
 
 class Tables(Views, Protocol):
-    """What the queries need of a store."""
+    """A store that also gives the runs frame."""
 
-    def runs(self) -> pl.DataFrame: ...
+    def runs(self) -> pl.DataFrame:
+        """Return a row for each run, as `Store.runs` does."""
 
 
 def ids_in(runs: Runs | None) -> list[str] | None:
+    """Return the ids in a `runs=` argument, or None for all runs."""
     if isinstance(runs, pl.LazyFrame):
         runs = runs.collect()
     if (columns := getattr(runs, "columns", None)) is not None:  # pandas' frames serve too
@@ -49,18 +46,21 @@ def ids_in(runs: Runs | None) -> list[str] | None:
     return checked_texts(runs, "runs")
 
 
-def known_ids(store: Tables, runs: Runs | None) -> list[str] | None:
-    """A misspelt id is an error, not an empty table."""
+def known_ids(store: Views, runs: Runs | None) -> list[str] | None:
+    """Like `ids_in`, but raise for an id that does not exist, so that a typo is noticed."""
     if run_ids := ids_in(runs):
         names = dict(store.sql("select run_id, name from runs").iter_rows())
         for run_id in run_ids:
             if run_id not in names:
-                raise no_run(f"there is no run {run_id!r}", run_id, names)
+                raise errors.no_run(f"there is no run {run_id!r}", run_id, names)
     return run_ids
 
 
 def where(**wanted: Sequence[str | int] | None) -> tuple[str, list[Any]]:
-    """A test that each column has one of its values, as constants that reach the scan."""
+    """Return SQL that tests each column for one of its values, and that SQL's parameters.
+
+    A column with None is not tested. The values are constants, so they can prune the scan.
+    """
     given = {column: values for column, values in wanted.items() if values is not None}
     tests = [
         f"{column} in ({', '.join('?' * len(values))})" if values else "false"
@@ -70,33 +70,35 @@ def where(**wanted: Sequence[str | int] | None) -> tuple[str, list[Any]]:
 
 
 def metric_keys(store: Views) -> set[str]:
+    """Return the key of every metric in the store."""
     return set(store.sql("select distinct key from summary")["key"])
 
 
 def warn_if_misspelt(store: Views, keys: Iterable[str]) -> None:
-    """Not an error, because a live run may have yet to log them."""
+    """Warn of keys that are near a metric's. No error: an open run may yet log them."""
     if missing := list(keys):
         _warn_if_near("a metric", missing, metric_keys(store))
 
 
 def only(frame: pl.DataFrame, run_ids: Iterable[str] | None) -> pl.DataFrame:
+    """Return the rows of those runs, or all rows for None."""
     return frame if run_ids is None else frame.filter(pl.col("run_id").is_in(list(run_ids)))
 
 
 def matching(
-    store: Tables,
+    store: Views,
     frame: pl.DataFrame,
+    *,
     project: Texts | None,
     tag: Texts | None,
     status: Texts | None,
     config: Mapping[str, Any] | None,
 ) -> pl.DataFrame:
-    """The rows of the runs frame that pass every test that is given."""
-    if (statuses := checked_texts(status, "status")) is not None:
-        for name in statuses:
-            if name not in STATUSES:
-                hint = suggestion(name, STATUSES) or f": use one of {', '.join(STATUSES)}"
-                raise InvalidError(f"there is no status {name!r}{hint}")
+    """Return the rows of the runs frame that pass every filter that is given."""
+    for name in (statuses := checked_texts(status, "status")) or ():
+        if name not in STATUSES:
+            hint = suggestion(name, STATUSES) or f": use one of {', '.join(STATUSES)}"
+            raise InvalidError(f"there is no status {name!r}{hint}")
     projects, tags = checked_texts(project, "project"), checked_texts(tag, "tag") or []
     _warn_if_near("the project", projects or [], frame["project"])
     _warn_if_near("the tag", tags, (name for own in frame["tags"] for name in own))
@@ -110,12 +112,12 @@ def matching(
 
 
 def grouping(runs: pl.DataFrame, by: Texts) -> pl.DataFrame:
-    """The columns of the runs frame that `by` names, under those names."""
+    """Return the columns of the runs frame that `by` names, under those names."""
     columns = {}
     for name in checked_texts(by, "by") or ():
         column = "run_group" if name == "group" and name not in runs.columns else name
         if column not in runs.columns and len(runs):
-            raise not_found(f"no run has a config entry {name!r}", name, runs.columns)
+            raise errors.not_found(f"no run has a config entry {name!r}", name, runs.columns)
         columns[name] = runs.get_column(column, default=pl.Series([], dtype=pl.String))
     if not columns:
         raise InvalidError("by must name a config entry, or 'group', 'project' or 'name'")
@@ -123,35 +125,35 @@ def grouping(runs: pl.DataFrame, by: Texts) -> pl.DataFrame:
 
 
 def in_order(groups: pl.DataFrame) -> pl.DataFrame:
+    """Sort by every column from left to right, with nulls last."""
     return groups.sort(pl.nth(range(groups.width)), nulls_last=True, maintain_order=True)
 
 
 def seeds_among(store: Tables, runs: Runs | None, crashed: bool) -> pl.DataFrame:
-    """The rows of the runs frame that count as seeds."""
+    """Return the rows of the runs frame that count as seeds of a mean."""
     frame = only(store.runs(), known_ids(store, runs))
     return frame if crashed else frame.filter(~pl.col("status").is_in(DIED))
 
 
-def _configured(store: Tables, config: Mapping[str, Any]) -> set[str] | None:
+def _configured(store: Views, config: Mapping[str, Any]) -> set[str] | None:
     if not isinstance(config, Mapping):
         raise UnsupportedError(f"config must be a dict, not {type_name(config)}")
     wanted = dict(leaves(plain_config(_with_lists(config))))
     test, params = where(key=list(wanted))
-    found = store.sql(f"select run_id, key, number, text from params where {test}", params)
-    if unknown := wanted.keys() - set(found["key"]):
+    entries = store.sql(f"select run_id, key, number, text from params where {test}", params)
+    if unknown := wanted.keys() - set(entries["key"]):
         _warn_if_near("the config entry", unknown, store.sql("from params")["key"])
     passing: dict[str, set[str]] = {key: set() for key in wanted}
-    for run_id, key, number, text in found.iter_rows():
+    for run_id, key, number, text in entries.iter_rows():
         value = wanted[key]
-        if any(
-            _same(one, number, text) for one in [value, *(value if type(value) is list else ())]
-        ):
+        choices = [value, *value] if type(value) is list else [value]
+        if any(_same(choice, number, text) for choice in choices):
             passing[key].add(run_id)
     return set.intersection(*passing.values()) if passing else None
 
 
 def _with_lists(value: Any) -> Any:
-    """A config would keep a column or a range as text, and here they offer choices."""
+    """Turn columns and ranges into lists of choices. A config would keep them as text."""
     if isinstance(value, Mapping):
         return {key: _with_lists(inner) for key, inner in value.items()}
     return list(value) if isinstance(value, pl.Series | range) else value
@@ -170,7 +172,7 @@ def _same(value: object, number: float | None, text: str | None) -> bool:
 
 def _warn_if_near(what: str, wanted: Iterable[str], known: Iterable[str]) -> None:
     if names := list(wanted):
-        there = set(known)
+        existing = set(known)
         for name in names:
-            if name not in there and (hint := suggestion(name, there)):
+            if name not in existing and (hint := suggestion(name, existing)):
                 warn(f"no run has {what} {name!r}{hint}")

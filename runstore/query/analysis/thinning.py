@@ -12,14 +12,14 @@ LEAST_POINTS = 4  # both ends, and the least and the most between them
 
 
 def smoothed(values: Numbers, weight: float) -> Numbers:
-    """The exponential moving average, without a bias to the start. NaN and ±inf stay put."""
+    """Return the exponential moving average, unbiased at the start. NaN and ±inf stay put."""
     finite, result = np.isfinite(values), values.copy()
     result[finite] = pl.Series(values[finite]).ewm_mean(alpha=1 - weight).to_numpy()
     return result
 
 
 def outline(places: Numbers, values: Numbers, points: int) -> Numbers:
-    """The indexes of at most `points` finite values, and of a non-finite one for each gap.
+    """Return the indexes of at most `points` finite values, and of a non-finite one for each gap.
 
     `places` ascends. It is cut into equal stretches, and each keeps its first least and first
     greatest value, so a chart of that many columns looks as it would with every point.
@@ -43,6 +43,6 @@ def outline(places: Numbers, values: Numbers, points: int) -> Numbers:
 
 def _firsts(hits: Numbers, starts: Numbers) -> Numbers:
     """The first hit of each stretch that has one."""
-    found = np.flatnonzero(hits)
-    following = np.searchsorted(found, starts)
-    return found[following[following < len(found)]]
+    indexes = np.flatnonzero(hits)
+    following = np.searchsorted(indexes, starts)
+    return indexes[following[following < len(indexes)]]

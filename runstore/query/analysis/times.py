@@ -1,4 +1,4 @@
-"""Times that a user gives."""
+"""Converting between datetimes and the microseconds since 1970 in which times are stored."""
 
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -9,7 +9,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 def microseconds(time: object, what: str) -> int:
-    """Since 1970. A time without a zone is in UTC, as all that runstore shows is."""
+    """Return a user's datetime or text as microseconds. A time without a zone is in UTC."""
     if isinstance(time, str):
         with suppress(ValueError):
             time = datetime.fromisoformat(time.removesuffix(" UTC"))
@@ -23,4 +23,5 @@ def microseconds(time: object, what: str) -> int:
 
 
 def as_datetime(microseconds: int) -> datetime:
+    """Return a stored time as a datetime in UTC."""
     return _EPOCH + timedelta(microseconds=microseconds)

@@ -1,4 +1,4 @@
-"""A run that still has a log, with what the views need of it."""
+"""The rows of an active run, which is one that still has a segment."""
 
 import pyarrow as pa
 
@@ -14,7 +14,7 @@ _MAX_CHUNKS = 32
 
 
 class ActiveRun:
-    """Each table is made when it is asked for, and only of what is new since."""
+    """Makes an active run's Arrow tables on demand, and converts only what is new each time."""
 
     def __init__(self, reader: RunReader, snapshot: Snapshot) -> None:
         self.reader, self.snapshot = reader, snapshot
@@ -23,12 +23,13 @@ class ActiveRun:
         self._events: tuple[tuple[Batch, ...], list[pa.Table]] = (), []
 
     def summary_views(self) -> dict[str, pa.Table]:
+        """Return the run's rows of each summary view in which it has any."""
         if not self._summary_views or self._summary_views[0] is not self.snapshot:
             self._summary_views = self.snapshot, summary_views.tables_of(self.snapshot)
         return self._summary_views[1]
 
     def fresh(self, table: Table) -> list[pa.Table]:
-        """What is only in the logs."""
+        """Return the rows of `table` that are only in the logs so far."""
         run = self.snapshot
         if table != "events":
             known = self._pieces.get(table, {})
@@ -37,10 +38,10 @@ class ActiveRun:
                 for piece in run.records.pieces[table]
             }
             return list(self._pieces[table].values())
-        done, tables = self._events
-        if not run.goes_on_from(done):
-            done, tables = (), []
-        if len(new := parquet.events_table(run.run_id, run.batches[len(done) :])):
+        converted, tables = self._events
+        if not run.goes_on_from(converted):
+            converted, tables = (), []
+        if len(new := parquet.events_table(run.run_id, run.batches[len(converted) :])):
             tables = [*tables, new]
         if len(tables) > _MAX_CHUNKS:
             tables = [pa.concat_tables(tables).combine_chunks()]

@@ -31,46 +31,48 @@ Members = dict[str, str]  # the run of each part, by the part's hash
 
 
 class Packs:
+    """Finds and writes the packs in a store's index."""
+
     def __init__(self, root: Path, checker: PartChecker) -> None:
         self._root, self._checker = root, checker
         self._members: dict[Path, Members] = {}
 
     def current(self) -> dict[Path, Members]:
-        """Those that are sound and not retired."""
-        found = {}
+        """Return the packs that are valid and not retired, each with its members."""
+        packs = {}
         with suppress(OSError):
             for path, digest in layout.packs(self._root).items():
                 with suppress(OSError, pa.ArrowException, msgspec.DecodeError, KeyError):
                     if not layout.retired(path).exists():
                         if self._checker.is_valid(str(path), digest):
-                            found[path] = self._members.get(path) or _members_of(path)
-        self._members = found
-        return found
+                            packs[path] = self._members.get(path) or _members_of(path)
+        self._members = packs
+        return packs
 
     def renew(self, parts: Mapping[str, tuple[str, Part]], *, strict: bool) -> None:
-        """Pack the small ones of `parts`, which has each run's path and part.
+        """Pack `parts`, which has a path and a part for each run, and retire outdated packs.
 
         With `strict`, no pack is left in use that has rows of any other part.
         """
-        loose = {part.digest: run_id for run_id, (_, part) in parts.items()}
-        spent, partial = [], []
+        unpacked = {part.digest: run_id for run_id, (_, part) in parts.items()}
+        retiring, partial = [], []
         for path, members in self.current().items():
-            own = {digest: loose[digest] for digest in members if digest in loose}
-            if len(own) < (len(members) if strict else len(members) / 2):
-                spent.append(path)
+            still_used = {digest: unpacked[digest] for digest in members if digest in unpacked}
+            if len(still_used) < (len(members) if strict else len(members) / 2):
+                retiring.append(path)
                 continue
-            if sum(parts[run_id][1].rows for run_id in own.values()) < PACK_ROWS / 4:
-                partial.append((path, own))
-            for digest in own:
-                del loose[digest]
-        made = []
-        if len(loose) >= MIN_PARTS:
-            for path, own in partial:
-                spent.append(path)
-                loose |= own
-            made = [self._write(group) for group in self._groups(sorted(loose.values()), parts)]
-        for path in spent:
-            if path not in made:
+            if sum(parts[run_id][1].rows for run_id in still_used.values()) < PACK_ROWS / 4:
+                partial.append((path, still_used))
+            for digest in still_used:
+                del unpacked[digest]
+        written = []
+        if len(unpacked) >= MIN_PARTS:
+            for path, still_used in partial:  # small packs are merged into the new ones
+                retiring.append(path)
+                unpacked |= still_used
+            written = list(map(self._write, self._groups(sorted(unpacked.values()), parts)))
+        for path in retiring:
+            if path not in written:
                 fs.place(layout.retired(path), [])
         tidy(self._root)
 
@@ -90,12 +92,12 @@ class Packs:
 
     def _write(self, group: dict[str, tuple[str, Part]]) -> Path:
         pieces = [parquet.read_table(Path(path), "metrics") for path, _ in group.values()]
-        whole = pa.concat_tables(pieces).unify_dictionaries().combine_chunks()
-        labels = whole["key"].chunk(0)
+        table = pa.concat_tables(pieces).unify_dictionaries().combine_chunks()
+        labels = table["key"].chunk(0)
         places = np.argsort(np.argsort(np.array(labels.dictionary.to_pylist(), object)))
-        whole = whole.take(np.argsort(places[labels.indices.to_numpy()], kind="stable"))
+        table = table.take(np.argsort(places[labels.indices.to_numpy()], kind="stable"))
         members = {part.digest: run_id for run_id, (_, part) in group.items()}
-        data = parquet.encode(whole, {_MEMBERS: json.dumps(members)})
+        data = parquet.encode(table, {_MEMBERS: json.dumps(members)})
         path = layout.pack(self._root, digest_of(data))
         fs.make_folders_unsynced(path.parent)
         fs.remove(layout.retired(path))
@@ -104,7 +106,7 @@ class Packs:
 
 
 def tidy(root: Path) -> None:
-    """Remove what no connection can be holding any more."""
+    """Remove the files in the index that no connection can be reading any more."""
     for path in layout.packs(root):
         if fs.age_of(layout.retired(path)) >= GRACE and layout.retired(path).exists():
             fs.remove(path)

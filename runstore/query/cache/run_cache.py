@@ -1,4 +1,4 @@
-"""Keeping a reader's picture of the store's runs current, at the cost of what has changed."""
+"""The run cache: what a reader knows of a store's runs, renewed by reading only what changed."""
 
 import os
 import threading
@@ -38,24 +38,27 @@ from runstore.storage.stamps import Stamp
 
 MIN_INDEXED = 32  # runs; fewer are read as quickly as an index
 
-_LOOKS = 3
-
+_LOOKS = 3  # at the store, before a part that is missing counts as damage
 
 RunIds = frozenset[str] | None  # None for all
 
 
-def either(one: RunIds, other: RunIds) -> RunIds:
-    """Return the union of two sets of runs."""
-    return None if one is None or other is None else one | other
+def union(*sets: RunIds) -> RunIds:
+    """Return the runs that are in any of the sets."""
+    return None if None in sets else frozenset().union(*filter(None, sets))
 
 
 class RunCache:
-    """Threads may share it. `sync` is called before each look, with the runs needed or None."""
+    """Keeps the active and idle runs of one store up to date. Threads may share it.
+
+    For a store in a bucket, `sync` is called before each look, with the runs that are needed or
+    None for all, and `fetch` gets the blobs that are missing.
+    """
 
     def __init__(
         self, root: Path, sync: Callable[[RunIds], None] | None = None, fetch: Fetch | None = None
     ) -> None:
-        self._root, self._sync = root, sync or (lambda _: None)
+        self.root, self._sync = root, sync or (lambda _: None)
         self._runs = f"{root / layout.RUNS}{os.sep}"
         self._checker = PartChecker()
         self._packs = packs.Packs(root, self._checker)
@@ -64,83 +67,83 @@ class RunCache:
         )
         self._trusts_stamps = host.is_local(root)
         self._listed: tuple[Stamp | None, list[str]] = None, []
-        self._problems: list[str] = []
+        self._warnings: list[str] = []
         self._reported: set[str] = set()
         self._lock = threading.RLock()
         self._start_afresh()
 
     def run_ids(self) -> list[str]:
+        """Return the name of every run's folder. Some of those runs may be deleted."""
         self._sync(None)
         with self._lock:
             return list(self._list())
 
     def snapshot(self, run_id: str) -> Snapshot:
-        """One run as it is now."""
+        """Return one run as it is now, or raise `NotFoundError`."""
         if layout.is_id(run_id):
             self._sync(frozenset([run_id]))
             with self._reporting(), suppress(ExistsError):  # the disk takes it for another id
                 if snapshot := self._reader_of(run_id).read():
-                    self._problems += snapshot.damage_reports()
+                    self._warnings += snapshot.damage_reports()
                     return snapshot
         raise self.no_run(run_id)
 
     def no_run(self, run_id: str) -> NotFoundError:
-        """Says what may have been meant. Of a bucket, it knows only what has been fetched."""
-        message = f"there is no run {run_id!r} in {bucket_of(self._root) or self._root}"
+        """Make the error for an unknown id, with a guess among the runs that are on this disk."""
+        message = f"there is no run {run_id!r} in {bucket_of(self.root) or self.root}"
         with self._updating():
             self._look(None)
-            runs = self._small_view("runs", None)
-            self._problems.clear()
+            runs = self._summary_view("runs", None)
+            self._warnings.clear()
         names = dict(zip(runs["run_id"].to_pylist(), runs["name"].to_pylist(), strict=True))
-        return no_run(message, run_id, dict.fromkeys(deletion.run_ids(self._root)) | names)
+        return no_run(message, run_id, dict.fromkeys(deletion.run_ids(self.root)) | names)
 
     def check_exist(self, run_ids: Collection[str]) -> None:
+        """Raise `NotFoundError` unless all of these runs exist."""
         self._sync(frozenset(filter(layout.is_id, run_ids)))
         with self._reporting():
             self._look(frozenset(run_ids))
             idle = self._index.runs
             for run_id in run_ids:
                 if not (run_id in self._active or (run_id in idle and idle[run_id].commit)):
-                    self._problems.clear()
+                    self._warnings.clear()
                     self.snapshot(run_id)  # which says why
 
     def gather(self, wanted: Mapping[str, RunIds], *, packed: bool = True) -> dict[str, Any]:
-        """Small views as Arrow tables, and Parquet tables as `Sources`, all as of one look.
+        """Return summary views as Arrow tables and Parquet tables as `Sources`, from one look.
 
-        A small view may have rows of other runs than those wanted, and these may be out of date.
+        A summary view may also have rows of runs that are not wanted, which may be out of date.
         A run that cannot be read is left out, with a warning.
         """
-        every: RunIds = frozenset()
-        for runs in wanted.values():
-            every = either(every, runs)
+        every = union(*wanted.values())
         self._sync(every and frozenset(filter(layout.is_id, every)))
         with self._reporting():
             for _ in range(_LOOKS):  # a part may be gone because gc has just purged its run
-                self._problems.clear()
+                self._warnings.clear()
                 self._look(every)
-                known = len(self._problems)
+                known = len(self._warnings)
                 tables = (table for table in parquet.SCHEMAS if table in wanted)
-                found: dict[str, Any] = {t: self._sources(t, wanted[t], packed) for t in tables}
-                if len(self._problems) == known:
+                rows: dict[str, Any] = {t: self._sources(t, wanted[t], packed) for t in tables}
+                if len(self._warnings) == known:
                     break
             if self._index.unsaved >= MIN_INDEXED and every is None:
                 with suppress(OSError):  # a reader needs no write access
                     self._index.save()
-            for name in wanted.keys() - found.keys():
-                found[name] = self._small_view(name, wanted[name])
-            return found
+            for name in wanted.keys() - rows.keys():
+                rows[name] = self._summary_view(name, wanted[name])
+            return rows
 
     def reported(self) -> list[str]:
-        """The damage that it has warned of. It does not wait for a look that is under way."""
+        """Return the warnings of damage so far, without waiting for a look under way."""
         return sorted(self._reported.copy())
 
     def reindex(self, *, strict: bool = False) -> None:
         """Bring the index and the packs up to date. With `strict`, they keep no removed run."""
-        with self._updating(), storage_errors(f"index {self._root}"):
+        with self._updating(), storage_errors(f"index {self.root}"):
             self._look(None)
-            self._problems.clear()
+            self._warnings.clear()
             runs = self._index.runs
-            if len(runs) >= MIN_INDEXED or layout.index(self._root).exists():
+            if len(runs) >= MIN_INDEXED or layout.index(self.root).exists():
                 self._index.save()
             small = {
                 run_id: (self._path(run_id, part), part)
@@ -151,9 +154,9 @@ class RunCache:
             self._packs.renew(small, strict=strict)
 
     def _start_afresh(self) -> None:
-        self._index, self._has_index = SummaryIndex(self._root), False
+        self._index, self._has_index = SummaryIndex(self.root), False
         self._active: dict[str, ActiveRun] = {}
-        self._stamps: dict[str, Stamp | None] = {}  # of the sound idle runs that were checked
+        self._stamps: dict[str, Stamp | None] = {}  # of the checked idle runs with no damage
 
     @contextmanager
     def _updating(self) -> Iterator[None]:
@@ -171,11 +174,11 @@ class RunCache:
         with self._lock:
             with self._updating():
                 yield
-            problems, self._problems = self._problems, []
-            for problem in problems:
-                if problem not in self._reported:
-                    self._reported.add(problem)
-                    warn(problem)
+            warnings, self._warnings = self._warnings, []  # each is given only once
+            for warning in warnings:
+                if warning not in self._reported:
+                    self._reported.add(warning)
+                    warn(warning)
 
     @contextmanager
     def _leaving_out(self, run_id: str) -> Iterator[None]:
@@ -186,9 +189,10 @@ class RunCache:
             self._forget(run_id)
         except StorageError as error:
             self._forget(run_id)
-            self._problems.append(f"run {run_id!r} is left out: {error}")
+            self._warnings.append(f"run {run_id!r} is left out: {error}")
 
     def _look(self, runs: RunIds) -> None:
+        """Bring what is known of these runs up to date."""
         index = self._index
         run_ids = self._list() if runs is None else sorted(filter(layout.is_id, runs))
         if len(run_ids) >= MIN_INDEXED and not self._has_index:
@@ -205,7 +209,7 @@ class RunCache:
                 self._forget(run_id)
 
     def _changed(self, run_ids: list[str]) -> list[str]:
-        """Those that may have. This is what every run costs every query, so it is kept short."""
+        """Return the runs that may have changed. Every query pays this for every run."""
         if not self._stamps:
             return run_ids
         changed, stamp_of, stat = [], self._stamps.get, os.stat
@@ -227,14 +231,14 @@ class RunCache:
         return changed
 
     def _list(self) -> list[str]:
-        with storage_errors(f"read the store at {self._root}"):
+        with storage_errors(f"read the store at {self.root}"):
             stamp = self._stamp_of(self._runs)
             if not stamp or stamp != self._listed[0]:
-                self._listed = stamp, layout.run_ids(self._root)
+                self._listed = stamp, layout.run_ids(self.root)
         return self._listed[1]
 
     def _stamp_of(self, folder: str) -> Stamp | None:
-        """What will differ once the names in it do. None if nothing can be relied on to."""
+        """Return a folder's stamp, or None if a change of its names might not change that."""
         stamp = stamps.at(folder) if self._trusts_stamps else None
         return stamp if stamp and stamps.age(stamp, time.time()) > stamps.GRANULARITY else None
 
@@ -254,13 +258,13 @@ class RunCache:
                 self._index.drop(run_id)
                 self._stamps.pop(run_id, None)
                 self._active.setdefault(run_id, ActiveRun(reader, snapshot)).snapshot = snapshot
-                self._problems += snapshot.damage_reports()
+                self._warnings += snapshot.damage_reports()
                 return
             idle = _idle(snapshot, names, folder)
             self._index.put(run_id, idle, summary_views.tables_of(snapshot) if snapshot else {})
             self._active.pop(run_id, None)
-        self._stamps[run_id] = None if idle.damage else stamp  # so that each look tells of it
-        self._problems += (f"{folder}{os.sep}{found.file}: {found.what}" for found in idle.damage)
+        self._stamps[run_id] = None if idle.damage else stamp  # so each look reports damage
+        self._warnings += (f"{folder}{os.sep}{each.file}: {each.what}" for each in idle.damage)
 
     def _forget(self, run_id: str) -> None:
         self._index.drop(run_id)
@@ -271,12 +275,12 @@ class RunCache:
         active = self._active.get(run_id)
         return active.reader if active else self._reader(run_id)
 
-    def _actives(self, runs: RunIds) -> list[tuple[str, ActiveRun]]:
+    def _active_among(self, runs: RunIds) -> list[tuple[str, ActiveRun]]:
         return sorted(item for item in self._active.items() if runs is None or item[0] in runs)
 
-    def _small_view(self, name: str, runs: RunIds) -> pa.Table:
+    def _summary_view(self, name: str, runs: RunIds) -> pa.Table:
         pieces = []
-        for run_id, active in self._actives(runs):
+        for run_id, active in self._active_among(runs):
             with self._leaving_out(run_id):
                 pieces += [own[name]] if name in (own := active.summary_views()) else []
         return pa.concat_tables([self._index.tables()[name], *pieces])
@@ -293,12 +297,12 @@ class RunCache:
             for pack, members in self._packs.current().items():
                 if taken := {d for d in members if parts.pop(d, None)}:
                     sources.packs[str(pack)] = [members[d] for d in members.keys() - taken]
-        sources.files = self._sound(parts.values())
-        for run_id, active in self._actives(runs):
+        sources.files = self._valid_paths(parts.values())
+        for run_id, active in self._active_among(runs):
             with self._leaving_out(run_id):
                 records = active.snapshot.records
                 deletion_vectors, fresh = records.deletion_vectors, active.fresh(table)
-                for path in self._sound((run_id, part) for part in records.parts(table)):
+                for path in self._valid_paths((run_id, part) for part in records.parts(table)):
                     if vector := deletion_vectors.get(os.path.basename(path)):
                         sources.with_deletions[path] = vector.superseded
                     else:
@@ -306,16 +310,16 @@ class RunCache:
                 sources.fresh += fresh
         return sources
 
-    def _sound(self, parts: Iterable[tuple[str, Part]]) -> list[str]:
-        """The paths of those that match their hashes."""
+    def _valid_paths(self, parts: Iterable[tuple[str, Part]]) -> list[str]:
+        """Return the paths of the parts that match their hashes, and warn of the rest."""
         by_path = {self._path(run_id, part): part for run_id, part in parts}
 
         def check(path: str) -> None:
             try:
                 if damage := self._checker.error_in(path, by_path[path]):
                     raise damage
-            except StorageError as fault:
-                self._problems.append(str(fault))
+            except StorageError as error:
+                self._warnings.append(str(error))
                 del by_path[path]
 
         unknown = [p for p, part in by_path.items() if not self._checker.knows(p, part.digest)]

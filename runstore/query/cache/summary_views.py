@@ -1,4 +1,4 @@
-"""The small views, which are worked out from a run's steering events and summaries."""
+"""The summary views, which are worked out from a run's metadata and the statistics of its keys."""
 
 import re
 from collections import Counter
@@ -25,23 +25,24 @@ _NUMERIC = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?|nan)", r
 
 
 def number_in(value: object) -> float | None:
-    """A config value as a number, also where YAML or a command line left it as text."""
+    """Return a config value as a number, also where YAML or a command line left it as text."""
     if isinstance(value, int | float) or (isinstance(value, str) and _NUMERIC.fullmatch(value)):
         return float(value)
     return None
 
 
 def text_of(value: object) -> str | None:
+    """Return a config value as text: a string or None as it is, and anything else as JSON."""
     return value if value is None or isinstance(value, str) else events.to_json(value)
 
 
 def _ending(attempt: Attempt) -> events.Ended | None:
-    """That of preparing a run is not the run's."""
+    """Return the event that ended an attempt. One that only queued the run did not end it."""
     return None if attempt.queued else attempt.ended
 
 
 def _times(run: Snapshot, attempt: Attempt) -> tuple[int | None, int | None]:
-    """A crashed attempt ended with its last event."""
+    """Return when an attempt started and ended. One that crashed ended with its last event."""
     started = attempt.started.time if attempt.started else None
     if ended := _ending(attempt):
         return started, ended.time
@@ -91,9 +92,8 @@ def _attempts(run: Snapshot) -> Iterator[Row]:
 def _provenance(run: Snapshot) -> Iterator[Row]:
     for log, attempt in run.metadata.attempts.items():
         if attempt.launched:
-            facts = asdict(attempt.launched) | (
-                asdict(attempt.inspected) if attempt.inspected else {}
-            )
+            inspected = asdict(attempt.inspected) if attempt.inspected else {}
+            facts = asdict(attempt.launched) | inspected
             names = VIEWS["provenance"][1].names[3:]
             yield run.run_id, log.attempt, log.rank, *map(facts.get, names)
 
@@ -116,12 +116,12 @@ def _summary(run: Snapshot) -> Iterator[Row]:
 def _checkpoints(run: Snapshot) -> Iterator[Row]:
     catalog = Catalog(run)
     for checkpoint in catalog.all:
-        parts = assembled(checkpoint).shards
+        shards = assembled(checkpoint).shards
         yield (
             *(run.run_id, checkpoint.step, checkpoint.name, checkpoint.score),
             *(checkpoint is catalog.all[-1], checkpoint in catalog.ranked[:1]),
-            sum(part.event.bytes for part in parts.values()),
-            *(parts[0].event.time, parts[0].at.attempt, len(parts)),
+            sum(shard.event.bytes for shard in shards.values()),
+            *(shards[0].event.time, shards[0].at.attempt, len(shards)),
         )
 
 
@@ -131,7 +131,7 @@ def _files(run: Snapshot) -> Iterator[Row]:
 
 
 def _minimized(run: Snapshot) -> Iterator[Row]:
-    """No view of SQL's: it lets `best` check its direction without reading a run."""
+    """Yield the key that the run minimizes. SQL has no such view: `best` reads it, to warn."""
     if (objective := run.metadata.objective) and objective.mode == "min":
         yield run.run_id, objective.key
 
@@ -171,13 +171,14 @@ VIEWS: dict[str, tuple[Callable[[Snapshot], Iterator[Row]], pa.Schema]] = {
 # fmt: on
 
 
-def rows_of(run: Snapshot) -> dict[str, list[Row]]:
-    return {name: list(rows(run)) for name, (rows, _) in VIEWS.items()}
+def rows_of(run: Snapshot, name: str) -> list[Row]:
+    """Return a run's rows of one summary view."""
+    return list(VIEWS[name][0](run))
 
 
 def tables_of(run: Snapshot) -> dict[str, pa.Table]:
-    """Those in which the run has rows."""
-    return {name: table_of(name, rows) for name, rows in rows_of(run).items() if rows}
+    """Return a run's table for each summary view in which it has rows."""
+    return {name: table_of(name, rows) for name in VIEWS if (rows := rows_of(run, name))}
 
 
 def _if_a_date(time: int | None) -> int | None:
@@ -186,6 +187,7 @@ def _if_a_date(time: int | None) -> int | None:
 
 
 def table_of(name: str, rows: list[Row]) -> pa.Table:
+    """Return rows of a summary view as an Arrow table with that view's schema."""
     schema = VIEWS[name][1]
     if not rows:
         return pa.Table.from_batches([], schema)
@@ -193,5 +195,4 @@ def table_of(name: str, rows: list[Row]) -> pa.Table:
         tuple(map(_if_a_date, column)) if kind == _TIME else column
         for column, kind in zip(zip(*rows, strict=True), schema.types, strict=True)
     ]
-    arrays = map(columns.of_values, values, schema.types)
-    return pa.Table.from_arrays(list(arrays), schema=schema)
+    return pa.Table.from_arrays(list(map(columns.of_values, values, schema.types)), schema=schema)

@@ -1,52 +1,51 @@
 """How a store and a run look in a notebook."""
 
+from collections.abc import Collection
+from typing import Any
+
 from runstore import markup
 from runstore.history.state.snapshot import Snapshot
-from runstore.query.analysis.selection import Tables
+from runstore.query.analysis.selection import Views
 from runstore.query.cache import summary_views
 from runstore.values.config.plain import leaves
 
 
-def of_store(store: Tables, address: str) -> str:
+def of_store(store: Views, address: str) -> str:
+    """Return the HTML card of a store: its runs by status, and the newest of them."""
     counts = store.sql("select status, count(*) from runs group by all order by all").rows()
-    total = sum(count for _, count in counts)
+    title, total = f"Store at {address}", sum(count for _, count in counts)
     if not total:
-        return markup.card(
-            f"Store at {address}", {"No runs yet. Start one with": "runstore.init()"}
-        )
+        return markup.card(title, {"No runs yet. Start one with": "runstore.init()"})
     newest = store.sql(
         "select run_id, project, name, status, step, started_at from runs "
         f"order by started_at desc, run_id limit {markup.MAX_ROWS}"
     )
     table = markup.table(newest.columns, newest.rows(), total)
-    return markup.card(f"Store at {address}", {"runs": total, **dict(counts)}, table)
+    return markup.card(title, {"runs": total, **dict(counts)}, table)
 
 
 def of_run(run: Snapshot, title: str) -> str:
-    def rows(view: str) -> list[dict[str, object]]:
-        make, schema = summary_views.VIEWS[view]
-        return [dict(zip(schema.names, row, strict=True)) for row in make(run)]
+    """Return the HTML card of a run: its labels, config, metrics, checkpoints and values."""
 
-    def table(view: str, *columns: str, last_first: bool = False) -> markup.Html:
-        found = [[row[name] for name in columns] for row in rows(view)][:: -1 if last_first else 1]
-        heads = [{"summary": "metric", "checkpoints": "checkpoint"}[view], *columns[1:]]
-        return markup.table(heads, found, len(found)) if found else markup.Html()
+    def rows(view: str, *columns: str) -> list[list[object]]:
+        places = list(map(summary_views.VIEWS[view][1].names.index, columns))
+        return [[row[place] for place in places] for row in summary_views.rows_of(run, view)]
 
-    (about,) = rows("runs")
-    facts = {name: about[name] for name in ("status", "step", "attempts", "project")}
+    def table(heads: list[str], cells: Collection[Any]) -> markup.Html:
+        return markup.table(heads, cells, len(cells)) if cells else markup.Html()
+
+    names, ended = ("status", "step", "attempts", "project"), run.deciding_attempt.ended
+    facts = dict(zip(names, rows("runs", *names)[0], strict=True))
     facts |= {"name": run.metadata.name, "group": run.metadata.group}
-    facts |= {"tags": ", ".join(run.metadata.tags), "error": _error(run)}
+    facts |= {"tags": ", ".join(run.metadata.tags), "error": ended.error if ended else None}
     config = {key: summary_views.text_of(value) for key, value in leaves(run.metadata.config)}
-    others = {key: found.last_step for (key, _), found in run.records.stats["values"].items()}
+    checkpoints = rows("checkpoints", "step", "score", "name", "is_best")[::-1]
+    others = {key: stats.last_step for (key, _), stats in run.records.stats["values"].items()}
     return markup.card(
         title,
         facts,
         markup.entries("config", config),
-        table("summary", "key", "last", "min", "max"),
-        table("checkpoints", "step", "score", "name", "is_best", last_first=True),
-        markup.table(["value", "step"], others.items(), len(others)) if others else markup.Html(),
+        table(["metric", "last", "min", "max"], rows("summary", "key", "last", "min", "max")),
+        table(["checkpoint", "score", "name", "is_best"], checkpoints),
+        table(["value", "step"], others.items()),
     )
-
-
-def _error(run: Snapshot) -> str | None:
-    return ended.error if (ended := run.deciding_attempt.ended) else None

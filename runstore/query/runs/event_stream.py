@@ -1,4 +1,4 @@
-"""A run's events since some point, and the run until some time, from Parquet and logs alike."""
+"""Reading a run's events back, from Parquet and logs alike: from some seq, or up to some time."""
 
 import heapq
 from bisect import bisect_right
@@ -43,14 +43,14 @@ class Event(NamedTuple):
 
 
 def since(run: Snapshot, firsts: Mapping[Log, int]) -> Iterator[Event]:
-    """Each log's events from a seq on, in order. Logs are interleaved by the clock."""
+    """Yield each log's events from its seq in `firsts` on. Logs are interleaved by the clock."""
     newer = (log for log, cursor in sorted(run.cursors.items()) if cursor.seq > firsts.get(log, 0))
     logs = (_of_log(run, log, firsts.get(log, 0)) for log in newer)
     return heapq.merge(*logs, key=lambda event: event.time)
 
 
 def until(run: Snapshot, time: int) -> Snapshot:
-    """The run as a reader would have found it then. Each log ends before its first later event."""
+    """Return the run as a reader saw it at `time`. Each log ends before its first later event."""
     batches, cursors, liveness = [], {}, {}
     for log, attempt in run.metadata.attempts.items():
         goes_on = run.status_of(attempt) == "running"
@@ -76,14 +76,14 @@ def until(run: Snapshot, time: int) -> Snapshot:
 
 
 def metrics(run: Snapshot, keys: list[str] | None) -> pl.DataFrame:
-    """What the view `metrics` would have of this snapshot, which may be of the past."""
+    """Return a snapshot's rows of the view `metrics`. The snapshot may be of the past."""
     known = {key for key, _ in run.records.stats["metrics"]}
     for key in keys or ():
         if key not in known and (hint := suggestion(key, known)):
             warn(f"run {run.run_id!r} has no metric {key!r}{hint}")
     wanted: Sequence[str | None] = [None] if keys is None else keys
-    found = concat([own for key in wanted for own in run.records.live("metrics", key)], "metrics")
-    table = pl.DataFrame(parquet.records_table(run.run_id, "metrics", found.sorted()))
+    rows = concat([own for key in wanted for own in run.records.live("metrics", key)], "metrics")
+    table = pl.DataFrame(parquet.records_table(run.run_id, "metrics", rows.sorted()))
     labels = pl.col("run_id", "key").cast(pl.String)
     return table.select(labels, "step", "value", "time", "rank", "attempt", "seq")
 
@@ -99,7 +99,7 @@ def _of_log(run: Snapshot, log: Log, first: int) -> Iterator[Event]:
 
 
 def _batches(run: Snapshot, log: Log, first: int) -> Iterator[Batch]:
-    """In order, from the one that holds the event `first`."""
+    """Yield a log's batches in order, from the one that holds the event `first`."""
     if any(cursor.log == log and cursor.seq > first for cursor in run.commit.cursors):
         yield Archive(run, partial(_read, run)).since({log: first})[log]
     fresh = (batch for batch in reversed(run.batches) if batch.log == log and batch.events)
@@ -135,8 +135,8 @@ def _through(batch: Batch, last: int) -> Batch:
 
 
 def _read(run: Snapshot, part: Part) -> bytes | None:
-    if fault := run.records.error_in(part):
-        warn(str(fault))
+    if error := run.records.error_in(part):
+        warn(str(error))
         return None
     with storage_errors(f"read {(path := run.records.path_of(part))}"):
         return regular.read(path)

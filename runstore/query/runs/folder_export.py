@@ -1,7 +1,6 @@
 """A run as a folder of ordinary files, for those who have no runstore."""
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from runstore.history.format import order
 from runstore.history.format import rows as rows_
 from runstore.history.format.rows import RECORD_TABLES, Payload
 from runstore.history.state.snapshot import Snapshot
+from runstore.query import strict_json
 from runstore.query.cache import summary_views
 from runstore.query.runs import provenance
 from runstore.storage import fs, layout
@@ -27,6 +27,7 @@ _MAX_NAME = 100  # characters
 
 
 def export(run: Snapshot, folder: Path) -> None:
+    """Write the run into `folder`, which must be empty or missing."""
     with storage_errors(f"export to {folder}"):
         if folder.exists() and any(folder.iterdir()):
             raise ExistsError(f"cannot export to {folder}: it is not empty")
@@ -36,7 +37,7 @@ def export(run: Snapshot, folder: Path) -> None:
 
 
 def _export(run: Snapshot, folder: Path) -> None:
-    about = summary_views.table_of("runs", summary_views.rows_of(run)["runs"]).to_pylist()[0]
+    about = summary_views.table_of("runs", summary_views.rows_of(run, "runs")).to_pylist()[0]
     del about["config"]
     with suppress(NotFoundError):
         about["provenance"] = provenance.describe(run, None)
@@ -47,9 +48,9 @@ def _export(run: Snapshot, folder: Path) -> None:
     fs.export(folder / "logs.json", _logs(run, values))
     for which in ("last", "best"):
         with suppress(NotFoundError):
-            found = results.results(run, which)
-            chosen = {key: values.as_json(last) for key, last in found.values.items()}
-            document = {"step": found.step, "score": found.score, "values": chosen}
+            chosen = results.results(run, which)
+            latest = {k: values.plain(v.payload or v.stats.last) for k, v in chosen.values.items()}
+            document = {"step": chosen.step, "score": chosen.score, "values": latest}
             _write_json(folder / f"{which}.json", document)
     if printed := [e.text for e in run.records.notes() if isinstance(e, Console)]:
         fs.export(folder / "console.txt", ["\n".join([*printed, ""]).encode()])
@@ -60,17 +61,15 @@ def _export(run: Snapshot, folder: Path) -> None:
 
 
 class _Values:
-    """Writes each piece of media once, and gives what stands for it in JSON."""
+    """Turns logged values into JSON, and writes each piece of media to a file once."""
 
     def __init__(self, run: Snapshot, folder: Path) -> None:
         self._run, self._folder = run, folder
         self._written: dict[Payload, dict[str, Any]] = {}
         self._names: set[str] = set()
 
-    def as_json(self, found: results.LatestValue) -> Any:
-        return self.of(found.payload or found.stats.last)
-
-    def of(self, value: Any) -> Any:
+    def plain(self, value: Any) -> Any:
+        """Return a number or a payload in JSON's types. Media becomes the name of its file."""
         if not isinstance(value, Payload):
             return value
         event = events.from_json(value.json)
@@ -107,12 +106,12 @@ def _logs(run: Snapshot, values: _Values) -> Iterator[bytes]:
             if entry:
                 yield f"\n{_to_json(entry)},".encode()
             entry = {"step": step, "rank": rank, "time": int(rows.time[at]) / 1e6, "values": {}}
-        entry["values"][key] = values.of(rows.value[at])
+        entry["values"][key] = values.plain(rows.value[at])
     yield f"\n{_to_json(entry)}\n]\n".encode() if entry else b"]\n"
 
 
 def _as_folder(key: str) -> str:
-    """A key is any text, and must not steer the path."""
+    """Return a key as one safe folder name. A key is any text, such as "../x"."""
     name = quote(key, safe="@ ").replace("%2F", "+").replace(".", "%2E", key.startswith("."))
     return name if len(name) <= _MAX_NAME else f"{name[:80]}-{digest_of(key.encode())[:16]}"
 
@@ -122,13 +121,4 @@ def _write_json(path: Path, value: Any) -> None:
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(_strict(value), ensure_ascii=False, indent=indent, default=str)
-
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those become text."""
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_strict, value))
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+    return json.dumps(strict_json.plain(value), ensure_ascii=False, indent=indent, default=str)

@@ -39,14 +39,18 @@ _WRITES: list[type[files.FileSystemEvent]] = [
 
 @dataclass
 class _Followed:
+    """What a `Follower` remembers of one run."""
+
     reader: RunReader | None = None  # only while the run may change
-    firsts: dict[int, dict[Log, int]] = field(default_factory=dict)  # by generation: not yet seen
+    firsts: dict[int, dict[Log, int]] = field(default_factory=dict)  # next seqs, by generation
     stamp: stamps.Stamp | None = None  # of its folder
-    restless_until: float = math.inf
+    recheck_until: float = math.inf
     active: bool = False  # running or queued
 
 
 class Follower:
+    """Yields the new events of some runs, or of all. `sync` is as for `RunCache`."""
+
     def __init__(
         self,
         root: Path,
@@ -54,15 +58,15 @@ class Follower:
         history: bool,
         sync: Callable[[list[str] | None], None] = lambda _: None,
     ) -> None:
-        """Without `history`, what has been logged by now counts as seen. `sync` is Survey's."""
         self._root, self._named, self._sync = root, run_ids, sync
         self._runs: dict[str, _Followed] = {}
         self._reported: set[str] = set()
-        if not history:
+        if not history:  # what has been logged by now counts as seen
             for _ in self._changed():
                 pass
 
     def events(self, timeout: float | None, until_done: bool) -> Generator[Event, None, None]:
+        """Check `timeout` at once, and return the generator of `Store.follow`."""
         limit = math.inf if timeout is None else as_number(timeout)
         if limit is None or not limit >= 0:
             raise InvalidError(f"timeout must be a number of seconds or None, not {timeout!r}")
@@ -94,7 +98,7 @@ class Follower:
             return layout.run_ids(self._root)
 
     def _changed(self) -> Iterator[tuple[Snapshot, dict[Log, int]]]:
-        """Each run that has news, and where in its logs they start."""
+        """Yield each run with new events, and the seq at which they start in each log."""
         self._sync(self._named)
         for run_id in self._every_id() if self._named is None else self._named:
             followed = self._runs.setdefault(run_id, _Followed())
@@ -113,28 +117,30 @@ class Follower:
                     yield run, firsts
 
     def _look(self, run_id: str, followed: _Followed) -> Snapshot | None:
-        """Only a run with a writer changes without a change to its folder."""
+        """Read a run if it may have changed. With no writer, its folder's stamp shows that."""
         now, stamp = time.monotonic(), None
         with suppress(OSError):
             stamp = stamps.at(layout.run_folder(self._root, run_id))
         if stamp != followed.stamp:
-            followed.stamp, followed.restless_until = stamp, now + _COARSE
+            followed.stamp, followed.recheck_until = stamp, now + _COARSE
         elif followed.reader is None:
             return None
         reader = followed.reader = followed.reader or RunReader(self._root, run_id)
         run = reader.read()
         followed.active = run is not None and run.status in ("running", "queued")
-        if now > followed.restless_until and (not run or all(map(run.is_over, run.liveness))):
+        if now > followed.recheck_until and (not run or all(map(run.is_over, run.liveness))):
             followed.reader = None
         return run
 
-    def _report(self, problems: list[str]) -> None:
-        for problem in sorted(set(problems) - self._reported):
-            self._reported.add(problem)
-            warn(problem)
+    def _report(self, warnings: list[str]) -> None:
+        for warning in sorted(set(warnings) - self._reported):
+            self._reported.add(warning)
+            warn(warning)
 
 
 class _Waker(files.FileSystemEventHandler):
+    """Sets a flag at each event of the file system."""
+
     def __init__(self, written: threading.Event) -> None:
         self._written = written
 

@@ -12,46 +12,47 @@ from runstore.values import source
 
 
 def describe(run: Snapshot, number: int | None) -> dict[str, Any]:
-    attempt = _chosen(
-        run, number, [a for a in run.metadata.of_rank(0) if a.launched or a.inspected]
-    )
+    """Return the provenance of the attempt `number`, or of the latest."""
+    attempt = _chosen(number, [a for a in run.metadata.of_rank(0) if a.launched or a.inspected])
     if attempt is None:
         raise NotFoundError(f"run {run.run_id!r} has no provenance{_in(number)}")
-    found: dict[str, Any] = {"attempt": attempt.log.attempt}
+    facts: dict[str, Any] = {"attempt": attempt.log.attempt}
     if attempt.started:
-        found["host"] = attempt.started.process.host
+        facts["host"] = attempt.started.process.host
     for event in filter(None, (attempt.launched, attempt.inspected)):
-        found |= msgspec.structs.asdict(event)
-    if digest := found.pop("details", None):
+        facts |= msgspec.structs.asdict(event)
+    if digest := facts.pop("details", None):
         try:
             details = msgspec.msgpack.decode(run.blobs.get(digest), type=source.Details)
         except msgspec.DecodeError as error:
             raise DamageError(f"{run.blobs.path(digest)} is not provenance: {error}") from None
-        found |= msgspec.structs.asdict(details)
-    shown = {name: value for name, value in found.items() if name not in ("time", "source")}
+        facts |= msgspec.structs.asdict(details)
+    shown = {name: value for name, value in facts.items() if name not in ("time", "source")}
     return {name: list(v) if isinstance(v, tuple) else v for name, v in shown.items()}
 
 
 def read_source(run: Snapshot, number: int | None) -> dict[str, bytes]:
-    files = source.read(_packs(run, number), run.blobs)
+    """Return the content of each source file of an attempt, by its name."""
+    files = source.read(_bundles(run, number), run.blobs)
     return {name: files[name].content for name in sorted(files)}
 
 
 def write_source(run: Snapshot, folder: Path, number: int | None) -> None:
-    source.write_out(_packs(run, number), folder, run.blobs)
+    """Write the source files of an attempt into `folder`."""
+    source.write_out(_bundles(run, number), folder, run.blobs)
 
 
-def _packs(run: Snapshot, number: int | None) -> tuple[str, ...]:
+def _bundles(run: Snapshot, number: int | None) -> tuple[str, ...]:
     having = [a for a in run.metadata.of_rank(0) if a.inspected and a.inspected.source]
     submitted = [attempt for attempt in having if attempt.queued and number is None]
-    attempt = _chosen(run, number, submitted or having)
+    attempt = _chosen(number, submitted or having)
     if not (attempt and attempt.inspected):
         raise NotFoundError(f"run {run.run_id!r} has no source snapshot{_in(number)}")
     return attempt.inspected.source
 
 
-def _chosen(run: Snapshot, number: int | None, attempts: list[Attempt]) -> Attempt | None:
-    """That attempt, or else the latest that is not an evaluator's."""
+def _chosen(number: int | None, attempts: list[Attempt]) -> Attempt | None:
+    """Return the attempt `number`, or else the latest that is not an evaluator's."""
     if number is not None:
         return next((attempt for attempt in attempts if attempt.log.attempt == number), None)
     own = [attempt for attempt in attempts if attempt.queued or not attempt.attached]

@@ -4,13 +4,13 @@ import json
 
 from runstore.errors import InvalidError, suggestion
 from runstore.events import EVENTS
-from runstore.query.analysis.selection import Tables, only, where
+from runstore.query.analysis.selection import Views, only, where
 from runstore.query.analysis.times import as_datetime
 from runstore.query.runs.event_stream import Event
 
 
-def runs_with(store: Tables, key: str, among: list[str] | None) -> list[str]:
-    """The runs that have logged a metric, oldest first."""
+def runs_with(store: Views, key: str, among: list[str] | None) -> list[str]:
+    """Return the runs that have logged a metric, oldest first."""
     query = """
         select run_id from summary join runs using (run_id) where key = ?
         order by started_at, run_id
@@ -18,8 +18,8 @@ def runs_with(store: Tables, key: str, among: list[str] | None) -> list[str]:
     return only(store.sql(query, [key]), among)["run_id"].to_list()
 
 
-def events(store: Tables, run_id: str, types: list[str], count: int) -> list[Event]:
-    """The last `count` events of those types, by the clock."""
+def events(store: Views, run_id: str, types: list[str], count: int) -> list[Event]:
+    """Return a run's last `count` events of those types, by the clock."""
     for name in types:
         if name not in EVENTS:
             raise InvalidError(f"there is no event type {name!r}{suggestion(name, EVENTS)}")

@@ -43,10 +43,12 @@ class StoredRun:
 
     @property
     def id(self) -> str:
+        """The run's id, which never changes."""
         return self._id
 
     @property
     def project(self) -> str:
+        """The project that it belongs to."""
         return self._now().metadata.project
 
     @property
@@ -61,21 +63,24 @@ class StoredRun:
 
     @property
     def tags(self) -> tuple[str, ...]:
+        """Its tags, which `edit` can change."""
         return self._now().metadata.tags
 
     @property
     def group(self) -> str | None:
+        """The group that it belongs to, or None."""
         return self._now().metadata.group
 
     @property
     def notes(self) -> str | None:
+        """Its free-text notes, or None."""
         return self._now().metadata.notes
 
     @property
     def objective(self) -> tuple[str, str] | None:
         """What `init` was told to maximize or minimize, as in `("val/loss", "min")`."""
-        found = self._now().metadata.objective
-        return (found.key, found.mode) if found else None
+        objective = self._now().metadata.objective
+        return (objective.key, objective.mode) if objective else None
 
     @property
     def status(self) -> str:
@@ -107,14 +112,14 @@ class StoredRun:
         if which not in ("last", "best"):
             raise InvalidError(f"results are 'last' or 'best', not {which!r}")
         chosen = results.results(run := self._now(), which)
-        found = Results({key: last.value(run.blobs) for key, last in chosen.values.items()})
-        found.step, found.score = chosen.step, chosen.score
-        return found
+        values = Results({key: last.value(run.blobs) for key, last in chosen.values.items()})
+        values.step, values.score = chosen.step, chosen.score
+        return values
 
     def outputs(self, which: str | int = "last") -> dict[str, Any]:
         """All that was logged at a checkpoint's very step, such as the predictions that it made."""
-        found = results.at_step(run := self._now(), Catalog(run).find(which).step)
-        return {key: last.value(run.blobs) for key, last in found.items()}
+        logged = results.at_step(run := self._now(), Catalog(run).find(which).step)
+        return {key: last.value(run.blobs) for key, last in logged.items()}
 
     def checkpoint(self, which: str | int = "last") -> Checkpoint:
         """The checkpoint that is "last" or "best", or the one with that name or step."""
@@ -177,8 +182,8 @@ class StoredRun:
 
     def _find(self, run: Snapshot, key: str, step: int | None) -> LatestValue:
         key, step = checked_text(key, "key"), _optional(step, "step")
-        if found := results.latest(run, key, step=step):
-            return found
+        if latest := results.latest(run, key, step=step):
+            return latest
         known = {name for table in run.records.stats.values() for name, _ in table}
         if key in known:
             raise NotFoundError(f"run {self._id!r} has no value of {key!r} at step {step}")

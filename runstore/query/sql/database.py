@@ -1,4 +1,7 @@
-"""Running SQL. Each query gets the views that it names, over the runs that it can reach."""
+"""Running SQL in DuckDB, and turning its results into Polars frames.
+
+Each query gets only the views that it names, over only the runs that it can reach.
+"""
 
 import os
 import re
@@ -15,20 +18,21 @@ import polars as pl
 import pyarrow as pa
 
 from runstore.errors import QueryError, UnsupportedError, type_name
-from runstore.query.cache.run_cache import RunCache, RunIds, either
+from runstore.query.cache.run_cache import RunCache, RunIds, union
 from runstore.query.cache.sources import Sources
 from runstore.query.sql.partition_pruning import Scope, scope_of
 from runstore.values.scalars import as_text, item_of
 
 Connection = duckdb.DuckDBPyConnection
-HandOver = Callable[[str, pa.Table], str]  # makes a table known, and gives what reads it
+Register = Callable[[str, pa.Table], str]  # gives DuckDB a table, and returns its SQL
 
 _JSON_HINT = "\nText in a JSON column is read with ->>, as in (config ->> '$.name') = 'adam'."
 _RETRIES = 3
-_WHOLE = (str, bytes, bytearray, memoryview)  # sequences that are one value
+_MICROSECONDS_A_DAY = 86_400_000_000
+_SINGLE_VALUES = (str, bytes, bytearray, memoryview)  # though they are sequences
 _RAW = re.compile(r"\braw\.(\w+)")
 
-# The SELECT of each view. It reads `raw.NAME`, which is a small view's rows or a Parquet table.
+# The SELECT of each view. It reads `raw.NAME`, which is a summary view or a Parquet table.
 VIEWS: dict[str, str] = dict(
     re.findall(
         r"^create view (\w+) as\s(.*?);$",
@@ -39,13 +43,14 @@ VIEWS: dict[str, str] = dict(
 
 
 class Database:
-    """Threads may share it."""
+    """Runs SQL over the views of one store. Threads may share it."""
 
     def __init__(self, run_cache: RunCache) -> None:
         self.run_cache = run_cache
         self._tree = lru_cache(256)(self._parse)
 
     def sql(self, query: str, params: Any = None) -> pl.DataFrame:
+        """Run a query, with `params` for its placeholders, and return the result."""
         if not isinstance(query, str):
             raise UnsupportedError(f"a query is text, not {type_name(query)}")
         if as_text(query) != query:
@@ -57,34 +62,33 @@ class Database:
             scope = scope_of(self._tree(query), params, VIEWS)
             for _ in range(0 if scope.catalog else _RETRIES):
                 with suppress(duckdb.IOException):  # as when gc purges a run in mid-query
-                    return self._answer(query, params, scope)
-            return self._answer(query, params, scope)
+                    return self._run(query, params, scope)
+            return self._run(query, params, scope)
 
     def connect(self) -> Connection:
+        """Return a connection of the caller's own, with every view as it is now."""
         with _query_errors():
-            return self._own(Scope(dict.fromkeys(VIEWS)))
+            return self._copy_of(Scope(dict.fromkeys(VIEWS)))
 
     def connect_for(self, query: str) -> Connection:
-        """Every view is there, but may be empty beyond what `query` reads. It is only parsed."""
+        """Like `connect`, but the views may lack what `query` does not read. It is not run."""
         with _query_errors():
             with self._shared.cursor() as cursor:
                 scope = scope_of(_tree_of(cursor, query), None, VIEWS)
-            nothing: dict[str, RunIds] = dict.fromkeys(VIEWS, frozenset())
-            return self._own(Scope(nothing | scope.views))
+            empty: dict[str, RunIds] = dict.fromkeys(VIEWS, frozenset())
+            return self._copy_of(Scope(empty | scope.views))
 
     @cached_property
     def _shared(self) -> Connection:
         return _new_database()
 
-    def _answer(self, query: str, params: Any, scope: Scope) -> pl.DataFrame:
-        # What is more than a SELECT gets a database of its own, and cannot harm the next.
-        with self._own(scope) if scope.catalog else self._cursor(scope) as connection:
+    def _run(self, query: str, params: Any, scope: Scope) -> pl.DataFrame:
+        # Anything but a plain SELECT gets a database of its own, so it cannot harm the next query.
+        with self._copy_of(scope) if scope.catalog else self._cursor(scope) as connection:
             # Or else a misspelt table would be looked for among this function's variables.
             connection.execute("set python_enable_replacements = false")
             relation = connection.sql(query, params=params)
-            if relation is None:
-                return pl.DataFrame()
-            return frame_of(relation.to_arrow_table())
+            return pl.DataFrame() if relation is None else _frame_of(relation.to_arrow_table())
 
     def _parse(self, query: str) -> str:
         with self._shared.cursor() as cursor:
@@ -93,20 +97,21 @@ class Database:
             return _tree_of(cursor, query)
 
     def _cursor(self, scope: Scope) -> Connection:
-        """Its views are temporary, and read what is in memory where it lies."""
+        """Return a cursor of the shared database, with temporary views that copy nothing."""
         cursor = self._shared.cursor()
 
-        def lend(name: str, table: pa.Table) -> str:
+        def register(name: str, table: pa.Table) -> str:
             cursor.register(f"_{name}", _Stream(table))
             return f"_{name}"
 
-        selects = self._selects(scope, lend)
+        selects = self._selects(scope, register)
         for view in scope.views:
             select = _RAW.sub(lambda match: f"({selects[match[1]]})", VIEWS[view])
             cursor.execute(f"create temp view {view} as {select}")
         return cursor
 
-    def _own(self, scope: Scope) -> Connection:
+    def _copy_of(self, scope: Scope) -> Connection:
+        """Return a new database, into which the tables that are in memory are copied."""
         connection = _new_database()
         connection.execute("create schema raw")
 
@@ -123,18 +128,58 @@ class Database:
             connection.execute(f"create view {view} as {VIEWS[view]}")
         return connection
 
-    def _selects(self, scope: Scope, hand_over: HandOver) -> dict[str, str]:
-        """For each name in `raw` that is needed."""
+    def _selects(self, scope: Scope, register: Register) -> dict[str, str]:
+        """Return the SELECT behind each `raw.NAME` that the scope needs."""
         wanted: dict[str, RunIds] = {}
         for view, runs in scope.views.items():
             for name in raw_names([view]):
-                wanted[name] = either(wanted.get(name, frozenset()), runs)
-        found = self.run_cache.gather(wanted)
-        return {name: select_of(name, rows, hand_over) for name, rows in found.items()}
+                wanted[name] = union(wanted.get(name, frozenset()), runs)
+        gathered = self.run_cache.gather(wanted)
+        return {name: select_of(name, rows, register) for name, rows in gathered.items()}
+
+
+def raw_names(views: Iterable[str]) -> set[str]:
+    """Return each NAME of a `raw.NAME` that these views read."""
+    return {name for view in views for name in _RAW.findall(VIEWS[view])}
+
+
+def select_of(name: str, sources: Sources | pa.Table, register: Register) -> str:
+    """Return the SELECT that `raw.NAME` stands for. Tables in memory go to `register`."""
+    if not isinstance(sources, Sources):
+        typed = "* replace (config::json as config)" if "config" in sources.column_names else "*"
+        return f"select {typed} from {register(name, sources)}"
+    selects = []
+    if sources.fresh or not (sources.files or sources.packs or sources.with_deletions):
+        fresh = sources.logged()
+        labels = (f"{c}::varchar as {c}" for c in ("run_id", "key") if c in fresh.column_names)
+        selects.append(f"select * replace ({', '.join(labels)}) from {register(name, fresh)}")
+    if whole := [*sources.files, *(path for path, out in sources.packs.items() if not out)]:
+        selects.append(f"select * from {scan_of(whole)}")
+    for path, left_out in sources.packs.items():
+        if left_out:
+            test = f"run_id not in ({_literals(left_out)})"
+            selects.append(f"select * from {scan_of([path])} where {test}")
+    if paths := sources.with_deletions:
+        selects.append(
+            f"select p.* replace (p.live and s.number is null as live) from {scan_of(paths)} p "
+            f"left join {register(f'superseded_{name}', sources.superseded())} s "
+            "on s.part = p.file_index and s.number = p.file_row_number"
+        )
+    return " union all ".join(selects)
+
+
+def scan_of(paths: Iterable[str]) -> str:
+    """Return the SQL that reads these Parquet files. No path is taken for a pattern."""
+    literal = re.sub(r"[*?[]", r"[\g<0>]", "\0".join(paths)).split("\0")
+    return f"read_parquet([{_literals(literal)}], hive_partitioning = false)"
+
+
+def _literals(texts: Iterable[str]) -> str:
+    return ", ".join("'" + text.replace("'", "''") + "'" for text in texts)
 
 
 class _Stream:
-    """Hides that it is a PyArrow table, for which DuckDB would load pandas and more."""
+    """Wraps a PyArrow table. If DuckDB saw the table itself, it would load pandas and more."""
 
     def __init__(self, table: pa.Table) -> None:
         self.__arrow_c_stream__ = table.__arrow_c_stream__
@@ -143,38 +188,7 @@ class _Stream:
 
 def _tree_of(connection: Connection, query: str) -> str:
     as_tree = "select json_serialize_sql(?, skip_null := true, skip_empty := true)"
-    tree: str = connection.execute(as_tree, [query]).fetchall()[0][0]
-    return tree
-
-
-def raw_names(views: Iterable[str]) -> set[str]:
-    return {name for view in views for name in _RAW.findall(VIEWS[view])}
-
-
-def select_of(name: str, sources: Sources | pa.Table, hand_over: HandOver) -> str:
-    """What `raw.NAME` stands for."""
-    if not isinstance(sources, Sources):
-        typed = "* replace (config::json as config)" if "config" in sources.column_names else "*"
-        return f"select {typed} from {hand_over(name, sources)}"
-    selects = []
-    if sources.fresh or not (sources.files or sources.packs or sources.with_deletions):
-        fresh = sources.logged()
-        labels = (f"{c}::varchar as {c}" for c in ("run_id", "key") if c in fresh.column_names)
-        selects.append(f"select * replace ({', '.join(labels)}) from {hand_over(name, fresh)}")
-    if whole := [*sources.files, *(path for path, out in sources.packs.items() if not out)]:
-        selects.append(f"select * from {scan_of(whole)}")
-    for path, left_out in sources.packs.items():
-        if left_out:
-            selects.append(
-                f"select * from {scan_of([path])} where run_id not in ({_list(left_out)})"
-            )
-    if revised := sources.with_deletions:
-        selects.append(
-            f"select p.* replace (p.live and s.number is null as live) from {scan_of(revised)} p "
-            f"left join {hand_over(f'superseded_{name}', sources.superseded())} s "
-            "on s.part = p.file_index and s.number = p.file_row_number"
-        )
-    return " union all ".join(selects)
+    return str(connection.execute(as_tree, [query]).fetchall()[0][0])
 
 
 def _new_database() -> Connection:
@@ -200,30 +214,18 @@ def _query_errors() -> Iterator[None]:
 
 
 def _plain(params: Any) -> Any:
-    """DuckDB refuses NumPy's scalars, which is what frames and arrays hand out."""
+    """Return parameters in Python's types, because DuckDB refuses NumPy's scalars."""
     if isinstance(params, Mapping):
         return {name: _plain(value) for name, value in params.items()}
     if isinstance(params, pl.Series):
         return params.to_list()
     is_array = getattr(params, "ndim", 0) and hasattr(params, "tolist")
-    if is_array or (isinstance(params, Sequence) and not isinstance(params, _WHOLE)):
+    if is_array or (isinstance(params, Sequence) and not isinstance(params, _SINGLE_VALUES)):
         return [_plain(value) for value in params]
     return item_of(params)
 
 
-def scan_of(paths: Iterable[str]) -> str:
-    literal = re.sub(r"[*?[]", r"[\g<0>]", "\0".join(paths)).split("\0")
-    return f"read_parquet([{_list(literal)}], hive_partitioning = false)"
-
-
-def _list(texts: Iterable[str]) -> str:
-    return ", ".join("'" + text.replace("'", "''") + "'" for text in texts)
-
-
-_MICROSECONDS_A_DAY = 86_400_000_000
-
-
-def frame_of(table: pa.Table) -> pl.DataFrame:
+def _frame_of(table: pa.Table) -> pl.DataFrame:
     columns = [_without_intervals(column) for column in table.columns]
     for name, column in zip(table.column_names, columns, strict=True):
         if not _fits_polars(column.type):
@@ -249,7 +251,7 @@ def _fits_polars(kind: pa.DataType) -> bool:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """Polars refuses two columns of one name, which `select *` over a join gives."""
+    """Number repeated names, as `select *` over a join gives, because Polars refuses them."""
     result: dict[str, None] = {}
     for name in names:
         candidate, copies = name, 0

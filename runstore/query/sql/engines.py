@@ -33,24 +33,26 @@ create schema if not exists raw;
 
 
 def write_views(run_cache: RunCache, folder: Path) -> Path:
-    found = run_cache.gather(dict.fromkeys(database.raw_names(database.VIEWS)), packed=False)
+    """Write `views.sql` and its small Parquet files into `folder`, and return its path."""
+    rows = run_cache.gather(dict.fromkeys(database.raw_names(database.VIEWS)), packed=False)
 
-    def hand_over(name: str, table: pa.Table) -> str:
+    def write_table(name: str, table: pa.Table) -> str:
         return database.scan_of([str(_written(folder / f"{name}.parquet", _encoded(table)))])
 
-    selects = {f'raw."{n}"': database.select_of(n, found[n], hand_over) for n in sorted(found)}
+    selects = {f'raw."{n}"': database.select_of(n, rows[n], write_table) for n in sorted(rows)}
     views = (selects | database.VIEWS).items()
     text = "".join(f"\ncreate or replace view {name} as\n{select};\n" for name, select in views)
     return _written(folder / "views.sql", (_HEADER + text).encode())
 
 
 def register(run_cache: RunCache, session: Any, folder: Path) -> None:
+    """Register `SPARK_VIEWS` in a Spark session, and write their small files into `folder`."""
     with needs_extra("spark", "Spark"):
         import pyspark  # noqa: F401
     if not hasattr(session, "sql") or not hasattr(session, "read"):
         raise UnsupportedError(f"spark() takes a SparkSession, not {type_name(session)}")
 
-    def lent(table: pa.Table) -> "DataFrame":
+    def load(table: pa.Table) -> "DataFrame":
         # Named by its content, so that another session's views keep their files.
         data = _encoded(table)
         if not (path := folder / f"{digest_of(data)}.view").exists():
@@ -59,14 +61,14 @@ def register(run_cache: RunCache, session: Any, folder: Path) -> None:
             fs.touch(path)  # it is kept for a while after its last use
         return _read(session, [str(path)])
 
-    found = run_cache.gather(dict.fromkeys(SPARK_VIEWS), packed=False)
+    rows = run_cache.gather(dict.fromkeys(SPARK_VIEWS), packed=False)
     for name in SPARK_VIEWS:
-        frame = _metrics(session, found[name], lent) if name == "metrics" else lent(found[name])
+        frame = _metrics(session, rows[name], load) if name == "metrics" else load(rows[name])
         frame.createOrReplaceTempView(name)
 
 
-def _metrics(session: "SparkSession", sources: Sources, lent: Any) -> "DataFrame":
-    frame = lent(sources.logged())
+def _metrics(session: "SparkSession", sources: Sources, load: Any) -> "DataFrame":
+    frame = load(sources.logged())
     if sources.files:
         frame = frame.unionByName(_read(session, sources.files))
     if sources.with_deletions:
@@ -75,8 +77,8 @@ def _metrics(session: "SparkSession", sources: Sources, lent: Any) -> "DataFrame
         placed = _read(session, list(sources.with_deletions)).selectExpr(
             "*", "_metadata.file_name as file", "_metadata.row_index as number"
         )
-        gone = lent(sources.superseded()).join(lent(pa.Table.from_pylist(known)), "part")
-        left = placed.join(gone, ["run_id", "file", "number"], "anti")
+        superseded = load(sources.superseded()).join(load(pa.Table.from_pylist(known)), "part")
+        left = placed.join(superseded, ["run_id", "file", "number"], "anti")
         frame = frame.unionByName(left.drop("file", "number"))
     return frame.where("live").select(*METRICS_COLUMNS)
 
@@ -87,10 +89,8 @@ def _read(session: "SparkSession", paths: list[str]) -> "DataFrame":
 
 
 def _encoded(table: pa.Table) -> memoryview:
-    sink = pa.BufferOutputStream()
-    pq.write_table(
-        table, sink, compression="zstd", store_schema=False, write_statistics=bounded(table)
-    )
+    sink, statistics = pa.BufferOutputStream(), bounded(table)
+    pq.write_table(table, sink, compression="zstd", store_schema=False, write_statistics=statistics)
     return memoryview(sink.getvalue()).cast("B")
 
 

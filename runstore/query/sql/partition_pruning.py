@@ -1,6 +1,6 @@
-"""Which views a query reads, and of which runs, so that no other run is looked at.
+"""Partition pruning: which views a query reads, and of which runs, so that no other is opened.
 
-DuckDB would have to open every file to learn that it holds another run. Whatever is not
+DuckDB would have to open every file to learn that it holds another run. A query that is not
 understood here counts as reading everything.
 """
 
@@ -9,23 +9,25 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from runstore.query.cache.run_cache import RunIds, either
+from runstore.query.cache.run_cache import RunIds, union
 
 _Node = dict[str, Any]
 
-# Others, such as query_table, can name a view in text.
+# Table functions that read no view. Others, such as query_table, can name one in a string.
 _HARMLESS = {"range", "generate_series", "unnest", "json_each", "json_tree", "glob"}
 _HARMLESS |= {"read_csv", "read_json", "read_parquet"}
 
 
 @dataclass(frozen=True)
 class Scope:
+    """The views that a query reads, each with the runs that it can reach."""
+
     views: dict[str, RunIds]
     catalog: bool = False  # it may see more of the database than those views
 
 
 def scope_of(tree: str, params: Any, views: Collection[str]) -> Scope:
-    """`tree` is what json_serialize_sql makes of one SELECT."""
+    """Work out a query's scope from `tree`, which is what json_serialize_sql makes of it."""
     everything = Scope(dict.fromkeys(views), catalog=True)
     try:
         nodes = list(_walk(parsed := json.loads(tree)))
@@ -41,26 +43,26 @@ def scope_of(tree: str, params: Any, views: Collection[str]) -> Scope:
             for table, spellings in _filtered(node.get("from_table", {})):
                 bounds[id(table)] = _bound(node.get("where_clause", {}), spellings, params or {})
     defined = {entry["key"].lower() for n in nodes for entry in n.get("cte_map", {}).get("map", ())}
-    found: dict[str, RunIds] = {}
-    nothing: dict[str, RunIds] = dict.fromkeys(views, frozenset())
+    read: dict[str, RunIds] = {}
+    empty: dict[str, RunIds] = dict.fromkeys(views, frozenset())
     for node in nodes:
         match node.get("type"):
             case "BASE_TABLE" if "schema_name" in node or "catalog_name" in node:
                 return everything
             case "BASE_TABLE" if (name := node["table_name"].lower()) in views:
-                found[name] = either(found.get(name, frozenset()), bounds.get(id(node)))
+                read[name] = union(read.get(name, frozenset()), bounds.get(id(node)))
             case "BASE_TABLE" if node["table_name"].lower() not in defined:
-                return Scope(nothing | _widened(nodes, views), catalog=True)  # a file, or a typo
+                return Scope(empty | _widened(nodes, views), catalog=True)  # a file, or a typo
             case "SHOW_REF" if "query" not in node:
                 special = node.get("show_type") == "SHOW_SPECIAL"
-                return Scope(nothing | _widened(nodes, views), True) if special else everything
+                return Scope(empty | _widened(nodes, views), True) if special else everything
             case "TABLE_FUNCTION" if node["function"].get("function_name") not in _HARMLESS:
                 return everything
-    return Scope(found)
+    return Scope(read)
 
 
 def _widened(nodes: list[_Node], views: Collection[str]) -> dict[str, RunIds]:
-    """Every view that may be read, with all runs."""
+    """Return every view that may be read, each with all runs."""
     if any(node.get("type") == "TABLE_FUNCTION" or "schema_name" in node for node in nodes):
         return dict.fromkeys(views)
     names = (node["table_name"].lower() for node in nodes if node.get("type") == "BASE_TABLE")
@@ -78,7 +80,7 @@ def _walk(value: Any) -> Iterator[_Node]:
 
 
 def _filtered(source: _Node) -> Iterator[tuple[_Node, list[list[str]]]]:
-    """The tables that a WHERE filters, each with the ways in which it can name their run_id.
+    """Yield the tables that a WHERE filters, each with the ways to name its run_id.
 
     Once USING has merged that column, a bare run_id is the merged one, and no other table's.
     """
@@ -92,7 +94,7 @@ def _filtered(source: _Node) -> Iterator[tuple[_Node, list[list[str]]]]:
 
 
 def _joined(source: _Node) -> Iterator[_Node]:
-    """The tables whose rows reach the WHERE unchanged, and each regardless of the others."""
+    """Yield the tables whose rows reach the WHERE unchanged, whatever the others hold."""
     if "sample" in source or "column_name_alias" in source:
         return
     if source.get("type") == "BASE_TABLE":
@@ -107,14 +109,14 @@ def _joined(source: _Node) -> Iterator[_Node]:
 
 
 def _bound(test: _Node, spellings: list[list[str]], params: Mapping[str, Any]) -> RunIds:
-    """The only runs that can pass."""
+    """Return the only runs that can pass a WHERE's `test`."""
     match test.get("type"):
         case "CONJUNCTION_AND":
-            each = (_bound(part, spellings, params) for part in test["children"])
+            each = (_bound(child, spellings, params) for child in test["children"])
             return next((runs for runs in each if runs is not None), None)
         case "COMPARE_EQUAL":
             column, *values = sorted(
-                (test["left"], test["right"]), key=lambda side: side["type"] != "COLUMN_REF"
+                (test["left"], test["right"]), key=lambda operand: operand["type"] != "COLUMN_REF"
             )
         case "COMPARE_IN":
             column, *values = test["children"]

@@ -1,12 +1,11 @@
 """Running a query from someone who may read the views and nothing else.
 
-There are two walls: the parsed statement is checked, and the connection is locked down.
+There are two defences: the parsed statement is checked, and the connection is locked down.
 """
 
 import json
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +32,8 @@ _ONE_SELECT = "only one SELECT can be run here, and a PIVOT must list its values
 
 @dataclass(frozen=True)
 class Answer:
+    """The result of a sandboxed query, cut to a size that a page can show."""
+
     columns: list[str]
     types: list[str]
     rows: list[tuple[str | None, ...]]  # as text, each cut at MAX_CELL
@@ -54,7 +55,7 @@ def ask(connection: duckdb.DuckDBPyConnection, query: str) -> Answer:
 
 
 def lock_down(connection: duckdb.DuckDBPyConnection) -> None:
-    """Of all files, it can then open only those that its views name."""
+    """Limit a connection's time and memory, and let it open only the files of its views."""
     connection.execute(f"""
         set python_enable_replacements = false;
         set autoload_known_extensions = false;
@@ -68,7 +69,7 @@ def lock_down(connection: duckdb.DuckDBPyConnection) -> None:
 
 
 def _files_in_views(connection: duckdb.DuckDBPyConnection) -> set[str]:
-    """As SQL. A path with one of *?[ stands there as a pattern, and both forms must be allowed."""
+    """Return those paths as SQL. One with any of *?[ is needed escaped and plain."""
     views = connection.sql("select sql from duckdb_views() where not internal").fetchall()
     texts = (text for (sql,) in views for text in _TEXT.findall(sql))
     patterns = {text for text in texts if os.path.isabs(text[1:-1])}
@@ -76,7 +77,7 @@ def _files_in_views(connection: duckdb.DuckDBPyConnection) -> set[str]:
 
 
 def _without_semicolons(query: str) -> str:
-    """The query goes into brackets, where none may stand. Tokens are placed in bytes."""
+    """Blank them out, since the query will be put in brackets. Offsets count bytes."""
     text = bytearray(query.encode())
     for start, _ in duckdb.tokenize(query):
         if text[start : start + 1] == b";":
@@ -92,6 +93,7 @@ def _fetch(relation: duckdb.DuckDBPyRelation) -> Answer:
 
 
 def check(connection: duckdb.DuckDBPyConnection, query: str) -> None:
+    """Raise `QueryError` unless `query` is one SELECT that reads nothing but the views."""
     if "\0" in query:
         raise QueryError("the query holds a NUL character")
     views = frozenset(name for (name,) in connection.sql("show tables").fetchall())
@@ -109,7 +111,7 @@ def check(connection: duckdb.DuckDBPyConnection, query: str) -> None:
 
 
 def _walk(node: Any, tables: frozenset[str]) -> None:
-    """`tables` are the names in scope. Any other would be looked for as a file or in a catalog."""
+    """Check a parse tree. A name not in `tables` would be looked for as a file or in a catalog."""
     if isinstance(node, list):
         for item in node:
             _walk(item, tables)
@@ -132,17 +134,15 @@ def _check_node(node: dict[str, Any], tables: frozenset[str]) -> None:
     if (name := _folded(node.get("function_name", ""))) in _REFUSED_FUNCTIONS:
         raise QueryError(f"the function {name} cannot be used here")
     if kind == "BASE_TABLE":
-        _check_table(".".join(node["qualified_name"]["path"]), node, tables)
+        name = ".".join(node["qualified_name"]["path"])
+        if name != node["table_name"] or _folded(name) not in tables:
+            hint = suggestion(name, tables)
+            raise QueryError(f"only the views can be read here, not {name!r}{hint}")
     elif kind == "TABLE_FUNCTION":
         if (name := _folded(node["function"].get("function_name", ""))) not in _TABLE_FUNCTIONS:
             raise QueryError(f"only the views can be read here, not {name}()")
     elif kind == "SHOW_REF" and not node.get("query") and node["table_name"] != '"tables"':
         raise QueryError("only SHOW TABLES, and DESCRIBE of a view, can be run here")
-
-
-def _check_table(name: str, node: dict[str, Any], tables: Iterable[str]) -> None:
-    if name != node["table_name"] or _folded(name) not in tables:
-        raise QueryError(f"only the views can be read here, not {name!r}{suggestion(name, tables)}")
 
 
 def _folded(name: str) -> str:

@@ -11,7 +11,7 @@ from runstore.history.state import reader
 QUERIES = ["from all_metrics order by all", "from summary order by all", "from checkpoints"]
 
 
-def test_asking_again_reads_and_settles_only_the_new_events(init, store, monkeypatch):
+def test_asking_again_reads_and_converts_only_the_new_events(init, store, monkeypatch):
     with init(maximize="x") as run:
         for step in range(1, 101):
             run.log({"x": step}, step)

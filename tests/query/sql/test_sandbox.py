@@ -7,8 +7,7 @@ import runstore
 from runstore.errors import QueryError
 from runstore.query.cache import packs
 from runstore.query.sql import sandbox
-from runstore.query.sql.database import Database
-from runstore.store import run_cache_of
+from runstore.store import DashboardStore
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +16,7 @@ def store(tmp_path_factory):
     with runstore.init(id="r", store=folder, quiet=True, capture=False) as run:
         for value in (3, 1, 2):
             run.log({"loss": value})
-    return runstore.open(folder)
+    return DashboardStore(folder)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +29,7 @@ def shared(store):
 @pytest.fixture
 def ask(store):
     def answer(query):
-        with Database(run_cache_of(store)).connect_for(query) as connection:
+        with store.connect_for(query) as connection:
             return sandbox.ask(connection, query)
 
     return answer
@@ -45,7 +44,7 @@ def ask(store):
     ],
 )
 def test_the_connection_for_a_query_has_only_the_files_that_it_reads(store, query, read):
-    with Database(run_cache_of(store)).connect_for(query) as connection:
+    with store.connect_for(query) as connection:
         assert [Path(f).parent.name for f in sandbox._files_in_views(connection)] == read
         assert connection.sql(query).to_arrow_table().num_rows == store.sql(query).height
 
@@ -148,7 +147,7 @@ def test_metrics_can_be_read_from_the_packs_of_the_index(monkeypatch):
     for value in (1, 2):
         with runstore.init(store="relative", quiet=True, capture=False) as run:
             run.log({"loss": value})
-    run_cache_of(store := runstore.open("relative")).reindex()
+    (store := runstore.open("relative")).compact()
     assert list(store.path.rglob("*.pack"))
     with store.duckdb() as connection:
         assert sandbox.ask(connection, "select sum(value) from metrics").rows == [("3.0",)]

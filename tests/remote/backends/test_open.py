@@ -11,6 +11,7 @@ from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
 from runstore.errors import DamageError, InvalidError, NoFileError, StateError, UnsupportedError
 from runstore.remote.backends import cache
+from runstore.store import DashboardStore
 from tests.remote.support import backend_of, files, has_weights, history, opened, train, trained
 from tests.support import blob_files, blob_of, flip, weights
 
@@ -96,7 +97,7 @@ def test_a_run_can_fork_from_a_bucket(store, root, bucket, tmp_path):
 def test_the_dashboard_reads_a_bucket(store, root, bucket):
     trained(root, 2)
     store.push(bucket)
-    client = TestClient(create_app(runstore.open(bucket), Access(), ""), "http://localhost")
+    client = TestClient(create_app(DashboardStore(bucket), Access(), ""), "http://localhost")
     assert "finished" in client.post("/api/run", json={"run": "r"}).text
     answer = client.post(
         "/api/sql", json={"sql": "select max(value) from metrics where step = 2 and key = 'loss'"}

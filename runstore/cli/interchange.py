@@ -1,5 +1,6 @@
-"""`runstore export` and `source`."""
+"""`runstore export`, `source` and `import`."""
 
+import sys
 from pathlib import PurePath
 from typing import Annotated
 
@@ -7,7 +8,9 @@ import typer
 
 import runstore
 from runstore.cli.options import FolderArgument, RunArgument, StoreOption
+from runstore.cli.tables import inert
 from runstore.errors import InvalidError, counted
+from runstore.storage import root
 
 _TABLES = (".csv", ".parquet", ".jsonl")
 
@@ -63,3 +66,32 @@ def source(
     """Write out a run's source snapshot, over any files of the same names."""
     runstore.open(store).run(run).export_source(folder, attempt)
     print(f"Wrote the source of run {run} to {folder}.")
+
+
+def import_(
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files and folders.")],
+    project: Annotated[
+        str | None, typer.Option(metavar="NAME", help="[default: the tool's own, else default]")
+    ] = None,
+    step: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column that counts a table's steps.")
+    ] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar="MARK", help="A table's decimal mark: . or ,")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of text that is not Unicode, as cp1252.")
+    ] = None,
+    store: StoreOption = None,
+) -> None:
+    """Import runs from TensorBoard, W&B, MLflow, CSV and JSON. Safe to repeat."""
+    from runstore.interchange.imports.importer import import_into
+    from runstore.interchange.imports.report import summary
+
+    report = import_into(root.locate(store), paths, project, step, decimal, encoding)
+    for kind, messages in (("note", report.notes), ("failed", report.failures)):
+        for message in messages:
+            print(f"{kind}: {inert(message)}", file=sys.stderr)
+    print(summary(report))
+    if report.failures:
+        raise typer.Exit(1)
