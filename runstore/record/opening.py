@@ -189,12 +189,12 @@ def _opened(request: Request, config: object) -> Run:
 def _started(recorder: DiskRecorder, config: object) -> Run:
     request = recorder.request
     before, now = recorder.open()
-    earlier = before.metadata.config if before and recorder.resumed else {}
+    earlier_config = before.metadata.config if before and recorder.resumed else {}
     if request.fork and not now.metadata.forked:
         now = forks.inherit(recorder, request.fork)
     if request.fork and not recorder.resumed:
-        earlier = now.metadata.attempts[Log(0, INHERITED)].config
-    if not (request.quiet or request.rank):
+        earlier_config = now.metadata.attempts[Log(0, INHERITED)].config
+    if request.speaks:
         verb = "attached to" if request.resume == "attach" else "recording"
         attempt = f", attempt {recorder.attempt}" if recorder.resumed else ""
         where = f"{request.root} and {request.remote}" if request.remote else request.root
@@ -209,7 +209,7 @@ def _started(recorder: DiskRecorder, config: object) -> Run:
         warn(message)
     if before and not request.rank:
         _warn_of_new_objective(before, now)
-    if not request.rank and (changed := changed_keys(earlier, given)):
+    if not request.rank and (changed := changed_keys(earlier_config, given)):
         warn(
             f"the config of run {run.id!r} has changed: {', '.join(changed)}. Restored state, "
             "such as an optimizer's learning rate, still has the old values."

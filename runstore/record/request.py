@@ -29,6 +29,8 @@ _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz023456789"  # 32, without the ones that re
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """What `init` or `prepare` was asked for, with every default filled in."""
+
     root: Path
     run_id: str
     project: str
@@ -60,23 +62,31 @@ class Request:
         """Whether the attempt only adds to the run, beside its training."""
         return self.resume == "attach" or self.queued
 
+    @property
+    def speaks(self) -> bool:
+        """Whether this process prints more than warnings. Of several ranks, only rank 0 does."""
+        return not (self.quiet or self.rank)
+
 
 def random_id() -> str:
-    """From the operating system, so that a seeded script neither repeats it nor is disturbed."""
+    """Make a run id. It leaves `random` alone, so a seed neither repeats it nor is disturbed."""
     return id_from(os.urandom(10))
 
 
 def id_from(noise: bytes) -> str:
+    """Make a run id from the first ten of these bytes."""
     return "".join(_ID_LETTERS[byte % 32] for byte in noise[:10])
 
 
 def check_project(project: object) -> str:
+    """Return the project's name, or raise if it is not valid."""
     if not (text := checked_text(project, "project")):
         raise InvalidError("project must not be empty")
     return text
 
 
 def check_resume(resume: Resume, run_id: object) -> Resume:
+    """Return `resume`, or raise if it is unknown or lacks the id that it needs."""
     if resume not in get_args(Resume):
         choices = ", ".join(map(repr, get_args(Resume)))
         raise InvalidError(f"resume must be one of {choices}, not {resume!r}")
@@ -86,12 +96,14 @@ def check_resume(resume: Resume, run_id: object) -> Resume:
 
 
 def check_keep(keep: object) -> Keep | None:
+    """Return `keep`, or raise if it is neither None nor a `Keep`."""
     if keep is not None and not isinstance(keep, Keep):
         raise UnsupportedError(f"keep must be a runstore.Keep(...), not {type_name(keep)}")
     return keep
 
 
 def check_fork(fork: object, resume: Resume) -> Checkpoint | None:
+    """Return `fork`, or raise if it is no checkpoint or does not go with `resume`."""
     if fork is not None and not isinstance(fork, Checkpoint):
         raise UnsupportedError(
             f"fork must be a checkpoint, as store.run(id).checkpoint() gives, not {type_name(fork)}"
@@ -102,6 +114,7 @@ def check_fork(fork: object, resume: Resume) -> Checkpoint | None:
 
 
 def with_remote(request: Request, remote: StorePath, has_id: bool, temporary: bool) -> Request:
+    """Check `remote`, and add it to the request."""
     if remote is None:
         return request
     where = address.other_than(request.root, remote)
@@ -117,6 +130,7 @@ def with_remote(request: Request, remote: StorePath, has_id: bool, temporary: bo
 
 
 def check_capture(capture: object) -> frozenset[str]:
+    """Return the names of what is to be recorded unasked."""
     if isinstance(capture, bool):
         return frozenset(CAPTURES if capture else ())
     for name in (names := checked_texts(capture, "capture") or ()):
@@ -126,6 +140,7 @@ def check_capture(capture: object) -> frozenset[str]:
 
 
 def with_objective(labels: Described, maximize: object, minimize: object) -> Described:
+    """Check `maximize` and `minimize`, and add the objective to the labels."""
     if maximize is not None and minimize is not None:
         raise InvalidError("give maximize or minimize, not both")
     objective = None

@@ -1,4 +1,4 @@
-"""`Run`, the front door of the writing side."""
+"""`Run`, which a script writes through. It delegates to the folders of this package."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -53,6 +53,7 @@ class Run:
 
     @property
     def id(self) -> str:
+        """The id, which stays the same when the run is resumed."""
         return self._recorder.request.run_id
 
     @property
@@ -154,7 +155,7 @@ class Run:
                 self.exit_if_preempted(step, all_ranks=all_ranks)
 
         def say(line: str) -> None:
-            if not (self._recorder.request.quiet or self._recorder.request.rank):
+            if self._recorder.request.speaks:
                 printing.say(line)
 
         if "meters" in self._resumer.objects:
@@ -205,11 +206,9 @@ class Run:
         score is a new best. Returns whether it is saved.
         """
         self._recorder.check_may_control("checkpoint")
-        step = self._resumer.step_to_save(step)
-        objects = self._resumer.objects
         return self._saver.save(
-            objects,
-            step,
+            self._resumer.objects,
+            self._resumer.step_to_save(step),
             score=score,
             name=name,
             background=background,
@@ -218,7 +217,7 @@ class Run:
         )
 
     def drop_checkpoint(self, which: Checkpoint | str | int) -> None:
-        """Give up a checkpoint of this run, or the one with that name or step, and free its disk.
+        """Drop a checkpoint of this run, or the one with that name or step, and free its disk.
 
         It is for a framework that decides what to keep. Otherwise, see `Keep`.
         """

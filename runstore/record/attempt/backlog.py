@@ -20,7 +20,7 @@ _LASTING = (None, errno.EACCES, errno.EPERM)  # waiting will not cure these
 
 
 class BufferedBlobWriter(BlobWriter):
-    """The blobs of one log() call. From the first that is refused, it keeps them in memory."""
+    """Stores the blobs of one log() call. Once the disk refuses one, it keeps them in memory."""
 
     def __init__(self, blobs: Blobs, pin: Path, backlog: "Backlog") -> None:
         super().__init__(blobs, pin)
@@ -31,6 +31,7 @@ class BufferedBlobWriter(BlobWriter):
         self._backlog = backlog
 
     def stage(self, data: fs.Bytes, *, compress: bool = False, width: int | None = None) -> str:
+        """Stage a blob, on disk or else in memory, and return its digest."""
         if not self.error:
             try:
                 return super().stage(data, compress=compress, width=width)
@@ -43,6 +44,7 @@ class BufferedBlobWriter(BlobWriter):
         return digest
 
     def sync(self) -> None:
+        """Make the staged blobs durable, unless they have to wait."""
         if not self.error:
             try:
                 super().sync()
@@ -58,6 +60,7 @@ class BufferedBlobWriter(BlobWriter):
             self._backlog.writer.append(body)
 
     def store_into(self, blob_writer: BlobWriter) -> None:
+        """Store the blobs that wait through another writer, and make all of them durable."""
         for data, compress, width in self.waiting.values():
             blob_writer.stage(data, compress=compress, width=width)
         blob_writer.sync()
@@ -75,7 +78,10 @@ class BufferedBlobWriter(BlobWriter):
 
 
 class Backlog:
-    """Any thread may catch up, and so may a signal handler: at worst, a blob is stored twice."""
+    """The log() calls that wait for the disk, in order.
+
+    Any thread may catch up, and so may a signal handler: at worst, a blob is stored twice.
+    """
 
     def __init__(
         self,
@@ -90,9 +96,11 @@ class Backlog:
 
     @property
     def error(self) -> OSError | None:
+        """Why calls are waiting, or None if none is."""
         return self.writer.hindrance if self._calls else None
 
     def add(self, call: BufferedBlobWriter) -> None:
+        """Queue a call whose blobs the disk has refused, and warn."""
         with self.writer.lock:
             self.writer.check_open()
             self.writer.hindrance = call.error

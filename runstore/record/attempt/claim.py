@@ -40,7 +40,10 @@ _TRIES = 1000
 def claim(
     request: Request, reader: RunReader, on_full: Callable[[], None]
 ) -> tuple[wal.LogWriter, Log, Snapshot | None, Snapshot]:
-    """Returns the writer, its log, and the run as it was just before and just after."""
+    """Claim the rank's next attempt, and write its first events.
+
+    Returns the writer, its log, and the run as it was just before and just after.
+    """
     if request.resume in ("must", "attach"):
         root.check(request.root)
     root.create(request.root)
@@ -63,7 +66,7 @@ def claim(
 
 
 def seen_of(snapshot: Snapshot, rank: int) -> tuple[Position, ...]:
-    """How far each attached log of the rank has got."""
+    """Return how far each attached log of the rank has got."""
     attached = (attempt.log for attempt in snapshot.metadata.of_rank(rank) if attempt.attached)
     return tuple(Position(log.attempt, snapshot.cursors[log].seq) for log in attached)
 
@@ -82,73 +85,74 @@ def _still_counts(request: Request, files: RunFiles, log: Log, started: Event, f
 def _fence_previous_attempt(
     request: Request, reader: RunReader
 ) -> tuple[int, Snapshot | None, Log | None]:
-    """Returns the generation to write to, its history so far, and the log that was fenced."""
+    """Stop what stands in the way of a new attempt, or raise if it is running.
+
+    Returns the generation to write to, its history so far, and the log that was fenced.
+    """
     folder = layout.run_folder(request.root, request.run_id)
     try:
-        found = reader.read()
+        run = reader.read()
     except DamageError:
         if request.resume != "overwrite":
             raise
-        known = Generations.of(folder)
-        listing = known.contents.listing(known.current)
+        generations = Generations.of(folder)
+        listing = generations.contents.listing(generations.current)
         for log in listing.segments:
             fs.publish(listing.files.fence(log), [])
-        return known.top + 1, None, None
-    afresh = _starts_afresh(request, found)
-    if found is None:
+        return generations.top + 1, None, None
+    afresh = _starts_afresh(request, run)
+    if run is None:
         # Not the highest on disk, which a rank that starts with us may have just made.
         return Generations.of(folder).pointer.top + 1, None, None
     if afresh:
-        in_the_way = list(found.metadata.attempts.values())
-    elif not request.attached and (newest := found.metadata.newest(request.rank)):
+        in_the_way = list(run.metadata.attempts.values())
+    elif not request.attached and (newest := run.metadata.newest(request.rank)):
         in_the_way = [newest]
     else:
         in_the_way = []
-    fenced = [a.log for a in in_the_way if takeover.needs_fencing(request, found, a)]
+    fenced = [a.log for a in in_the_way if takeover.needs_fencing(request, run, a)]
     for log in fenced:
-        fs.publish(found.files.fence(log), [])
+        fs.publish(run.files.fence(log), [])
     if afresh:
-        return max(found.files.generation, Generations.of(folder).pointer.top) + 1, None, None
+        return max(run.files.generation, Generations.of(folder).pointer.top) + 1, None, None
     if fenced:
         # A writer looks for the fence after it writes. So all that it has reported as saved
         # is in a read that starts after the fence is up.
         now = reader.read()
-        if not now or now.files != found.files or now.cursors.keys() != found.cursors.keys():
+        if not now or now.files != run.files or now.cursors.keys() != run.cursors.keys():
             return _fence_previous_attempt(request, reader)
-        found = now
+        run = now
     # A killed attempt's last events are in the kernel, and what follows will build on them.
     with suppress(OSError):
-        found.sync_logs(request.rank)
+        run.sync_logs(request.rank)
     if request.remote and not fenced:
         # Though its process is gone, another disk may hold more of its log than was sent.
         fenced = [attempt.log for attempt in in_the_way if not attempt.ended]
-    return found.files.generation, found, fenced[0] if fenced else None
+    return run.files.generation, run, fenced[0] if fenced else None
 
 
-def _starts_afresh(request: Request, found: Snapshot | None) -> bool:
-    run = f"run {request.run_id!r}"
-    if found is None:
+def _starts_afresh(request: Request, run: Snapshot | None) -> bool:
+    """Whether a new generation begins. Raises if `resume` or the project rules the run out."""
+    label = f"run {request.run_id!r}"
+    if run is None:
         if request.resume in ("must", "attach"):
-            message = f"resume={request.resume!r}, but there is no {run} in {request.root}"
+            message = f"resume={request.resume!r}, but there is no {label} in {request.root}"
             raise not_found(message, request.run_id, deletion.run_ids(request.root))
         return True
-    metadata = found.metadata
+    metadata = run.metadata
     if metadata.project not in ("", request.project):
         raise InvalidError(
-            f"{run} belongs to project {metadata.project!r}, not {request.project!r}: "
+            f"{label} belongs to project {metadata.project!r}, not {request.project!r}: "
             f"pass project={metadata.project!r}, or choose another id"
         )
-    peers_are_starting = (
-        request.world_size != 1
-        and bool(metadata.trainings)
-        and all(a.log.rank != request.rank for a in metadata.trainings)
-        and all(
-            a.started and a.started.world_size == request.world_size for a in metadata.trainings
-        )
+    trainings, size = metadata.trainings, request.world_size
+    are_peers = (
+        a.log.rank != request.rank and a.started and a.started.world_size == size for a in trainings
     )
-    is_prepared = found.status == "queued" and not metadata.trainings
+    peers_are_starting = size != 1 and bool(trainings) and all(are_peers)
+    is_prepared = run.status == "queued" and not trainings
     if request.resume == "never" and not (peers_are_starting or is_prepared):
-        raise ExistsError(f"{run} exists in {request.root}, and resume='never'")
+        raise ExistsError(f"{label} exists in {request.root}, and resume='never'")
     return request.resume == "overwrite" and not peers_are_starting
 
 
@@ -156,9 +160,7 @@ def _opening(
     request: Request, token: str, before: Snapshot | None, fenced: Log | None
 ) -> list[Event]:
     now = events.now()
-    fences = None
-    if before and fenced:
-        fences = Position(fenced.attempt, before.cursors[fenced].seq)
+    fences = Position(fenced.attempt, before.cursors[fenced].seq) if before and fenced else None
     opening: list[Event] = [
         Started(
             now,

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Compactor:
+    """Compacts one open run, with at most one process at a time."""
+
     def __init__(self, root: Path, run_id: str) -> None:
         self._root, self._run_id = root, run_id
         self._process: Popen[bytes] | None = None
@@ -39,6 +41,5 @@ class Compactor:
             warn(f"the run is saved in its log, but was not compacted: {error}")
 
     def _spawn(self) -> Popen[bytes]:
-        return background.start_process(
-            "runstore.history.maintenance.upkeep", self._root, self._run_id
-        )
+        module = "runstore.history.maintenance.upkeep"
+        return background.start_process(module, self._root, self._run_id)

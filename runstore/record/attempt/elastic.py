@@ -3,7 +3,7 @@
 Each node has an *agent*, the torchrun process, which outlives the workers that it starts. Its
 restart count cannot tell a restart from a new launch: it counts only failures on its own node, and
 no change of membership. So a worker leaves the run's id in its agent's log folder, where the next
-workers find it. A node without that note goes by whether the run was written in its agent's time.
+workers find it. A node without that file asks whether the run was written since its agent began.
 """
 
 import os
@@ -27,16 +27,16 @@ PATIENCE = 30.0  # seconds that a new node waits for the others to reopen an unf
 MAX_PAUSE = 900.0  # seconds. By default an agent waits 600 for a lost node to be replaced.
 
 
-class Note:
-    """The id of one run, kept in the log folder of the node's agent."""
+class IdFile:
+    """A file in the log folder of the node's agent, which keeps the id of one run."""
 
     def __init__(self, stem: Path, number: int) -> None:
         self._stem, self._path = stem, Path(f"{stem}-{number}")
         self.number = number  # of this run among the project's, since the workers last started
 
     @classmethod
-    def for_next_run(cls, request: Request) -> "Note | None":
-        """The note for the run that is being opened, or None if the agent keeps no logs."""
+    def for_next_run(cls, request: Request) -> "IdFile | None":
+        """Return the file for the run that is being opened. None if the agent keeps no logs."""
         # AGENT/attempt_N/LOCAL_RANK/error.json. Every restart makes attempt_N anew.
         folders = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
         if len(folders) < 4 or not folders[1].name.startswith("attempt_"):
@@ -53,12 +53,12 @@ class Note:
             return cls(agent / f"{name}-worker-{own.name}", number)
         return None
 
-    def of_run(self, number: int) -> "Note":
-        """Give this worker's note for the run of another number."""
-        return Note(self._stem, number)
+    def of_run(self, number: int) -> "IdFile":
+        """Return this worker's file for the run of another number."""
+        return IdFile(self._stem, number)
 
     def read(self) -> str | None:
-        """The id, or None if no earlier worker in this place has opened the run."""
+        """Return the id, or None if no earlier worker in this place has opened the run."""
         with suppress(OSError, ValueError):
             return layout.check_id(self._path.read_text())
         return None
@@ -70,7 +70,7 @@ class Note:
 
 
 def agent_start() -> float | None:
-    """When this worker's agent started, in seconds since 1970, or None if it cannot be seen."""
+    """Return when this worker's agent started, in seconds since 1970. None if it is not seen."""
     import psutil
 
     with suppress(psutil.Error, OSError):
@@ -81,7 +81,7 @@ def agent_start() -> float | None:
 
 
 def is_of_this_launch(request: Request, run: Snapshot, since: float, nodes: int) -> bool:
-    """Whether a node without a note, whose agent started at `since`, should open this run."""
+    """Whether a node with no id file, whose agent started at `since`, should open this run."""
     if _last_write(run) < since:
         # Either this launch is new, or this node replaces one and the others will reopen the run.
         if nodes == 1 or run.status == "finished" or since - _last_write(run) > MAX_PAUSE:
@@ -109,7 +109,7 @@ def is_of_this_launch(request: Request, run: Snapshot, since: float, nodes: int)
 
 
 def _has_other_workers(request: Request, run: Snapshot, since: float) -> bool:
-    """A restart stops all earlier workers, so one that lives on is of another launch."""
+    """Whether a worker of another launch has the run open: a restart stops all of its own."""
     for attempt in run.metadata.trainings:
         is_older = attempt.started is not None and attempt.started.time / 1e6 < since
         if (is_older or attempt.log.rank == request.rank) and not attempt.ended:
@@ -136,5 +136,5 @@ def _read_again(run: Snapshot) -> Snapshot:
 
 
 def _last_write(run: Snapshot) -> float:
-    """Of the training. An evaluator or an edit says nothing of the launch."""
+    """When the training last wrote. An evaluator or an edit says nothing of the launch."""
     return max((run.cursors[a.log].time for a in run.metadata.trainings), default=0) / 1e6

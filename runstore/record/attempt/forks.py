@@ -17,12 +17,11 @@ def check(request: Request, fork: Checkpoint) -> None:
     run = f"run {request.run_id!r}"
     if (store_of(fork), fork.run_id) == (request.root, request.run_id):
         raise InvalidError(f"{run} cannot fork itself: give the fork another id, or use restore()")
-    found = (
-        None if request.resume == "overwrite" else RunReader(request.root, request.run_id).read()
-    )
-    if not (found and (forked := found.metadata.forked)):
-        if found:
-            _check_is_blank(found)
+    overwrites = request.resume == "overwrite"
+    existing = None if overwrites else RunReader(request.root, request.run_id).read()
+    if not (existing and (forked := existing.metadata.forked)):
+        if existing:
+            _check_is_blank(existing)
         refreshed(fork)
     elif forked.parent != fork.run_id:
         raise ExistsError(f"{run} is a fork of {forked.parent!r}, not of {fork.run_id!r}")
@@ -31,6 +30,7 @@ def check(request: Request, fork: Checkpoint) -> None:
 
 
 def inherit(recorder: DiskRecorder, fork: Checkpoint) -> Snapshot:
+    """Give the new run its parent's history and state, and return the run as it is then."""
     from runstore.history.maintenance import inheritance
 
     blob_writers = {area: recorder.blob_writer(area) for area in layout.AREAS}
@@ -46,13 +46,9 @@ def inherit(recorder: DiskRecorder, fork: Checkpoint) -> Snapshot:
 
 
 def _check_is_blank(run: Snapshot) -> None:
-    control_events = (
-        event for attempt in run.metadata.opened for _, event in attempt.control_events
-    )
-    turns = Checkpointed | Restored | Rewound
-    if run.records.top_step() is not None or any(
-        isinstance(event, turns) for event in control_events
-    ):
+    control_events = (e for attempt in run.metadata.opened for _, e in attempt.control_events)
+    has_trained = any(isinstance(e, Checkpointed | Restored | Rewound) for e in control_events)
+    if run.records.top_step() is not None or has_trained:
         raise ExistsError(
             f"run {run.run_id!r} has a history of its own, so it cannot become a fork: "
             "choose another id, or pass resume='overwrite'"

@@ -25,11 +25,11 @@ from runstore.storage.pins import BlobWriter
 
 
 class WithdrawnError(Exception):
-    """Another disk was first at the remote with this attempt's number: pull, and open the next."""
+    """Another disk got this attempt's number to the remote first: pull, and open the next."""
 
 
 class Recorder:
-    """The interface, and the whole of a disabled run: it writes nothing and has no past."""
+    """Takes the events of one attempt. This base serves a disabled run, and writes nothing."""
 
     disabled = True
     workspace: Path | None = None
@@ -49,14 +49,15 @@ class Recorder:
         """Append an event that the rest of history depends on. It is written twice."""
 
     def mark(self) -> int:
-        """The sequence number that the next event will get."""
+        """Return the seq that the next event will get."""
         return 0
 
     def read(self) -> Snapshot | None:
+        """Read the run as it is now. None for a disabled run."""
         return None
 
     def blob_writer(self, area: Area) -> BlobWriter:
-        """A way to store blobs, which keeps them until `release`. It costs nothing if unused."""
+        """Return a writer that pins its blobs until `release`. It costs nothing if unused."""
         raise StateError("a disabled run stores nothing")
 
     def blob_writer_for_log(self) -> BufferedBlobWriter | None:
@@ -64,23 +65,24 @@ class Recorder:
         return None
 
     def release(self, blob_writer: BlobWriter) -> None:
-        """Call it after writing the events that name the blobs."""
+        """Unpin a writer's blobs. Call it after writing the events that name them."""
 
     def catch_up(self) -> None:
         """Log the values that wait for the disk, or raise."""
 
     def unsaved(self) -> int:
-        """How many events wait for the disk."""
+        """Count the events that wait for the disk."""
         return 0
 
     def beside(self) -> tuple[int, ...]:
-        """By rank, the newest attempt so far: of all ranks for rank 0, else of rank 0."""
+        """Return each rank's newest attempt: of all ranks for rank 0, and else of rank 0."""
         return ()
 
     def check_open(self) -> None:
         """Raise if nothing more can be written."""
 
     def check_may_control(self, call: str) -> None:
+        """Raise if the attempt is closed, or is attached and so must not make this `call`."""
         self.check_open()
         if self.request.resume == "attach":
             raise StateError(
@@ -95,13 +97,15 @@ class Recorder:
         """Record the end and compact. After a failure it may be called again."""
 
     def abandon(self, ended: Ended) -> None:
-        """End it if that can be done, and in any case let the run be opened again."""
+        """End the attempt if that can be done, and in any case let the run be opened again."""
 
     def after_fork(self) -> None:
-        """Called in a forked child."""
+        """Refuse all further writes. It is called in a forked child."""
 
 
 class DiskRecorder(Recorder):
+    """The recorder that writes to a store. Call `open` first."""
+
     disabled = False
 
     def __init__(self, request: Request) -> None:
@@ -123,9 +127,8 @@ class DiskRecorder(Recorder):
         self._backlog = Backlog(self._writer, partial(self.blob_writer, "values"), self._unpin)
         self._files, self.lock = after.files, self._writer.lock
         self.attempt, self._known = log.attempt, list(after.cursors)
-        self.resumed = request.resume == "attach" or bool(
-            before and before.metadata.newest(log.rank)
-        )
+        has_trained = bool(before and before.metadata.newest(log.rank))
+        self.resumed = request.resume == "attach" or has_trained
         self.has_past = before is not None or request.fork is not None
         self.workspace = after.files.workspace()
         self.write = self._writer.append  # type: ignore[method-assign]  # a call less in log()
@@ -140,14 +143,17 @@ class DiskRecorder(Recorder):
         return before, after
 
     def write_control(self, event: Event) -> None:
+        """Append a control event, twice."""
         self._writer.append(events.encode(event), twice=True)
 
     def mark(self) -> int:
+        """Log the values that wait, if the disk takes them, and return the next seq."""
         with suppress(StorageError):  # which the next sync raises
             self.catch_up()
         return self._writer.next_seq
 
     def read(self) -> Snapshot:
+        """Read the run, and raise if it has been removed or overwritten."""
         # Never wait for the lock: its holder may be what a signal handler has interrupted.
         if self._reading.acquire(blocking=False):
             try:
@@ -161,25 +167,31 @@ class DiskRecorder(Recorder):
         return snapshot
 
     def blob_writer(self, area: Area) -> BlobWriter:
-        return BlobWriter(*self._place_for(area))
+        """Return a writer with a pin file of its own."""
+        return BlobWriter(*self._blobs_and_pin(area))
 
     def blob_writer_for_log(self) -> BufferedBlobWriter:
-        return BufferedBlobWriter(*self._place_for("values"), self._backlog)
+        """Return a writer of values that falls back on the backlog."""
+        return BufferedBlobWriter(*self._blobs_and_pin("values"), self._backlog)
 
     def release(self, blob_writer: BlobWriter) -> None:
+        """Unpin the blobs, or hand the writer to the backlog if its events wait."""
         if isinstance(blob_writer, BufferedBlobWriter) and blob_writer.events:
             self._backlog.add(blob_writer)
         else:
             self._unpin(blob_writer)
 
     def catch_up(self) -> None:
+        """Store the backlog."""
         if not self._closed:
             self._backlog.catch_up()
 
     def unsaved(self) -> int:
+        """Count what the log's writer and the backlog keep in memory."""
         return self._writer.unsaved
 
     def beside(self) -> tuple[int, ...]:
+        """Find the newest attempts by listing the run's segments."""
         if self.request.world_size == 1:
             return ()
         with storage_errors(f"read {self._files.folder}"):
@@ -189,9 +201,11 @@ class DiskRecorder(Recorder):
         return tuple(newest.get(rank, 0) for rank in range(count))
 
     def check_open(self) -> None:
+        """Raise if the log's writer takes no more events."""
         self._writer.check_open()
 
     def sync(self) -> None:
+        """Sync the log, with the backlog."""
         if not self._closed:
             if self._writer.waiting:
                 self._writer.flush()  # the numbers, whether or not the values fit
@@ -199,10 +213,12 @@ class DiskRecorder(Recorder):
             self._writer.flush()
 
     def end(self, ended: Ended) -> None:
+        """Write the end and close the log. Then compact, and wait for the last push."""
         if self._closed:
             return
         if not self._ended:
-            self._check_fence()
+            with storage_errors(f"write to {self._files.folder}"):
+                self._writer.check_lease()
             with self.lock:
                 if self._writer.waiting:  # nothing can follow the end
                     self.sync()
@@ -220,6 +236,7 @@ class DiskRecorder(Recorder):
         self.remote_sync.finish()
 
     def abandon(self, ended: Ended) -> None:
+        """Try to end the attempt, and close the log whatever happens."""
         if self._has_claimed:
             try:
                 with suppress(Exception):
@@ -229,6 +246,7 @@ class DiskRecorder(Recorder):
                 self._writer.close("it failed to open")
 
     def after_fork(self) -> None:
+        """Leave the log and the remote sync to the parent."""
         self._closed, self._reading = True, threading.Lock()
         self.remote_sync.after_fork()
         self._writer.after_fork(
@@ -237,7 +255,7 @@ class DiskRecorder(Recorder):
         )
 
     def _warn_if_cut_short(self, before: Snapshot | None) -> None:
-        """A log whose end the mount never uploaded looks like that of a process that was killed."""
+        """Warn if the mount may have lost the log's end, which looks just like a kill."""
         request = self.request
         if request.rank or request.attached or request.remote:
             return
@@ -245,17 +263,17 @@ class DiskRecorder(Recorder):
             if not (last := before.metadata.newest(0)) or last.ended:
                 return
             seconds = before.cursors[last.log].time / 1e6
-            found = f"a log that breaks off at {time.strftime('%F %T', time.localtime(seconds))}"
+            symptom = f"a log that breaks off at {time.strftime('%F %T', time.localtime(seconds))}"
         elif self._files.generation == 1 and request.world_size == 1:
-            found = "a folder and no log"
+            symptom = "a folder and no log"
         else:
             return
         warn(
-            f"run {request.run_id!r} has {found}, on a mount that may upload files late. If the "
+            f"run {request.run_id!r} has {symptom}, on a mount that may upload files late. If the "
             "mount went down too, what it had not uploaded is lost, checkpoints included."
         )
 
-    def _place_for(self, area: Area) -> tuple[Blobs, Path]:
+    def _blobs_and_pin(self, area: Area) -> tuple[Blobs, Path]:
         pin = self._files.new_pin(Log(self.request.rank, self.attempt), area)
         return Blobs(self.request.root, area), pin
 
@@ -264,7 +282,3 @@ class DiskRecorder(Recorder):
             if blob_writer.pinned:
                 self._writer.sync()  # or another host might see neither the pin nor the event
             blob_writer.release()
-
-    def _check_fence(self) -> None:
-        with storage_errors(f"write to {self._files.folder}"):
-            self._writer.check_lease()

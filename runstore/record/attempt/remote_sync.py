@@ -1,11 +1,11 @@
-"""`init(remote=...)`: starting the process that syncs the run, and hearing what it says."""
+"""`init(remote=...)`: starting the process that syncs the run, and reading its reports."""
 
 from __future__ import annotations
 
 import json
-import threading
 import time
 from contextlib import suppress
+from threading import Event, RLock, Thread
 from typing import TYPE_CHECKING, Any
 
 from runstore import errors
@@ -30,32 +30,32 @@ CLAIM_PATIENCE = 20.0  # seconds for which `init` waits for the first push
 
 
 class RemoteSync:
-    """For a run without a remote, it does nothing."""
+    """Runs the sync worker for one attempt. For a run without a remote, it does nothing."""
 
     def __init__(self, request: Request) -> None:
         self._request, self._remote = request, request.remote
         self._attempt = 0
         self._backend: Backend | None = None
         self._process: Popen[bytes] | None = None
-        self._listener: threading.Thread | None = None
-        self._ending, self._lock = threading.Event(), threading.RLock()
+        self._listener: Thread | None = None
+        self._ending, self._lock = Event(), RLock()
         self._sent: dict[str, int] = {}  # the next seq at the remote, by attempt
         self._outcome: dict[str, Any] = {}
         self._task = "follow"
         self._is_at_remote = False  # the fetch has seen the run there
-        self._answered = threading.Event()  # the first push has got through, or failed
+        self._answered = Event()  # the first push has got through, or failed
         self._may_withdraw = self._is_withdrawn = False
-        self._heard_at = 0.0
+        self._reported_at = 0.0
         self._warned_at: dict[str, float] = {}
 
     def fetch(self) -> None:
-        """Pull what the remote has of the run. Going on without could be a false fresh start."""
+        """Pull what the remote has of the run, or raise: without it, the run might start afresh."""
         request = self._request
         if self._remote is None or request.has_new_id:
             return
         process = self._spawn("fetch", request.resume)
         try:
-            self._hear(process)
+            self._read_reports(process)
         except BaseException:
             process.kill()
             raise
@@ -65,10 +65,10 @@ class RemoteSync:
             return
         is_outage = self._outcome.get("error") in ("UnreachableError", "NoFileError")
         # A pull that broke off may have left only the start of the run here.
-        mark = layout.pulling(layout.run_folder(request.root, request.run_id))
-        here = is_outage and not (self._is_at_remote or mark.exists()) and self._read()
-        # Of several ranks, the others' parts of a checkpoint may be only there.
-        if not (here and here.metadata.newest(0) and request.world_size == 1):
+        pulling = layout.pulling(layout.run_folder(request.root, request.run_id))
+        local = is_outage and not (self._is_at_remote or pulling.exists()) and self._read()
+        # With several ranks, the others' shards of a checkpoint may be only at the remote.
+        if not (local and local.metadata.newest(0) and request.world_size == 1):
             kind = getattr(errors, self._outcome.get("error", ""), None)
             kind = kind if isinstance(kind, type) and issubclass(kind, Error) else StorageError
             raise kind(f"cannot open run {request.run_id!r} with remote={self._remote}: {failure}")
@@ -76,17 +76,17 @@ class RemoteSync:
         warn(f"run {request.run_id!r} goes on from {request.root} alone: {failure}")
 
     def start(self, attempt: int) -> bool:
-        """False if another disk has taken the attempt's number since the fetch."""
+        """Start pushing. False if another disk has taken the attempt's number since the fetch."""
         request = self._request
         if self._remote is None:
             return True
         self._attempt = attempt
         self._answered.clear()
-        # The other ranks would queue for their turns, and have no evaluator as a rival.
-        has_rivals = request.attached or not request.rank
-        self._may_withdraw = has_rivals and self._task == "follow" and not request.has_new_id
+        # Other ranks do not wait: they push one by one, and no evaluator takes their numbers.
+        may_collide = request.attached or not request.rank
+        self._may_withdraw = may_collide and self._task == "follow" and not request.has_new_id
         self._start_worker()  # here, where the script cannot fork between its pipes
-        self._listener = threading.Thread(target=self._tend, name="runstore-remote", daemon=True)
+        self._listener = Thread(target=self._supervise, name="runstore-remote", daemon=True)
         self._listener.start()
         if self._may_withdraw:
             self._answered.wait(CLAIM_PATIENCE)
@@ -95,17 +95,17 @@ class RemoteSync:
             return not self._is_withdrawn
 
     def finish(self) -> None:
-        """Wait for the last push, and say what it has left."""
+        """Wait for the last push, and warn of what it has not sent."""
         if not (listener := self._listener):
             return
         with self._lock:
             self._ending.set()
-            self._listener, self._heard_at = None, time.monotonic()
+            self._listener, self._reported_at = None, time.monotonic()
             self._tell_to_end()
         listener.join(2)
         if listener.is_alive():
-            self._note(f"sending the rest of run {self._request.run_id} to {self._remote}")
-        while listener.is_alive() and time.monotonic() - self._heard_at < PATIENCE:
+            self._notify(f"sending the rest of run {self._request.run_id} to {self._remote}")
+        while listener.is_alive() and time.monotonic() - self._reported_at < PATIENCE:
             listener.join(1)
         failure = self._failure()
         if listener.is_alive() and self._process:
@@ -131,26 +131,25 @@ class RemoteSync:
         return stored
 
     def after_fork(self) -> None:
-        """In a forked child, which has not the thread."""
+        """Forget the thread, which a forked child does not have."""
         self._listener = None
 
-    def _tend(self) -> None:
-        """A worker that ends early is replaced, and one always sees the end of the run."""
+    def _supervise(self) -> None:
+        """Read the worker's reports, and replace it if it ends early. One always sees the end."""
         is_last = False
         while True:
             if process := self._process:
-                self._hear(process)
+                self._read_reports(process)
                 process.wait()
             with self._lock:
-                self._is_withdrawn = (
-                    self._may_withdraw and self._outcome.get("error") == "TakenError"
-                )
+                is_taken = self._outcome.get("error") == "TakenError"
+                self._is_withdrawn = self._may_withdraw and is_taken
             self._answered.set()
             if self._is_withdrawn:
                 return
             if is_last or "done" in self._outcome or (self._ending.is_set() and self._outcome):
                 return
-            self._complain(self._failure() or "its process has ended")
+            self._warn_held_up(self._failure() or "its process has ended")
             self._ending.wait(RESTART_DELAY)
             with self._lock:
                 self._start_worker()
@@ -168,14 +167,14 @@ class RemoteSync:
             with suppress(OSError, ValueError):
                 self._process.stdin.write(b"\n")
 
-    def _hear(self, process: Popen[bytes]) -> None:
+    def _read_reports(self, process: Popen[bytes]) -> None:
         assert process.stdin
         assert process.stdout
         self._outcome = {}
         with process.stdin, process.stdout:
             for line in process.stdout:
-                self._heard_at = time.monotonic()
-                with suppress(ValueError):  # not the worker's own
+                self._reported_at = time.monotonic()
+                with suppress(ValueError):  # a line that is no report
                     match json.loads(line):
                         case {"sent": sent}:
                             self._sent = sent
@@ -183,10 +182,10 @@ class RemoteSync:
                         case {"found": _}:
                             self._is_at_remote = True
                         case {"trouble": trouble}:
-                            self._complain(trouble)
+                            self._warn_held_up(trouble)
                             self._answered.set()
                         case {"note": note}:
-                            self._note(note)
+                            self._notify(note)
                         case {"done": _} | {"error": _} as outcome:
                             self._outcome = outcome
                             return
@@ -204,11 +203,7 @@ class RemoteSync:
             if run and log.rank == self._request.rank:
                 first = self._sent.get(str(log.attempt), 0)
                 events += max(cursor.seq - first, 0)
-                late = (
-                    event
-                    for seq, event in run.metadata.attempts[log].control_events
-                    if seq >= first
-                )
+                late = (e for seq, e in run.metadata.attempts[log].control_events if seq >= first)
                 steps.update(event.step for event in late if isinstance(event, Checkpointed))
         if events < 2:
             return "its end has not"
@@ -218,26 +213,25 @@ class RemoteSync:
     def _read(self) -> Snapshot | None:
         return RunReader(self._request.root, self._request.run_id, control_only=True).read()
 
-    def _complain(self, trouble: str) -> None:
+    def _warn_held_up(self, trouble: str) -> None:
         kind = trouble.rpartition(": ")[2]  # the file that it names differs from try to try
         if time.monotonic() - self._warned_at.get(kind, -WARNING_INTERVAL) >= WARNING_INTERVAL:
             self._warned_at[kind] = time.monotonic()
             with suppress(Warning):  # raised under -W error, and must not end the listening
                 warn(f"the sync of run {self._request.run_id!r} is held up: {trouble}")
 
-    def _note(self, note: str) -> None:
-        if not (self._request.quiet or self._request.rank):
+    def _notify(self, note: str) -> None:
+        if self._request.speaks:
             notify(note)
 
     def _spawn(self, task: str, detail: str) -> Popen[bytes]:
         from subprocess import DEVNULL, PIPE
 
         request = self._request
-        shows_progress = task == "fetch" and not (request.quiet or request.rank)
         return background.start_process(
             "runstore.remote.sync.worker",
             *(task, request.root, self._remote, request.run_id, request.rank, detail),
             stdin=PIPE,
             stdout=PIPE,
-            stderr=None if shows_progress else DEVNULL,
+            stderr=None if task == "fetch" and request.speaks else DEVNULL,  # for its progress bar
         )

@@ -24,9 +24,9 @@ _opened: Counter[str] = Counter()  # runs without an id, by project: every rank 
 
 
 def find(request: Request, place: Place) -> str | None:
-    """The id that the other ranks, and the workers after a restart, come to as well.
+    """Work out a run id that the other ranks, and the workers after a restart, arrive at too.
 
-    None if there is no need of one.
+    Returns None if no other process needs to find the run, so that a random id will do.
     """
     if not place.launched and place.rank:
         raise InvalidError(f"rank {place.rank} needs the run's id: give every rank the same one")
@@ -34,11 +34,11 @@ def find(request: Request, place: Place) -> str | None:
     may_resume = restarts and request.resume == "allow" and not request.remote
     if not place.launched or (place.world_size == 1 and not may_resume):
         return None
-    note = _count_run(request)
-    if note and restarts:
-        for _ in range(_runs_skipped(request, note)):
-            note = _count_run(request)
-    if note and (earlier := note.read()):
+    id_file = _count_run(request)
+    if id_file and restarts:
+        for _ in range(_runs_skipped(request, id_file)):
+            id_file = _count_run(request)
+    if id_file and (earlier := id_file.read()):
         if restarts:
             return earlier
         if not request.rank:
@@ -47,30 +47,30 @@ def find(request: Request, place: Place) -> str | None:
                 f"such as {earlier!r}, pass --max-restarts to torchrun, or an id to init()."
             )
     launch, unique = _launch()
-    number = note.number if note and restarts else _opened[request.project]
+    number = id_file.number if id_file and restarts else _opened[request.project]
     latest, free = _latest_and_free(request, launch, number)
-    run_id = latest if latest and _is_ours(request, latest, unique) else free
-    if note:
-        note.write(run_id)
+    run_id = latest if latest and _is_of_this_launch(request, latest, unique) else free
+    if id_file:
+        id_file.write(run_id)
     return run_id
 
 
-def _count_run(request: Request) -> elastic.Note | None:
+def _count_run(request: Request) -> elastic.IdFile | None:
     _opened[request.project] += 1
-    return elastic.Note.for_next_run(request)
+    return elastic.IdFile.for_next_run(request)
 
 
-def _runs_skipped(request: Request, note: elastic.Note) -> int:
+def _runs_skipped(request: Request, id_file: elastic.IdFile) -> int:
     """Count the finished runs that a restarted script passes over, as a sweep does.
 
     Names and configs tell which run it means. They need not be equal, since they often hold the
     time or the rank, so the closest run is taken.
     """
-    is_restart = note.read() is not None
+    is_restart = id_file.read() is not None
     if is_restart:
-        ids = (note.of_run(number).read() for number in count(note.number))
+        ids = (id_file.of_run(n).read() for n in count(id_file.number))
     else:  # this node may have replaced another
-        ids = (_latest_and_free(request, _launch()[0], number)[0] for number in count(note.number))
+        ids = (_latest_and_free(request, _launch()[0], n)[0] for n in count(id_file.number))
     runs: list[Snapshot] = []
     while (run_id := next(ids)) and (run := _read(request, run_id)):
         runs.append(run)
@@ -116,7 +116,7 @@ def _latest_and_free(request: Request, launch: str, number: int) -> tuple[str | 
     return latest, free
 
 
-def _is_ours(request: Request, run_id: str, unique: bool) -> bool:
+def _is_of_this_launch(request: Request, run_id: str, unique: bool) -> bool:
     try:
         run = RunReader(request.root, run_id, control_only=True).read()
     except StorageError:
@@ -131,12 +131,9 @@ def _is_ours(request: Request, run_id: str, unique: bool) -> bool:
         alike = all(started.world_size == request.world_size for started in starts)
         if lacks_us and alike and run.status == "running":
             return True
-        return elastic.is_of_this_launch(
-            request, run, since, number_in_env("GROUP_WORLD_SIZE") or 1
-        )
-    if number_in_env(
-        "TORCHELASTIC_RESTART_COUNT"
-    ):  # the agent cannot be seen, or the run is finished
+        nodes = number_in_env("GROUP_WORLD_SIZE") or 1
+        return elastic.is_of_this_launch(request, run, since, nodes)
+    if number_in_env("TORCHELASTIC_RESTART_COUNT"):  # no agent is seen, or the run is finished
         return unique or run.status != "finished"
     last = max(cursor.time for cursor in run.cursors.values()) / 1e6
     just_done = run.status == "finished" and time.time() - last < lease.LEASE

@@ -15,14 +15,14 @@ from runstore.storage import fs
 from runstore.storage.layout import Log
 from runstore.storage.log import background_sync, lease, wal
 
-# By the token of their first event.
+# The writers that this process has opened, by the token of their first event.
 writers_here: WeakValueDictionary[str, wal.LogWriter] = WeakValueDictionary()
 
 
-def needs_fencing(request: Request, found: Snapshot, attempt: Attempt) -> bool:
-    """Raise if the attempt is running. True if it is only presumed dead."""
-    writer_state = found.liveness.get(attempt.log, Liveness.DEAD)
-    if writer_state is Liveness.DEAD or attempt.fence is not None:
+def needs_fencing(request: Request, snapshot: Snapshot, attempt: Attempt) -> bool:
+    """Return whether the attempt is only presumed dead. Raises if it is running."""
+    liveness = snapshot.liveness.get(attempt.log, Liveness.DEAD)
+    if liveness is Liveness.DEAD or attempt.fence is not None:
         return False
     run, started = f"run {request.run_id!r}", attempt.started
     if started and started.process == this_process():
@@ -33,13 +33,13 @@ def needs_fencing(request: Request, found: Snapshot, attempt: Attempt) -> bool:
     holder = "another process"
     if started:
         holder = f"process {started.process.pid} on {started.process.host}"
-    if writer_state is not Liveness.ALIVE:
-        if writer_state is Liveness.BEATING and not request.quiet:
+    if liveness is not Liveness.ALIVE:
+        if liveness is Liveness.BEATING and not request.quiet:
             notify(
                 f"{run} was last written by {holder}; "
                 f"waiting up to {lease.LEASE:.0f} s to see whether it has stopped"
             )
-        if _lapses(found, attempt.log):
+        if _lapses(snapshot, attempt.log):
             return True
     raise StateError(
         f"{run} (rank {attempt.log.rank}) is being written by {holder}: stop it, "
@@ -47,16 +47,16 @@ def needs_fencing(request: Request, found: Snapshot, attempt: Attempt) -> bool:
     )
 
 
-def _lapses(found: Snapshot, log: Log) -> bool:
+def _lapses(snapshot: Snapshot, log: Log) -> bool:
     """Wait out what is left of the lease. False as soon as the writer proves to be alive.
 
     One change to its segment is no proof: an NFS client writes back a stopped process's last
     events up to half a minute later. So that only starts the lease again.
     """
-    segment = found.last_segment(log)
+    segment = snapshot.last_segment(log)
 
     def has_moved_on() -> bool:
-        return max(found.files.list().segments.get(log, [0])) > found.cursors[log].segment
+        return max(snapshot.files.list().segments.get(log, [0])) > snapshot.cursors[log].segment
 
     with suppress(FileNotFoundError):
         seen, alive_from = fs.modified_at(segment), math.inf

@@ -30,7 +30,7 @@ Listener = Callable[[bytes], None]  # of encoded events
 
 
 class _Tap:
-    """One for the process, however many runs are open."""
+    """Passes what is printed and logged to its listeners. The process has one, for all runs."""
 
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
@@ -43,6 +43,7 @@ class _Tap:
         self._hears_cells = False
 
     def add(self, listener: Listener) -> None:
+        """Add a listener, and wrap the streams and loggers if they are not wrapped yet."""
         self._follow_streams()
         with self._lock:
             self._listeners = [*self._listeners, listener]
@@ -58,6 +59,7 @@ class _Tap:
             )
 
     def remove(self, listener: Listener) -> None:
+        """Remove a listener. The last one gets the unfinished lines, and the wrappers come off."""
         if listener not in self._listeners:
             return
         self._follow_streams()
@@ -73,10 +75,12 @@ class _Tap:
                 self._unwrap()
 
     def tick(self) -> None:
+        """Pass on the redrawn lines that have come to rest. It is called every second."""
         self._find_new_buffers()  # flushing is left to the threads that write
         self._drain(Screen.tick)
 
     def after_fork(self) -> None:
+        """Drop the listeners, which are the parent's."""
         self._listeners, self._lock = [], threading.RLock()
 
     def _wrap_streams(self) -> None:
@@ -160,7 +164,7 @@ class _Tap:
                 self._wrapped.append((owner, name, before, ours))
 
     def _unwrap(self) -> None:
-        """One that somebody has wrapped in turn stays, and serves the next run."""
+        """Take our wrappers off. One that another has wrapped stays, and serves the next run."""
         for entry in list(self._wrapped):
             owner, name, before, ours = entry
             if vars(owner).get(name) is ours:
@@ -189,7 +193,7 @@ class _Tap:
     def _hear(self, stream: str, text: str) -> None:
         with self._lock:
             lines = self._screens[stream].feed(text)
-        self._tell(stream, lines)
+        self._emit(stream, lines)
 
     def _handling(self, call_handlers: Any) -> Any:
         @wraps(call_handlers)
@@ -203,7 +207,7 @@ class _Tap:
                 return
             with suppress(Exception):  # bad arguments, which logging has reported
                 text = record.getMessage() + _trace(record.exc_info)
-                self._tell("log", [text], record.levelname, record.name)
+                self._emit("log", [text], record.levelname, record.name)
 
         return tapped
 
@@ -214,7 +218,7 @@ class _Tap:
             self._last_record = seen
             with suppress(Exception):
                 text = record["message"] + _trace(record["exception"])
-                self._tell("log", [text], record["level"].name, record["name"])
+                self._emit("log", [text], record["level"].name, record["name"])
 
     def _drain(self, take: Callable[[Screen], list[str]]) -> None:
         for stream, screen in self._screens.items():
@@ -224,14 +228,13 @@ class _Tap:
                     lines = take(screen)
                 finally:
                     self._lock.release()
-                self._tell(stream, lines)
+                self._emit(stream, lines)
 
-    def _tell(self, stream: str, lines: list[str], *origin: str | None) -> None:
-        """Outside our lock: a run may print a warning while it holds its own."""
+    def _emit(self, stream: str, lines: list[str], *origin: str | None) -> None:
+        """Give lines to the listeners. Not under our lock: a run may warn while it has its own."""
         for line in lines:
-            body = events.encode(
-                Console(events.now(), stream, as_text(line[: 4 * MAX_LINE]), *origin)
-            )
+            text = as_text(line[: 4 * MAX_LINE])
+            body = events.encode(Console(events.now(), stream, text, *origin))
             for listener in self._listeners:
                 with suppress(Exception):  # a run that cannot write must not break print()
                     self._muted(listener, body)
@@ -245,7 +248,7 @@ class _Tap:
 
 
 def _buffer_of(stream: Any) -> Any:
-    """None if it is no text file, or is detached."""
+    """Return a stream's binary buffer. None if it is no text file, or is detached."""
     return stream.buffer if isinstance(stream, io.TextIOWrapper) else None
 
 

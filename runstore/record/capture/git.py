@@ -17,30 +17,31 @@ _QUERY = re.compile(r"(://\S*?)\?\S*")
 
 
 def without_credentials(text: str) -> str:
-    """URLs lose their user, password and query."""
+    """Remove the user, password and query from each URL in a text."""
     return _QUERY.sub(r"\1", _USER_INFO.sub("", text))
 
 
 def top_of(folder: Path) -> Path | None:
+    """Return the top of the working tree that a folder is in."""
     top = _ask(folder, "rev-parse", "--show-toplevel")
     return Path(top.removesuffix("\n")) if top else None
 
 
 def facts(top: Path) -> dict[str, str | None]:
+    """Return the commit, branch and remote, as the fields of an `Inspected` event."""
     remotes = (_ask(top, "remote") or "").split()
-    remote = remotes and _ask(
-        top, "remote", "get-url", "origin" if "origin" in remotes else remotes[0]
-    )
-    found = {
+    chosen = ["origin"] if "origin" in remotes else remotes[:1]
+    remote = chosen and _ask(top, "remote", "get-url", *chosen)
+    answers = {
         "git_commit": _ask(top, "rev-parse", "--verify", "HEAD"),
         "git_branch": _ask(top, "branch", "--show-current"),
         "git_remote": without_credentials(remote) if remote else None,
     }
-    return {name: as_text((text or "").strip()) or None for name, text in found.items()}
+    return {name: as_text((text or "").strip()) or None for name, text in answers.items()}
 
 
 def ignored(top: Path) -> set[str] | None:
-    """Untracked files and folders that git ignores, by all of its rules."""
+    """Return the untracked files and folders that git ignores, by all of its rules."""
     names = _ask(
         top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
     )
@@ -48,7 +49,7 @@ def ignored(top: Path) -> set[str] | None:
 
 
 def diff(top: Path, may_show: Callable[[str], bool]) -> tuple[bool, str | None]:
-    """Whether tracked files differ from the commit, and how, for those that may be shown."""
+    """Return whether tracked files differ from the commit, and the diff of those to be shown."""
     names = _ask(top, "diff", "HEAD", "--name-only", "--no-renames", "-z") or ""
     shown = [name for name in names.split("\0") if name and may_show(name)]
     plain = ("--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", "--submodule=short")

@@ -7,27 +7,29 @@ from typing import Any
 
 
 def names() -> list[str]:
-    found = []
+    """Return the model name of each GPU."""
+    models = []
     for nvml, handle in _devices():
         with suppress(nvml.NVMLError):
-            found.append(nvml.nvmlDeviceGetName(handle))
-    return found
+            models.append(nvml.nvmlDeviceGetName(handle))
+    return models
 
 
 def readings() -> dict[str, float]:
-    found = {}
+    """Read each GPU's load, memory, power and temperature."""
+    values = {}
     for index, (nvml, handle) in enumerate(_devices()):
         # Each on its own, since not every device has every sensor.
         with suppress(nvml.NVMLError):
-            found[f"gpu{index}/percent"] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
+            values[f"gpu{index}/percent"] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
         with suppress(nvml.NVMLError):
-            found[f"gpu{index}/memory_bytes"] = nvml.nvmlDeviceGetMemoryInfo(handle).used
+            values[f"gpu{index}/memory_bytes"] = nvml.nvmlDeviceGetMemoryInfo(handle).used
         with suppress(nvml.NVMLError):
-            found[f"gpu{index}/watts"] = nvml.nvmlDeviceGetPowerUsage(handle) / 1000
+            values[f"gpu{index}/watts"] = nvml.nvmlDeviceGetPowerUsage(handle) / 1000
         with suppress(nvml.NVMLError):
             sensor = nvml.NVML_TEMPERATURE_GPU
-            found[f"gpu{index}/celsius"] = nvml.nvmlDeviceGetTemperature(handle, sensor)
-    return found
+            values[f"gpu{index}/celsius"] = nvml.nvmlDeviceGetTemperature(handle, sensor)
+    return values
 
 
 @cache

@@ -24,6 +24,7 @@ _MAX_LEFT_OUT = 1000
 
 
 def launched(directory: str, arguments: list[str]) -> Launched:
+    """Make the event that says how the process was started, without the command's secrets."""
     import platform
 
     job = os.environ.get("SLURM_JOB_ID")
@@ -38,41 +39,40 @@ def launched(directory: str, arguments: list[str]) -> Launched:
 
 
 def inspect(recorder: Recorder, directory: Path, script: Path | None) -> None:
-    """Record what takes time to find out. The code is the same for all ranks, so rank 0 tells."""
+    """Record the GPUs, packages, git state and source. Only rank 0 records the last two."""
     request, blob_writer = recorder.request, recorder.blob_writer("values")
-    found: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     details = source.Details({})
     try:
         if "provenance" in request.capture:
-            found["gpus"], details.packages = tuple(gpu.names()), _packages()
+            fields["gpus"], details.packages = tuple(gpu.names()), _packages()
         if not request.rank:
             from runstore.record.capture.selection import Selection
 
             repository = git.top_of(script.parent if script else directory)
             if top := repository or (script and script.parent):
-                selection = Selection(
-                    top, request.source_ignore, git.ignored(top) if repository else None
-                )
+                ignored = git.ignored(top) if repository else None
+                selection = Selection(top, request.source_ignore, ignored)
                 if repository and "provenance" in request.capture:
-                    found |= git.facts(top)
-                    found["git_dirty"], diff = git.diff(top, selection.may_show)
+                    fields |= git.facts(top)
+                    fields["git_dirty"], diff = git.diff(top, selection.may_show)
                     details.git_diff = request.mask.text(diff)
                 if "source" in request.capture:
                     files = {
                         name: source.File(request.mask.content(file.content), file.executable)
                         for name, file in selection.read().items()
                     }
-                    found["source"] = source.store(files, blob_writer)
+                    fields["source"] = source.store(files, blob_writer)
                     details.source_files = tuple(sorted(files))
                     details.source_left_out = _reported(selection.left_out)
         digest = blob_writer.put(msgspec.msgpack.encode(details), compress=True)
-        recorder.write_control(Inspected(events.now(), digest, **found))
+        recorder.write_control(Inspected(events.now(), digest, **fields))
     finally:
         recorder.release(blob_writer)
 
 
 def own_script(file: str | None) -> Path | None:
-    """None for a tool's, such as pytest or a notebook's kernel."""
+    """Return the path of the user's script. None for a tool's, such as pytest or a kernel."""
     if not (file and os.path.isfile(file)):
         return None
     path = Path(os.path.realpath(file))
@@ -93,13 +93,13 @@ def _without_secrets(arguments: list[str]) -> list[str]:
 
 
 def _packages() -> dict[str, str]:
-    """From the names of their metadata folders: opening each would take a hundred times longer."""
-    found: dict[str, str] = {}
+    """Read versions from the names of metadata folders: opening each is 100 times slower."""
+    versions: dict[str, str] = {}
     for folder in reversed(sys.path):
         with suppress(OSError, TypeError):
             matches = filter(None, map(_METADATA.fullmatch, os.listdir(folder or ".")))
-            found |= {as_text(m[1].lower().replace("_", "-")): as_text(m[2]) for m in matches}
-    return dict(sorted(found.items()))
+            versions |= {as_text(m[1].lower().replace("_", "-")): as_text(m[2]) for m in matches}
+    return dict(sorted(versions.items()))
 
 
 def _reported(left_out: dict[str, str]) -> dict[str, str]:

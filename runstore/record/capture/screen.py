@@ -13,19 +13,25 @@ _CONTROL = re.compile(
 
 @dataclass
 class _Row:
+    """One line of the screen."""
+
     text: str = ""
     redrawn: bool = False
     rested: bool = False  # unchanged since the last tick
 
 
 class Screen:
-    """Plain lines come out at once. Redrawn ones wait until the cursor has left them for good."""
+    """Turns what is written to a terminal into lines.
+
+    Plain lines come out at once. Redrawn ones wait until the cursor has left them for good.
+    """
 
     def __init__(self) -> None:
         self._rows, self._at = [_Row()], 0
         self._returned = False  # the next text replaces the row
 
     def feed(self, text: str) -> list[str]:
+        """Take in text, and return the lines that it finishes."""
         done = []
         for index, piece in enumerate(_CONTROL.split(text)):
             row = self._rows[self._at]
@@ -49,7 +55,7 @@ class Screen:
         return done
 
     def tick(self) -> list[str]:
-        """The rows above the cursor that have not changed since the last call."""
+        """Return the rows above the cursor that have not changed since the last call."""
         above = self._rows[: self._at]
         count = next((i for i, row in enumerate(above) if not row.rested), len(above))
         for row in above:
@@ -57,6 +63,7 @@ class Screen:
         return self._take(count)
 
     def close(self) -> list[str]:
+        """Return all the rows that are left."""
         return self._take(len(self._rows))
 
     def _next_row(self, row: _Row) -> list[str]:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from pathspec import GitIgnoreSpec
@@ -38,6 +39,8 @@ _Rules = tuple[tuple[str, GitIgnoreSpec], ...]  # .gitignore files, each with it
 
 
 class Selection:
+    """Chooses the source files under `top`. `left_out` has the reason for each other path."""
+
     def __init__(self, top: Path, patterns: Iterable[str], by_git: set[str] | None) -> None:
         """`by_git` is what git ignores. Without it, the .gitignore files are read."""
         self._top, self._by_git = top, by_git
@@ -45,7 +48,7 @@ class Selection:
         self.left_out: dict[str, str] = {}
 
     def read(self) -> dict[str, File]:
-        """Code comes first, and then the smallest, until the snapshot is full."""
+        """Read the chosen files: code first, and then the smallest, until the snapshot is full."""
         files, total = {}, 0
         for _, size, name in sorted((_priority(n), size, n) for n, size in self._candidates()):
             if total + size > MAX_TOTAL:
@@ -90,8 +93,8 @@ class Selection:
                     yield name, entry.stat().st_size
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
-        with os.scandir(self._top / folder) as found:
-            entries = [e for e, _ in zip(found, range(MAX_ENTRIES), strict=False)]
+        with os.scandir(self._top / folder) as scan:
+            entries = list(islice(scan, MAX_ENTRIES))
         if len(entries) > MAX_FOLDER:
             self.left_out[f"{folder}*"] = "data: of so many files, only code is kept"
             entries = [entry for entry in entries if _priority(entry.name) < 2]
@@ -107,6 +110,7 @@ class Selection:
         return rules
 
     def _against(self, entry: os.DirEntry[str], name: str, rules: _Rules) -> str | None:
+        """Return the reason to leave an entry out, or None if there is none."""
         path = Path(entry.path)
         if as_text(name) != name:
             return "its name is not UTF-8"
@@ -116,9 +120,8 @@ class Selection:
             if os.path.exists(path / "pyvenv.cfg") or os.path.exists(path / "conda-meta"):
                 return "an environment"
         verdicts = (spec.check_file(name.removeprefix(base)).include for base, spec in rules[::-1])
-        if name.rstrip("/") in (self._by_git or ()) or next(
-            (v for v in verdicts if v is not None), 0
-        ):
+        innermost = next((verdict for verdict in verdicts if verdict is not None), False)
+        if innermost or name.rstrip("/") in (self._by_git or ()):
             return "in .gitignore"
         if name.endswith("/"):
             is_ours = entry.name in layout.TOP_LEVEL and (path.parent / layout.MARKER).exists()

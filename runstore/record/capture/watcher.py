@@ -24,7 +24,7 @@ _starting: set[threading.Event] = set()  # each is set once a thread has done it
 
 
 class Launch(NamedTuple):
-    """What has to be noted at once: the script may change it, and Python clears it at exit."""
+    """How the process was started. It is noted at once: the script or Python may change it."""
 
     directory: str
     arguments: list[str]
@@ -32,6 +32,7 @@ class Launch(NamedTuple):
 
     @classmethod
     def now(cls) -> "Launch":
+        """Note the working directory, the command line and the script."""
         try:
             directory = os.getcwd()
         except FileNotFoundError:
@@ -41,6 +42,8 @@ class Launch(NamedTuple):
 
 
 class Watcher:
+    """Records provenance, console output and system metrics for one attempt."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._wanted = frozenset() if recorder.disabled else recorder.request.capture
@@ -48,6 +51,7 @@ class Watcher:
         self._started = threading.Event()
 
     def start(self) -> None:
+        """Start capturing whatever the run was asked to capture."""
         if not self._wanted:
             return
         if "console" in self._wanted:
@@ -59,6 +63,7 @@ class Watcher:
         self._task.start(partial(self._watch, Launch.now(), threading.current_thread()))
 
     def stop(self) -> None:
+        """Wait for the thread, and stop listening to the console."""
         self._stop.set()
         self._task.wait()
         if "console" in self._wanted:
@@ -67,16 +72,18 @@ class Watcher:
             tap.remove(self._hear)
 
     def after_fork(self) -> None:
+        """Leave the capturing to the parent."""
         if console := sys.modules.get("runstore.record.capture.console"):
             console.tap.after_fork()
         self._wanted, self._stop = frozenset(), threading.Event()
         self._task.after_fork()
 
     def memory(self, tag: str) -> dict[str, float]:
+        """Record the memory in use under `tag`, and return the readings."""
         from runstore.record.capture import system
 
-        self._record(found := system.memory(), tag)
-        return found
+        self._record(readings := system.memory(), tag)
+        return readings
 
     def _hear(self, line: bytes) -> None:
         self._recorder.write(self._recorder.request.mask.line(line))
@@ -90,7 +97,7 @@ class Watcher:
             if self._wanted & {"provenance", "source"}:
                 _guarded("its provenance", lambda: self._inspect(launch))
             if self._wanted & {"system", "console"} and threading.current_thread() is not caller:
-                _guarded("its system metrics", self._go_on)
+                _guarded("its system metrics", self._sample_until_stopped)
         finally:
             self._allow_forks()
 
@@ -107,7 +114,7 @@ class Watcher:
         script = provenance.own_script(launch.script)
         provenance.inspect(self._recorder, Path(launch.directory), script)
 
-    def _go_on(self) -> None:
+    def _sample_until_stopped(self) -> None:
         from runstore.record.capture import console, system
 
         sampler, due = system.Sampler(self._recorder.request.root), 0.0

@@ -47,16 +47,15 @@ class CarryOver:
         Returns its event, and the stored trees to add to it, whose blobs are pinned.
         """
         if self._earlier_steps is None:
-            self._earlier_steps = (
-                {c.step for c in catalog.all} if (catalog := self._read()) else set()
-            )
-        # Otherwise it can only hold what this attempt has registered, and the run need not be read.
+            catalog = self._read()
+            self._earlier_steps = {c.step for c in catalog.all} if catalog else set()
+        # At any other step, a checkpoint has only what this attempt registered: no need to read.
         if event.step in self._earlier_steps or self.loaded == Loaded(event.step, False):
             catalog = self._read()
             if catalog and (olds := [c for c in catalog.all if c.step == event.step]):
                 self._check_ranks(olds[-1], event)
                 with suppress(DamageError):  # then it holds nothing
-                    return self._from(olds[-1], catalog, event, names, blob_writer)
+                    return self._carry_from(olds[-1], catalog, event, names, blob_writer)
         return event, {}
 
     def _check_ranks(self, old: Checkpoint, event: Checkpointed) -> None:
@@ -71,7 +70,7 @@ class CarryOver:
             )
         warn(f"{loss}, and the new one at that step only that of {size}")
 
-    def _from(
+    def _carry_from(
         self,
         old: Checkpoint,
         catalog: Catalog,
@@ -84,35 +83,35 @@ class CarryOver:
         from runstore.values.state.manifest import Manifest
 
         saved = assembled(old)
-        if not (part := saved.shards.get(self._request.rank)):
+        if not (shard := saved.shards.get(self._request.rank)):
             return event, {}
         source = Blobs(self._request.root, "state", self._recorder.remote_sync.fetch_blob)
-        stored = Manifest(source, part.event.state).trees
+        stored = Manifest(source, shard.event.state).trees
         lacking = [name for name in stored if name not in names]
-        more = f"{old!r} also holds {', '.join(lacking)}, which is not registered"
+        message = f"{old!r} also holds {', '.join(lacking)}, which is not registered"
         if not (self.loaded and self.loaded.step == old.step):
             if lacking and old.name in (None, event.name):
                 raise StateError(
-                    f"{more}, and this save would replace it: load_state({old.step}) first, "
+                    f"{message}, and this save would replace it: load_state({old.step}) first, "
                     "save at another step, or drop_checkpoint() it"
                 )
             return event, {}
         if self.loaded.by_restore and not lacking:
             return event, {}
         if lacking and saved.leader.event.ranks not in (1, event.ranks):
-            raise StateError(f"{more}, in a part for each rank: save with all_ranks=True")
+            raise StateError(f"{message}, in a shard for each rank: save with all_ranks=True")
         trees = {name: stored[name] for name in stored if name in (*lacking, GLOBALS)}
         for digest in {e.blob for tree in trees.values() for e in nodes.extents_in(tree)}:
             blob_writer.adopt(digest, source)
         if lacking and not self._request.rank:
-            warn(f"{more}. The new checkpoint at that step carries it over, as it was.")
+            warn(f"{message}. The new checkpoint at that step carries it over, as it was.")
         given, nearby = catalog.scorer.stored(saved)
         return replace(
             event,
-            origin=part.mark,
+            origin=shard.mark,
             score=given if event.score is None else event.score,
             nearby_score=nearby,
-            non_finite={n: c for n, c in (part.event.non_finite or {}).items() if n in lacking},
+            non_finite={n: c for n, c in (shard.event.non_finite or {}).items() if n in lacking},
         ), trees
 
     def _read(self) -> Catalog | None:

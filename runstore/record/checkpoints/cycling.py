@@ -22,7 +22,10 @@ def cycle(loader: Iterable[_Batch]) -> "Cycle[_Batch]":
 
 
 class Cycle(Generic[_Batch]):
-    """Its state is a place in an epoch, and the generators as they were when that epoch began."""
+    """An endless iterator over a loader. `cycle` makes one.
+
+    Its state is a place in an epoch, and the generators as they were when that epoch began.
+    """
 
     def __init__(self, loader: Iterable[_Batch]) -> None:
         if isinstance(loader, Iterator) or not isinstance(loader, Iterable):
@@ -32,7 +35,7 @@ class Cycle(Generic[_Batch]):
         if getattr(loader, "persistent_workers", False):
             # Workers that outlive an epoch have generators which no checkpoint can reach.
             loader = copy.copy(loader)
-            vars(loader).update(persistent_workers=False, _iterator=None)
+            vars(loader).update(persistent_workers=False, _iterator=None)  # setattr is refused
         self._loader: Any = loader
         self._batches: Iterator[_Batch] | None = None
         self._epoch = self._taken = 0
@@ -60,6 +63,7 @@ class Cycle(Generic[_Batch]):
             self._epoch, self._taken = self._epoch + 1, 0
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the place in the epoch, and the state of the loader's generators."""
         own = self._loaded
         if self._batches is not None and modules.is_stateful_loader(self._loader):
             own = self._loader.state_dict()
@@ -73,6 +77,7 @@ class Cycle(Generic[_Batch]):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go back to a saved place. The batches before it are skipped at the next draw."""
         if state["length"] != self._length():
             raise MismatchError(
                 f"the loader had {state['length']} batches, and now has {self._length()}"
@@ -102,8 +107,8 @@ class Cycle(Generic[_Batch]):
             self._set_random_state(now)
 
     def _open(self) -> Iterator[_Batch]:
-        for part in self._parts():
-            if callable(set_epoch := getattr(part, "set_epoch", None)):
+        for source in self._sources():
+            if callable(set_epoch := getattr(source, "set_epoch", None)):
                 set_epoch(self._epoch)
         with shielding_children():
             batches: Iterator[_Batch] = iter(self._loader)
@@ -118,19 +123,19 @@ class Cycle(Generic[_Batch]):
             return places
         return batches
 
-    def _parts(self) -> list[Any]:
+    def _sources(self) -> list[Any]:
         """The loader, and what it draws its order from."""
-        parts = [self._loader]
-        for part in parts:
+        sources = [self._loader]
+        for source in sources:
             for name in ("sampler", "batch_sampler", "dataset"):
-                found = getattr(part, name, None)
-                if found is not None and not any(found is known for known in parts):
-                    parts.append(found)
-        return parts
+                inner = getattr(source, name, None)
+                if inner is not None and not any(inner is known for known in sources):
+                    sources.append(inner)
+        return sources
 
     def _generators(self) -> list[generators.Access]:
-        found = (getattr(part, "generator", None) for part in self._parts())
-        return list(filter(None, map(generators.access_to, found)))
+        own = (getattr(source, "generator", None) for source in self._sources())
+        return list(filter(None, map(generators.access_to, own)))
 
     def _random_state(self) -> dict[str, Any]:
         own = [access.get() for access in self._generators()]

@@ -4,22 +4,25 @@ from runstore.errors import warn
 from runstore.events import Checkpointed
 from runstore.record.attempt.recorder import Recorder
 
-_AHEAD = 4  # saves of rank 0, which is more than it gets ahead of ranks that do save
+_AHEAD = 4  # saves: rank 0 does not get this far ahead of ranks that do save
 
 
 class MisuseChecker:
+    """Watches the saves and loads of one attempt, and warns of common mistakes."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._previous: tuple[int, list[str]] | None = None  # the last step, and its arrays
         self._saves = self._saves_of_all = 0
-        self._knows_its_past = not recorder.has_past
+        self._past_is_checked = not recorder.has_past
 
-    def loaded(self, turning: bool) -> None:
+    def loaded(self, rewinds: bool) -> None:
+        """Note that state was loaded, and whether history was rewound with it."""
         self._previous = None
-        self._knows_its_past |= turning
+        self._past_is_checked |= rewinds
 
     def saved(self, event: Checkpointed, plain: bool, arrays: list[str]) -> None:
-        """`plain` says that the registered objects are data alone."""
+        """Check a save. `plain` says that the registered objects are data alone."""
         self._saves += 1
         if self._recorder.request.rank:
             self._check_leader_is_there(event)
@@ -39,7 +42,7 @@ class MisuseChecker:
         may_be_elsewhere = self._recorder.request.remote is not None
         if self._saves == 1 and event.beside == (0,) and not may_be_elsewhere:
             warn(
-                f"rank {self._recorder.request.rank} has saved its part, but a checkpoint needs "
+                f"rank {self._recorder.request.rank} has saved its shard, but a checkpoint needs "
                 "rank 0's, and rank 0 has not opened this run. For a run of its own, pass "
                 "world_size=1 to init()."
             )
@@ -50,7 +53,7 @@ class MisuseChecker:
             others = map(run.metadata.newest, range(1, event.ranks))
             are_here = all(other and run.status_of(other) == "running" for other in others)
             if self._recorder.request.remote is not None and not are_here:
-                return  # their parts may be on other disks
+                return  # their shards may be on other disks
             if sum(p.at.attempt == self._recorder.attempt for p in run.assembly.pending) >= _AHEAD:
                 warn(
                     f"none of the last {_AHEAD} checkpoints is whole: with all_ranks=True, every "
@@ -58,9 +61,9 @@ class MisuseChecker:
                 )
 
     def _check_is_last(self, event: Checkpointed) -> None:
-        if self._knows_its_past or event.step <= 0 or event.name:
+        if self._past_is_checked or event.step <= 0 or event.name:
             return
-        self._knows_its_past = True
+        self._past_is_checked = True
         whole = run.assembly.whole if (run := self._recorder.read()) else []
         if whole and (top := whole[-1].leader.event.step) > event.step:
             warn(

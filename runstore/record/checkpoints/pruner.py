@@ -29,13 +29,15 @@ CHEAP = 0.1  # seconds of CPU that deciding what to keep may take at every check
 
 
 class Pruner:
+    """Drops the checkpoints that `Keep` does not want, and frees their blobs on a thread."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._keep = recorder.request.keep if recorder.request.rank == 0 else None
         self._blobs = Blobs(recorder.request.root, "state")
         self._reachability: Reachability | None = None
         self._has_saved = False
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._offered: set[str] = set()  # manifests whose blobs were handed to `free`
         self._lock = recorder.lock
         self._waiting: list[str] = []
@@ -60,7 +62,7 @@ class Pruner:
                     fs.remove(pin)
 
     def saved(self) -> None:
-        """A part of this rank has just become durable."""
+        """Apply `Keep`, now that a shard of this rank has become durable."""
         self._has_saved = True
         if time.monotonic() >= self._rest_until:
             start = time.thread_time()
@@ -70,6 +72,7 @@ class Pruner:
                 self._rest_until = time.monotonic() + 10 * (cost - CHEAP)
 
     def drop(self, which: Checkpoint | Which) -> None:
+        """Drop one checkpoint, and free its blobs."""
         if not (run := self._recorder.read()):
             return
         catalog = Catalog(run)
@@ -84,15 +87,18 @@ class Pruner:
         self.wait_briefly()
 
     def finish(self) -> None:
+        """Apply `Keep` a last time, and wait until all is freed."""
         if self._has_saved:
             self._has_saved = False
             self._apply(final=True)  # the newest may have got its score since
         self._sweeper.wait()
 
     def wait_briefly(self) -> None:
+        """Wait for the freeing, but no longer than `PATIENCE`."""
         self._sweeper.wait(PATIENCE)
 
     def after_fork(self) -> None:
+        """Leave the pruning to the parent."""
         self._has_saved = False
         self._sweeper.after_fork()
 
@@ -112,7 +118,7 @@ class Pruner:
                 self._drop_surplus(self._keep, run, final)
                 self.free(self._unneeded(self._recorder.read() or run))
         except Error as error:  # the checkpoint itself is saved
-            self._say(f"old checkpoints are not freed: {error}")
+            self._warn_once(f"old checkpoints are not freed: {error}")
 
     def _drop_surplus(self, keep: retention.Keep, run: Snapshot, final: bool) -> None:
         catalog = Catalog(run)
@@ -120,13 +126,14 @@ class Pruner:
         if not (surplus := retention.surplus(keep, catalog, final=final)):
             return
         if run.metadata.objective and not catalog.ranked:
-            self._say(str(catalog.no_score("Keep removes nothing until a checkpoint has a score")))
+            error = catalog.no_score("Keep removes nothing until a checkpoint has a score")
+            self._warn_once(str(error))
             return
         spared = [self._last_with_more(catalog, surplus)]
         if host.may_upload_late(run.files.folder):
             spared += retention.last_uploaded_and_next(catalog)
         if surplus := [checkpoint for checkpoint in surplus if checkpoint not in spared]:
-            run.sync_logs()  # the parts of other ranks, and the scores of an evaluator
+            run.sync_logs()  # the shards of other ranks, and the scores of an evaluator
             self._drop(surplus)
 
     def _last_with_more(self, catalog: Catalog, surplus: list[Checkpoint]) -> Checkpoint | None:
@@ -139,7 +146,7 @@ class Pruner:
         for checkpoint in reversed(earlier):
             if more := self._names_in(checkpoint) - self._names_in(last):
                 if checkpoint in surplus:
-                    self._say(
+                    self._warn_once(
                         f"Keep holds on to the checkpoint at step {checkpoint.step}, the last "
                         f"with {', '.join(sorted(more))}: drop_checkpoint() frees it"
                     )
@@ -160,7 +167,7 @@ class Pruner:
         last = catalog.all[-1]
         for before in retention.before_blow_ups(catalog)[:1]:
             now, then = (retention.non_finite_in(c) or Counter() for c in (last, before))
-            self._say(
+            self._warn_once(
                 f"the checkpoint at step {last.step} has NaN or infinite values in "
                 f"{', '.join(now - then)} that the one at step {before.step} has not. Keep holds "
                 f"on to that one, and restore(rewind_to={before.step}) goes back to it.",
@@ -169,22 +176,21 @@ class Pruner:
         saved = assembled(last)
         if saved.leader.at.attempt == self._recorder.attempt:
             if catalog.scorer.was_judged_otherwise(saved):
-                self._say(
+                self._warn_once(
                     "another process has changed the run's objective, so Keep frees none of the "
                     "checkpoints that this one saves: give both the same maximize= or minimize="
                 )
 
     def _drop(self, surplus: list[Checkpoint]) -> None:
-        self._recorder.write_control(
-            Dropped(events.now(), tuple(assembled(c).leader.at for c in surplus))
-        )
+        leaders = tuple(assembled(checkpoint).leader.at for checkpoint in surplus)
+        self._recorder.write_control(Dropped(events.now(), leaders))
         self._recorder.sync()
 
     def _unneeded(self, run: Snapshot) -> list[str]:
         from runstore.history.maintenance import reachability
 
-        gone = {part.event.state for part in run.assembly.shards}
-        gone -= {part.event.state for part in run.assembly.needed}
+        gone = {shard.event.state for shard in run.assembly.shards}
+        gone -= {shard.event.state for shard in run.assembly.needed}
         fresh, self._offered = gone - self._offered, gone
         return list(reachability.state_blobs(self._blobs, fresh))
 
@@ -203,9 +209,9 @@ class Pruner:
             except Exception as error:
                 self._offered = set()  # so that the next checkpoint tries them again
                 with suppress(Warning):  # raised under -W error, and must not leave anyone waiting
-                    self._say(f"the disk of old checkpoints is not freed: {error}")
+                    self._warn_once(f"the disk of old checkpoints is not freed: {error}")
 
-    def _say(self, message: str, cause: str | None = None) -> None:
-        if (cause or message) not in self._said:
-            self._said.add(cause or message)
+    def _warn_once(self, message: str, cause: str | None = None) -> None:
+        if (cause or message) not in self._warned:
+            self._warned.add(cause or message)
             warn(message)

@@ -21,12 +21,14 @@ from runstore.values.scalars import as_step, checked_text, checked_texts
 if TYPE_CHECKING:
     from runstore.history.checkpoints.loading import ReadState
 
-# Up to these limits, each rank checks the parts of all others.
+# Up to these limits, each rank checks the shards of all others.
 CHECK_ALL_BYTES = 2 << 30  # beyond rank 0's
 CHECK_ALL_RANKS = 64
 
 
 class Resumer:
+    """Keeps the registered objects of one attempt, and loads checkpoints into them."""
+
     def __init__(self, recorder: Recorder, logger: Logger, saver: Saver) -> None:
         self._recorder, self._logger, self._saver = recorder, logger, saver
         self._rank = recorder.request.rank
@@ -37,10 +39,12 @@ class Resumer:
 
     @property
     def step(self) -> int:
+        """The highest live step, or the restored one if that is higher."""
         known = (self._logger.top, self._restored_step)
         return max((step for step in known if step is not None), default=0)
 
     def step_to_save(self, step: object) -> int:
+        """Return the step of a checkpoint: the one that is given, or else the default."""
         if step is not None:
             return as_step(step)
         loaded = self._saver.carry_over.loaded
@@ -51,6 +55,7 @@ class Resumer:
         return self.step
 
     def register(self, objects: dict[str, Any]) -> None:
+        """Check that objects can be saved and restored, and add them to `objects`."""
         from runstore.values.state import live_objects, tree
 
         objects = {checked_text(k, "a name"): v for k, v in objects.items() if v is not None}
@@ -58,25 +63,23 @@ class Resumer:
             if not name:
                 raise InvalidError("a registered object needs a name")
             live_objects.check_restorable(name, value)
-            if live_objects.is_plain(
-                value
-            ):  # objects may not be ready yet, as lazy modules are not
+            if live_objects.is_plain(value):  # other objects, as lazy modules, may not be ready
                 tree.encode(name, value, sharded=True)
         late = [name for name in objects if name not in self.objects and self._has_restored]
         self.objects.update(objects)
         if late:
-            warn(
-                f"{', '.join(late)} is registered after restore(), so a resume will not restore it"
-            )
+            names = ", ".join(late)
+            warn(f"{names} is registered after restore(), so a resume will not restore it")
 
     def restore(self, rewind_to: Which | None) -> int:
+        """Do the work of `Run.restore`: load a checkpoint, rewind to it and return its step."""
         self._prepare_to("restore")
         if not (snapshot := self._read()):
             return 0
         snapshot = self._void_what_is_pending(snapshot)
         catalog, top = Catalog(snapshot), self._logger.top
         if rewind_to in (None, "last") and not catalog.all:
-            self._turn(Restored(events.now(), 0, seen=self._seen()))
+            self._supersede(Restored(events.now(), 0, seen=self._seen()))
             self._has_restored = True
             if top is not None and self._recorder.resumed:
                 self._say(f"no checkpoint, so the earlier steps up to {top} are superseded")
@@ -93,10 +96,10 @@ class Resumer:
             warn(f"{checkpoint!r} also holds {names}, which is not registered and not restored")
         state.put_back()
         own, leader = assembled(checkpoint).shards.get(self._rank), assembled(checkpoint).leader.at
-        if not own and any(part.rank == self._rank for part in snapshot.assembly.needed):
+        if not own and any(shard.rank == self._rank for shard in snapshot.assembly.needed):
             warn(f"rank {self._rank} has no part in {checkpoint!r}: it gets rank 0's state")
         mark = own.mark if own else None
-        self._turn(Restored(events.now(), checkpoint.step, leader, mark, self._seen()))
+        self._supersede(Restored(events.now(), checkpoint.step, leader, mark, self._seen()))
         self._restored_step, self._has_restored = checkpoint.step, True
         self._saver.carry_over.loaded = Loaded(checkpoint.step, by_restore=True)
         cut = top is not None and top > checkpoint.step
@@ -107,7 +110,8 @@ class Resumer:
         return checkpoint.step
 
     def load_state(self, which: Which) -> int:
-        self._saver.wait_before_loading(turning=False)
+        """Do the work of `Run.load_state`, which leaves history alone."""
+        self._saver.wait_before_loading(rewinds=False)
         while snapshot := self._recorder.read():
             if not self.objects:
                 raise MismatchError("there is nothing to load into: register() before load_state()")
@@ -124,17 +128,17 @@ class Resumer:
         return 0
 
     def rewind(self, step: object, keys: object) -> None:
+        """Do the work of `Run.rewind`, which loads nothing."""
         self._prepare_to("rewind")
         step, named = as_step(step), checked_texts(keys, "keys")
         self._recorder.catch_up()  # or what waits for the disk would come after the rewind
-        self._turn(
-            Rewound(events.now(), step, None if named is None else tuple(named), self._seen())
-        )
+        only = None if named is None else tuple(named)
+        self._supersede(Rewound(events.now(), step, only, self._seen()))
         if named is None and self._restored_step is not None:
             self._restored_step = min(self._restored_step, step)
 
     def _say(self, message: str) -> None:
-        if not (self._recorder.request.quiet or self._rank):
+        if self._recorder.request.speaks:
             notify(message)
 
     def _read(self) -> Snapshot | None:
@@ -145,35 +149,34 @@ class Resumer:
         snapshot = self._recorder.read()
         return seen_of(snapshot, self._rank) if snapshot else ()
 
-    def _turn(self, event: Restored | Rewound | Dropped) -> None:
+    def _supersede(self, event: Restored | Rewound | Dropped) -> None:
+        """Write an event that changes what is live, durably."""
         self._recorder.write_control(event)
         self._logger.forget()
         self._recorder.sync()
 
     def _newest_valid(self, snapshot: Snapshot, catalog: Catalog) -> tuple[Checkpoint, ReadState]:
-        faults = []
+        errors = []
         for checkpoint in reversed(catalog.all):
             try:
                 state = self._read_to_restore(snapshot, checkpoint)
             except DamageError as error:
-                if (
-                    checkpoint is not catalog.all[0]
-                    and self._of_others(snapshot, checkpoint) is None
-                ):
-                    self._turn(Dropped(events.now(), (assembled(checkpoint).leader.at,), void=True))
+                has_earlier = checkpoint is not catalog.all[0]
+                if has_earlier and self._others_blobs(snapshot, checkpoint) is None:
+                    leader = assembled(checkpoint).leader.at
+                    self._supersede(Dropped(events.now(), (leader,), void=True))
                     raise DamageError(
                         f"{checkpoint!r} is damaged: {error}. The other ranks cannot know, so "
                         "start the job again: it will resume from the checkpoint before."
                     ) from error
-                faults.append(f"step {checkpoint.step}: {error}")
+                errors.append(f"step {checkpoint.step}: {error}")
                 continue
-            if faults:
-                warn(
-                    f"falling back to the checkpoint at step {checkpoint.step}. {'; '.join(faults)}"
-                )
+            if errors:
+                reasons = "; ".join(errors)
+                warn(f"falling back to the checkpoint at step {checkpoint.step}. {reasons}")
             return checkpoint, state
         raise DamageError(
-            f"no checkpoint of run {snapshot.run_id!r} is sound ({'; '.join(faults[:3])}). "
+            f"no checkpoint of run {snapshot.run_id!r} is sound ({'; '.join(errors[:3])}). "
             "Put the files back from a backup or with `runstore pull --run`, or start again with "
             "resume='overwrite'."
         )
@@ -187,42 +190,44 @@ class Resumer:
                 f"{world_size}: load_into() loads it as a whole"
             )
         with reading(checkpoint) as source:
-            for digest in self._of_others(snapshot, checkpoint) or ():
+            for digest in self._others_blobs(snapshot, checkpoint) or ():
                 snapshot.state.get(digest)  # so that all ranks fall back alike
             return source.read(self.objects, self._rank, with_globals=True)
 
-    def _of_others(self, snapshot: Snapshot, checkpoint: Checkpoint) -> set[str] | None:
+    def _others_blobs(self, snapshot: Snapshot, checkpoint: Checkpoint) -> set[str] | None:
         """The blobs that only other ranks load. None if they are too many for each to check."""
         from runstore.values.state.manifest import blobs_of
 
-        parts, blobs = assembled(checkpoint).shards, snapshot.state
-        if len(parts) == 1 or self._recorder.request.world_size == 1:
+        shards, blobs = assembled(checkpoint).shards, snapshot.state
+        if len(shards) == 1 or self._recorder.request.world_size == 1:
             return set()
-        if len(parts) > CHECK_ALL_RANKS:
+        if len(shards) > CHECK_ALL_RANKS:
             return None
         try:
-            used = {rank: set(blobs_of(blobs, part.event.state)) for rank, part in parts.items()}
+            used = {rank: set(blobs_of(blobs, shard.event.state)) for rank, shard in shards.items()}
         except DamageError:  # which every rank will find
-            return {part.event.state for part in parts.values()}
+            return {shard.event.state for shard in shards.values()}
         every = set().union(*used.values())
         if sum(fs.size_of(blobs.path(digest)) for digest in every - used[0]) > CHECK_ALL_BYTES:
             return None
         return every - used.get(self._rank, set())
 
     def _void_what_is_pending(self, snapshot: Snapshot) -> Snapshot:
-        """A rank of the old job may yet make such a checkpoint whole, and ranks would differ."""
+        """Void this rank's checkpoints that are not whole, and return the run as it is then.
+
+        A rank of the old job might yet make one whole, and then the ranks would restore
+        differently.
+        """
         attempt, pending = self._recorder.attempt, snapshot.assembly.pending
-        own = {
-            leader: parts[self._rank] for leader, parts in pending.items() if self._rank in parts
-        }
-        old = [leader for leader, part in own.items() if part.at.attempt < attempt]
-        if len(old) > 1 and not snapshot.assembly.whole:
-            warn(f"none of the run's {len(old)} checkpoints is whole: some rank did not save")
-        if not (void := old if self._rank else list(own)):
+        own = {leader: s[self._rank] for leader, s in pending.items() if self._rank in s}
+        stale = [leader for leader, shard in own.items() if shard.at.attempt < attempt]
+        if len(stale) > 1 and not snapshot.assembly.whole:
+            warn(f"none of the run's {len(stale)} checkpoints is whole: some rank did not save")
+        if not (void := stale if self._rank else list(own)):
             return snapshot
-        self._turn(Dropped(events.now(), tuple(leader.at for leader in void), void=True))
+        self._supersede(Dropped(events.now(), tuple(leader.at for leader in void), void=True))
         return self._recorder.read() or snapshot
 
     def _prepare_to(self, call: str) -> None:
         self._recorder.check_may_control(call)
-        self._saver.wait_before_loading(turning=True)
+        self._saver.wait_before_loading(rewinds=True)

@@ -39,16 +39,18 @@ RETRY_DELAYS = (0.1, 0.5, 2.0)  # seconds
 
 
 class Saver:
+    """Saves the checkpoints of one attempt, one at a time."""
+
     def __init__(self, recorder: Recorder, logger: Logger, objective: Objective | None) -> None:
         self._recorder, self._logger, self._objective = recorder, logger, objective
         self._pruner = Pruner(recorder)
-        self._turn = threading.RLock()  # one save at a time
+        self._lock = threading.RLock()  # one save at a time; `_busy` catches a signal handler
         self._busy = False
         self._in_flight = BackgroundTask(recorder.lock, "runstore-save", daemon=False)
         self._failure: Error | None = None
         self._plain = False  # the registered objects are data alone
         self._misuse_checker = MisuseChecker(recorder)
-        self._made_tree_writer: TreeWriter | None = None  # it loads NumPy
+        self._cached_tree_writer: TreeWriter | None = None  # it loads NumPy
         self._nearby = scoring.Nearby()
         self.carry_over = CarryOver(recorder)
 
@@ -63,6 +65,7 @@ class Saver:
         all_ranks: bool,
         if_best: bool,
     ) -> bool:
+        """Do the work of `Run.checkpoint`, and return whether the checkpoint is saved."""
         recorder = self._recorder
         name, score = _checked_name(name), _checked_score(score)
         ranks = recorder.request.world_size if all_ranks else 1
@@ -70,7 +73,7 @@ class Saver:
             raise InvalidError("all_ranks=True needs the world size: pass it to init()")
         if recorder.disabled:
             return False
-        with self._turn:
+        with self._lock:
             if self._busy:
                 raise InvalidError(
                     "checkpoint() was called from a signal handler in the middle of another: "
@@ -106,7 +109,8 @@ class Saver:
         return True
 
     def drop(self, which: Checkpoint | Which) -> None:
-        with self._turn:
+        """Drop a checkpoint, after the background save has ended."""
+        with self._lock:
             self._in_flight.wait()
             self._pruner.drop(which)
 
@@ -117,10 +121,10 @@ class Saver:
         if failure:
             raise failure
 
-    def wait_before_loading(self, *, turning: bool) -> None:
-        """Wait before history is read, or changed if `turning`. A failure is left for `wait`."""
+    def wait_before_loading(self, *, rewinds: bool) -> None:
+        """Wait for the background save before a load or a rewind. A failure is left for `wait`."""
         self._in_flight.wait()
-        self._misuse_checker.loaded(turning)
+        self._misuse_checker.loaded(rewinds)
 
     def warn_on_failure(self) -> None:
         """Turn a failure into a warning, so that it does not stand in the way of a last save."""
@@ -133,22 +137,23 @@ class Saver:
         """Complete all that is under way, and return the failure that was not yet raised."""
         self._in_flight.wait()
         self._pruner.finish()
-        self._made_tree_writer = None  # and with it the snapshot's memory
+        self._cached_tree_writer = None  # and with it the snapshot's memory
         failure, self._failure = self._failure, None
         return failure
 
     def after_fork(self) -> None:
+        """Leave the background save, and its failure, to the parent."""
         self._in_flight.after_fork()
         self._failure = None
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._pruner.after_fork()
 
     @property
     def _tree_writer(self) -> TreeWriter:
         from runstore.values.state.chunking import TreeWriter
 
-        self._made_tree_writer = self._made_tree_writer or TreeWriter(scans=True)
-        return self._made_tree_writer
+        self._cached_tree_writer = self._cached_tree_writer or TreeWriter(scans=True)
+        return self._cached_tree_writer
 
     def _is_best(self, step: int, given: float | None, nearby: float | None) -> bool:
         rank = self._recorder.request.rank
@@ -206,9 +211,8 @@ class Saver:
         finally:
             recorder.release(blob_writer)
         self._pruner.saved()
-        self._misuse_checker.saved(
-            event, self._plain, [d for name in trees if name for d in stored.arrays[name]]
-        )
+        arrays = [digest for name in trees if name for digest in stored.arrays[name]]
+        self._misuse_checker.saved(event, self._plain, arrays)
 
 
 def _encoded(objects: Mapping[str, Any], sharded: bool) -> tuple[dict[str, Encoded], bool]:
@@ -218,7 +222,7 @@ def _encoded(objects: Mapping[str, Any], sharded: bool) -> tuple[dict[str, Encod
 
     states = {name: live_objects.capture(value) for name, value in objects.items()}
     states[GLOBALS] = generators.global_state()
-    trees = {name: tree.encode(name, found, sharded=sharded) for name, found in states.items()}
+    trees = {name: tree.encode(name, state, sharded=sharded) for name, state in states.items()}
     return trees, all(map(live_objects.is_plain, objects.values()))
 
 

@@ -13,6 +13,7 @@ _MAX_SHOWN = 60  # characters of one value
 
 
 def echo(step: int, numbers: Mapping[str, float], others: Sequence[tuple[str, Any]]) -> str:
+    """Return the line that `echo=True` prints for one log() call."""
     shown = [f"{key} {number:.6g}" for key, number in numbers.items()]
     for key, value in others:
         text = repr(value) if type(value) is float else f"<{type(value).__name__}>"
@@ -23,7 +24,7 @@ def echo(step: int, numbers: Mapping[str, float], others: Sequence[tuple[str, An
 
 
 def tracked(items: Sequence[_Item]) -> Iterator[_Item]:
-    """Give the items behind a progress bar. If stderr cannot show one, give them without."""
+    """Yield the items, and show a progress bar if stderr can."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -44,9 +45,9 @@ def tracked(items: Sequence[_Item]) -> Iterator[_Item]:
 
 def confirm(config: dict[str, Any], may_ask: bool) -> None:
     """Print the config. On a terminal, exit unless the user agrees."""
-    found = dict(leaves(config))
-    width = max(map(len, found), default=0)
-    say("\n".join(f"{key:<{width}}  {value!r}" for key, value in found.items()))
+    entries = dict(leaves(config))
+    width = max(map(len, entries), default=0)
+    say("\n".join(f"{key:<{width}}  {value!r}" for key, value in entries.items()))
     if may_ask and is_terminal(sys.stdin) and is_terminal(sys.stdout):
         try:
             answer = input("Start this run? [y/N] ")

@@ -32,40 +32,40 @@ _QUICK_DEPTH = 4
 
 
 def plain_numbers(values: dict[Any, Any], prefix: str, suffix: str) -> dict[str, Any] | None:
-    """A quick way for nested dicts of numbers and 0-d tensors. It checks no key.
+    """Flatten nested dicts of numbers and 0-d tensors quickly. It checks no key.
 
-    None if there is anything else, or anything wrong, which is then for `Flattened` to name.
+    Returns None if there is anything else, or anything wrong, which `Flattened` will then name.
     """
-    found: dict[str, Any] = {}
+    flat: dict[str, Any] = {}
     try:
-        return found if _gather(values, prefix, suffix, found, 1) == len(found) else None
+        return flat if _gather(values, prefix, suffix, flat, 1) == len(flat) else None
     except Exception:
         return None
 
 
 def _gather(
-    values: dict[Any, Any], prefix: str, suffix: str, found: dict[str, Any], depth: int
+    values: dict[Any, Any], prefix: str, suffix: str, flat: dict[str, Any], depth: int
 ) -> int:
     count = len(values)
     for name, value in values.items():
         kind = type(value)
         if kind in PLAIN_NUMBERS:
-            found[prefix + name + suffix] = value
+            flat[prefix + name + suffix] = value
         elif kind in TENSORS and not value.ndim:
-            found[prefix + name + suffix] = number = value.item()
+            flat[prefix + name + suffix] = number = value.item()
             if type(number) is int and abs(number) > MAX_EXACT:
                 raise ValueError
         elif kind in WIDE_INTEGERS and abs(int(value)) <= MAX_EXACT:
-            found[prefix + name + suffix] = value
+            flat[prefix + name + suffix] = value
         elif kind is dict and depth < _QUICK_DEPTH:
-            count += _gather(value, prefix + name + "/", suffix, found, depth + 1) - 1
+            count += _gather(value, prefix + name + "/", suffix, flat, depth + 1) - 1
         else:
             raise TypeError
     return count
 
 
 class _TooManyError(Exception):
-    pass
+    """One call has more than `MAX_KEYS` keys."""
 
 
 class Flattened:

@@ -42,6 +42,8 @@ _are_plain = PLAIN_NUMBERS.issuperset
 
 
 class Logger:
+    """Turns log() calls into events, and remembers the highest step and the last values."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._write = recorder.write
@@ -53,15 +55,13 @@ class Logger:
         self._top: int | None = None
         self._skipped: set[str] = set()
         self._rounded: set[str] = set()
-        self.echoes = recorder.request.echo and not (
-            recorder.request.quiet or recorder.request.rank
-        )
+        self.echoes = recorder.request.echo and recorder.request.speaks
         # The keys with live records from before; None until somebody needs to know.
         self._past: set[str] | None = None if recorder.has_past else set()
 
     def log(self, values: Any, step: Any, prefix: str, suffix: str) -> None:
-        """Quick for numbers under keys that an earlier call had. Each step here is paid for."""
-        # Comparing with small integers is quicker, and most steps are small.
+        """Log values, on a fast path if they are numbers under keys that an earlier call had."""
+        # Every operation here shows in the benchmarks. Small integers are quicker to compare with.
         if type(values) is dict and (
             step is None or (type(step) is int and (0 <= step < 1 << 29 or abs(step) <= MAX_STEP))
         ):
@@ -95,13 +95,14 @@ class Logger:
         skip_invalid: bool = False,
         progress: bool = False,
     ) -> None:
+        """Log values of any kind, with every check. This is the slow path."""
         call = Flattened(values, checked_text(prefix, "prefix"), checked_text(suffix, "suffix"))
         if step is not None and not (type(step) is int and -MAX_STEP <= step <= MAX_STEP):
             step = as_step(step)
         recorder = self._recorder
         blob_writer = recorder.blob_writer_for_log() if call.others else None
         try:
-            self._log_held(call, step, blob_writer, progress and not recorder.request.quiet)
+            self._log_flattened(call, step, blob_writer, progress and not recorder.request.quiet)
         finally:
             if blob_writer:
                 recorder.release(blob_writer)
@@ -110,6 +111,7 @@ class Logger:
         call.report(self._skipped if skip_invalid else None, self._rounded)
 
     def history(self, key: str) -> list[tuple[int, Any]]:
+        """Return each step and live value that this rank has logged under `key`."""
         from runstore.history.checkpoints.results import history
 
         key, snapshot = checked_text(key, "key"), self._recorder.read()
@@ -118,24 +120,25 @@ class Logger:
     @property
     def top(self) -> int | None:
         """The highest live step."""
-        self._recall()
+        self._load_past()
         return self._top
 
     @property
     def has_logged(self) -> bool:
-        """Since the attempt began, or history last changed."""
+        """Whether anything was logged since the attempt began, or since history last changed."""
         return bool(self._previous[0] or self._latest)
 
     def last(self, key: str, default: Any) -> Any:
+        """Return this rank's latest live value under `key`, or else `default`."""
         key = checked_text(key, "key")
         if self._recorder.request.resume == "attach":
             self.forget()  # the training may have logged since
-        if key not in self._latest and key in self._recall():
+        if key not in self._latest and key in self._load_past():
             from runstore.history.checkpoints.results import latest
 
             snapshot = self._recorder.read()
-            if snapshot and (found := latest(snapshot, key, rank=self._recorder.request.rank)):
-                self._latest.setdefault(key, partial(found.value, snapshot.blobs))
+            if snapshot and (record := latest(snapshot, key, rank=self._recorder.request.rank)):
+                self._latest.setdefault(key, partial(record.value, snapshot.blobs))
         if key not in self._latest:
             return default
         value = self._latest[key]
@@ -147,12 +150,13 @@ class Logger:
         return call, step, self.last(key, None) if key in keys else None
 
     def forget(self) -> None:
-        """History has changed, so look it up again when it is needed."""
+        """Forget the step and the last values, since history has changed."""
         with self._lock:
             self._latest.clear()
             self._previous, self._top, self._past = ((), 0), None, None
 
     def after_fork(self) -> None:
+        """Take a new lock: a thread of the parent may have held the old one."""
         self._lock = threading.RLock()
 
     def _log_numbers(self, numbers: Any, shape: _Shape, packed: bytes, step: int | None) -> None:
@@ -165,7 +169,7 @@ class Logger:
             self._latest.update(numbers)
             self._previous = shape[0], step
 
-    def _log_held(
+    def _log_flattened(
         self,
         call: Flattened,
         step: int | None,
@@ -198,7 +202,7 @@ class Logger:
         self._log_numbers(numbers, shape, shape[2](*numbers.values()), step)
 
     def _store(self, value: Any, blob_writer: BufferedBlobWriter | None) -> _Stored | None:
-        """None for what needs no blob."""
+        """Store a value's blob. Returns None if it needs none."""
         if isinstance(value, str):
             check_event_size(len(value), "the text")
         if isinstance(value, float | str):
@@ -238,12 +242,13 @@ class Logger:
 
     def _next_step(self) -> int:
         if self._past is None:
-            self._recall()
+            self._load_past()
         if self._top == MAX_STEP:
             raise InvalidError("there is no step after the highest one: pass step=")
         return 0 if self._top is None else self._top + 1
 
-    def _recall(self) -> set[str]:
+    def _load_past(self) -> set[str]:
+        """Read the highest step and the keys from the run, once, and return the keys."""
         with self._lock:
             if self._past is None:
                 past, rank = set[str](), self._recorder.request.rank

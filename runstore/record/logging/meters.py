@@ -25,13 +25,17 @@ _ACCURACY = re.compile(r"(^|[^a-z])(acc|accuracy|top[-_]?\d+)($|[^a-z])", re.I)
 class Host(Protocol):
     """What the meters use of their run."""
 
-    def log(self, values: Mapping[Any, Any], step: int | None = None) -> None: ...
+    def log(self, values: Mapping[Any, Any], step: int | None = None) -> None:
+        """Record values at a step."""
 
-    def restore(self) -> int: ...
+    def restore(self) -> int:
+        """Load the last checkpoint, and return its step."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """How often the meters log and save, and the calls with which they do so."""
+
     total: int | None
     log_every: int
     checkpoint_every: int | None
@@ -102,10 +106,12 @@ class Meters:
         self.finish()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the sums of the current window, and the time spent so far."""
         sums = {key: (float(total), float(weights)) for key, (total, weights) in self._sums.items()}
         return {"sums": sums, "seconds": self._elapsed()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved window and time."""
         self._sums, self._seconds_before = dict(state["sums"]), state["seconds"]
         self._began = time.monotonic()
 
@@ -130,13 +136,13 @@ class Meters:
             group, _, name = key.rpartition("/")
             is_share = _ACCURACY.search(name) and 0 <= mean <= 1
             groups.setdefault(group, []).append(f"{name} {mean:{'.1%' if is_share else '.4g'}}")
-        parts = [f"step {step:>{len(str(total))}}/{total}" if total else f"step {step}"]
-        parts += [" ".join([f"{name}:"] * bool(name) + shown) for name, shown in groups.items()]
-        parts.append(f"elapsed {_clock(self._elapsed())}")
+        fields = [f"step {step:>{len(str(total))}}/{total}" if total else f"step {step}"]
+        fields += [" ".join([f"{name}:"] * bool(name) + shown) for name, shown in groups.items()]
+        fields.append(f"elapsed {_clock(self._elapsed())}")
         if total and step > self._first_step:
             each = (time.monotonic() - self._began) / (step - self._first_step)
-            parts.append(f"ETA {_clock(each * max(total - step, 0))}")
-        return " | ".join(parts)
+            fields.append(f"ETA {_clock(each * max(total - step, 0))}")
+        return " | ".join(fields)
 
 
 def _summable(value: Any, what: str) -> Any:

@@ -10,29 +10,29 @@ from runstore.values import files
 
 
 class Workspace:
+    """Stores a run's files, and looks after the folder that `Run.path` gives out."""
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._folder = recorder.workspace
         self._used = False
 
-    def save(self, found: dict[str, Path], only_changed: bool = False) -> None:
+    def save(self, paths: dict[str, Path], only_changed: bool = False) -> None:
+        """Store files under their names. With `only_changed`, skip those that are stored as is."""
         recorder = self._recorder
         recorder.check_open()
-        if recorder.disabled:
-            return
         run = recorder.read() if only_changed else None
-        known = (
-            {name: saved.blobs for name, (_, saved) in run.metadata.files.items()} if run else {}
-        )
+        known = {name: file.blobs for name, (_, file) in run.metadata.files.items()} if run else {}
         blob_writer = recorder.blob_writer("values")
         try:
-            for name, file in found.items():
+            for name, file in paths.items():
                 if (event := files.store(name, file, blob_writer)).blobs != known.get(name):
                     recorder.write_control(event)
         finally:
             recorder.release(blob_writer)
 
     def path(self, name: object) -> Path:
+        """Return a path in the run's own folder, and make the folders above it."""
         self._recorder.check_open()
         if not isinstance(name, str | PurePath):
             raise UnsupportedError(f"a path is text or a Path, not {type_name(name)}")
@@ -51,10 +51,11 @@ class Workspace:
         return path
 
     def after_fork(self) -> None:
+        """Leave the folder to the parent."""
         self._folder = None
 
     def finish(self) -> None:
-        """Rank 0 also stores what a killed attempt has left."""
+        """Store what is in the folder. Rank 0 also stores what a killed attempt has left."""
         request, folder = self._recorder.request, self._folder
         if folder and self._recorder.disabled:
             with suppress(OSError):

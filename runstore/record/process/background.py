@@ -29,8 +29,8 @@ class BackgroundTask:
         self._running = False
 
     def start(self, work: Callable[[], None]) -> None:
-        """If no thread can be had, the work is done here and now."""
-        claims = [work]  # whoever takes it out answers for it
+        """Start the work on a thread. If no thread can be had, do it here and now."""
+        claims = [work]  # whoever takes it out must call _done
 
         def run() -> None:
             try:
@@ -54,11 +54,12 @@ class BackgroundTask:
             raise
 
     def wait(self, timeout: float | None = None) -> None:
+        """Wait until the work is done, or for at most `timeout` seconds."""
         with self._changed:
             self._changed.wait_for(lambda: not self._running, timeout)
 
     def after_fork(self) -> None:
-        """In a forked child, which has not the thread."""
+        """Forget the thread, which a forked child does not have."""
         self._changed, self._running = threading.Condition(), False
 
     def _done(self) -> None:

@@ -15,22 +15,26 @@ _MAX_ERROR = 2000  # characters
 _MAX_TRACEBACK = 20_000
 
 
-class Open(Protocol):
+class OpenRun(Protocol):
+    """What this module needs of a `Run`."""
+
     def _end(self, ended: Ended) -> None: ...
 
     def _after_fork(self) -> None: ...
 
 
 # With each, the last uncaught exception from before it was opened, which is not its own.
-_open: dict[Open, BaseException | None] = {}
+_open: dict[OpenRun, BaseException | None] = {}
 _hooked_pid: int | None = None
 
 
 def by_exit_code(code: int | None) -> Ended:
+    """Make the event that ends an attempt with this exit code. None is for an unknown one."""
     return Ended(events.now(), "failed" if code else "finished", code)
 
 
 def by_exception(error: BaseException | None) -> Ended:
+    """Make the event that ends an attempt with this exception, or with none."""
     if error is None:
         return by_exit_code(0)
     if isinstance(error, KeyboardInterrupt):
@@ -48,7 +52,8 @@ def by_exception(error: BaseException | None) -> Ended:
     return Ended(events.now(), "failed", 1, message, trace)
 
 
-def watch(run: Open) -> None:
+def watch(run: OpenRun) -> None:
+    """End the run when the process exits, and detach it in forked children, until `release`."""
     global _hooked_pid
     _open[run] = _uncaught()
     if _hooked_pid is None:
@@ -61,7 +66,8 @@ def watch(run: Open) -> None:
     _hooked_pid = os.getpid()
 
 
-def release(run: Open) -> None:
+def release(run: OpenRun) -> None:
+    """Stop watching a run that has ended."""
     _open.pop(run, None)
 
 

@@ -16,16 +16,18 @@ _DEFAULTS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr
 
 @contextmanager
 def shielding_children() -> Iterator[None]:
-    """Processes that start meanwhile do not die of a warning that is sent to the whole job.
+    """Keep processes that start in the block from dying of a signal that the run catches.
 
-    SIGTERM is left alone, since it is also how their parent ends them.
+    A scheduler sends it to the whole job. SIGTERM is left alone: their parent ends them with it.
     """
     handlers = {n: signal.getsignal(n) for n in signal.valid_signals() if n != signal.SIGTERM}
-    ours = [n for n, h in handlers.items() if isinstance(getattr(h, "__self__", None), Preemption)]
-    if not (ours and hasattr(signal, "pthread_sigmask")):
+    caught = [
+        n for n, h in handlers.items() if isinstance(getattr(h, "__self__", None), Preemption)
+    ]
+    if not (caught and hasattr(signal, "pthread_sigmask")):
         yield
         return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ours)  # a child inherits the mask
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, caught)  # a child inherits the mask
     try:
         yield
     finally:
@@ -33,21 +35,21 @@ def shielding_children() -> Iterator[None]:
 
 
 class Preemption:
+    """Catches a scheduler's signals, and remembers which one came."""
+
     def __init__(self) -> None:
         self._earlier: dict[int, Any] = {}  # the handlers that ours stands in for
         self._caught = 0
         self.active = False
 
     def catch(self, signals: Sequence[Any]) -> None:
+        """Install the handler for these signals, or by default for SIGTERM and SIGUSR1."""
         if threading.current_thread() is not threading.main_thread():
             raise StateError("only the main thread can catch signals")
         self.active = True
-        if (
-            len(signals) == 1
-            and isinstance(signals[0], Iterable)
-            and not isinstance(signals[0], str)
-        ):
-            signals = list(signals[0])
+        only = signals[0] if len(signals) == 1 else None
+        if isinstance(only, Iterable) and not isinstance(only, str):  # they came as one list
+            signals = list(only)
         for number in signals or _DEFAULTS:
             try:
                 if signal.getsignal(number) != self._handle:
@@ -56,7 +58,7 @@ class Preemption:
                 raise InvalidError(f"cannot catch the signal {number!r}: {error}") from None
 
     def signal_caught(self, all_ranks: bool) -> int:
-        """Its number, or 0. With `all_ranks`, one that any rank has caught."""
+        """Return the signal that has come, or 0. With `all_ranks`, one that came to any rank."""
         if not self.active:
             raise StateError("no signal is being caught: call catch_preemption() first")
         if not (all_ranks and (distributed := process_group())):
@@ -69,12 +71,13 @@ class Preemption:
         return int(caught)
 
     def release(self) -> None:
+        """Put the earlier handlers back."""
         self.active = False
         for number in list(self._earlier):
             self._put_back(number)
 
     def after_fork(self) -> None:
-        """A forked worker must still die when its pool terminates it."""
+        """Put SIGTERM's handler back: a forked worker must die when its pool terminates it."""
         if signal.SIGTERM in self._earlier:
             self._put_back(signal.SIGTERM)
 
@@ -90,6 +93,6 @@ class Preemption:
             return
         if callable(earlier):
             earlier(number, frame)
-        elif not self.active and earlier != signal.SIG_IGN:  # we could not be taken out
+        elif not self.active and earlier != signal.SIG_IGN:  # `release` ran on another thread
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)

@@ -13,17 +13,20 @@ MAX_WORLD_SIZE = 1 << 20
 
 @dataclass(frozen=True)
 class Place:
+    """A process's rank in its job, and the job's size if that is known."""
+
     rank: int
     world_size: int | None
-    launched: bool = False  # it is this rank of a real rendezvous
+    launched: bool = False  # torchrun or torch.distributed gave it this rank
 
 
 def place_of(rank: object, world_size: object) -> Place:
-    found = _in_process_group() or _in_environment()
+    """Work out the place from the arguments of `init`, torch.distributed and the environment."""
+    detected = _in_process_group() or _in_environment()
     size = None if world_size is None else as_step(world_size, "world_size")
     own = None if rank is None else as_step(rank, "rank")
-    if found and size in (None, found.world_size) and own in (None, found.rank):
-        return found
+    if detected and size in (None, detected.world_size) and own in (None, detected.rank):
+        return detected
     if own is None:
         own, size = 0, 1 if size is None else size
     if own < 0:
@@ -36,7 +39,7 @@ def place_of(rank: object, world_size: object) -> Place:
 
 
 def process_group() -> Any:
-    """torch.distributed, if this process has joined a group."""
+    """Return torch.distributed if this process has joined a group, and else None."""
     distributed = sys.modules.get("torch.distributed")
     joined = distributed and distributed.is_available() and distributed.is_initialized()
     return distributed if joined else None
@@ -48,7 +51,7 @@ def _in_process_group() -> Place | None:
 
 
 def _in_environment() -> Place | None:
-    """As torchrun sets it. SLURM's own variables make no rendezvous."""
+    """The place that torchrun sets. SLURM's own variables do not make processes one job."""
     rank, size = number_in_env("RANK"), number_in_env("WORLD_SIZE")
     if rank is None or size is None or not os.environ.get("MASTER_ADDR"):
         return None
@@ -56,5 +59,6 @@ def _in_environment() -> Place | None:
 
 
 def number_in_env(variable: str) -> int | None:
+    """Return an environment variable as a whole number, or None if it is not one."""
     text = os.environ.get(variable, "")
     return int(text) if text.isascii() and text.isdigit() else None
