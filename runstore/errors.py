@@ -5,7 +5,7 @@ Every error is an `Error`, and also the built-in exception that a caller would e
 
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 
@@ -106,6 +106,12 @@ def type_name(value: object) -> str:
 def counted(count: int, noun: str) -> str:
     """Return a count with its noun, as in "1 run" or "1,200 runs"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(names: Collection[str], most: int) -> str:
+    """List at most that many names for a message, as in "a, b and 3 more"."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(list(names)[:most]) + more
 
 
 def suggestion(wanted: str, known: Iterable[str]) -> str:

@@ -34,7 +34,7 @@ class Bench:
     def __init__(self, top, monkeypatch):
         self.disk, self.root = Disk(top, monkeypatch), top / STORE
         self.promises = [(0, {})]  # from how many steps of the trace on, and by run id
-        self._monkeypatch, self._jobs, self._births = monkeypatch, [], itertools.count(1)
+        self._monkeypatch, self._jobs, self._start_times = monkeypatch, [], itertools.count(1)
         self.tend = background_sync._loop
         monkeypatch.setattr(background_sync, "_loop", lambda writer, lease: None)
         monkeypatch.setattr(workers, "THREADS", 1)
@@ -60,11 +60,11 @@ class Bench:
         return self._jobs[-1]
 
     def kill(self):
-        """End every process. Those that start later have its pid and another time of birth."""
+        """End every process. Those that start later have its pid and another start time."""
         for job in self._jobs:
             job.writer.close("it was killed")
             exits.release(job.run)
-        start_time = next(self._births)
+        start_time = next(self._start_times)
         self._monkeypatch.setattr(host, "start_time", lambda pid: start_time)
 
     @contextmanager

@@ -8,7 +8,7 @@ from runstore.history.state.reader import RunReader
 
 
 def busy_store(spawn):
-    """Run r is resumed, partly compacted and crashed. Its id was deleted once, so it has a fate."""
+    """Run r is resumed, partly compacted and crashed. It was deleted once, so it has a pointer."""
     Path("notes.txt").write_text("notes")
     process = spawn(id="r")
     process(

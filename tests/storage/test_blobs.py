@@ -27,14 +27,14 @@ def test_a_flipped_bit_is_never_returned_and_storing_again_mends_it(blobs, blob_
     digest = blob_writer().stage(CONTENT, **options)
     path = blobs.path(digest)
     for offset in range(path.stat().st_size):
-        sound = path.read_bytes()
+        valid = path.read_bytes()
         flip(path, offset)
         try:
             assert blobs.get(digest) == CONTENT  # zstd ignores a few bits of its header
         except DamageError:
             blob_writer().stage(CONTENT, **options)
-            assert path.read_bytes() == sound
-        path.write_bytes(sound)
+            assert path.read_bytes() == valid
+        path.write_bytes(valid)
 
 
 def test_a_missing_blob_is_named(blobs):

@@ -77,9 +77,9 @@ class TestWithoutHardLinks:
         monkeypatch.setattr(fs, "rename", stalling)
         with pytest.raises(FileExistsError):
             fs.publish(path, [b"slow"], exclusive=True)
-        assert [found.read_bytes() for found in root.iterdir()] == [b"quick"]
+        assert [file.read_bytes() for file in root.iterdir()] == [b"quick"]
 
-    def test_one_whose_rival_dies_tries_again(self, root, monkeypatch):
+    def test_one_whose_contender_dies_tries_again(self, root, monkeypatch):
         def robbed(source, target):
             if target == path:
                 monkeypatch.setattr(fs, "rename", os.replace)
@@ -89,7 +89,7 @@ class TestWithoutHardLinks:
         path = root / "file"
         monkeypatch.setattr(fs, "rename", robbed)
         fs.publish(path, iter([b"whole"]), exclusive=True)
-        assert [found.read_bytes() for found in root.iterdir()] == [b"whole"]
+        assert [file.read_bytes() for file in root.iterdir()] == [b"whole"]
 
     def test_a_damaged_file_is_kept_as_a_copy(self, root):
         (root / "file").write_bytes(b"bytes")
@@ -115,7 +115,7 @@ class TestWhatTheFirstReleaseLeftEmpty:
         assert (root / layout.MARKER).read_bytes() == b'{"format":1}\n'
 
     @pytest.mark.parametrize("name", ["g1-c2.commit", "f1.fate"])
-    def test_a_commit_or_a_fate_is_reported_and_repaired(self, run, store, root, name):
+    def test_a_commit_or_a_pointer_is_reported_and_repaired(self, run, store, root, name):
         run.log({"x": 1})
         run.finish()
         (root / "runs/r" / name).touch()

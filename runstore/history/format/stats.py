@@ -21,7 +21,7 @@ def key_stats(rows: Rows, attached: Iterable[Log]) -> tuple[KeyStats, ...]:
         own = rest & rows.is_of(log)
         summaries += _of_stream(rows.take(own), log.attempt)
         rest = rest & ~own
-    return (*summaries, *_of_stream(rows if rest.all() else rows.take(rest), 0))
+    return (*summaries, *_of_stream(rows.take(rest), 0))
 
 
 def _of_stream(rows: Rows, stream: int) -> tuple[KeyStats, ...]:
@@ -32,7 +32,7 @@ def _of_stream(rows: Rows, stream: int) -> tuple[KeyStats, ...]:
     counts = np.diff(starts, append=len(rows))
 
     def first_with(values: NDArray[Any], extreme: np.ufunc) -> Ints:
-        """Each group's first row that has its extreme value; its first row if all are NaN."""
+        """Return each group's first row with its extreme value, or its first if all are NaN."""
         hits = np.flatnonzero(values == np.repeat(extreme.reduceat(values, starts), counts))
         hits = np.append(hits, len(rows))
         first = hits[np.searchsorted(hits, starts)]

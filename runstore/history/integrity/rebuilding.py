@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from runstore import events
-from runstore.errors import DamageError
+from runstore.errors import DamageError, first_few
 from runstore.history.format import parquet, segments
 from runstore.history.format.commit import Commit, Cursor, Damage, Part, Table
 from runstore.history.format.generations import Generations
@@ -79,12 +79,7 @@ def _fits(run: Snapshot, part: Part, rows: pa.Table) -> bool:
 def _keys_hit(part: Part, made: list[Part]) -> str:
     left = {(s.rank, s.key, s.stream): s.count for new in made for s in new.stats}
     hit = {s.key: None for s in part.stats if s.count > left.get((s.rank, s.key, s.stream), 0)}
-    return f", of {_some(list(map(repr, hit)))}" if hit else ", all superseded"
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more
+    return f", of {first_few(list(map(repr, hit)), _NAMED)}" if hit else ", all superseded"
 
 
 def _with_control_events(run: Snapshot, part: Part, rows: pa.Table) -> pa.Table:
@@ -116,7 +111,8 @@ def rebuild_commit(root: Path, run_id: str, lost: Path) -> None:
     tables, damage = _gather(listing)
     cursors, gaps = _cursors(listing, tables)
     if gaps or not cursors:
-        damage.append(Damage(lost.name, f"it was rebuilt; {_some(gaps) or 'all events are lost'}"))
+        cost = first_few(gaps, _NAMED) or "all events are lost"
+        damage.append(Damage(lost.name, f"it was rebuilt; {cost}"))
     cursors = cursors or {Log(0, 1): Cursor(0, 1)}
     tables = {table: _before(cursors, rows) for table, rows in tables.items()}
     entries = parquet.entries_in(tables["events"])

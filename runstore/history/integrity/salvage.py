@@ -57,12 +57,6 @@ def _suspects(data: bytes, table: Table) -> Iterator[tuple[int, int]]:
         yield from ((at, 1 << bit) for at in range(start, min(end, len(data))) for bit in range(8))
 
 
-def _is_a_bomb(groups: list[pages.Group], file_size: int) -> bool:
-    """Whether these groups would unpack to far more memory than any true part of this size."""
-    unpacked = sum(page.size for group in groups for chunk in group.chunks for page in chunk.pages)
-    return parts.is_a_bomb(sum(group.rows for group in groups), unpacked, file_size)
-
-
 def no_rows(table: Table) -> pa.Table:
     """Return an empty table with the columns that `valid_rows` gives."""
     _, *columns = parquet.SCHEMAS[table]
@@ -77,7 +71,9 @@ def valid_rows(data: bytes, table: Table, run_id: str) -> tuple[pa.Table, bool]:
     label, *columns = parquet.SCHEMAS[table]
     schema = no_rows(table).schema
     groups, whole = pages.groups_in(data, 1 + len(columns))
-    if _is_a_bomb(groups, len(data)):
+    total = sum(group.rows for group in groups)
+    unpacked = sum(page.size for group in groups for chunk in group.chunks for page in chunk.pages)
+    if parts.is_a_bomb(total, unpacked, len(data)):
         return schema.empty_table(), False
     tables = [schema.empty_table()]
     for group in groups:
@@ -102,7 +98,7 @@ def valid_rows(data: bytes, table: Table, run_id: str) -> tuple[pa.Table, bool]:
             kept = kept.append_column("step", pa.array(steps, pa.int64()))
         tables.append(kept.select(schema.names))
     rows = pa.concat_tables(tables)
-    return rows, whole and len(rows) == sum(group.rows for group in groups)
+    return rows, whole and len(rows) == total
 
 
 def events_of(tables: list[pa.Table]) -> dict[Log, NDArray[np.int64]]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from runstore import events, progress
-from runstore.errors import DamageError, StorageError, decoding, storage_errors
+from runstore.errors import DamageError, StorageError, decoding, first_few, storage_errors
 from runstore.events import Inspected, Media, Position, Saved
 from runstore.history.format import commit as commits
 from runstore.history.format import parts, segments
@@ -149,7 +149,7 @@ class Verifier:
             if newest <= listing.commit:
                 raise
             path = listing.files.commit(newest)
-            yield Finding(Problem(folder.name, path, _about(path, error), _UNREADABLE), "commit")
+            yield Finding(_problem(folder.name, path, error, _UNREADABLE), "commit")
             return
         if run:
             damaged = [finding for part in run.commit.parts for finding in self._of_part(run, part)]
@@ -169,7 +169,7 @@ class Verifier:
 
         path = run.files.folder / part.name
         if error := self._error_in(path, check):
-            problem = _problem(run, path, error, f"its rows ({part.rows}) cannot be read")
+            problem = _problem(run.run_id, path, error, f"its rows ({part.rows}) cannot be read")
             yield Finding(problem, "part" if _is_for_good(path, error) else None, run)
 
     def _of_notes(self, run: Snapshot) -> Iterator[Finding]:
@@ -215,7 +215,7 @@ class Verifier:
         for (blobs, digest), uses in users.items():
             checkpoints = tuple(sorted({use.checkpoint for use in uses if use.checkpoint}))
             if (failure := errors.get((blobs, digest))) and (checkpoints or digest not in recorded):
-                problem = _problem(run, blobs.path(digest), failure, _cost_of(uses))
+                problem = _problem(run.run_id, blobs.path(digest), failure, _cost_of(uses))
                 is_for_good = _is_for_good(problem.path, failure)
                 yield Finding(problem, "blob" if is_for_good else None, run, checkpoints)
 
@@ -237,7 +237,7 @@ class Verifier:
 
 
 def _check_content(run: Snapshot, part: Part, data: bytes) -> None:
-    """Only a forged part, or one that a broken machine wrote, fails here and passes its hash."""
+    """Check the rows of a part that passes its hash. Only a forgery or a broken machine fails."""
     try:
         rows, whole = salvage.valid_rows(data, part.table, run.run_id)
     except DamageError as error:
@@ -257,7 +257,7 @@ def _of_copies(
         try:
             commits.read(path) if kind is Commit else commits.read_twice(path, kind)
         except DamageError as error:
-            return Finding(Problem(run_id, path, _about(path, error), _UNREADABLE), remedy)
+            return Finding(_problem(run_id, path, error, _UNREADABLE), remedy)
         if (data := regular.read(path)) != as_written(data):
             return Finding(Problem(run_id, path, "it is damaged, but has a valid copy"), "copy")
     return None
@@ -275,18 +275,12 @@ def _is_for_good(path: Path, error: OSError) -> bool:
     return isinstance(error, DamageError) and not dangles
 
 
-def _problem(run: Snapshot, path: Path, error: OSError, cost: str) -> Problem:
-    return Problem(run.run_id, path, _about(path, error), cost)
-
-
-def _about(path: Path, error: OSError) -> str:
-    return str(error).replace(str(path), "it", 1).replace("; ", ", ")
+def _problem(run_id: str, path: Path, error: OSError, cost: str) -> Problem:
+    return Problem(run_id, path, str(error).replace(str(path), "it", 1).replace("; ", ", "), cost)
 
 
 def _cost_of(uses: list[Use]) -> str:
-    labels = list(dict.fromkeys(use.label for use in uses))
-    more = f" and {len(labels) - _NAMED} more" if len(labels) > _NAMED else ""
-    return f"{', '.join(labels[:_NAMED])}{more} cannot be loaded"
+    return f"{first_few(dict.fromkeys(use.label for use in uses), _NAMED)} cannot be loaded"
 
 
 def _bytes_in(root: Path) -> int:

@@ -84,11 +84,10 @@ def logs_of(root: Path, run_id: str, generations: list[int]) -> dict[str, int]:
     """Return the next seq of each readable log of these generations, by the log's token."""
     logs = {}
     for generation in generations:
-        with suppress(DamageError):
-            if run := RunReader(root, run_id, generation, control_only=True).read():
-                for log, attempt in run.metadata.attempts.items():
-                    if attempt.started:
-                        logs[attempt.started.token] = run.cursors[log].seq
+        if run := _read(root, run_id, generation):
+            for log, attempt in run.metadata.attempts.items():
+                if attempt.started:
+                    logs[attempt.started.token] = run.cursors[log].seq
     return logs
 
 

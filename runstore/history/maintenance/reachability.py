@@ -68,7 +68,7 @@ class Reachability:
                 if digest in missed:
                     raise DamageError(
                         f"run {run_id!r} needs a list of blobs that cannot be read: {error}. "
-                        "Put that file back, or give it up with `runstore verify --repair`"
+                        "Put that file back, or accept its loss with `runstore verify --repair`"
                     ) from None
                 missed.add(digest)
                 self._refresh(run_id)

@@ -42,8 +42,7 @@ def _is_untidy(root: Path, run_id: str) -> bool:
         run = RunReader(root, run_id, control_only=True).read()
         if not run or any(liveness.running for liveness in run.liveness.values()):
             return False
-        archived = run.cursors == run.commit.cursor_by_log
-        return not archived or any(map(run.is_over, run.liveness))
+        return run.cursors != run.commit.cursor_by_log or any(map(run.is_over, run.liveness))
     # Parts that the last compaction replaced, once no reader can be holding them.
     if len(listing.parts) > 2 and fs.age_of(files.commit(listing.commit)) > commits.GRACE:
         return len(listing.parts) > len(commits.read(files.commit(listing.commit)).parts)

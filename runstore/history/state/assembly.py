@@ -93,7 +93,7 @@ class Jobs:
         return self._count(rank, event.beside[rank]) if rank < len(event.beside) else 0
 
     def _count(self, rank: int, attempt: int) -> int:
-        """How many attempts of its own the rank had by that number."""
+        """Count the rank's own attempts up to this number."""
         return bisect_right(self._numbers.get(rank, []), attempt)
 
 
@@ -102,9 +102,9 @@ class Assembly:
 
     def __init__(self, metadata: RunMetadata) -> None:
         self._metadata = metadata
-        self._saves: dict[int, list[Shard | int]] = {}  # by rank: shards, and cuts at steps
-        self._cut: set[Shard] = set()
-        self._dropped: dict[Position, bool] = {}  # and whether it is void
+        self._saves: dict[int, list[Shard | int]] = {}  # by rank: shards, and steps of cuts
+        self._cut: set[Shard] = set()  # superseded by a later restore or rewind
+        self._dropped: dict[Position, bool] = {}  # by the leader's position: whether it is void
         self._jobs = Jobs(metadata)
         self._open: list[Shard] = []  # may yet join a checkpoint that rank 0 is to save
         self.pending: dict[Shard, dict[int, Shard]] = {}  # not whole: the shards, by leader

@@ -197,7 +197,7 @@ def _boundaries_of(attempts: Sequence[Attempt]) -> list[_Boundary]:
 
 
 def _logged_again(rows: Rows, later: Rows) -> Mask:
-    """Rule 2: which of `rows` have the key and step of one in `later`."""
+    """Return which of `rows` have the key and step of one in `later` (rule 2)."""
     key = later.recoded(rows.keys).astype(np.int64)
     steps, step = np.unique(later.step, return_inverse=True)
     place = np.minimum(np.searchsorted(steps, rows.step), len(steps) - 1)

@@ -65,7 +65,7 @@ class Lease:
         return is_same and not segment.is_rewritten
 
     def _may_go_on_without(self, gone: Segment) -> bool:
-        """Compaction rightly removes a segment that has a successor, or whose log has ended."""
+        """Whether compaction may rightly have removed it: it has a successor, or its log ended."""
         with self._writer.lock:
             current = self._writer.segment
             if gone is current and not (gone.is_rewritten or self._writer.is_leaving_segment):

@@ -37,9 +37,9 @@ def log_of(draw):
 
 def read(data, until):
     batch, cursor = segments.read_batch("n", data, Cursor(0, 1), salt=7, until=until, growing=False)
-    found = rows.from_batches([batch], "metrics")
-    columns = [[found.keys[code] for code in found.key], found.value.tobytes()]
-    columns += [getattr(found, name).tolist() for name in ("seq", "time", "step")]
+    records = rows.from_batches([batch], "metrics")
+    columns = [[records.keys[code] for code in records.key], records.value.tobytes()]
+    columns += [getattr(records, name).tolist() for name in ("seq", "time", "step")]
     return columns, batch.keyed, batch.damage, batch.reach, cursor
 
 
@@ -57,5 +57,5 @@ def test_what_log_writes_is_read_in_bulk(run, root):
     for step in range(1000, 1100):
         run.log({"a": 1, "b": 2}, step)
     data, salt = (root / "runs/r/g1-r0-a1-s0.wal").read_bytes(), run._recorder._writer._salt
-    (stretch,) = bulk_decoding.find(data, salt, lambda body: (0, 2)).values()
-    assert stretch.calls[:, 2].tolist() == list(range(1000, 1100))
+    (frame_run,) = bulk_decoding.find(data, salt, lambda body: (0, 2)).values()
+    assert frame_run.calls[:, 2].tolist() == list(range(1000, 1100))

@@ -23,7 +23,7 @@ def segment(spawn, root):
 
 @pytest.mark.slow
 def test_a_flipped_bit_in_a_log_is_reported_and_costs_at_most_one_record(segment, root):
-    sound = segment.read_bytes()
+    valid = segment.read_bytes()
     for start, end, seq, _ in frames_in(segment):
         for offset in range(start, end):
             flip(segment, offset)
@@ -32,7 +32,7 @@ def test_a_flipped_bit_in_a_log_is_reported_and_costs_at_most_one_record(segment
             assert values == [step for step in range(3) if step != seq - 2]
             assert (run.metadata.config, len(run.assembly.whole)) == ({"lr": 1}, 1)
             assert [damage.file for damage in run.damage] == [segment.name]
-            segment.write_bytes(sound)
+            segment.write_bytes(valid)
 
 
 def test_a_stale_block_of_another_run_is_never_returned(spawn, root):
@@ -57,7 +57,7 @@ def test_a_torn_tail_is_no_damage_and_the_run_resumes(segment, init):
     assert curve("x") == [(0, 0), (1, 1), (2, 9)]
 
 
-def test_compaction_sets_a_damaged_segment_aside_and_the_warning_stays(segment, store):
+def test_compaction_quarantines_a_damaged_segment_and_the_warning_stays(segment, store):
     flip(segment, next(end for _, end, seq, _ in frames_in(segment) if seq == 3) - 1)
     damaged = segment.read_bytes()
     store.compact()

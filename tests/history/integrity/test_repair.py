@@ -196,7 +196,7 @@ def test_a_repair_that_is_killed_at_any_write_is_finished_by_the_next(
 
 
 @slow
-def test_the_steering_events_of_a_lost_part_come_back_from_the_commit(store, root, spawn):
+def test_the_control_events_of_a_lost_part_come_back_from_the_commit(store, root, spawn):
     busy_store(spawn)
     before = views(root)
     wipe(part_of(root, "events"))
@@ -247,7 +247,7 @@ def test_a_checkpoint_that_cannot_load_is_dropped_and_the_one_before_is_last(ini
     assert np.array_equal(state["w"], weights(1))
 
 
-def test_blobs_behind_a_link_to_a_disk_that_is_away_are_not_given_up(init, store, root, tmp_path):
+def test_blobs_behind_a_link_to_a_disk_that_is_away_are_not_dropped(init, store, root, tmp_path):
     with init() as run:
         run.checkpoint(1)
     away = (root / "blobs").rename(tmp_path / "away")
@@ -272,7 +272,7 @@ def test_a_lost_value_is_on_record_until_its_blob_is_put_back(init, store, root)
     assert np.array_equal(runstore.open().run("r").load("w"), weights(0))
 
 
-def test_a_lost_fate_stops_no_gc_and_its_repair_says_what_was_guessed(init, store, root):
+def test_a_lost_pointer_stops_no_gc_and_its_repair_says_what_was_guessed(init, store, root):
     for run_id in ("r", "other"):
         with init(id=run_id) as run:
             run.checkpoint()

@@ -104,7 +104,7 @@ def test_no_wiped_moved_or_dropped_stretch_gives_a_wrong_value(large):
 
 @pytest.mark.filterwarnings("ignore::runstore.RunstoreWarning")
 @pytest.mark.parametrize("whole_file", [True, False])
-def test_sound_pages_of_another_run_are_not_taken_for_its_own(init, store, root, whole_file):
+def test_valid_pages_of_another_run_are_not_taken_for_its_own(init, store, root, whole_file):
     for run_id, value in (("r", 1), ("s", 2)):
         with init(id=run_id) as run:
             run.log({"x": value})

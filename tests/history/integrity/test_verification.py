@@ -17,7 +17,7 @@ from tests.support import blob_files, blob_of, flip, weights
 
 
 @pytest.mark.slow
-def test_a_sound_store_has_no_problem_and_verifying_writes_nothing(store, root, spawn):
+def test_a_valid_store_has_no_problem_and_verifying_writes_nothing(store, root, spawn):
     assert store.verify() == []
     busy_store(spawn)
     before = {path: path.stat().st_mtime_ns for path in (root, *root.rglob("*"))}
@@ -82,7 +82,7 @@ def test_checkpoints_that_a_copy_left_out_are_no_damage(init, store, root):
     assert store.verify() == []
 
 
-def test_a_file_that_the_disk_refuses_is_reported_and_not_given_up(init, store, root, monkeypatch):
+def test_a_file_that_the_disk_refuses_is_reported_and_not_dropped(init, store, root, monkeypatch):
     with init() as run:
         run.register(state={"w": weights(0)})
         run.log({"x": 1})
@@ -151,7 +151,7 @@ def test_there_is_no_alarm_beside_real_writers_compaction_and_gc(spawn, store):
     writer.result()
 
 
-def test_the_exit_code_tells_sound_from_damaged_from_lost(init, root):
+def test_the_exit_code_tells_valid_from_damaged_from_lost(init, root):
     def verify(*arguments):
         result = CliRunner().invoke(app, ["verify", "--store", str(root), *arguments])
         return result.exit_code, result.stdout

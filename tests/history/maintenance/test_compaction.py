@@ -113,14 +113,14 @@ def test_a_compaction_that_dies_at_any_point_loses_nothing_and_the_next_tidies_u
     assert point > 10
 
 
-@pytest.mark.parametrize("rivals", [1, 2])
-def test_a_compaction_that_is_overtaken_does_no_harm(run, store, root, monkeypatch, rivals):
-    """After two rivals, the commit number that it wanted is free again."""
+@pytest.mark.parametrize("others", [1, 2])
+def test_a_compaction_that_is_overtaken_does_no_harm(run, store, root, monkeypatch, others):
+    """After two other compactions, the commit number that it wanted is free again."""
     publish = compaction.commits.publish
 
     def late(files, commit):
         monkeypatch.setattr(compaction.commits, "publish", publish)
-        for _ in range(rivals):
+        for _ in range(others):
             run.log({"x": 1})
             store.compact()
         publish(files, commit)
@@ -128,7 +128,7 @@ def test_a_compaction_that_is_overtaken_does_no_harm(run, store, root, monkeypat
     run.log({"x": 1})
     monkeypatch.setattr(compaction.commits, "publish", late)
     store.compact()
-    assert curve("x") == [(step, 1) for step in range(1 + rivals)]
+    assert curve("x") == [(step, 1) for step in range(1 + others)]
     assert len(list(root.glob("runs/r/*.commit"))) == 1
 
 

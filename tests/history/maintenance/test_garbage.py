@@ -172,7 +172,7 @@ def test_blobs_named_by_events_of_a_later_version_stay(run, store, root):
     assert store.gc().files == 0
 
 
-def test_a_pin_holds_until_its_writer_is_dead_and_old_drafts_go(spawn, store, root):
+def test_a_pin_holds_until_its_writer_is_dead_and_old_temporary_files_go(spawn, store, root):
     process = spawn(id="r")
     process("run._recorder.blob_writer('state').put(b'half a checkpoint')")
     (blob,) = blob_files(root)

@@ -1,4 +1,4 @@
-"""Checkpoints that need every rank's part."""
+"""Checkpoints that need every rank's shard."""
 
 import random
 
@@ -40,7 +40,7 @@ def steps(store):
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 @pytest.mark.parametrize("landed", [0, 1])
-def test_it_is_whole_only_with_every_part_and_all_restore_the_same(
+def test_it_is_whole_only_with_every_shard_and_all_restore_the_same(
     job, maybe_compact, landed, order
 ):
     first = job()
@@ -57,7 +57,7 @@ def test_it_is_whole_only_with_every_part_and_all_restore_the_same(
 
 
 @pytest.mark.parametrize("landed", [0, 1])
-def test_parts_of_two_jobs_never_make_one_checkpoint(job, store, landed):
+def test_shards_of_two_jobs_never_make_one_checkpoint(job, store, landed):
     first = job()
     first.save(1, [landed])
     first.finish()
@@ -79,7 +79,7 @@ def test_saving_a_step_again_replaces_it_only_when_whole(job, store, landed):
 
 
 @pytest.mark.parametrize("ahead", [0, 1])
-def test_neither_keep_nor_gc_takes_the_parts_of_a_rank_that_is_ahead(job, store, root, ahead):
+def test_neither_keep_nor_gc_takes_the_shards_of_a_rank_that_is_ahead(job, store, root, ahead):
     ranks = job(keep=runstore.Keep(last=2))
     ranks.save(1)
     for rank in (ahead, 1 - ahead):
@@ -92,7 +92,7 @@ def test_neither_keep_nor_gc_takes_the_parts_of_a_rank_that_is_ahead(job, store,
     assert on_disk == [False, False, True, True, True, True]
 
 
-def test_a_part_that_lands_after_rank_0_has_restored_does_not_count(job, init, store):
+def test_a_shard_that_lands_after_rank_0_has_restored_does_not_count(job, init, store):
     first = job()
     first.save(1)
     first.save(2, [0])
@@ -109,7 +109,7 @@ def test_a_part_that_lands_after_rank_0_has_restored_does_not_count(job, init, s
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
-def test_damage_to_one_part_makes_all_fall_back(job, root, order):
+def test_damage_to_one_shard_makes_all_fall_back(job, root, order):
     first = job()
     first.save(1)
     first.save(2)
@@ -192,7 +192,7 @@ def test_no_save_ever_takes_a_whole_checkpoint_away_or_mixes_jobs(init, store):
     assert whole
 
 
-def test_the_only_checkpoint_is_never_given_up_for_a_fresh_start(job, root, monkeypatch):
+def test_the_only_checkpoint_is_never_dropped_for_a_fresh_start(job, root, monkeypatch):
     monkeypatch.setattr(resume, "CHECK_ALL_BYTES", 0)
     first = job()
     first.save(1)
@@ -213,7 +213,7 @@ def test_replicas_fall_back_together_too(job, root):
         assert ranks.restore() == ({1}, {1})
 
 
-def test_any_rank_that_restores_rules_out_a_late_part(init):
+def test_any_rank_that_restores_rules_out_a_late_shard(init):
     old = [init(rank=rank, world_size=3) for rank in range(3)]
     for run in old:
         run.checkpoint(1, all_ranks=True)
