@@ -157,7 +157,7 @@ def _lines(text: str, separator: str) -> Iterator[_Line]:
 
 def _layout(text: str, reading: Reading) -> tuple[str, int, list[str]] | None:
     """The separator, the index of the first row of values, and the header's cells."""
-    if not text.strip() or "\0" in text:
+    if not text.strip() or "\0" in text or text[0] < "\t":  # or starts with a control code
         raise InvalidError("it is not text" if text.strip() else "it is empty")
     found: list[tuple[tuple[int, ...], str, int, list[str]]] = []
     for separator in (*_SEPARATORS, " "):
