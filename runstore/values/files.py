@@ -31,22 +31,24 @@ def find(pattern: str | os.PathLike[str], root: Path, name: str | None = None) -
     elif named.is_relative_to(Path.cwd()):
         base = Path.cwd()
     top = PurePosixPath() if name is None else _checked(name)
-    found = {
+    by_name = {
         as_text(str(top / file.relative_to(base).as_posix())): file
         for match in sorted(matches)
         for file in _files_in(match)
         if file == named or not any(file.is_relative_to(root / own) for own in layout.TOP_LEVEL)
     }
-    if not found:
+    if not by_name:
         raise NoFileError(f"cannot save {os.fspath(pattern)!r}: no file matches it")
-    return found
+    return by_name
 
 
 def under(folder: Path) -> dict[str, Path]:
+    """The files at any depth of a folder, by their path from it."""
     return {as_text(file.relative_to(folder).as_posix()): file for file in _files_in(folder)}
 
 
 def store(name: str, file: Path, blob_writer: BlobWriter) -> events.Saved:
+    """Put a file into blobs, in chunks, and return the event that names them."""
     digests, size = [], 0
     with storage_errors(f"save {file}"), file.open("rb") as source:
         while chunk := source.read(CHUNK_BYTES):
@@ -56,6 +58,8 @@ def store(name: str, file: Path, blob_writer: BlobWriter) -> events.Saved:
 
 
 def write_out(saved: events.Saved, target: Path, blobs: Blobs) -> None:
+    """Write a saved file to `target`."""
+
     def chunks(left: int) -> Iterator[memoryview]:
         for digest in saved.blobs:
             chunk = blobs.get(digest, limit=CHUNK_BYTES)
@@ -68,13 +72,8 @@ def write_out(saved: events.Saved, target: Path, blobs: Blobs) -> None:
 
 def _checked(name: object) -> PurePosixPath:
     text = checked_text(name, "name")
-    as_on_windows = PureWindowsPath(text)
-    if (
-        "\0" in text
-        or as_on_windows.anchor
-        or ".." in as_on_windows.parts
-        or not as_on_windows.parts
-    ):
+    path = PureWindowsPath(text)  # which knows both separators, and drives
+    if "\0" in text or path.anchor or ".." in path.parts or not path.parts:
         raise InvalidError(f"a file's name is a relative path without '..', not {text!r}")
     return PurePosixPath(text)
 

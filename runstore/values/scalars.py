@@ -118,6 +118,7 @@ def check_event_size(size: int, what: str) -> None:
 
 
 def as_step(step: Any, what: str = "step") -> int:
+    """Convert a whole number of any library to an int that fits in 64 bits, or raise."""
     value = item_of(step)
     if isinstance(value, float):
         if not value.is_integer():
@@ -133,12 +134,14 @@ def as_step(step: Any, what: str = "step") -> int:
 
 
 def as_count(value: Any, what: str, least: int = 1) -> int:
+    """Convert a whole number to an int, and refuse one below `least`."""
     if (count := as_step(value, what)) < least:
         raise InvalidError(f"{what} must be at least {least}, not {count}")
     return count
 
 
 def as_positive(value: Any, what: str) -> float:
+    """Convert a finite number above 0 to a float, or raise."""
     if (number := as_number(value)) is None or not 0 < number < math.inf:
         raise InvalidError(f"{what} must be a positive number, not {value!r}")
     return number
@@ -150,6 +153,7 @@ def as_text(text: str) -> str:
 
 
 def checked_text(value: object, what: str) -> str:
+    """Convert a `str` as `as_text` does, and refuse any other type."""
     if not isinstance(value, str):
         raise UnsupportedError(f"{what} must be text, not {type_name(value)}: {value!r}")
     return as_text(value)
@@ -168,7 +172,7 @@ def checked_texts(values: object, what: str) -> list[str] | None:
 
 
 def as_path(path: object) -> Path:
-    """Absolute, so that a later chdir does not move it."""
+    """Convert a user's path to an absolute one, so that a later chdir does not move it."""
     if not isinstance(path, str | os.PathLike):
         raise UnsupportedError(f"a path is text or a Path, not {type_name(path)}")
     if "\0" in (text := os.fsdecode(path)):
@@ -189,6 +193,7 @@ def key_part(name: object) -> str:
 
 
 def check_key(key: str) -> str:
+    """Return the key, or raise if it is empty or too long."""
     if not 0 < len(key) <= MAX_KEY:
         raise InvalidError(f"a key has 1 to {MAX_KEY} characters, not {len(key)}")
     return key

@@ -1,7 +1,7 @@
 """A snapshot of source files in a few blobs, and out again.
 
 A blob for each file would use up inodes, and one for all would change with any edit. So files
-are dealt into packs by the hash of their names.
+are dealt into bundles by the hash of their names.
 """
 
 import stat
@@ -16,11 +16,13 @@ from runstore.storage import fs, layout
 from runstore.storage.blobs import Blobs
 from runstore.storage.pins import BlobWriter
 
-_PACK_BYTES = 1 << 20
-_MAX_PACKS = 16
+_BUNDLE_BYTES = 1 << 20
+_MAX_BUNDLES = 16
 
 
 class File(msgspec.Struct, array_like=True):
+    """One source file in a bundle."""
+
     content: bytes
     executable: bool = False
 
@@ -35,32 +37,34 @@ class Details(msgspec.Struct):
 
 
 def store(files: Mapping[str, File], blob_writer: BlobWriter) -> tuple[str, ...]:
+    """Stage the files as bundles, and return the bundles' digests."""
     size = sum(len(file.content) for file in files.values())
-    count = min(1 << (size // _PACK_BYTES).bit_length(), _MAX_PACKS)
-    packs: list[dict[str, File]] = [{} for _ in range(count)]
+    count = min(1 << (size // _BUNDLE_BYTES).bit_length(), _MAX_BUNDLES)
+    bundles: list[dict[str, File]] = [{} for _ in range(count)]
     for name in sorted(files):
-        packs[crc32(name.encode()) % count][name] = files[name]
-    return tuple(
-        blob_writer.stage(msgspec.msgpack.encode(pack), compress=True) for pack in packs if pack
-    )
+        bundles[crc32(name.encode()) % count][name] = files[name]
+    encoded = (msgspec.msgpack.encode(bundle) for bundle in bundles if bundle)
+    return tuple(blob_writer.stage(content, compress=True) for content in encoded)
 
 
-def read(packs: Iterable[str], blobs: Blobs) -> dict[str, File]:
+def read(bundles: Iterable[str], blobs: Blobs) -> dict[str, File]:
+    """The files in these bundles, by name."""
     files: dict[str, File] = {}
-    for digest in packs:
+    for digest in bundles:
         try:
-            pack = msgspec.msgpack.decode(blobs.get(digest), type=dict[str, File])
+            bundle = msgspec.msgpack.decode(blobs.get(digest), type=dict[str, File])
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-            raise DamageError(f"{blobs.path(digest)} is not a pack of files: {error}") from None
-        for name in pack:  # git would run a hook or a command in its settings
+            raise DamageError(f"{blobs.path(digest)} is not a bundle of files: {error}") from None
+        for name in bundle:  # git would run a hook or a command in its settings
             if ".git" in PureWindowsPath(name.lower()).parts:
                 raise InvalidError(f"the name {name!r} is of git's own files, and no source")
-        files |= pack
+        files |= bundle
     return files
 
 
-def write_out(packs: Iterable[str], folder: Path, blobs: Blobs) -> None:
-    stored = read(packs, blobs)
+def write_out(bundles: Iterable[str], folder: Path, blobs: Blobs) -> None:
+    """Write the files of these bundles into a folder."""
+    stored = read(bundles, blobs)
     files = {layout.inside(folder, name): file for name, file in stored.items()}
     fs.check_distinct(folder, stored)
     for path, file in files.items():

@@ -8,9 +8,10 @@ NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # some spreadsheets split at a semico
 
 
 def guarded(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def quoted(text: str) -> str:
-    """By hand, because the csv module cannot be told to quote more than its own delimiter."""
+    """Quote a field if it needs that. The csv module would look only for its own delimiter."""
     return '"' + text.replace('"', '""') + '"' if NEEDS_QUOTES.search(text) else text

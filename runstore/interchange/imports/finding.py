@@ -37,6 +37,7 @@ class Job:
 
 
 def jobs_at(paths: list[Path], reading: Reading) -> list[Job]:
+    """Find all that can be imported at these files and folders."""
     finder = _Finder(reading)
     for path in paths:
         with reading.trying(path):
@@ -48,22 +49,25 @@ def jobs_at(paths: list[Path], reading: Reading) -> list[Job]:
 
 
 class _Finder:
+    """Collects files, and groups those of one run."""
+
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
         self._jobs: dict[Path, Job] = {}
-        self._boards: dict[Path, tuple[str, set[tensorboard.Part]]] = {}  # by the run's folder
+        self._boards: dict[Path, tuple[str, set[tensorboard.RunFile]]] = {}  # by the run's folder
         self._logs: dict[str, set[Path]] = {}  # W&B's, by the file's name
 
     def jobs(self) -> list[Job]:
-        found = list(self._jobs.values())
-        for folder, (name, parts) in self._boards.items():
-            ordered = sorted(parts, key=lambda part: part.path)
-            found.append(Job(folder, partial(tensorboard.read, ordered, name)))
-        found += (Job(min(p), partial(wandb.read, sorted(p))) for p in self._logs.values())
-        return sorted(found, key=lambda job: job.path)
+        """The jobs for all the files that were added, in the order of their paths."""
+        jobs = list(self._jobs.values())
+        for folder, (name, files) in self._boards.items():
+            ordered = sorted(files, key=lambda file: file.path)
+            jobs.append(Job(folder, partial(tensorboard.read, ordered, name)))
+        jobs += (Job(min(p), partial(wandb.read, sorted(p))) for p in self._logs.values())
+        return sorted(jobs, key=lambda job: job.path)
 
     def walk(self, top: Path) -> None:
-        """Links to folders are followed, and each folder is seen once."""
+        """Add all under a folder. Links to folders are followed, and each is seen once."""
         waiting, seen = [top], set[str]()
         while waiting:
             folder = waiting.pop()
@@ -75,6 +79,7 @@ class _Finder:
                     waiting[:0] = filter(Path.is_symlink, inner)  # last, so that real names win
 
     def add_file(self, path: Path, top: Path, named: bool) -> None:
+        """Add a file under `top` if it is a log. `named` says that the user gave it."""
         suffix = path.suffix.lower()
         namesake = path.parent if tables.is_usual(path) else path.with_suffix("")
         file = tables.File(path, _name_of(namesake, top), named)
@@ -116,7 +121,7 @@ class _Finder:
             self._add(path, partial(reader, file))
 
     def _add_folder(self, folder: Path, top: Path) -> list[Path]:
-        """Returns the folders in it that may hold other runs."""
+        """Add a folder's own logs, and return its subfolders that may hold runs."""
         entries = {entry.name: entry for entry in os.scandir(folder)}
         names = sorted(name for name in entries if not name.startswith("."))
         if mlflow.holds_artifacts(folder, names):
@@ -143,8 +148,8 @@ class _Finder:
         return [folder / name for name in inner if name not in _NO_LOGS_INSIDE]
 
     def _add_board(self, folder: Path, names: list[str], top: Path) -> None:
-        for part in tensorboard.parts_of(folder, names):
-            self._boards.setdefault(part.run, (_name_of(part.run, top), set()))[1].add(part)
+        for file in tensorboard.run_files_in(folder, names):
+            self._boards.setdefault(file.run, (_name_of(file.run, top), set()))[1].add(file)
 
 
 def _name_of(path: Path, top: Path) -> str:

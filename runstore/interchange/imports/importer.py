@@ -25,7 +25,7 @@ def import_into(
     decimal: str | None,
     encoding: str | None,
 ) -> Report:
-    """The store is made when there is a run to put in it."""
+    """Import all that is at `paths`. The store is made when there is a run to put in it."""
     check_writable(root)
     project = None if project is None else check_project(project)
     reading = _reading(step, decimal, encoding)

@@ -18,13 +18,13 @@ from runstore.storage import layout
 from runstore.storage.layout import Log
 from runstore.values.scalars import as_text
 
-SETTLED = " (settled)"  # after a stream's name: the mark of the part that is sure to stay
+STABLE = " (settled)"  # stored after a stream's name, for its records that are sure to stay
 
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda _: None).encode  # the hook gets `Value.store`
 
 
 class Progress:
-    """How much of a stream has been imported. What the run has of an `outdated` one is void."""
+    """How much of a stream has been imported. If `outdated`, it must be imported again."""
 
     def __init__(self, outdated: bool = False) -> None:
         self.count, self.outdated = 0, outdated
@@ -32,22 +32,27 @@ class Progress:
 
     @classmethod
     def over(cls, items: list[Item], count: int) -> "Progress":
+        """The progress after a stream's first `count` records."""
         progress = cls()
         for item in split(items, count)[0]:
             progress.add(item)
         return progress
 
     def add(self, item: Item) -> None:
+        """Count one more item as imported."""
         self._hash.update(item.rows.tobytes() if isinstance(item, Points) else _encode(item))
         self.count += size_of(item)
 
     @property
-    def mark(self) -> tuple[int, str]:
+    def fingerprint(self) -> tuple[int, str]:
+        """The count and the hash of the records so far, as `Imported` stores them."""
         return self.count, self._hash.hexdigest(8)
 
 
 @dataclass
 class Place:
+    """The run that a source goes into, and what it has already. `run` is None if it is new."""
+
     run_id: str
     run: Snapshot | None
     logs: dict[str, Log]  # by the name of the source's attempt
@@ -71,13 +76,13 @@ def _place_by_id(root: Path, source: Source) -> Place:
         if layout.other_spelling(root, run_id):
             continue
         if not (run := RunReader(root, run_id, control_only=True).read()):
-            free = free or run_id  # deleted, and yet a later one may be ours
+            free = free or run_id  # deleted, and yet a later one may be the source's
         elif (progress := _progress(run, source)) is not None:
             return Place(run_id, run, _logs(run, source), progress)
     return Place(free or run_id, None, _logs(None, source), {})
 
 
-def _marks(run: Snapshot | None) -> list[tuple[Log, Imported]]:
+def _imports(run: Snapshot | None) -> list[tuple[Log, Imported]]:
     return [
         (log, event)
         for log, attempt in (run.metadata.attempts.items() if run else ())
@@ -87,50 +92,50 @@ def _marks(run: Snapshot | None) -> list[tuple[Log, Imported]]:
 
 
 def _progress(run: Snapshot, source: Source) -> dict[str, Progress] | None:
-    """None if the run is not the source's."""
-    marks = [mark for _, mark in _marks(run)]
-    if not marks or marks[0].origin != source.origin:
+    """How much of each stream the run has, or None if the run is not the source's."""
+    imports = [event for _, event in _imports(run)]
+    if not imports or imports[0].origin != source.origin:
         return None
     if source.anonymous:
-        return _progress_of_table(marks, source)
-    taken = dict(sorted(pair for mark in marks for pair in mark.taken.items()))  # the highest
-    found = {}
+        return _progress_of_table(imports, source)
+    taken = dict(sorted(pair for event in imports for pair in event.taken.items()))  # the highest
+    by_stream = {}
     for attempt in source.attempts:
         for name, items in attempt.streams.items():
             if name not in taken:
                 continue
-            found[name] = progress = Progress.over(items, taken[name][0])
+            by_stream[name] = progress = Progress.over(items, taken[name][0])
             is_older_copy = progress.count < taken[name][0]
-            if progress.mark != taken[name] and not is_older_copy:
+            if progress.fingerprint != taken[name] and not is_older_copy:
                 raise InvalidError(
                     f"{name} has changed since run {run.run_id!r} was imported from it: delete "
                     "that run to import it afresh"
                 )
-    return found
+    return by_stream
 
 
-def _progress_of_table(marks: list[Imported], source: Source) -> dict[str, Progress] | None:
-    if _has_another_source(marks, source):
+def _progress_of_table(imports: list[Imported], source: Source) -> dict[str, Progress] | None:
+    if _has_another_source(imports, source):
         return None
     ((name, items),) = source.attempts[0].streams.items()
-    if not (taken := next((mark.taken for mark in reversed(marks) if mark.taken), None)):
+    if not (taken := next((event.taken for event in reversed(imports) if event.taken), None)):
         return {}
-    if (progress := Progress.over(items, taken[name][0])).mark == taken[name]:
+    if (progress := Progress.over(items, taken[name][0])).fingerprint == taken[name]:
         return {name: progress}
-    settled = taken.get(name + SETTLED)
-    if settled and Progress.over(items, settled[0]).mark == settled:  # its last line was cut short
-        return {name: Progress(outdated=True)}
+    stable = taken.get(name + STABLE)
+    if stable and Progress.over(items, stable[0]).fingerprint == stable:
+        return {name: Progress(outdated=True)}  # its last line was cut short
     return None
 
 
-def _has_another_source(marks: list[Imported], source: Source) -> bool:
+def _has_another_source(imports: list[Imported], source: Source) -> bool:
     """Whether the run's file is still where it was, so that this one has not been moved here."""
-    paths = {mark.path for mark in marks}
+    paths = {event.path for event in imports}
     return as_text(str(source.path)) not in paths and any(Path(p).exists() for p in paths)
 
 
 def _logs(run: Snapshot | None, source: Source) -> dict[str, Log]:
-    logs = {mark.part: log for log, mark in _marks(run)}
+    logs = {event.part: log for log, event in _imports(run)}
     new = [attempt for attempt in source.attempts if attempt.name not in logs]
     if run and new and run.status == "running":
         raise StateError(f"run {run.run_id!r} is being written: import again when it has ended")

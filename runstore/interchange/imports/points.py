@@ -24,17 +24,18 @@ _STEP = frames.HEADER_SIZE + events.encode(_WIDEST).rindex(b"\xff" * 4)
 
 @dataclass(frozen=True)
 class Points:
-    """Each of `rows` has its key as an index into `keys`."""
+    """Records of one number each. Each of `rows` has its key as an index into `keys`."""
 
     keys: list[str]
     rows: NDArray[np.void]
 
     @property
     def time(self) -> int:
-        """Of the last."""
+        """The time of the last row."""
         return int(self.rows["time"][-1])
 
     def framed(self, salt: int, first_seq: int) -> bytes:
+        """The rows as frames of a log: a template for each key, filled in by column."""
         rows = self.rows
         if len(rows) < _FEW:
             return b"".join(
@@ -42,7 +43,7 @@ class Points:
             )
         used = np.flatnonzero(np.bincount(rows["key"])).tolist()
         blanks = {key: self._frame(salt, 0, _WIDEST.time, _WIDEST.step, key, 0) for key in used}
-        found = np.empty(len(rows), object)
+        by_row = np.empty(len(rows), object)
         for size in set(map(len, blanks.values())):
             keys = [key for key in used if len(blanks[key]) == size]
             place = np.full(used[-1] + 1, -1)
@@ -58,8 +59,8 @@ class Points:
             _put(framed, _CHECKSUM, np.fromiter(sums, np.uint32, len(own)), "<u4")
             if len(own) == len(rows):
                 return bytes(framed.tobytes())
-            found[own] = np.array(as_bytes(framed), object)
-        return b"".join(found.tolist())
+            by_row[own] = np.array(as_bytes(framed), object)
+        return b"".join(by_row.tolist())
 
     def _frame(self, salt: int, seq: int, time: int, step: int, key: int, value: float) -> bytes:
         event = events.Metrics(time, step, (self.keys[key],), np.array(value, "<f8").tobytes())
@@ -72,6 +73,7 @@ def gather(raw: NDArray[np.uint8], starts: NDArray[np.int64], kind: str) -> NDAr
 
 
 def as_bytes(table: NDArray[np.uint8]) -> list[bytes]:
+    """Each row of a table of bytes as one `bytes`."""
     rows: list[bytes] = table.view(f"V{table.shape[1]}")[:, 0].tolist()
     return rows
 

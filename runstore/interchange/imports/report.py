@@ -47,6 +47,7 @@ class Report:
 
 
 def summary(report: Report) -> str:
+    """The report's totals in one line."""
     text = f"Imported {counted(report.points, 'point')} into {counted(len(report.runs), 'run')}."
     if report.unchanged:
         text += f" Already up to date: {counted(len(report.unchanged), 'run')}."
@@ -57,7 +58,7 @@ def summary(report: Report) -> str:
 
 @dataclass
 class Reading:
-    """One import's answers to what files leave in doubt, and its report so far."""
+    """One import's options, which say how to read ambiguous files, and its report so far."""
 
     step: str | None = None
     decimal: str | None = None
@@ -66,9 +67,11 @@ class Reading:
     _failures: Counter[Path] = field(default_factory=Counter)
 
     def note(self, path: Path, message: str) -> None:
+        """Report something that was passed over or assumed."""
         self.report.notes.append(_about(path, message))
 
     def fail(self, path: Path, message: str) -> None:
+        """Report that a file could not be read in full. Only its first failures are listed."""
         self._failures[path] += 1
         if self._failures[path] <= _MAX_FAILURES:
             self.report.failures.append(_about(path, message))
@@ -89,6 +92,7 @@ class Reading:
 
 
 def refuse_pointer(start: bytes) -> None:
+    """Raise if a file with this start is a Git LFS pointer."""
     if start.startswith(_LFS):
         raise InvalidError("it is a Git LFS pointer, not the file: run `git lfs pull`")
 

@@ -39,7 +39,7 @@ class Attempt:
 
     Each of `streams` grows only at its end, so a count says how much of it has been imported.
     Its name is unique in the run, as the attempt's is. `ending` is None if the process died.
-    The one exception is a table whose last line has no end: only the first `settled` records of
+    The one exception is a table whose last line has no end: only the first `stable` records of
     its stream are sure to stay as they are.
     """
 
@@ -51,7 +51,7 @@ class Attempt:
     labels: Described = field(default_factory=lambda: Described(0))
     files: dict[str, Path] = field(default_factory=dict)
     rank: int = 0
-    settled: int | None = None
+    stable: int | None = None
 
 
 @dataclass
@@ -79,10 +79,12 @@ def id_of(name: str, origin: str) -> str:
 
 
 def own_id(given: str, origin: str) -> str:
+    """The id that a tool gave a run, or one made from it if a store does not take that."""
     return given if layout.is_id(given) and len(given) <= 120 else id_of(given, origin)
 
 
 def numbers(time: int, step: int, values: dict[str, float]) -> Metrics:
+    """The event that logs these numbers."""
     return Metrics(time, step, tuple(values), struct.pack(f"<{len(values)}d", *values.values()))
 
 
@@ -94,15 +96,17 @@ def micros(seconds: object) -> int:
 
 
 def modified(path: Path) -> int:
+    """When a file was last changed, as events have times."""
     return micros(path.stat().st_mtime)
 
 
 def last_time(streams: dict[str, list[Item]], began: int) -> int:
+    """The time of the streams' last record, or `began` if that is later."""
     return max([began, *(items[-1].time for items in streams.values() if items)])
 
 
 def size_of(item: Item) -> int:
-    """How many of a stream's records it stands for."""
+    """How many of a stream's records an item stands for."""
     return len(item.rows) if isinstance(item, Points) else 1
 
 

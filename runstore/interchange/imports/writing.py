@@ -13,25 +13,13 @@ from msgspec.structs import asdict, replace
 
 from runstore import events
 from runstore.errors import InvalidError, StateError, StorageError, counted, storage_errors
-from runstore.events import (
-    Configured,
-    Console,
-    Described,
-    Event,
-    Imported,
-    Media,
-    Metrics,
-    Rewound,
-    Saved,
-    Started,
-    Text,
-)
+from runstore.events import Event, Imported, Media, Metrics, Saved, Started
 from runstore.history.format.generations import Generations
 from runstore.history.maintenance import compaction
 from runstore.history.state import metadata
 from runstore.history.state.liveness import this_process
 from runstore.history.state.reader import RunReader
-from runstore.interchange.imports.placing import SETTLED, Place, Progress, place_of
+from runstore.interchange.imports.placing import STABLE, Place, Progress, place_of
 from runstore.interchange.imports.points import Points
 from runstore.interchange.imports.report import MALFORMED, Reading
 from runstore.interchange.imports.source import (
@@ -91,6 +79,8 @@ def write(root: Path, source: Source, project: str | None, reading: Reading) -> 
 
 
 class _RunWriter:
+    """One try at writing what a run lacks of its source."""
+
     def __init__(
         self, root: Path, source: Source, place: Place, project: str | None, reading: Reading
     ) -> None:
@@ -106,6 +96,7 @@ class _RunWriter:
         self._mask = Mask.of([*api_keys_in([plain_config(a.config) for a in source.attempts])])
 
     def write(self) -> None:
+        """Write each attempt, and report the values that could not be read."""
         try:
             for attempt in self._source.attempts:
                 self._write_attempt(attempt)
@@ -128,7 +119,7 @@ class _RunWriter:
         for name, items in attempt.streams.items():
             progress = self._place.progress.setdefault(name, Progress())
             if progress.outdated:
-                segments.add(Rewound(end, -MAX_STEP))
+                segments.add(events.Rewound(end, -MAX_STEP))
             for item in split(items, progress.count)[1]:
                 self._add(segments, item, end)
                 progress.add(item)
@@ -164,20 +155,20 @@ class _RunWriter:
         labels = self._mask.config(labels)
         known: dict[str, object] = {}
         for _, event in had.control_events:
-            if isinstance(event, Described):
+            if isinstance(event, events.Described):
                 known |= {name: v for name, v in asdict(event).items() if v is not None}
-        found: list[Event] = []
+        lacking: list[Event] = []
         if labels := {name: v for name, v in labels.items() if v != known.get(name)}:
-            found.append(Described(attempt.began, **labels))
+            lacking.append(events.Described(attempt.began, **labels))
         if config := news(had.config, self._mask.config(plain_config(attempt.config))):
-            found.append(Configured(attempt.began, config))
-        return found
+            lacking.append(events.Configured(attempt.began, config))
+        return lacking
 
     def _add(self, segments: "_Segments", item: Item, end: int) -> None:
         if isinstance(item, Points):
             segments.add_points(item)
         elif event := self._media(item) if isinstance(item, Value) else item:
-            if self._mask.secrets and isinstance(event, Console | Text):
+            if self._mask.secrets and isinstance(event, events.Console | events.Text):
                 event = replace(event, text=self._mask.text(event.text))
             segments.add(replace(event, time=end) if event.time == UNTIMED else event)
 
@@ -200,9 +191,8 @@ class _RunWriter:
         if last and last.bytes == path.stat().st_size and modified(path) <= last.time:
             return None
         self._make_folder()
-        saved = files.store(
-            name, path, self._blob_writer
-        )  # weights that are saved again keep their size
+        # Compare the blobs, since weights that are saved again keep their size.
+        saved = files.store(name, path, self._blob_writer)
         return None if last and last.blobs == saved.blobs else saved
 
     def _make_folder(self) -> None:
@@ -217,24 +207,22 @@ class _RunWriter:
         self._make_folder()
         self._blob_writer.sync()
         path, points = as_text(str(self._source.path)), segments.points
-        marks = {name: progress.mark for name, progress in taken.items()}
+        reached = {name: progress.fingerprint for name, progress in taken.items()}
         for name, progress in taken.items():
-            if attempt.settled is not None and progress.count >= attempt.settled:
-                marks[name + SETTLED] = Progress.over(attempt.streams[name], attempt.settled).mark
-        segments.add(Imported(segments.time, self._source.origin, path, attempt.name, marks))
+            if attempt.stable is not None and progress.count >= attempt.stable:
+                stable = Progress.over(attempt.streams[name], attempt.stable)
+                reached[name + STABLE] = stable.fingerprint
+        segments.add(Imported(segments.time, self._source.origin, path, attempt.name, reached))
         commit = self._run.commit.number if self._run else 0
         segments.publish(lambda: self._files.list().commit == commit or self._counts(segments))
         self._reading.report.points += points
         self.changed = True
 
     def _counts(self, segments: "_Segments") -> bool:
+        """Whether the segment just published is in the run, as readers see it."""
         run = RunReader(self._root, self._place.run_id, control_only=True).read()
-        found = (
-            run.metadata.attempts.get(segments.log) if run and run.files == self._files else None
-        )
-        return found is not None and all(
-            pair in found.control_events for pair in segments.landmarks
-        )
+        had = run.metadata.attempts.get(segments.log) if run and run.files == self._files else None
+        return had is not None and all(pair in had.control_events for pair in segments.own_events)
 
 
 def _same(attempt: Attempt, had: metadata.Attempt) -> bool:
@@ -249,20 +237,22 @@ class _Segments:
     def __init__(self, run_files: RunFiles, log: Log, seq: int) -> None:
         self.log, self.published = log, False
         self.time = self.points = 0
-        self.landmarks: list[tuple[int, Event]] = []  # the events that tell it from a rival's
+        self.own_events: list[tuple[int, Event]] = []  # which tell it from another import's
         self._segment = SegmentBuilder(run_files, log, seq)
 
     @property
     def size(self) -> int:
+        """The bytes that are not published yet."""
         return len(self._segment.data)
 
     def add(self, event: Event) -> None:
+        """Add an event to the segment."""
         if isinstance(event, Metrics):
             self.points += len(event.keys)
         elif hasattr(event, "key"):
             self.points += hasattr(event, "step")
         elif isinstance(event, Started | Imported):
-            self.landmarks.append((self._segment.next_seq, event))
+            self.own_events.append((self._segment.next_seq, event))
         is_control = not (isinstance(event, Metrics) or hasattr(event, "key"))
         self._segment.add(events.encode(event), twice=is_control)
         self.time = event.time
@@ -274,7 +264,8 @@ class _Segments:
         self.time = points.time
 
     def publish(self, counts: Callable[[], bool]) -> None:
+        """Publish the segment and start the next, or raise if another writer won."""
         if not self._segment.publish(counts):
             raise _OvertakenError
         self._segment, self.published = self._segment.successor(), True
-        self.landmarks, self.points = [], 0
+        self.own_events, self.points = [], 0

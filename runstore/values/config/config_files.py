@@ -17,7 +17,7 @@ _NAME = re.compile(r'^[ \xa0]*(?:(?:[\w.-]+|"[\w.-]+")[ \xa0]*[:=][ \xa0]*)?', r
 
 
 def read(path: Path, encoding: str | None = None, flag: str | None = None) -> dict[Any, Any]:
-    """`encoding` and `flag` are as for `text_files.decode`."""
+    """Read a config file. `encoding` and `flag` are as for `text_files.decode`."""
     suffix = path.suffix.lower()
     if suffix not in (*_YAML, ".json", ".toml"):
         raise InvalidError(f"config {str(path)!r} is not a .yaml, .json or .toml file")
@@ -45,6 +45,7 @@ def read(path: Path, encoding: str | None = None, flag: str | None = None) -> di
 
 
 def write(config: dict[str, Any], path: Path) -> None:
+    """Write a config as YAML or JSON, as the path's suffix says."""
     if path.suffix.lower() in _YAML:
         import yaml
 

@@ -32,6 +32,7 @@ class Config(dict[str, Any]):
         self._merge(changes)
 
     def setdefault(self, key: str, default: Any = None) -> Any:
+        """Return the value of `key`, after setting it to `default` if it is absent."""
         if key not in self:
             self[key] = default
         return self[key]

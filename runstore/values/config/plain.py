@@ -23,7 +23,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 @converting()
 def plain_config(config: object, *, one_event: bool = False) -> dict[str, Any]:
-    """A dict of None, bool, int, float, str, lists and dicts.
+    """Convert a config to a dict of None, bool, int, float, str, lists and dicts.
 
     An entry that raises when it is read becomes the name of the error, with a warning. With
     `one_event`, a config is refused as soon as it is seen to be too large for an event.
@@ -43,13 +43,14 @@ def plain_config(config: object, *, one_event: bool = False) -> dict[str, Any]:
         )
     walk = _Walk(one_event)
     values = walk.entries(fields, (id(config),), "")
-    if faults := walk.faults:
-        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-        warn(f"the config holds an error's name in place of {'; '.join(faults[:5])}{more}")
+    if errors := walk.errors:
+        more = f"; and {len(errors) - 5} more" if len(errors) > 5 else ""
+        warn(f"the config holds an error's name in place of {'; '.join(errors[:5])}{more}")
     return values
 
 
 def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `old` with `new` merged in. Nested dicts merge key by key."""
     result = dict(old)
     for key, value in new.items():
         if isinstance(value, dict) and isinstance(old.get(key), dict):
@@ -115,9 +116,8 @@ def _flags(values: Any) -> dict[str, Any]:
     if not values.is_parsed():
         raise InvalidError("the flags are not parsed yet: call init() inside absl.app.run's main")
     by_module = values.flags_by_module_dict()
-    theirs = {id(f) for name in by_module if name.split(".")[0] == "absl" for f in by_module[name]}
-    flags = (values[name] for name in sorted(values))
-    own = (flag for flag in flags if id(flag) not in theirs)
+    absl = {id(f) for name in by_module if name.split(".")[0] == "absl" for f in by_module[name]}
+    own = (values[name] for name in sorted(values) if id(values[name]) not in absl)
     # absl's help flags and ml_collections' overrides are registered under the script's name.
     plumbing = ("absl.app", "ml_collections.config_flags.config_flags._ConfigField")
     return {flag.name: flag.value for flag in own if not type_name(flag).startswith(plumbing)}
@@ -134,7 +134,7 @@ def _attributes(config: object) -> Mapping[str, Any]:
 
 
 def _attribute(owner: object, name: str) -> Any:
-    """None for a field that was never set."""
+    """Read an attribute, or None for a field that was never set."""
     is_property = isinstance(getattr(type(owner), name, None), property)
     return getattr(owner, name) if is_property else getattr(owner, name, None)
 
@@ -159,7 +159,7 @@ class _Walk:
     """One conversion of a config. `parents` are the ids of what holds a value."""
 
     def __init__(self, one_event: bool) -> None:
-        self.faults: list[str] = []
+        self.errors: list[str] = []
         self._one_event = one_event
         self._size = 0  # bytes that it will take at least
         self._is_over_limit = False  # which refuses the whole config, and not one entry
@@ -167,6 +167,7 @@ class _Walk:
     def entries(
         self, fields: Mapping[Any, Any], parents: tuple[int, ...], path: str
     ) -> dict[str, Any]:
+        """Convert each field. One that raises becomes its error's name, and is noted."""
         self._count(len(fields))
         result = {}
         for key in fields:
@@ -180,7 +181,7 @@ class _Walk:
                 if self._is_over_limit:
                     raise
                 reason = str(as_refusal(error)).partition("\n")[0]
-                self.faults.append(f"{path + name!r} ({reason})")
+                self.errors.append(f"{path + name!r} ({reason})")
                 value = f"<{type(error).__name__}>"
             while name in result:  # 1 and "1"
                 name += "'"

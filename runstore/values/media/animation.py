@@ -46,7 +46,7 @@ class Animation:
 
 
 def of_file(picture: PIL.Image.Image, caption: str | None) -> Animation:
-    """From a GIF or the like that PIL has opened."""
+    """Make an animation of a GIF or the like that PIL has opened."""
     _check_size(pixels.Extent(getattr(picture, "n_frames", 1), *picture.size))
     fps = 1000 / (picture.info.get("duration") or 100)
     mode = "RGBA" if picture.has_transparency_data else "RGB"
@@ -55,12 +55,14 @@ def of_file(picture: PIL.Image.Image, caption: str | None) -> Animation:
 
 
 def accepts(value: Any) -> bool:
+    """Whether it is an `Animation` or a list of PIL images."""
     if isinstance(value, list | tuple):
         return bool(value) and all(isinstance(item, PIL.Image.Image) for item in value)
     return isinstance(value, Animation)
 
 
 def encode(value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | None]:
+    """Store the frames' files in one blob."""
     clip = value if isinstance(value, Animation) else Animation(value)
     _check_size(pixels.extent_of(clip.frames, None))  # its frames may have been added to
     files = [image.file_of(frame)[1] for frame in clip.frames]
@@ -70,6 +72,7 @@ def encode(value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | N
 
 
 def decode(event: Media, blobs: Blobs) -> Any:
+    """Load it as an `Animation`."""
     files = msgspec.msgpack.decode(blobs.get(str(event.blob)), type=list[bytes])
     frames = [image.picture_in(file) for file in files]
     _check_size(pixels.extent_of(frames, None))
@@ -87,10 +90,12 @@ def _check_size(extent: pixels.Extent) -> None:
 
 
 def suffixes(event: Media) -> tuple[str, ...]:
-    return ".gif", ".png"  # GIF plays anywhere, and PNG keeps all colours
+    """GIF, which plays anywhere, and PNG, which keeps all colours."""
+    return ".gif", ".png"
 
 
 def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
+    """The frames as a file that plays in a loop."""
     clip, buffer = decode(event, blobs), io.BytesIO()
     first, *rest = (frame.convert("RGBA") for frame in pixels.alike(clip.frames))
     duration = max(round(1000 / clip.fps), 10)

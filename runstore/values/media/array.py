@@ -26,16 +26,17 @@ class Arrays:
 
 
 def accepts(value: Any) -> bool:
-    if isinstance(value, Arrays | list | tuple):
-        return True
-    return tensors.library_of(value) not in (None, "numpy-scalar")
+    """Whether it is an array, a list or `Arrays`."""
+    is_array = tensors.library_of(value) not in (None, "numpy-scalar")
+    return is_array or isinstance(value, Arrays | list | tuple)
 
 
 def encode(value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | None]:
+    """Store it as a tree under a manifest."""
     if isinstance(value, Arrays):
         value = value.value
     elif isinstance(value, list | tuple):
-        value = from_list(value)
+        value = as_numpy(value)
     meta = {}
     if tensors.library_of(value):
         meta = {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}
@@ -43,14 +44,17 @@ def encode(value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | N
 
 
 def decode(event: Media, blobs: Blobs) -> Any:
+    """Load the array or the tree."""
     return Manifest(blobs, str(event.blob)).load("array")
 
 
 def suffixes(event: Media) -> tuple[str, ...]:
+    """NumPy's: .npy for one array, and .npz for any."""
     return (".npy", ".npz") if "shape" in event.meta else (".npz",)
 
 
 def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
+    """The arrays as a file that `np.load` reads."""
     value, buffer = decode(event, blobs), io.BytesIO()
     if suffix == ".npy":
         np.save(buffer, as_numpy(value), allow_pickle=False)
@@ -65,15 +69,15 @@ def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
 
 
 def store(value: Any, blob_writer: BlobWriter) -> str:
-    """What `decode` reads back."""
+    """Store a tree of arrays for `decode` to read back, and return its manifest's digest."""
     encoded = tree.encode("the value", value, devices=False)
     return chunking.TreeWriter().save(blob_writer, {"array": encoded}).digest
 
 
 def as_numpy(value: Any) -> Any:
-    """Maybe not a copy. Floats that NumPy lacks, such as bfloat16, widen to float32."""
+    """Convert to a NumPy array, maybe not a copy. Floats that NumPy lacks become float32."""
     if isinstance(value, list | tuple):
-        return from_list(value)
+        return _from_list(value)
     if tensors.library_of(value) == "torch":
         tensor = value.detach().cpu().to_dense()
         common = str(tensor.dtype) in ("torch.float16", "torch.float32", "torch.float64")
@@ -89,7 +93,7 @@ def as_numpy(value: Any) -> Any:
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
 
-def from_list(items: list[Any] | tuple[Any, ...]) -> Any:
+def _from_list(items: list[Any] | tuple[Any, ...]) -> Any:
     try:
         array = np.array(_numbers(items))
     except (ValueError, RecursionError):

@@ -47,16 +47,19 @@ class Audio:
 
 
 def accepts(value: Any) -> bool:
+    """Whether it is `Audio`."""
     return isinstance(value, Audio)
 
 
 def encode(value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | None]:
+    """Store the samples as an array."""
     seconds = len(value.samples) / value.sample_rate
     meta = {"sample_rate": value.sample_rate, "seconds": seconds, "caption": value.caption}
     return meta, array.store(value.samples, blob_writer)
 
 
 def decode(event: Media, blobs: Blobs) -> Any:
+    """Load it as `Audio`."""
     sound = Audio.__new__(Audio)
     sound.samples = array.decode(event, blobs)
     sound.sample_rate, sound.caption = event.meta["sample_rate"], event.meta["caption"]
@@ -64,15 +67,17 @@ def decode(event: Media, blobs: Blobs) -> Any:
 
 
 def suffixes(event: Media) -> tuple[str, ...]:
+    """Only .wav."""
     return (".wav",)
 
 
 def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
+    """The samples as a WAV file."""
     return _wave(array.decode(event, blobs), event.meta["sample_rate"])
 
 
 def _wave(samples: Any, rate: int) -> bytes:
-    """By hand, because the wave module cannot write floats."""
+    """Write a WAV file by hand, because the wave module cannot write floats."""
     is_float = samples.dtype.kind == "f"
     samples = samples.astype("<f4" if is_float else samples.dtype.newbyteorder("<"))
     channels = samples.shape[1] if samples.ndim == 2 else 1

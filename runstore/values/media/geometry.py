@@ -17,6 +17,8 @@ _GREY = 200  # for the pieces that have no colours, beside some that have
 
 
 class _Piece(NamedTuple):
+    """One of the shapes that are joined into a mesh or a point cloud."""
+
     vertices: Any
     faces: Any
     colors: Any
@@ -73,8 +75,8 @@ def _pieces(source: Any, faces: Any, colors: Any) -> list[_Piece]:
         own = _of_foreign(source)
         return own if colors is None else [piece._replace(colors=colors) for piece in own]
     if _is_several(source):
-        each = [part if _is_several(part) else [part] * len(source) for part in (faces, colors)]
-        if any(len(part) != len(source) for part in each):
+        each = [given if _is_several(given) else [given] * len(source) for given in (faces, colors)]
+        if any(len(given) != len(source) for given in each):
             raise InvalidError(f"{len(source)} sets of vertices need as many of faces and colors")
         return [piece for one in zip(source, *each, strict=True) for piece in _pieces(*one)]
     return [_Piece(source, faces, colors)]
@@ -90,7 +92,7 @@ def _of_foreign(shape: Any) -> list[_Piece]:
     if not _is_foreign(shape):
         raise UnsupportedError(f"a {type_name(shape)} is neither a mesh nor a point cloud")
     if hasattr(shape, "dump"):  # a trimesh scene
-        return [piece for part in shape.dump() for piece in _of_foreign(part)]
+        return [piece for inner in shape.dump() for piece in _of_foreign(inner)]
     if hasattr(shape, "to_legacy"):
         shape = shape.to_legacy()
     vertices = shape.vertices if hasattr(shape, "vertices") else shape.points
@@ -162,32 +164,38 @@ def _wrapped(value: Any) -> Mesh | PointCloud:
 
 
 class Kind:
-    """Meshes and point clouds differ only in their faces."""
+    """The kind of meshes or of point clouds, which differ only in their faces."""
 
     def __init__(self, kind: type[Mesh | PointCloud]) -> None:
         self._kind = kind
 
     def accepts(self, value: Any) -> bool:
+        """Whether it is of this class, or is a trimesh or Open3D shape that becomes one."""
         first = value[0] if isinstance(value, list | tuple) and value else value
         return isinstance(_wrapped(value) if _is_foreign(first) else value, self._kind)
 
     def encode(self, value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | None]:
+        """Store its arrays as a tree."""
         shape = _wrapped(value)
-        is_mesh = isinstance(shape, Mesh)
-        arrays = {name: getattr(shape, name) for name in vars(shape) if name != "caption"}
-        counts = {"vertices": len(arrays["vertices" if is_mesh else "points"])}
-        counts |= {"faces": len(arrays["faces"])} if is_mesh else {}
+        if isinstance(shape, Mesh):
+            arrays = {"vertices": shape.vertices, "faces": shape.faces, "colors": shape.colors}
+            counts = {"vertices": len(shape.vertices), "faces": len(shape.faces)}
+        else:
+            arrays = {"points": shape.points, "colors": shape.colors}
+            counts = {"vertices": len(shape.points)}
         return {**counts, "caption": shape.caption}, array.store(arrays, blob_writer)
 
     def decode(self, event: Media, blobs: Blobs) -> Any:
+        """Load it as a `Mesh` or a `PointCloud`."""
         return self._kind(**array.decode(event, blobs), caption=event.meta["caption"])
 
     def suffixes(self, event: Media) -> tuple[str, ...]:
+        """PLY and binary glTF."""
         return ".ply", ".glb"
 
     def export(self, event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
-        found = array.decode(event, blobs)
+        """The shape as a file that 3D viewers open."""
+        arrays = array.decode(event, blobs)
+        vertices = arrays.get("vertices", arrays.get("points"))
         write = geometry_files.ply if suffix == ".ply" else geometry_files.glb
-        return write(
-            found.get("vertices", found.get("points")), found.get("faces"), found["colors"]
-        )
+        return write(vertices, arrays.get("faces"), arrays["colors"])

@@ -13,6 +13,7 @@ _POINTS, _TRIANGLES = 0, 4
 
 
 def ply(vertices: Any, faces: Any, colors: Any) -> bytes:
+    """The shape as a binary PLY file."""
     number, dtype = ("float", "<f4") if vertices.dtype == np.float32 else ("double", "<f8")
     channels = ("red", "green", "blue", "alpha")[: 0 if colors is None else colors.shape[1]]
     lines = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"]
@@ -32,10 +33,10 @@ def ply(vertices: Any, faces: Any, colors: Any) -> bytes:
 
 
 def glb(vertices: Any, faces: Any, colors: Any) -> bytes:
+    """The shape as a binary glTF file, whose points are float32."""
     positions = vertices.astype("<f4")
-    if not (len(positions) and np.isfinite(positions).all()) or (
-        faces is not None and not len(faces)
-    ):
+    is_empty = not len(positions) or (faces is not None and not len(faces))
+    if is_empty or not np.isfinite(positions).all():
         raise InvalidError("glTF cannot hold an empty shape or non-finite points: use .ply")
     data, views, accessors = bytearray(), list[Any](), list[Any]()
 

@@ -72,12 +72,12 @@ class Histogram:
         """For a torch module, `parameters/NAME` and `gradients/NAME`, where there are gradients."""
         if not hasattr(module, "named_parameters"):
             raise UnsupportedError(f"of_module() takes a torch module, not {type_name(module)}")
-        found = {}
+        by_key = {}
         for name, parameter in modules.unwrapped(module).named_parameters():
-            found[f"parameters/{name}"] = cls(parameter, bins)
+            by_key[f"parameters/{name}"] = cls(parameter, bins)
             if parameter.grad is not None:
-                found[f"gradients/{name}"] = cls(parameter.grad, bins)
-        return found
+                by_key[f"gradients/{name}"] = cls(parameter.grad, bins)
+        return by_key
 
     def __repr__(self) -> str:
         span = f"{self.edges[0]:.4g} to {self.edges[-1]:.4g}"
@@ -90,26 +90,31 @@ class Histogram:
 
 
 def accepts(value: Any) -> bool:
+    """Whether it is a `Histogram`."""
     return isinstance(value, Histogram)
 
 
 def encode(value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | None]:
+    """Put the bins into the event's `meta`."""
     return {"edges": value.edges, "counts": value.counts, "non_finite": value.non_finite}, None
 
 
 def decode(event: Media, blobs: Blobs) -> Any:
+    """Load it as a `Histogram`."""
     histogram = Histogram.__new__(Histogram)
     histogram.edges, histogram.counts = event.meta["edges"], event.meta["counts"]
-    msgspec.convert([histogram.edges, histogram.counts], tuple[list[float], list[float]])
+    msgspec.convert([histogram.edges, histogram.counts], tuple[list[float], list[float]])  # a check
     histogram.non_finite = event.meta["non_finite"]
     return histogram
 
 
 def suffixes(event: Media) -> tuple[str, ...]:
+    """Only .json."""
     return (".json",)
 
 
 def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
+    """The bins as a JSON object."""
     return events.to_json(event.meta).encode()
 
 

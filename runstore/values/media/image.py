@@ -60,12 +60,14 @@ class Image:
 
 
 def caption_of(caption: object) -> str | None:
+    """Check a caption, and join a list of them into lines."""
     if isinstance(caption, list | tuple):
         return "\n".join(checked_text(line, "each caption") for line in caption)
     return None if caption is None else checked_text(caption, "caption")
 
 
 def accepts(value: Any) -> bool:
+    """Whether it is an `Image`, a list of them, a PIL image or a Matplotlib figure."""
     return isinstance(value, Image) or pixels.is_picture(value) or _are_images(value)
 
 
@@ -75,6 +77,7 @@ def _are_images(value: Any) -> bool:
 
 
 def encode(value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | None]:
+    """Store the picture as a PNG, or as a TIFF if PNG lacks its mode."""
     image = value if isinstance(value, Image) else Image(value)
     picture, (form, content) = image.picture, file_of(image.picture)
     meta = {"format": form, "width": picture.width, "height": picture.height, "mode": picture.mode}
@@ -84,6 +87,7 @@ def encode(value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | N
 
 
 def decode(event: Media, blobs: Blobs) -> Any:
+    """Load it as a PIL image, with its caption in `info`."""
     picture = picture_in(blobs.get(str(event.blob)))
     picture.load()
     if "caption" in event.meta:
@@ -92,37 +96,33 @@ def decode(event: Media, blobs: Blobs) -> Any:
 
 
 def suffixes(event: Media) -> tuple[str, ...]:
+    """Only that of the stored file."""
     return (".png",) if event.meta["format"] == "png" else (".tiff",)
 
 
 def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
+    """The stored file as it is."""
     return blobs.get(str(event.blob))
 
 
 def file_of(picture: PIL.Image.Image) -> tuple[str, bytes]:
-    """A format that keeps the picture's mode, and the file."""
+    """Encode a picture in a format that keeps its mode, and return the format and the file."""
     if picture.mode not in _PNG_MODES + _TIFF_MODES:
         raise InvalidError(f"images of mode {picture.mode} have no file format: convert it to RGB")
     if not (picture.width and picture.height):
         raise InvalidError("the image has no pixels")
-    check_size(picture)
+    check_pixels(*picture.size)
     buffer, form = io.BytesIO(), "png" if picture.mode in _PNG_MODES else "tiff"
-    picture.save(
-        buffer, form, **({"compress_level": 1} if form == "png" else {"compression": "raw"})
-    )
+    options = {"compress_level": 1} if form == "png" else {"compression": "raw"}
+    picture.save(buffer, form, **options)
     return form, buffer.getvalue()
 
 
 def picture_in(file: bytes | memoryview) -> PIL.Image.Image:
-    """Its pixels are unpacked by its `load`."""
+    """Open a stored file and check its size. The pixels are decoded only by `load`."""
     picture = PIL.Image.open(io.BytesIO(file), formats=("PNG", "TIFF"))
-    check_size(picture)
-    return picture
-
-
-def check_size(picture: PIL.Image.Image) -> None:
-    """Refuse a picture that is over the limit. Its pixels need not be loaded."""
     check_pixels(*picture.size)
+    return picture
 
 
 def check_pixels(width: int, height: int) -> None:

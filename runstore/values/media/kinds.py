@@ -15,17 +15,22 @@ from runstore.values.media import animation, array, audio, geometry, histogram, 
 
 
 class Kind(Protocol):
-    def accepts(self, value: Any) -> bool: ...
+    """The functions that store, load and export one kind of value."""
+
+    def accepts(self, value: Any) -> bool:
+        """Whether a logged value is of this kind."""
 
     def encode(self, value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | None]:
         """Store what is large, and return the event's `meta` and `blob`."""
 
-    def decode(self, event: Media, blobs: Blobs) -> Any: ...
+    def decode(self, event: Media, blobs: Blobs) -> Any:
+        """Load the value that an event stands for."""
 
     def suffixes(self, event: Media) -> tuple[str, ...]:
-        """Of the files that it can be exported as, the usual one first."""
+        """The suffixes of the files that it can be exported as, the usual one first."""
 
-    def export(self, event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview: ...
+    def export(self, event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
+        """The value as a file with one of its `suffixes`."""
 
 
 KINDS: dict[str, Kind] = {
@@ -42,6 +47,7 @@ WITHOUT_MANIFEST = ("image", "animation", "histogram", "table")  # their blob na
 
 
 def kind_of(value: object) -> str:
+    """The name of the first kind that accepts a value. Raises if none does."""
     for name, kind in KINDS.items():
         if kind.accepts(value):
             return name
@@ -49,7 +55,7 @@ def kind_of(value: object) -> str:
 
 
 def value_of(event: Event | None, blobs: Blobs) -> Any:
-    """What was logged."""
+    """Load the value that was logged as this event."""
     if isinstance(event, Text):
         return event.text
     media = _known(event)
@@ -60,7 +66,7 @@ def value_of(event: Event | None, blobs: Blobs) -> Any:
 def file_of(
     event: Event | None, blobs: Blobs, suffix: str | None
 ) -> tuple[str, bytes | memoryview]:
-    """What was logged as an ordinary file, and its suffix: the one given, or the usual."""
+    """Export a logged value, and return a suffix (the given or the usual one) and the file."""
     if isinstance(event, Text):
         return suffix or ".txt", event.text.encode()
     media = _known(event)

@@ -20,6 +20,7 @@ _GAP = 2  # pixels between the pictures of a grid
 
 
 def is_picture(value: object) -> bool:
+    """Whether it is a PIL image or a Matplotlib figure."""
     figures = sys.modules.get("matplotlib.figure")
     return isinstance(value, Image.Image) or bool(figures and isinstance(value, figures.Figure))
 
@@ -99,6 +100,7 @@ def pictures_of(
 
 
 def grid(pictures: list[Image.Image], columns: int | None) -> Image.Image:
+    """Lay the pictures out in rows, as one."""
     if len(pictures) == 1:
         return pictures[0]
     columns = _columns(len(pictures), columns)
@@ -111,7 +113,7 @@ def grid(pictures: list[Image.Image], columns: int | None) -> Image.Image:
 
 
 def alike(pictures: list[Image.Image]) -> list[Image.Image]:
-    """In one mode, and padded to one size."""
+    """Convert the pictures to one mode, and pad them to one size."""
     differ = len({(p.mode, bytes(p.getpalette() or ())) for p in pictures}) > 1
     if differ or any("transparency" in p.info for p in pictures):  # which pasting would drop
         mode = "RGBA" if any(p.has_transparency_data for p in pictures) else "RGB"
@@ -124,7 +126,7 @@ def alike(pictures: list[Image.Image]) -> list[Image.Image]:
 
 
 def viewable(picture: Image.Image) -> Image.Image:
-    """As RGBA. Levels that have more than a byte go from black at the least to white."""
+    """Convert to RGBA. Levels of more than a byte go from black at the least to white."""
     if picture.mode == "F" or picture.mode.startswith("I"):
         levels = np.asarray(picture, np.float64)
         known = levels[np.isfinite(levels)]
@@ -198,7 +200,7 @@ def _guess_layout(shape: tuple[int, ...], mask: bool, batch: bool) -> str:
 
 
 def _levels(array: Any, span: Range) -> Any:
-    """From 0 to 255."""
+    """Scale an array to bytes, from 0 to 255."""
     if array.dtype.kind == "b":
         return array.astype(np.uint8) * 255
     if array.dtype.kind not in "fiu":

@@ -19,6 +19,7 @@ _BLUE = (76, 120, 168)
 
 
 def of_frames(frames: Sequence[PIL.Image.Image], caption: str | None, fps: float = 1) -> str:
+    """HTML that shows one picture, or plays several."""
     first, *rest = (_enlarged(viewable(frame)) for frame in frames)
     buffer, duration = io.BytesIO(), min(max(round(1000 / fps), 10), 65_000)
     first.save(buffer, "png", save_all=bool(rest), append_images=rest, duration=duration)
@@ -26,17 +27,17 @@ def of_frames(frames: Sequence[PIL.Image.Image], caption: str | None, fps: float
 
 
 def of_histogram(counts: Sequence[int], caption: str) -> str:
+    """HTML that shows the counts as bars."""
     top = max(*counts, 1)
     bars = "".join(f"M{i} 1v{-count / top:.4f}h1V1z" for i, count in enumerate(counts) if count)
     box = f'width="360" height="120" viewBox="0 0 {len(counts)} 1" preserveAspectRatio="none"'
-    svg = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {box}><path d="{bars}" fill="rgb{_BLUE}"/></svg>'
-    )
+    path = f'<path d="{bars}" fill="rgb{_BLUE}"/>'
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" {box}>{path}</svg>'
     return markup.figure(markup.embedded("image/svg+xml", svg.encode()), caption)
 
 
 def of_shape(points: Any, faces: Any, colors: Any, caption: str) -> str:
-    """A still from above and to one side, with y up. The far pieces are painted first."""
+    """HTML that shows a shape from above and to one side, with y up, far pieces first."""
     pieces = np.arange(len(points))[:, None] if faces is None else faces
     pieces = pieces[:: math.ceil(len(pieces) / _MAX_PIECES) or 1]
     pieces = pieces[np.isfinite(points[pieces]).all(axis=(1, 2))]
@@ -59,10 +60,10 @@ def of_shape(points: Any, faces: Any, colors: Any, caption: str) -> str:
 
 
 def _seen(corners: Any) -> Any:
-    """In pixels: to the right, down, and towards the viewer."""
-    turn, tilt = math.radians(35), math.radians(25)
-    right = np.array([math.cos(turn), 0, -math.sin(turn)])
-    near = np.array([math.sin(turn), math.tan(tilt), math.cos(turn)]) * math.cos(tilt)
+    """Project points to pixels: to the right, down, and towards the viewer."""
+    yaw, tilt = math.radians(35), math.radians(25)
+    right = np.array([math.cos(yaw), 0, -math.sin(yaw)])
+    near = np.array([math.sin(yaw), math.tan(tilt), math.cos(yaw)]) * math.cos(tilt)
     viewed = corners @ np.array([right, np.cross(right, near), near]).T
     low, high = viewed.min(axis=(0, 1)), viewed.max(axis=(0, 1))
     return (viewed - (low + high) / 2) / ((high - low)[:2].max() or 1) * (_VIEW - 8) + _VIEW / 2

@@ -50,9 +50,9 @@ class Table:
 
 def _split(data: Any, given: Sequence[str] | None) -> tuple[list[Any], list[Any]]:
     columns = None if given is None else list(given)
-    for part in data.values() if isinstance(data, Mapping) else [data]:
-        if not (columns and hasattr(part, "columns")):  # which may pick a few of a wide frame
-            _check_shape(part)
+    for piece in data.values() if isinstance(data, Mapping) else [data]:
+        if not (columns and hasattr(piece, "columns")):  # which may pick a few of a wide frame
+            _check_shape(piece)
     if hasattr(data, "to_frame"):  # a series
         data = data.to_frame()
     if hasattr(data, "itertuples"):  # pandas, which has several ways to say "missing"
@@ -143,23 +143,29 @@ def _check_shape(data: Any) -> None:
 
 
 def accepts(value: Any) -> bool:
+    """Whether it is a `Table`."""
     return isinstance(value, Table)
 
 
 def encode(value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | None]:
+    """Put the columns and rows into the event's `meta`."""
     table = Table(value.rows, value.columns)  # its rows may have been added to
     return {"columns": table.columns, "rows": table.rows}, None
 
 
 def decode(event: Media, blobs: Blobs) -> Any:
+    """Load it as a `Table`."""
     return Table(event.meta["rows"], event.meta["columns"])
 
 
 def suffixes(event: Media) -> tuple[str, ...]:
+    """Only .csv."""
     return (".csv",)
 
 
 def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
+    """The rows as CSV, with no text that a spreadsheet would run."""
+
     def field(cell: Any) -> str:
         if isinstance(cell, list | dict):
             return spreadsheet.quoted(events.to_json(cell))

@@ -29,7 +29,7 @@ class Stats(dict[str, float]):
             if name not in NAMES:
                 raise InvalidError(f"there is no statistic {name!r}{suggestion(name, NAMES)}")
         if isinstance(values, list | tuple) and all(map(_is_number, values)):
-            values = array.from_list(values)
+            values = array.as_numpy(values)
         is_tree = isinstance(values, (Mapping, *tree.SEQUENCES))
         if not (is_tree or _is_tensor(values) or hasattr(values, "named_parameters")):
             raise UnsupportedError(f"a {type_name(values)} holds no tensors")
@@ -38,8 +38,8 @@ class Stats(dict[str, float]):
                 inside = Stats(dict(leaf.named_parameters()), wanted).items()
                 self.update({f"{path}/{key}" if path else key: number for key, number in inside})
             elif _is_tensor(leaf):
-                found = _of(leaf)
-                self.update({f"{path}/{n}" if path else n: found[n] for n in wanted if n in found})
+                stats = _of(leaf)
+                self.update({f"{path}/{n}" if path else n: stats[n] for n in wanted if n in stats})
 
 
 def _is_number(value: Any) -> bool:

@@ -57,8 +57,10 @@ DECODERS: dict[str, Callable[[bytes], Any]] = {
 
 
 def encode(value: Any) -> tuple[str, bytes] | None:
-    if found := _ENCODERS.get(type(value)):
-        return found[0], found[1](value)
+    """The kind and the bytes of a value, or None if it is no atom."""
+    if type(value) in _ENCODERS:
+        kind, to_bytes = _ENCODERS[type(value)]
+        return kind, to_bytes(value)
     if isinstance(value, PurePath):
         return "path", os.fsencode(value)
     if torch := sys.modules.get("torch"):

@@ -1,8 +1,8 @@
 """The bytes of arrays to blobs and back.
 
-A large array has blobs of its own, in chunks. The small arrays of one tree share *packs*, so
-loading one tree reads no other. Those that have not changed since the last save are packed apart
-from those that have, which makes their pack the same blob each time.
+A large array has blobs of its own, in chunks. The small arrays of one tree share *bundles*, so
+loading one tree reads no other. Those that have not changed since the last save are bundled apart
+from those that have, which makes their bundle the same blob each time.
 """
 
 from collections import Counter
@@ -23,10 +23,12 @@ from runstore.values.state.tree import Encoded
 
 SMALL_BYTES = 1 << 20
 MAX_MANIFEST = 256 << 20  # bytes of a state that are not in arrays
-MAX_CHUNK = 2 * CHUNK_BYTES  # a pack is closed once it has passed the size of a chunk
+MAX_CHUNK = 2 * CHUNK_BYTES  # a bundle is closed once it has passed the size of a chunk
 
 
 class Stored(NamedTuple):
+    """What one save has stored."""
+
     digest: str  # of the manifest
     size: int  # bytes of state
     arrays: dict[str, list[str]]  # by tree: digests that change if its arrays do
@@ -34,6 +36,8 @@ class Stored(NamedTuple):
 
 
 class _Chunk(NamedTuple):
+    """The bytes of one blob to be stored: a chunk of a large array, or a bundle."""
+
     raw: Any
     width: int
     extents: list[Extent]  # whose blob it is
@@ -41,7 +45,7 @@ class _Chunk(NamedTuple):
 
 
 class _Copied(NamedTuple):
-    """Stands for an array in a snapshot."""
+    """Stands for an array whose bytes `TreeWriter.snapshot` has copied."""
 
     raw: RawBytes
     shape: tuple[int, ...]
@@ -58,7 +62,7 @@ class TreeWriter:
         self._buffer = np.empty(0, np.uint8)  # kept, because fresh memory is slow to touch
 
     def snapshot(self, trees: Mapping[str, Encoded]) -> dict[str, Encoded]:
-        """The same trees over a copy of their arrays, which holds until the next snapshot."""
+        """Copy the trees' arrays. The copies are valid until the next call."""
         arrays = [pair for tree in trees.values() for pair in tree.arrays]
         tensors.wait_for(value for _, value in arrays)
         ends = np.cumsum([0, *(tensors.size_of(value) for _, value in arrays)]).tolist()
@@ -121,18 +125,17 @@ class TreeWriter:
                 f"{MAX_MANIFEST}: keep long lists and texts in arrays"
             )
         digest = blob_writer.put(manifest, compress=True)
-        self._small = {found for digests in small.values() for found in digests}
+        self._small = set().union(*small.values())
         contents = {name: small[name] + _large_blobs(tree) for name, tree in trees.items()}
-        counts = Counter(
-            n for n, t in trees.items() for node, _ in t.arrays if id(node) in blown_up
-        )
-        return Stored(digest, size + len(manifest), contents, dict(counts))
+        owners = (n for n, t in trees.items() for node, _ in t.arrays if id(node) in blown_up)
+        return Stored(digest, size + len(manifest), contents, dict(Counter(owners)))
 
     def _cut(
         self, tree: Encoded, small: list[str], scan: Callable[[RawBytes, Array], None]
     ) -> Iterator[_Chunk]:
-        packs: dict[tuple[int, bool], _Chunk] = {}  # by width, and whether they are unchanged
-        packed: dict[str, Extent] = {}
+        """Yield a tree's chunks and bundles. `small` gets the digest of each small array."""
+        bundles: dict[tuple[int, bool], _Chunk] = {}  # by width, and whether they are unchanged
+        bundled: dict[str, Extent] = {}
         for node, value in tree.arrays:
             raw = value.raw if isinstance(value, _Copied) else tensors.bytes_of(value, node.form)
             width, node.extents = tensors.width_of(value), []
@@ -144,20 +147,20 @@ class TreeWriter:
                 scan(raw := tensors.in_main_memory(raw), node)
                 data = raw.data
                 small.append(digest := digest_of(data))
-                if digest not in packed:
+                if digest not in bundled:
                     kind = width, digest in self._small
-                    pack = packs.setdefault(kind, _Chunk(bytearray(), width, []))
-                    packed[digest] = Extent("", len(pack.raw), len(data))
-                    pack.extents.append(packed[digest])
-                    pack.raw.extend(data)
-                    if len(pack.raw) >= CHUNK_BYTES:
-                        yield _closed(packs.pop(kind))
-                node.extents.append(packed[digest])
-        yield from map(_closed, packs.values())
+                    bundle = bundles.setdefault(kind, _Chunk(bytearray(), width, []))
+                    bundled[digest] = Extent("", len(bundle.raw), len(data))
+                    bundle.extents.append(bundled[digest])
+                    bundle.raw.extend(data)
+                    if len(bundle.raw) >= CHUNK_BYTES:
+                        yield _closed(bundles.pop(kind))
+                node.extents.append(bundled[digest])
+        yield from map(_closed, bundles.values())
 
 
-def unpack(blobs: Blobs, nodes: Sequence[Array]) -> list[Any]:
-    """New arrays with the stored bytes, every blob checked, for `tensors.complete`."""
+def load_arrays(blobs: Blobs, nodes: Sequence[Array]) -> list[Any]:
+    """Read the nodes' bytes into new arrays for `tensors.complete`, checking every blob."""
     extents = [extent for node in nodes for extent in node.extents]
     if any(not 0 <= e.offset <= e.offset + e.length <= MAX_CHUNK for e in extents):
         raise DamageError("a manifest names bytes that no blob of an array has")
@@ -204,5 +207,5 @@ def _chunks(raw: Any) -> Iterator[Any]:
     return (raw[start : start + CHUNK_BYTES] for start in range(0, len(raw), CHUNK_BYTES))
 
 
-def _closed(pack: _Chunk) -> _Chunk:
-    return pack._replace(raw=np.frombuffer(pack.raw, np.uint8))
+def _closed(bundle: _Chunk) -> _Chunk:
+    return bundle._replace(raw=np.frombuffer(bundle.raw, np.uint8))

@@ -20,6 +20,7 @@ _MAX_RANGE = 10**7
 
 
 def check_target(path: Path) -> None:
+    """Raise if state cannot be exported to a file with this suffix."""
     if path.suffix not in (*_TORCH_SUFFIXES, ".safetensors"):
         raise InvalidError(f"cannot export to {path.name!r}: end it in .pt or .safetensors")
     if path.suffix in _TORCH_SUFFIXES:
@@ -30,16 +31,15 @@ def check_target(path: Path) -> None:
 
 
 def write(state: Any, path: Path) -> None:
-    """The file appears whole or not at all."""
+    """Export state as a .pt or .safetensors file, which appears whole or not at all."""
     temp_file = layout.temp_file_in(path.parent)
     with storage_errors(f"write {path}"), decoding(f"the state for {path}"):
         fs.make_folder(path.parent)
         try:
             temp_file.touch()
             mode = temp_file.stat().st_mode  # safetensors puts a private file in its place
-            (_write_torch if path.suffix in _TORCH_SUFFIXES else _write_safetensors)(
-                state, temp_file
-            )
+            save = _write_torch if path.suffix in _TORCH_SUFFIXES else _write_safetensors
+            save(state, temp_file)
             temp_file.chmod(mode)
             fs.sync_path(temp_file)
             fs.rename(temp_file, path)

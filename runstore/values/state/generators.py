@@ -9,6 +9,8 @@ from runstore.errors import warn
 
 
 class Access(NamedTuple):
+    """The functions that read and set one generator's state."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
@@ -43,6 +45,7 @@ def global_state(devices: bool = True) -> dict[str, Any]:
 
 
 def set_global_state(state: dict[str, Any]) -> None:
+    """Put the global generators back into a state that `global_state` gave."""
     random.setstate(state["python"])
     if "numpy" in state:
         import numpy.random

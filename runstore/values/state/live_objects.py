@@ -13,7 +13,8 @@ from runstore.values.state.tree import MAX_DEPTH, StateOf
 
 
 def check_restorable(name: str, value: object) -> None:
-    if not (_is_stateful(value) or generators.access_to(value) or _is_container(value)):
+    """Raise if a load could not put state back into `value` in place."""
+    if not (_has_own_state(value) or _is_container(value)):
         if hasattr(value, "batch_sampler"):
             raise UnsupportedError(f"{name!r} has no state: register runstore.cycle({name})")
         raise UnsupportedError(
@@ -25,8 +26,8 @@ def check_restorable(name: str, value: object) -> None:
 
 
 def is_plain(value: object) -> bool:
-    """Whether it is data alone, with no object or generator in it."""
-    return not _holds_objects(value)
+    """Whether a value is data alone, with no object or generator in it."""
+    return not any(map(_has_own_state, _walk(value)))
 
 
 def capture(value: Any, depth: int = 0) -> Any:
@@ -35,7 +36,7 @@ def capture(value: Any, depth: int = 0) -> Any:
     if access or _is_stateful(value):
         state = access.get() if access else modules.state_of(value)
         return StateOf(state, modules.copies_state(value)) if depth else state
-    if not _holds_objects(value):
+    if is_plain(value):
         return value
     if depth > MAX_DEPTH:
         raise UnsupportedError("cannot store a container that holds itself or nests too deep")
@@ -45,7 +46,7 @@ def capture(value: Any, depth: int = 0) -> Any:
 
 
 def as_it_is(target: Any) -> StateOf:
-    """What a load is about to replace."""
+    """Capture the state that a load is about to replace, for `Manifest.load`'s `like`."""
     return StateOf(capture(target), modules.copies_state(target))
 
 
@@ -86,6 +87,7 @@ class Loader:
         }
 
     def load(self, target: Any, state: Any, path: str, *, with_generators: bool) -> None:
+        """Put `state` into `target` in place. `path` names it in errors."""
         self._with_generators = with_generators
         if self._restore(target, state, path) is not target:
             raise MismatchError(
@@ -117,7 +119,7 @@ class Loader:
             return self._restore_mapping(target, state, path)
         if isinstance(target, list | tuple) and isinstance(state, list | tuple):
             return self._restore_sequence(target, state, path)
-        if _holds_objects(target):
+        if not is_plain(target):
             raise MismatchError(f"{path} does not fit the checkpoint, which has {type_name(state)}")
         if tensors.library_of(target) in ("numpy", "torch"):
             return self._restore_array(target, state, path)
@@ -127,10 +129,10 @@ class Loader:
         self, target: MutableMapping[Any, Any], state: Mapping[Any, Any], path: str
     ) -> Any:
         for key, value in target.items():
-            if key not in state and _holds_objects([value]):
+            if key not in state and not is_plain([value]):
                 raise MismatchError(f"the checkpoint has no state for {path}[{key!r}]")
         if not self._take(id(target)):
-            return target if _holds_objects(target) else state
+            return state if is_plain(target) else target
         items = [(k, self._restore(target.get(k), v, f"{path}[{k!r}]")) for k, v in state.items()]
         target.clear()
         for key, value in items:
@@ -138,7 +140,7 @@ class Loader:
         return target
 
     def _restore_sequence(self, target: Any, state: Any, path: str) -> Any:
-        has_objects = _holds_objects(target)
+        has_objects = not is_plain(target)
         if len(target) != len(state) and has_objects:
             raise MismatchError(f"{path} has {len(target)} items, and {len(state)} were saved")
         if isinstance(target, list) and not self._take(id(target)):
@@ -184,6 +186,7 @@ class Loader:
         return target if target.equal(state := state.to(target.device)) else state
 
     def _take(self, address: int) -> bool:
+        """Reserve the memory at an address for one value. False if another has it."""
         free = address not in self._taken
         self._taken.add(address)
         return free
@@ -197,9 +200,13 @@ def _is_stateful(value: object) -> bool:
     )
 
 
+def _has_own_state(value: object) -> bool:
+    return _is_stateful(value) or generators.access_to(value) is not None
+
+
 def _is_container(value: object) -> bool:
     if isinstance(value, tuple):
-        return all(_is_stateful(item) or generators.access_to(item) for item in value)
+        return all(map(_has_own_state, value))
     return isinstance(value, MutableMapping | list | set | deque)
 
 
@@ -215,10 +222,6 @@ def _walk(value: Any) -> Iterator[Any]:
             pending += item.values() if isinstance(item, Mapping) else item
         else:
             yield item
-
-
-def _holds_objects(value: object) -> bool:
-    return any(_is_stateful(item) or generators.access_to(item) for item in _walk(value))
 
 
 def _stateful_in(value: object) -> Iterator[Any]:

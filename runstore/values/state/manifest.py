@@ -11,29 +11,14 @@ import msgspec
 from runstore.errors import DamageError, MismatchError, decoding, from_later_version, type_name
 from runstore.storage.blobs import Blobs
 from runstore.values.state import atoms, chunking, nodes, shards, tensors
-from runstore.values.state.nodes import (
-    Array,
-    Atom,
-    Document,
-    Index,
-    Items,
-    Key,
-    Member,
-    Named,
-    Node,
-    Owned,
-    Pairs,
-    Sparse,
-    TensorShard,
-)
 from runstore.values.state.tree import COLLECTIONS, FACTORIES, MAPPINGS, StateOf
 
-_Read = TypeVar("_Read", bound=Index)
+_Read = TypeVar("_Read", bound=nodes.Index)
 
 
 def blobs_of(blobs: Blobs, digest: str) -> list[str]:
-    """All that a manifest needs, with itself last."""
-    return [*_read(blobs, digest, Index).blobs, digest]
+    """The digests of all the blobs that a manifest needs, with its own last."""
+    return [*_read(blobs, digest, nodes.Index).blobs, digest]
 
 
 class Manifest:
@@ -41,10 +26,11 @@ class Manifest:
 
     def __init__(self, blobs: Blobs, digest: str) -> None:
         self._blobs, self._digest = blobs, digest
-        self.trees = _read(blobs, digest, Document).trees
+        self.trees = _read(blobs, digest, nodes.Document).trees
 
     @property
     def names(self) -> list[str]:
+        """The names of its trees."""
         return list(self.trees)
 
     def load(
@@ -61,16 +47,16 @@ class Manifest:
         DTensor on one of `meshes`, or else is joined with those of its `peers` into a whole tensor.
         """
 
-        def of_peers() -> Iterable[TensorShard]:
+        def of_peers() -> Iterable[nodes.TensorShard]:
             every = (n for peer in peers() for n in nodes.walk(peer.trees.get(name)))
-            return (node for node in every if isinstance(node, TensorShard))
+            return (node for node in every if isinstance(node, nodes.TensorShard))
 
         with decoding(f"{name!r} in {self._blobs.path(self._digest)}"):
-            unpack = partial(chunking.unpack, self._blobs)
-            tree, joiner = self.trees[name], shards.Joiner(unpack, meshes, of_peers)
-            wanted = [node for node in nodes.walk(tree) if isinstance(node, Array)]
-            arrays = dict(zip(map(id, wanted), unpack(wanted), strict=True))
-            return _Builder(name if like else None, arrays, joiner).decode(Owned(tree), like)
+            load_arrays = partial(chunking.load_arrays, self._blobs)
+            tree, joiner = self.trees[name], shards.Joiner(load_arrays, meshes, of_peers)
+            wanted = [node for node in nodes.walk(tree) if isinstance(node, nodes.Array)]
+            arrays = dict(zip(map(id, wanted), load_arrays(wanted), strict=True))
+            return _Builder(name if like else None, arrays, joiner).decode(nodes.Owned(tree), like)
 
 
 def _read(blobs: Blobs, digest: str, kind: type[_Read]) -> _Read:
@@ -79,58 +65,59 @@ def _read(blobs: Blobs, digest: str, kind: type[_Read]) -> _Read:
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         # It matches its hash, so no accident has changed it. If it starts as a manifest does, then
         # what is unknown is in its trees.
-        if isinstance(error, msgspec.ValidationError) and kind is not Index:
-            _read(blobs, digest, Index)
+        if isinstance(error, msgspec.ValidationError) and kind is not nodes.Index:
+            _read(blobs, digest, nodes.Index)
             raise from_later_version(blobs.path(digest), f"a node ({error})") from None
         raise DamageError(f"{blobs.path(digest)} is not a manifest: {error}") from None
 
 
 class _Builder:
+    """Turns the nodes of one tree back into values."""
+
     def __init__(self, loading: str | None, arrays: dict[int, Any], joiner: shards.Joiner) -> None:
         self._loading = loading  # the tree's name, if it is read for a live object
         self._arrays = arrays  # by the id of their nodes
-        self._shard = joiner.tensor_of
-        self._moves = False  # tensors to their devices
+        self._joiner = joiner
+        self._moves = False  # whether tensors are moved to their devices
 
-    def decode(self, node: Node, like: Any) -> Any:
+    def decode(self, node: nodes.Node, like: Any) -> Any:
+        """Build a node's value. `like` is the value that it is to replace, if any."""
         match node:
-            case Atom():
+            case nodes.Atom():
                 if node.kind not in atoms.DECODERS:
                     raise MismatchError(f"upgrade runstore to load a value of kind {node.kind!r}")
                 return atoms.DECODERS[node.kind](node.data)
-            case Array():
+            case nodes.Array():
                 array = tensors.complete(self._arrays.pop(id(node)), node.form)
                 moves = self._moves and node.form.library == "torch"
                 return tensors.at_home(array, node.form, like) if moves else array
-            case TensorShard():
-                return self._shard(node, like)
-            case Sparse():
+            case nodes.TensorShard():
+                return self._joiner.tensor_of(node, like)
+            case nodes.Sparse():
                 return _sparse_tensor(node, [self.decode(part, None) for part in node.parts])
-            case Key():
+            case nodes.Key():
                 return tensors.jax_key(node.algorithm, self.decode(node.data, None))
-            case Items():
+            case nodes.Items():
                 items = self._items(node.items, like)
-                return (
-                    deque(items, node.maxlen)
-                    if node.kind == "deque"
-                    else COLLECTIONS[node.kind](items)
-                )
-            case Named():
+                if node.kind == "deque":
+                    return deque(items, node.maxlen)
+                return COLLECTIONS[node.kind](items)
+            case nodes.Named():
                 items = self._items(node.items, like)
                 if getattr(like, "_fields", None) == node.fields:
                     return like._make(items)
                 stand_in: Any = namedtuple(node.name, node.fields, rename=True)  # type: ignore[misc]
                 return stand_in._make(items)
-            case Member():
+            case nodes.Member():
                 value = self.decode(node.value, None)
                 return type(like)(value) if isinstance(like, enum.Enum) else value
-            case Owned():
+            case nodes.Owned():
                 return self._owned(node, like)
-            case Pairs():
+            case nodes.Pairs():
                 return self._mapping(node, like if isinstance(like, Mapping) else {})
         return node
 
-    def _owned(self, node: Owned, like: object) -> Any:
+    def _owned(self, node: nodes.Owned, like: object) -> Any:
         if not self._loading:
             return self.decode(node.state, None)
         if not isinstance(like, StateOf):
@@ -143,11 +130,11 @@ class _Builder:
         self._moves = outside
         return state
 
-    def _items(self, nodes: list[Node], like: Any) -> list[Any]:
+    def _items(self, items: list[nodes.Node], like: Any) -> list[Any]:
         likes = like if isinstance(like, list | tuple) and like else [None]
-        return [self.decode(n, likes[min(i, len(likes) - 1)]) for i, n in enumerate(nodes)]
+        return [self.decode(n, likes[min(i, len(likes) - 1)]) for i, n in enumerate(items)]
 
-    def _mapping(self, node: Pairs, like: Mapping[Any, Any]) -> Any:
+    def _mapping(self, node: nodes.Pairs, like: Mapping[Any, Any]) -> Any:
         result = MAPPINGS[node.kind]()
         like_key = next(iter(like), None)
         for key_node, value in zip(node.keys, node.values, strict=True):
@@ -160,12 +147,10 @@ class _Builder:
         return result
 
 
-def _sparse_tensor(node: Sparse, parts: list[Any]) -> Any:
+def _sparse_tensor(node: nodes.Sparse, arrays: list[Any]) -> Any:
     torch = tensors.import_torch()
     if node.layout in ("csr", "csc"):
         make = torch.sparse_csr_tensor if node.layout == "csr" else torch.sparse_csc_tensor
-        return make(*parts, node.shape, check_invariants=True)
-    coalesced = node.layout == "coalesced-coo"
-    return torch.sparse_coo_tensor(
-        *parts, node.shape, check_invariants=True, is_coalesced=coalesced
-    )
+    else:
+        make = partial(torch.sparse_coo_tensor, is_coalesced=node.layout == "coalesced-coo")
+    return make(*arrays, node.shape, check_invariants=True)

@@ -1,7 +1,7 @@
 """The state of objects that need more than their own `state_dict` and `load_state_dict`.
 
 A torch module is stored under the names that it has without DDP or torch.compile around it or
-its parts. So a checkpoint loads whichever way the model is wrapped.
+its submodules. So a checkpoint loads whichever way the model is wrapped.
 """
 
 import sys
@@ -11,18 +11,21 @@ from functools import partial
 from typing import Any
 
 _SHOWN = 10  # differences of each kind
-_TELLING = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "rho"}  # of an optimizer
+# The settings that tell one kind of optimizer from another.
+_TELLING = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "rho"}
 
 
 def state_of(owner: Any) -> Any:
+    """An object's `state_dict()`, with no wrapper's name in a module's keys."""
     if not _is_module(owner):
         return owner.state_dict()
     module = unwrapped(owner)
     state = module.state_dict()
-    return _renamed(state, partial(_bare, module)) if _has_wrapped_parts(module) else state
+    return _renamed(state, partial(_bare, module)) if _has_wrapped_submodules(module) else state
 
 
 def load(owner: Any, state: Any) -> None:
+    """Give an object the state that `state_of` took."""
     if not _is_module(owner):
         owner.load_state_dict(state)
         if is_stateful_loader(owner):
@@ -30,7 +33,7 @@ def load(owner: Any, state: Any) -> None:
             owner.state_dict()
         return
     module = unwrapped(owner)
-    if _has_wrapped_parts(module) and isinstance(state, Mapping):
+    if _has_wrapped_submodules(module) and isinstance(state, Mapping):
         paths = [*module.state_dict(), *(name for name, _ in module.named_modules())]
         actual = {_bare(module, path): path for path in paths}
         state = _renamed(state, lambda name: actual.get(name, name))
@@ -60,9 +63,9 @@ def differences(owner: Any, stored: Any) -> str:
         ],
     )
     lines = []
-    for found in kinds:
-        lines += found[:_SHOWN]
-        if more := found[_SHOWN:]:
+    for of_kind in kinds:
+        lines += of_kind[:_SHOWN]
+        if more := of_kind[_SHOWN:]:
             lines.append(f"and {len(more)} more like it")
     return "\n".join(f"  {line}" for line in lines)
 
@@ -70,25 +73,24 @@ def differences(owner: Any, stored: Any) -> str:
 def _of_optimizer(optimizer: Any, groups: Any) -> str:
     if not type(optimizer).__module__.startswith("torch.optim"):
         return ""
-    now, then = (
-        [len(g.get("params", ())) for g in each] for each in (optimizer.param_groups, groups)
-    )
+    both = optimizer.param_groups, groups
+    now, then = ([len(group.get("params", ())) for group in each] for each in both)
     if now != then:
         return f"  its groups have {now} parameters, and were saved with {then}"
-    now_own, then_own = (
-        sorted(_TELLING & set(each[0])) for each in (optimizer.param_groups, groups)
-    )
+    now_own, then_own = (sorted(_TELLING & set(each[0])) for each in both)
     if now_own != then_own:
         return f"  it is another kind of optimizer: it has {now_own}, and was saved with {then_own}"
     return ""
 
 
 def copies_state(owner: object) -> bool:
+    """Whether an object copies the tensors that it loads to its own device."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(owner, torch.nn.Module | torch.optim.Optimizer)
 
 
 def is_stateful_loader(value: object) -> bool:
+    """Whether it is torchdata's StatefulDataLoader."""
     torchdata = sys.modules.get("torchdata.stateful_dataloader")
     return torchdata is not None and isinstance(value, torchdata.StatefulDataLoader)
 
@@ -107,16 +109,18 @@ def _inner_name(module: Any) -> str | None:
 
 
 def unwrapped(module: Any) -> Any:
+    """The module inside any wrappers of DDP, DataParallel and torch.compile."""
     while name := _inner_name(module):
         module = module._modules[name]
     return module
 
 
-def _has_wrapped_parts(module: Any) -> bool:
+def _has_wrapped_submodules(module: Any) -> bool:
     return any(map(_inner_name, module.modules()))
 
 
 def _bare(module: Any, path: str) -> str:
+    """A parameter's or submodule's path without the names that wrappers add."""
     kept = []
     for name in path.split("."):
         if name not in ("_orig_mod", _inner_name(module)):
@@ -137,6 +141,6 @@ def _adapts(module: Any) -> bool:
     nn = sys.modules["torch"].nn
     plain = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
     return type(module).load_state_dict is not nn.Module.load_state_dict or any(
-        part._load_state_dict_pre_hooks or type(part)._load_from_state_dict not in plain
-        for part in module.modules()
+        inner._load_state_dict_pre_hooks or type(inner)._load_from_state_dict not in plain
+        for inner in module.modules()
     )

@@ -12,10 +12,12 @@ from runstore.values.state.tensors import Form
 
 
 class _Node(Struct, array_like=True):
-    pass
+    """The base of the nodes, which are stored as arrays that start with their tag."""
 
 
 class Atom(_Node, tag="atom"):
+    """A small value that MessagePack has no form for, such as a date or a path."""
+
     kind: str
     data: bytes
 
@@ -29,6 +31,8 @@ class Extent(Struct, array_like=True):
 
 
 class Array(_Node, tag="array"):
+    """A dense array. Its bytes are those of its extents, in order."""
+
     form: Form
     extents: list[Extent]
 
@@ -67,6 +71,8 @@ class Key(_Node, tag="key"):
 
 
 class Items(_Node, tag="items"):
+    """A list, tuple, set or deque."""
+
     kind: Literal["list", "tuple", "set", "frozenset", "deque"]
     items: list[Node]
     maxlen: int | None = None

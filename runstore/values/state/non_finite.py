@@ -8,6 +8,8 @@ _BLOCK = 1 << 17  # numbers that are scanned at a time, so that the second pass 
 
 
 class _Floats(NamedTuple):
+    """How one type of float is laid out."""
+
     width: int  # bytes
     infinity: int  # its bits. Those of a NaN are higher, apart from the sign.
 

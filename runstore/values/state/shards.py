@@ -13,14 +13,17 @@ _MODULE = "torch.distributed.tensor"
 
 
 def are_possible() -> bool:
+    """Whether torch's DTensors are loaded, without which no value can be one."""
     return hasattr(sys.modules.get(_MODULE), "DTensor")
 
 
 def is_distributed(value: object) -> bool:
+    """Whether a value is a DTensor."""
     return are_possible() and isinstance(value, sys.modules[_MODULE].DTensor)
 
 
 def describe(value: Any, path: str, local: Array) -> TensorShard:
+    """The node for this rank's piece of a DTensor, whose data is `local`."""
     mesh = value.device_mesh
     coordinate = tuple(mesh.get_coordinate() or ())
     placements = tuple(map(_described, value.placements))
@@ -33,8 +36,10 @@ def describe(value: Any, path: str, local: Array) -> TensorShard:
                 start = min(each * index, sizes[dim])
                 starts[dim], sizes[dim] = starts[dim] + start, min(each, sizes[dim] - start)
         offset = tuple(starts) if tuple(sizes) == local.form.shape else None
-    shape, stride = tuple(value.shape), tuple(value.stride())
-    return TensorShard(path, local, shape, stride, *_layout(mesh), coordinate, placements, offset)
+    whole = tuple(value.shape), tuple(value.stride()), *_layout(mesh)
+    return TensorShard(
+        path, local, *whole, coordinate=coordinate, placements=placements, offset=offset
+    )
 
 
 class Joiner:
@@ -49,7 +54,7 @@ class Joiner:
         self._load, self._meshes, self._of_peers = load, meshes, of_peers
 
     def tensor_of(self, shard: TensorShard, like: Any) -> Any:
-        """A DTensor if that is what it replaces, or may be. Otherwise the whole tensor."""
+        """Load a shard as a DTensor if it replaces one, or may. Else as the whole tensor."""
         meshes = [like.device_mesh] if is_distributed(like) else self._meshes
         if not meshes or (tensors.library_of(like) and not is_distributed(like)):
             return self._whole(shard)

@@ -30,6 +30,7 @@ class Form(Struct, frozen=True, array_like=True):
 
 
 def library_of(value: object) -> Library | None:
+    """The library that made an array, or None if the value is no array."""
     if isinstance(value, np.ndarray):
         return "numpy"
     if isinstance(value, np.generic):
@@ -67,15 +68,17 @@ def form_of(value: Any, library: Library) -> Form:
 
 
 def home_of(tensor: Any) -> str:
+    """A torch tensor's device, as `Form.device` has it."""
     kind: str = tensor.device.type
     if kind not in _ACCELERATORS:
         return ""
-    is_current = kind == "mps" or tensor.device.index == vars(import_torch())[kind].current_device()
+    backend = getattr(import_torch(), kind)
+    is_current = kind == "mps" or tensor.device.index == backend.current_device()
     return kind if is_current else str(tensor.device)
 
 
 def at_home(tensor: Any, form: Form, like: object) -> Any:
-    """On the accelerator of the tensor that it replaces, or else where it was, if that is here."""
+    """Move a tensor to the accelerator of `like`, or else to its saved device, if present."""
     torch = import_torch()
     if isinstance(like, torch.Tensor) and like.device.type in _ACCELERATORS:
         return tensor.to(like.device)
@@ -83,9 +86,8 @@ def at_home(tensor: Any, form: Form, like: object) -> Any:
     backends = torch.backends if kind == "mps" else torch  # torch 2.4 has no mps.is_available
     if kind not in _ACCELERATORS or not getattr(backends, kind).is_available():
         return tensor
-    return tensor.to(
-        form.device if index and int(index) < vars(torch)[kind].device_count() else kind
-    )
+    is_present = index and int(index) < getattr(torch, kind).device_count()
+    return tensor.to(form.device if is_present else kind)
 
 
 def bytes_of(value: Any, form: Form) -> Any:
@@ -103,11 +105,12 @@ def bytes_of(value: Any, form: Form) -> Any:
 
 
 def in_main_memory(raw: Any) -> RawBytes:
-    """Some of what `bytes_of` gave."""
+    """Bring bytes that `bytes_of` gave to the CPU, if they are not there."""
     return raw if isinstance(raw, np.ndarray) else np.asarray(raw.cpu())
 
 
 def copy_to(out: RawBytes, raw: Any) -> None:
+    """Copy bytes that `bytes_of` gave, from any device, into `out`."""
     if isinstance(raw, np.ndarray):
         np.copyto(out, raw)
     else:
@@ -122,11 +125,13 @@ def wait_for(values: Iterable[Any]) -> None:
 
 
 def widest_float(tensor: Any) -> Any:
+    """The most exact float dtype that a tensor's device has."""
     torch = import_torch()
     return torch.float32 if tensor.device.type == "mps" else torch.float64
 
 
 def size_of(value: Any) -> int:
+    """An array's size in bytes."""
     return math.prod(value.shape) * int(value.dtype.itemsize)
 
 
@@ -139,7 +144,7 @@ def width_of(value: Any) -> int:
 
 
 def identity_of(value: Any, form: Form) -> object:
-    """Equal for two views of the same memory, as tied weights are."""
+    """A key that is equal for two views of the same memory, as tied weights are."""
     if form.library != "torch":
         return id(value)
     return form, value.device, value.data_ptr(), value.stride(), value.is_conj(), value.is_neg()
@@ -161,6 +166,7 @@ def allocate(form: Form, size: int) -> tuple[Any, RawBytes]:
 
 
 def complete(array: Any, form: Form) -> Any:
+    """Turn a filled array from `allocate` into a value of the library that made it."""
     if form.library == "numpy-scalar":
         return array[()]
     if form.library in ("jax", "jax-weak"):
@@ -176,17 +182,14 @@ def complete(array: Any, form: Form) -> Any:
 
 def jax_key_parts(value: Any) -> tuple[str, Any] | None:
     """The algorithm and the data of JAX random keys, which have no plain dtype."""
-    jax = sys.modules.get("jax")
-    if (
-        jax
-        and isinstance(value, jax.Array)
-        and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    ):
-        return str(jax.random.key_impl(value)), jax.random.key_data(value)
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return str(jax.random.key_impl(value)), jax.random.key_data(value)
     return None
 
 
 def jax_key(algorithm: str, data: Any) -> Any:
+    """Make JAX random keys of what `jax_key_parts` gave. Without JAX, return the data."""
     try:
         import jax
     except ImportError:
@@ -195,6 +198,7 @@ def jax_key(algorithm: str, data: Any) -> Any:
 
 
 def import_torch() -> Any:
+    """Import torch, or raise an error that says why it is needed."""
     try:
         import torch
     except ImportError:
@@ -203,12 +207,14 @@ def import_torch() -> Any:
 
 
 def torch_dtype_name(dtype: object) -> str:
+    """The name under which a torch dtype is stored."""
     return str(dtype).removeprefix("torch.")
 
 
 def torch_dtype(name: str) -> Any:
+    """The torch dtype with this stored name."""
     torch = import_torch()
-    dtype = vars(torch).get(name)
+    dtype = vars(torch).get(name)  # getattr would import a submodule that a stored name asks for
     if not isinstance(dtype, torch.dtype):
         raise MismatchError(f"this version of torch has no dtype {name!r}")
     return dtype
@@ -229,11 +235,8 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
         except ImportError:
             raise MismatchError(f"install ml_dtypes to load an array of {name}") from None
         name = name.removeprefix("ml_dtypes.")
-    dtype: np.dtype[Any]
-    if name.startswith("["):
-        dtype = np.lib.format.descr_to_dtype(json.loads(name))
-    else:
-        dtype = np.dtype(name)
+    is_record = name.startswith("[")
+    dtype = np.lib.format.descr_to_dtype(json.loads(name)) if is_record else np.dtype(name)
     if dtype.hasobject:
         raise DamageError(f"a stored array claims the dtype {name}")
     return dtype

@@ -8,19 +8,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from runstore.errors import InvalidError, UnsupportedError, type_name
-from runstore.values.state import atoms, shards, tensors
-from runstore.values.state.nodes import (
-    Array,
-    Atom,
-    Items,
-    Key,
-    Member,
-    Named,
-    Node,
-    Owned,
-    Pairs,
-    Sparse,
-)
+from runstore.values.state import atoms, nodes, shards, tensors
+from runstore.values.state.nodes import Array, Node
 
 MAX_DEPTH = 100
 
@@ -45,17 +34,24 @@ class Encoded(NamedTuple):
 
 
 def encode(name: str, tree: object, *, sharded: bool = False, devices: bool = True) -> Encoded:
-    """Arrays are not copied. DTensors are refused unless all ranks save their `sharded` state."""
+    """Turn a tree into nodes, without copying its arrays.
+
+    DTensors are refused unless all ranks save their `sharded` state. With `devices`, each tensor's
+    device is noted.
+    """
     encoder = _Encoder(sharded, devices)
     return Encoded(encoder.encode(tree, name), list(encoder.arrays.values()))
 
 
 class _Encoder:
+    """Turns one tree into nodes, and collects its arrays."""
+
     def __init__(self, sharded: bool, devices: bool) -> None:
         self.arrays: dict[object, tuple[Array, Any]] = {}  # by identity
         self._sharded, self._devices = sharded, devices
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Node:
+        """The node for a value. `path` names it in errors."""
         kind = type(value)
         if (
             value is None
@@ -68,27 +64,27 @@ class _Encoder:
         if depth > MAX_DEPTH:
             raise UnsupportedError(f"cannot store {path[:200]}: it holds itself or nests too deep")
         if isinstance(value, StateOf):
-            return Owned(self.encode(value.state, path, depth + 1))
+            return nodes.Owned(self.encode(value.state, path, depth + 1))
         if library := tensors.library_of(value):
             return self._array(value, library, path)
         if atom := atoms.encode(value):
-            return Atom(*atom)
+            return nodes.Atom(*atom)
         if isinstance(value, enum.Enum):
-            return Member(self.encode(value.value, path, depth + 1))
+            return nodes.Member(self.encode(value.value, path, depth + 1))
         if isinstance(value, Mapping):
             return self._mapping(value, path, depth + 1)
         for name, collection in COLLECTIONS.items():
             if isinstance(value, collection):
                 items = [self.encode(v, f"{path}[{i}]", depth + 1) for i, v in enumerate(value)]
                 if hasattr(value, "_fields"):
-                    return Named(kind.__name__, tuple(value._fields), items)
-                return Items(name, items, getattr(value, "maxlen", None))
+                    return nodes.Named(kind.__name__, tuple(value._fields), items)
+                return nodes.Items(name, items, getattr(value, "maxlen", None))
         raise UnsupportedError(
             f"cannot store {path}, which is a {type_name(value)}: state holds arrays, numbers, "
             "text and containers of them"
         )
 
-    def _mapping(self, value: Mapping[Any, Any], path: str, depth: int) -> Pairs:
+    def _mapping(self, value: Mapping[Any, Any], path: str, depth: int) -> nodes.Pairs:
         kind: Any = next((name for name, k in MAPPINGS.items() if isinstance(value, k)), "dict")
         extra: Node = None
         if isinstance(value, defaultdict):
@@ -97,14 +93,14 @@ class _Encoder:
             extra = self.encode(getattr(value, "_metadata", None), f"{path}._metadata", depth)
         keys = [self.encode(key, f"a key of {path}", depth) for key in value]
         values = [self.encode(item, f"{path}[{key!r}]", depth) for key, item in value.items()]
-        return Pairs(kind, keys, values, extra)
+        return nodes.Pairs(kind, keys, values, extra)
 
     def _array(self, value: Any, library: tensors.Library, path: str) -> Node:
-        if library == "torch" and (sparse := _sparse_parts(value)):
-            parts = [self.encode(part, path) for part in sparse[1]]
-            return Sparse(sparse[0], tuple(value.shape), parts)
+        if library == "torch" and (sparse := _sparse_arrays(value)):
+            arrays = [self.encode(array, path) for array in sparse[1]]
+            return nodes.Sparse(sparse[0], tuple(value.shape), arrays)
         if key := tensors.jax_key_parts(value):
-            return Key(key[0], self.encode(key[1], path))
+            return nodes.Key(key[0], self.encode(key[1], path))
         try:
             if not shards.is_distributed(value):
                 return self._dense(value, library)
@@ -121,7 +117,7 @@ class _Encoder:
         return self.arrays.setdefault(tensors.identity_of(value, form), (Array(form, []), value))[0]
 
 
-def _sparse_parts(tensor: Any) -> tuple[Any, list[Any]] | None:
+def _sparse_arrays(tensor: Any) -> tuple[Any, list[Any]] | None:
     torch = tensors.import_torch()
     if tensor.layout == torch.sparse_coo:
         layout = "coalesced-coo" if tensor.is_coalesced() else "coo"
@@ -135,12 +131,12 @@ def _sparse_parts(tensor: Any) -> tuple[Any, list[Any]] | None:
 
 def named_leaves(value: Any, separator: str) -> dict[str, Any]:
     """Each value in a tree under its path."""
-    found: dict[str, Any] = {}
+    by_name: dict[str, Any] = {}
     for path, leaf in _leaves(value, ()):
-        if (name := separator.join(path) or "value") in found:
+        if (name := separator.join(path) or "value") in by_name:
             raise InvalidError(f"two values would both be named {name!r}")
-        found[name] = leaf
-    return found
+        by_name[name] = leaf
+    return by_name
 
 
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -106,10 +106,10 @@ def test_two_imports_that_race_double_nothing(store, monkeypatch, compacts):
 
     def overtaken(path, *arguments, **options):
         if path.suffix == ".wal":
-            with monkeypatch.context() as rival:
-                rival.setattr(fs, "publish", publish)
+            with monkeypatch.context() as other_import:
+                other_import.setattr(fs, "publish", publish)
                 if not compacts:
-                    rival.setattr(writing.compaction, "compact", lambda *_: 0)
+                    other_import.setattr(writing.compaction, "compact", lambda *_: 0)
                 store.import_("a")
         publish(path, *arguments, **options)
 

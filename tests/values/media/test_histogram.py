@@ -6,12 +6,12 @@ from runstore import Histogram
 
 def test_bins_that_are_counted_already_are_kept_as_they_are(run, maybe_compact):
     run.log({"h": Histogram.from_bins(*np.histogram([1, 2, 2, 7], [0, 1.5, 10]))})
-    found = maybe_compact().sql("select edges, counts, non_finite from histograms").rows()
-    assert found == [([0, 1.5, 10], [1, 3], 0)]
+    rows = maybe_compact().sql("select edges, counts, non_finite from histograms").rows()
+    assert rows == [([0, 1.5, 10], [1, 3], 0)]
 
 
 @pytest.mark.parametrize(
-    ("counts", "edges", "fault"),
+    ("counts", "edges", "cause"),
     [
         ([], [0], "one edge more"),
         ([1, 2], [0, 1], "one edge more"),
@@ -22,6 +22,6 @@ def test_bins_that_are_counted_already_are_kept_as_they_are(run, maybe_compact):
         ([np.nan], [0, 1], "whole numbers"),
     ],
 )
-def test_unsound_bins_are_refused(counts, edges, fault):
-    with pytest.raises(ValueError, match=fault):
+def test_invalid_bins_are_refused(counts, edges, cause):
+    with pytest.raises(ValueError, match=cause):
         Histogram.from_bins(counts, edges)

@@ -14,7 +14,7 @@ NAMES = [stem + suffix for stem in _STEMS for suffix in (".toml", ".json", ".yml
 
 
 def beside(folder: Path, reading: Reading) -> dict[str, Any]:
-    """One that cannot be read is reported, and costs the run only its config."""
+    """Merge the config files in a folder. One that cannot be read is reported and skipped."""
     present = {name.lower(): folder / name for name in sorted(os.listdir(folder))}
     paths = [folder / ".hydra/config.yaml", *(present[name] for name in NAMES if name in present)]
     config: dict[str, Any] = {}
@@ -22,7 +22,6 @@ def beside(folder: Path, reading: Reading) -> dict[str, Any]:
         with reading.trying(path):
             with path.open("rb") as file:
                 refuse_pointer(file.read(100))
-            config = merged(
-                config, plain_config(config_files.read(path, reading.encoding, "--encoding"))
-            )
+            values = config_files.read(path, reading.encoding, "--encoding")
+            config = merged(config, plain_config(values))
     return config

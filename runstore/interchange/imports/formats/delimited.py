@@ -27,6 +27,7 @@ _Line = tuple[int, list[str]]
 
 
 def read(file: tables.File, reading: Reading) -> Iterator[Source]:
+    """Read a table as one run. In a folder, one with no step column is passed over."""
     path = file.path
     with path.open("rb") as source:
         refuse_pointer(content := source.read(_PEEK))
@@ -50,15 +51,15 @@ def read(file: tables.File, reading: Reading) -> Iterator[Source]:
     rows = list(_rows(names, lines, decimal, reading))
     _note_words(path, rows, reading)
     config = configs.beside(path.parent, reading)
-    found = tables.source_of(file, rows, config, reading, is_open=is_open)
-    found.aliases += _aliases(file, names, lines[0], decimal, Reading(reading.step))
-    yield found
+    run = tables.source_of(file, rows, config, reading, is_open=is_open)
+    run.aliases += _aliases(file, names, lines[0], decimal, Reading(reading.step))
+    yield run
 
 
 def _aliases(
     file: tables.File, names: list[str], first: _Line, decimal: str, reading: Reading
 ) -> Iterator[tuple[str, str]]:
-    """A table is known by its first row, whose last cell an earlier import may have seen cut."""
+    """The origins and ids that an earlier import gave it, if it saw the first row cut short."""
     line, (*whole, last) = first
     for size in range(min(len(last), _NUMBER)):
         with suppress(InvalidError):
@@ -75,7 +76,7 @@ def _is_log(path: Path, start: bytes, reading: Reading) -> bool:
 
 
 def _mended(text: str) -> str:
-    """Without what power cuts, joined files and confused spreadsheets leave."""
+    """Remove what power cuts, joined files and confused spreadsheets leave in the text."""
     text = text.rstrip("\0").replace("\ufeff", "") or text
     text = re.sub(r"\A# (?=(?:step|epoch|iter))", "", text, flags=re.I)  # NumPy's header
     if text.startswith('"'):
@@ -118,7 +119,7 @@ def _value(cell: str, decimal: str) -> float | str | None:
 
 
 def _columns(names: list[str], reading: Reading) -> list[str | None]:
-    """None stands for one that only numbers the rows, beside their steps."""
+    """The key of each column. None is for one that only numbers rows that have a step."""
     columns: list[str | None] = list(names)
     if names[0] in _INDEX:
         columns[0] = None if tables.axis_among(names, reading) else "step"
@@ -135,10 +136,10 @@ def _note_words(path: Path, rows: list[tables.Row], reading: Reading) -> None:
         for name, value in row.items():
             if isinstance(value, str):
                 words.setdefault(name, []).append((line, value))
-    for name, found in words.items():
-        if len(found) < filled[name] and name != tables.axis_among(filled, reading):
-            line, cell = found[0]
-            which = f"{counted(len(found), 'cell')} of {name!r}, such as {cell!r} in line {line}"
+    for name, cells in words.items():
+        if len(cells) < filled[name] and name != tables.axis_among(filled, reading):
+            line, cell = cells[0]
+            which = f"{counted(len(cells), 'cell')} of {name!r}, such as {cell!r} in line {line}"
             reading.note(path, f"kept as text and not as numbers: {which}")
 
 
@@ -159,9 +160,9 @@ def _layout(text: str, reading: Reading) -> tuple[str, int, list[str]] | None:
     """The separator, the index of the first row of values, and the header's cells."""
     if not text.strip() or "\0" in text or text[0] < "\t":  # or starts with a control code
         raise InvalidError("it is not text" if text.strip() else "it is empty")
-    found: list[tuple[tuple[int, ...], str, int, list[str]]] = []
+    candidates: list[tuple[tuple[int, ...], str, int, list[str]]] = []
     for separator in (*_SEPARATORS, " "):
-        if separator == " " and any(rank[0] for rank, *_ in found):  # spaces are in any text
+        if separator == " " and any(rank[0] for rank, *_ in candidates):  # spaces are in any text
             break
         try:
             top = [cells for _, cells in islice(_lines(text[:_PEEK], separator), _TOP)]
@@ -181,10 +182,10 @@ def _layout(text: str, reading: Reading) -> tuple[str, int, list[str]] | None:
             if start == len(top) or not is_text[start]:
                 # Of those with an axis the first, since a restart may have written another.
                 rank = (has_axis, is_text[index], -index * has_axis, width, -index)
-                found.append((rank, separator, start, names))
-    return max(found, key=lambda candidate: candidate[0])[1:] if found else None
+                candidates.append((rank, separator, start, names))
+    return max(candidates, key=lambda candidate: candidate[0])[1:] if candidates else None
 
 
 def _is_aligned(rows: list[list[str]], width: int) -> bool:
-    """The last may be cut short."""
+    """Whether each row has `width` cells. The last may be cut short."""
     return bool(rows) and all(sum(map(bool, row)) == width for row in rows[:-1] or rows)

@@ -60,7 +60,7 @@ _unpack_float = struct.Struct("<f").unpack_from
 
 
 class EventFile:
-    """`items` has the file's records and rewinds, each tag between `prefix` and `suffix`."""
+    """Reads a file's records and rewinds into `items`. Keys are `prefix` + tag + `suffix`."""
 
     def __init__(self, path: Path, prefix: str = "", suffix: str = "") -> None:
         self.path, self._prefix, self._suffix = path, prefix, suffix
@@ -77,7 +77,7 @@ class EventFile:
         self._plain: dict[bytes, str] = {}  # the keys of values that end in their float32
 
     def read(self, reading: Reading, most: int | None = None) -> "EventFile":
-        """`most` limits it to about that many bytes."""
+        """Read the file, or only about its first `most` bytes."""
         for block in tfrecords.blocks(self.path, reading):
             self._read_block(block, reading)
             if most is not None and block.offset + len(block.data) > most and self.began:
@@ -133,11 +133,12 @@ class EventFile:
                 rows["value"][own] = points.gather(raw, at[own] + place, "<f4")
             summaries = sliding_window_view(raw, size)[at[own]]
             summaries[:, place : place + 4] = 0
-            found = map(keys.get, points.as_bytes(summaries), repeat(-1))
-            rows["key"][own] = np.fromiter(found, np.int32, len(own))
+            known = map(keys.get, points.as_bytes(summaries), repeat(-1))
+            rows["key"][own] = np.fromiter(known, np.int32, len(own))
         return rows, np.where(usual, at, -1)
 
     def _learn(self, summary: bytes, key: int) -> None:
+        """Remember the form of a summary of one float32, to read its like in bulk."""
         event = Message(summary)
         values = event.message(_SUMMARY).messages(1)
         if list(event.fields) != [_SUMMARY] or len(values) != 1:
@@ -168,7 +169,7 @@ class EventFile:
             if _METADATA in value:
                 self._plugins.setdefault(tag, value.message(_METADATA).message(1).text(1))
             self.tags.add(tag)
-            store = partial(_store, self.path, start, len(body), index)
+            store = partial(_store, partial(tfrecords.body_at, self.path, start, len(body)), index)
             items += self._items(value, tag, time, step, store)
             if list(value.fields) == [_TAG, _SCALAR] and raw[-5] == _SCALAR_TAG:
                 self._plain[raw[:-4]] = self._prefix + tag + self._suffix
@@ -224,16 +225,10 @@ class EventFile:
 
 
 def _store(
-    path: Path,
-    start: int,
-    size: int,
-    index: int,
-    store: Callable[..., Stored],
-    blob_writer: BlobWriter,
+    body: Callable[[], bytes], index: int, store: Callable[..., Stored], blob_writer: BlobWriter
 ) -> Stored:
     """Read a value again, which saves holding all of a file's pictures in memory."""
-    event = Message(tfrecords.body_at(path, start, size))
-    return store(event.message(_SUMMARY).messages(1)[index], blob_writer)
+    return store(Message(body()).message(_SUMMARY).messages(1)[index], blob_writer)
 
 
 def _store_pictures(value: Message, blob_writer: BlobWriter) -> Stored:

@@ -24,7 +24,7 @@ _SETTINGS = ("num_train_epochs", "max_steps", "train_batch_size", "trial_params"
 
 
 def read(file: tables.File, reading: Reading) -> Iterator[Source]:
-    """In a folder, most JSON files are no logs, and are passed over without a word."""
+    """Read a JSON log as one run. In a folder, other JSON files are passed over in silence."""
     path = file.path
     is_expected = file.named or tables.has_the_name_of_a_log(path)
     is_document = path.suffix.lower() == ".json"
@@ -57,32 +57,34 @@ def read(file: tables.File, reading: Reading) -> Iterator[Source]:
 
 
 def output_folder(state: Path) -> Path:
-    """Of the training that a trainer_state.json is from."""
+    """The output folder of the training that a trainer_state.json is from."""
     return state.parent.parent if _CHECKPOINT.fullmatch(state.parent.name) else state.parent
 
 
 def read_trainer(folder: Path, name: str, reading: Reading) -> Iterator[Source]:
-    """Each checkpoint repeats the history so far, so only one that no other continues is a run."""
+    """Read the runs in the output folder of a Hugging Face Trainer.
+
+    Each checkpoint repeats the history so far, so only one that no other continues is a run.
+    """
     states: list[tuple[Path, dict[str, Any], list[str]]] = []
     places = [folder, *(p for p in sorted(folder.iterdir()) if _CHECKPOINT.fullmatch(p.name))]
     for path in filter(Path.is_file, (place / TRAINER_STATE for place in places)):
         with reading.trying(path):
             refuse_pointer(content := path.read_bytes())
             try:
-                state = text_files.from_json(
-                    text_files.decode(content, reading.encoding, "--encoding")
-                )
+                text = text_files.decode(content, reading.encoding, "--encoding")
+                state = text_files.from_json(text)
                 history = [json.dumps(row, sort_keys=True) for row in state["log_history"]]
             except (ValueError, KeyError, TypeError) as error:
                 raise InvalidError(f"it has no log_history that can be read: {error}") from None
             states.append((path, state, history))
-    whole: list[list[str]] = []
-    for path, state, history in sorted(states, key=lambda found: -len(found[2])):
-        if not history or any(other[: len(history)] == history for other in whole):
+    longest: list[list[str]] = []
+    for path, state, history in sorted(states, key=lambda entry: -len(entry[2])):
+        if not history or any(other[: len(history)] == history for other in longest):
             continue
-        if whole:
+        if longest:
             reading.note(path, "its history differs from a longer one, so it is a run of its own")
-        whole.append(history)
+        longest.append(history)
         with reading.trying(path):
             config = {key: state[key] for key in _SETTINGS if state.get(key) is not None}
             for place in dict.fromkeys([folder, path.parent]):
@@ -133,7 +135,7 @@ def _of_objects(text: str) -> list[tables.Row]:
 
 
 def _with_lists(document: Any) -> Any:
-    """pandas writes each column as a dict by the number of the row."""
+    """Turn columns into lists where pandas wrote them as dicts by row number."""
     if isinstance(document, dict) and document:
         columns = document.values()
         if all(isinstance(c, dict) and c and [*c] == [*map(str, range(len(c)))] for c in columns):
@@ -163,8 +165,8 @@ def _is_columns(value: Any) -> bool:
 
 
 def _with_numbers(row: dict[str, Any]) -> dict[str, Any]:
-    """Numbers that were written in quotes are numbers."""
-    found = {}
+    """Turn the numbers that were written in quotes into numbers."""
+    converted = {}
     for name, value in row.items():
         if isinstance(value, dict):
             value = _with_numbers(value)
@@ -173,5 +175,5 @@ def _with_numbers(row: dict[str, Any]) -> dict[str, Any]:
         elif isinstance(value, str) and "," not in value:
             number = numerals.number(value.strip(), ".")
             value = value if number is None else number
-        found[name.strip() if name.strip() not in row else name] = value
-    return found
+        converted[name.strip() if name.strip() not in row else name] = value
+    return converted

@@ -16,18 +16,19 @@ from runstore.interchange.imports.source import Stored
 from runstore.storage.pins import BlobWriter
 from runstore.values.media import animation, kinds
 from runstore.values.media.audio import Audio
-from runstore.values.media.image import Image, check_size
+from runstore.values.media.image import Image, check_pixels
 
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP")
 
 
 def store(value: Any, blob_writer: BlobWriter) -> Stored:
+    """Store a value as `log` would, and return what its event needs."""
     kind = kinds.kind_of(value)
     return kind, *kinds.KINDS[kind].encode(value, blob_writer)
 
 
 def store_pictures(files: Sequence[bytes], caption: str | None, blob_writer: BlobWriter) -> Stored:
-    """Several become a grid. A PNG is kept as it is, and a GIF that moves is an animation."""
+    """Store picture files, several as a grid. A PNG is kept as it is, and a GIF may move."""
     pictures = list(map(_opened, files))
     if len(pictures) != 1:
         return store(Image(pictures, caption), blob_writer)
@@ -37,12 +38,13 @@ def store_pictures(files: Sequence[bytes], caption: str | None, blob_writer: Blo
     if picture.format != "PNG":
         return store(Image(picture, caption), blob_writer)
     meta = {"format": "png", "width": picture.width, "height": picture.height, "mode": picture.mode}
-    check_size(picture)
+    check_pixels(*picture.size)
     picture.verify()
     return "image", meta | ({"caption": caption} if caption else {}), blob_writer.stage(files[0])
 
 
 def store_sound(file: bytes, caption: str | None, blob_writer: BlobWriter) -> Stored:
+    """Store a WAV file as `Audio`."""
     refuse_pointer(file)
     try:
         with wave.open(io.BytesIO(file)) as sound:
@@ -59,6 +61,7 @@ def store_sound(file: bytes, caption: str | None, blob_writer: BlobWriter) -> St
 def histogram(
     time: int, step: int, key: str, edges: Sequence[float], counts: Sequence[float]
 ) -> Media:
+    """The event for bins that another tool has counted."""
     are_counts = all(0 <= count < 2**63 for count in counts)
     if not (are_counts and len(edges) == len(counts) + 1 and all(map(math.isfinite, edges))):
         raise InvalidError(f"the histogram {key!r} has impossible edges or counts")

@@ -4,7 +4,7 @@ import math
 import re
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,8 @@ _NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[+-]\d+)?", re.ASCII)
 
 @dataclass
 class _Run:
+    """One run as MLflow has it, in either kind of store."""
+
     fields: dict[str, Any]  # named as in meta.yaml
     experiment: str | None
     params: dict[str, str]
@@ -52,11 +54,13 @@ class _Run:
     metrics: dict[str, list[Item]] = field(default_factory=dict)
 
     def add(self, key: str, milliseconds: int, value: float, step: int) -> None:
+        """Add one point of a metric."""
         point = numbers(micros(milliseconds / 1000), as_step(step), {check_key(key): value})
         self.metrics.setdefault(key, []).append(point)
 
 
 def is_run_folder(folder: Path, names: list[str]) -> bool:
+    """Whether a folder with these entries is a run of MLflow's file store."""
     if META not in names:
         return False
     is_whole = "metrics" in names and "params" in names  # then a damaged meta.yaml is reported
@@ -69,7 +73,7 @@ def holds_artifacts(folder: Path, names: list[str]) -> bool:
 
 
 def left_out_in(folder: Path, names: list[str]) -> str | None:
-    """What it holds, if it is an experiment's folder of logged models or of traces."""
+    """A note on what is left out, if it is an experiment's folder of models or traces."""
     table = {"models": "logged_models", "traces": "trace_info"}.get(folder.name)
     if not (table and names and (folder.parent / META).is_file()):
         return None
@@ -79,6 +83,7 @@ def left_out_in(folder: Path, names: list[str]) -> str | None:
 
 
 def read_folder(folder: Path, reading: Reading) -> Iterator[Source]:
+    """Read one run of the file store, unless MLflow has it as deleted."""
     fields = _meta(folder)
     if "model_id" in fields:
         return
@@ -87,8 +92,8 @@ def read_folder(folder: Path, reading: Reading) -> Iterator[Source]:
         return
     experiment = _meta(folder.parent).get("name") if (folder.parent / META).is_file() else None
     params, tags = (
-        {name: _text_of(path) for name, path in _files_under(folder / part).items()}
-        for part in ("params", "tags")
+        {name: _text_of(path) for name, path in _files_under(folder / kind).items()}
+        for kind in ("params", "tags")
     )
     places = _places(folder.parent.parent.parent, folder.parent.name, folder.name, fields)
     run = _Run(fields, experiment, params, tags, [folder / "artifacts", *places])
@@ -107,33 +112,36 @@ def read_folder(folder: Path, reading: Reading) -> Iterator[Source]:
 
 
 def is_database(path: Path) -> bool:
-    with suppress(InvalidError), closing(_Database(path)) as database:
-        tables = {row["name"] for row in database.rows("select name from sqlite_master")}
+    """Whether an SQLite file is MLflow's, or is too damaged to tell."""
+    with suppress(InvalidError), _connect(path) as database:
+        tables = {row["name"] for row in _rows(database, "select name from sqlite_master")}
         return {"experiments", "runs", "metrics", "params", "tags"} <= tables
     return True  # a damaged one, which reading it reports
 
 
 def read_database(path: Path, reading: Reading) -> Iterator[Source]:
-    with closing(_Database(path)) as database:
-        names = {e["experiment_id"]: e["name"] for e in database.rows("select * from experiments")}
-        every = list(database.rows("select * from runs order by start_time, run_uuid"))
+    """Read the runs of an SQLite file, but for those that MLflow has as deleted."""
+    with _connect(path) as database:
+        experiments = _rows(database, "select * from experiments")
+        names = {row["experiment_id"]: row["name"] for row in experiments}
+        every = list(_rows(database, "select * from runs order by start_time, run_uuid"))
         kept = [fields for fields in every if fields.get("lifecycle_stage") != "deleted"]
         if deleted := len(every) - len(kept):
             reading.note(path, f"left out: {counted(deleted, 'run')} that MLflow has as deleted")
-        tables = {row["name"] for row in database.rows("select name from sqlite_master")}
+        tables = {row["name"] for row in _rows(database, "select name from sqlite_master")}
         for table in filter(tables.__contains__, _LEFT_OUT):
-            if count := next(database.rows(f"select count(*) as n from {table}"))["n"]:
+            if count := next(_rows(database, f"select count(*) as n from {table}"))["n"]:
                 reading.note(path, f"left out: {counted(count, _LEFT_OUT[table])}")
         for fields in kept:
             with reading.trying(path):
                 run_id = fields["run_uuid"]
                 params, tags = (
-                    {str(row["key"]): str(row["value"] or "") for row in database.of_run(t, run_id)}
+                    {str(r["key"]): str(r["value"] or "") for r in _of_run(database, t, run_id)}
                     for t in ("params", "tags")
                 )
                 places = _places(path.parent, fields["experiment_id"], run_id, fields)
                 run = _Run(fields, names.get(fields["experiment_id"]), params, tags, places)
-                for row in database.of_run("metrics", run_id):
+                for row in _of_run(database, "metrics", run_id):
                     value = math.nan if row.get("is_nan") else row["value"]
                     run.add(row["key"], row["timestamp"] or 0, value, row.get("step") or 0)
                 yield _source(run, path, reading)
@@ -141,34 +149,34 @@ def read_database(path: Path, reading: Reading) -> Iterator[Source]:
 
 def _places(top: Path, experiment: object, run_id: str, fields: dict[str, Any]) -> list[Path]:
     """Where a run's artifacts may be. `top` holds the database, or the folder mlruns."""
-    found = [top / name / f"{experiment}/{run_id}/artifacts" for name in ("mlruns", "mlartifacts")]
+    places = [top / name / f"{experiment}/{run_id}/artifacts" for name in ("mlruns", "mlartifacts")]
     if (uri := urlparse(fields.get("artifact_uri") or "")).scheme in ("", "file"):
-        found.append(top / url2pathname(uri.path))
-    return [place for place in found if place.parts[-2:] == (run_id, "artifacts")]
+        places.append(top / url2pathname(uri.path))
+    return [place for place in places if place.parts[-2:] == (run_id, "artifacts")]
 
 
-class _Database:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._connection: sqlite3.Connection | None = None
+@contextmanager
+def _sqlite_errors() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise InvalidError(f"SQLite cannot read it: {error}") from None
 
-    def rows(self, query: str, *params: str) -> Iterator[dict[str, Any]]:
-        try:
-            if not self._connection:
-                self._connection = sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True)
-            cursor = self._connection.execute(query, params)
-            names = [column[0] for column in cursor.description]
-            yield from (dict(zip(names, row, strict=True)) for row in cursor)
-        except sqlite3.Error as error:
-            raise InvalidError(f"SQLite cannot read it: {error}") from None
 
-    def of_run(self, table: str, run_id: str) -> Iterator[dict[str, Any]]:
-        """In the order in which they were added."""
-        return self.rows(f"select * from {table} where run_uuid = ? order by rowid", run_id)
+@_sqlite_errors()
+def _connect(path: Path) -> closing[sqlite3.Connection]:
+    return closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True))
 
-    def close(self) -> None:
-        if self._connection:
-            self._connection.close()
+
+def _rows(database: sqlite3.Connection, query: str, *params: str) -> Iterator[dict[str, Any]]:
+    with _sqlite_errors():
+        cursor = database.execute(query, params)
+        names = [column[0] for column in cursor.description]
+        yield from (dict(zip(names, row, strict=True)) for row in cursor)
+
+
+def _of_run(database: sqlite3.Connection, table: str, run_id: str) -> Iterator[dict[str, Any]]:
+    return _rows(database, f"select * from {table} where run_uuid = ? order by rowid", run_id)
 
 
 def _source(run: _Run, path: Path, reading: Reading) -> Source:
@@ -189,7 +197,7 @@ def _source(run: _Run, path: Path, reading: Reading) -> Source:
     artifacts = next(filter(None, map(_files_under, run.artifacts)), {})
     if urlparse(fields.get("artifact_uri") or "").scheme not in ("", "file") and not artifacts:
         reading.note(path, f"any artifacts of run {given} are elsewhere, and are left out")
-    attempt = Attempt("run", began, run.metrics, ending, config, labels, artifacts)
+    attempt = Attempt("run", began, run.metrics, ending, config, labels, files=artifacts)
     origin = f"mlflow:{given}"
     return Source(origin, own_id(given, origin), None, path, [attempt], str(run.experiment or ""))
 
@@ -210,12 +218,12 @@ def _meta(folder: Path) -> dict[str, Any]:
 
     try:
         # As text, since an id of digits is no number.
-        found = yaml.load(_text_of(folder / META), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+        fields = yaml.load(_text_of(folder / META), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
     except yaml.YAMLError as error:
         raise InvalidError(f"{folder / META} is not YAML: {error}") from None
-    if not isinstance(found, dict):
+    if not isinstance(fields, dict):
         raise InvalidError(f"{folder / META} is empty or damaged")
-    return found
+    return fields
 
 
 def _text_of(path: Path) -> str:
@@ -224,9 +232,9 @@ def _text_of(path: Path) -> str:
 
 
 def _files_under(folder: Path) -> dict[str, Path]:
-    found = files.under(folder) if folder.is_dir() else {}
+    by_name = files.under(folder) if folder.is_dir() else {}
     return {
         name: path
-        for name, path in found.items()
+        for name, path in by_name.items()
         if not (_CLUTTER.fullmatch(path.name) or path.is_symlink())
     }

@@ -24,7 +24,7 @@ _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
 
 
 def number(cell: str, decimal: str) -> int | float | None:
-    """None if the cell is no number with that decimal mark. A whole one stays exact."""
+    """Parse a cell with this decimal mark, or return None. A whole number stays exact."""
     if decimal == "." and "_" not in cell:
         try:
             return int(cell) if cell.isdecimal() and len(cell) < 20 else float(cell)
@@ -45,11 +45,12 @@ def number(cell: str, decimal: str) -> int | float | None:
 
 
 def is_number(cell: str) -> bool:
+    """Whether a cell is a number with either decimal mark."""
     return number(cell, ",") is not None
 
 
 def decimal_mark(rows: Iterable[tuple[int, list[str]]], separator: str) -> str:
-    """The one that the cells show. 1,234 and 1.234 fit both, and show nothing."""
+    """The decimal mark that the cells show. 1,234 and 1.234 fit both, and show none."""
     shown: dict[str, str] = {}
     doubts: dict[str, str] = {}  # by the mark in the cell
     for line, cells in rows:
@@ -57,10 +58,10 @@ def decimal_mark(rows: Iterable[tuple[int, list[str]]], separator: str) -> str:
             if "," not in cell and ("." not in cell or ("." in shown and separator == ",")):
                 continue
             text = _tidied(cell.rstrip("%").rstrip())
-            marks = [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(text)]
-            if len(marks) == 1:
-                shown.setdefault(marks[0], f"{cell!r} in line {line}")
-            elif marks:
+            fitting = [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(text)]
+            if len(fitting) == 1:
+                shown.setdefault(fitting[0], f"{cell!r} in line {line}")
+            elif fitting:
                 doubts.setdefault("," if "," in cell else ".", f"{cell!r} in line {line}")
     advice = "say what the file's decimal mark is, with --decimal . or --decimal ,"
     if len(shown) > 1 and separator == ",":

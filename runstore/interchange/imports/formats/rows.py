@@ -16,15 +16,15 @@ _NON_FINITE = ("NaN", "Infinity", "-Infinity")  # as strict JSON has to write th
 
 
 def items_of(time: int, step: int, row: dict[str, Any], typed: Typed | None = None) -> list[Item]:
-    """Nested dicts flatten as in log(). `typed` reads those that have a "_type"."""
-    found: dict[str, float] = {}
+    """Turn a row into records. Nested dicts flatten, but `typed` reads those with a "_type"."""
+    metrics: dict[str, float] = {}
     others: list[Item] = []
     for key, value in _leaves(row, "", typed is not None):
         if isinstance(value, int | float) or value in _NON_FINITE:
-            if key in found:
+            if key in metrics:
                 others.append(numbers(time, step, {key: float(value)}))
             else:
-                found[key] = float(value)
+                metrics[key] = float(value)
         elif isinstance(value, str):
             others.append(Text(time, step, key, as_text(value)))
         elif isinstance(value, dict) and typed:
@@ -34,7 +34,7 @@ def items_of(time: int, step: int, row: dict[str, Any], typed: Typed | None = No
         else:
             others.append(Text(time, step, key, as_text(json.dumps(value, ensure_ascii=False))))
     # In the order of their keys, so that a row is the same however its columns are arranged.
-    return [numbers(time, step, dict(sorted(found.items()))), *others] if found else others
+    return [numbers(time, step, dict(sorted(metrics.items()))), *others] if metrics else others
 
 
 def _leaves(values: dict[str, Any], prefix: str, typed: bool) -> Iterator[tuple[str, Any]]:

@@ -34,7 +34,7 @@ Row = tuple[int, dict[str, Any]]  # where it is in the file, and its values
 
 @dataclass(frozen=True)
 class File:
-    """`named` says that the user asked for this very file, and not for a folder above it."""
+    """A text file, and the name of its run. `named` says that the user gave this very file."""
 
     path: Path
     name: str
@@ -42,11 +42,12 @@ class File:
 
 
 def canonical(column: str) -> str:
+    """A column's name in lower case, with one underscore between its words."""
     return re.sub(r"[\s_-]+", "_", column.strip().lower()).strip("_")
 
 
 def axis_among(columns: Iterable[str], reading: Reading) -> str | None:
-    """The column that counts the steps. The one asked for counts only where there is such a one."""
+    """The column that counts the steps: the one asked for if it is there, or a usual one."""
     columns = list(columns)
     if reading.step in columns:
         return reading.step
@@ -64,9 +65,10 @@ def source_of(
     label: str | None = None,
     is_open: bool = False,
 ) -> Source:
-    """`unit` is what the rows' numbers count, and `label` what the run's id starts with.
+    """Make a run of a file's rows.
 
-    With `is_open`, the last row may have been caught while it was being written.
+    `unit` is what the rows' numbers count, and `label` what the run's id starts with. With
+    `is_open`, the last row may have been caught while it was being written.
     """
     if not rows:
         raise InvalidError("it has no values")
@@ -120,7 +122,7 @@ def source_of(
     times = [item.time for item in items if item.time != UNTIMED] or [modified(path)]
     ending = events.Ended(max(times), "finished")
     attempt = Attempt("rows", min(times), {"rows": items}, ending, config)
-    attempt.settled = before if is_open else None
+    attempt.stable = before if is_open else None
     if label is None:
         label = path.parent.name if is_usual(path) else f"{path.parent.name}/{path.stem}"
     first = next((item for item in items if isinstance(item, events.Event)), None)
@@ -129,6 +131,7 @@ def source_of(
 
 
 def has_the_name_of_a_log(path: Path) -> bool:
+    """Whether the file's name says that it holds metrics."""
     return bool(re.search(r"metrics|history|scalars|(?<![a-z])logs?(?![a-z])", path.stem.lower()))
 
 

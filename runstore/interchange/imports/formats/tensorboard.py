@@ -1,7 +1,7 @@
 """Folders of TensorBoard event files as runs.
 
 A file is what one writer wrote. One that begins after another has ended is the next attempt,
-and one that overlaps another is a further rank. Subfolders that hold a part of a run join it.
+and one that overlaps another is a further rank. Subfolders that belong to a run join it.
 """
 
 import re
@@ -28,7 +28,7 @@ _DEEPEST = 6  # folders between a run and what tensorboardX's add_scalars makes
 
 
 @dataclass(frozen=True)
-class Part:
+class RunFile:
     """An event file, the folder of its run, and what goes around its tags."""
 
     path: Path
@@ -38,30 +38,33 @@ class Part:
 
 
 def is_event_file(name: str) -> bool:
+    """Whether a file with this name holds TensorBoard's events."""
     return "tfevents" in name and not name.endswith((".profile-empty", ".sagemaker-uploaded"))
 
 
-def parts_of(folder: Path, names: list[str]) -> list[Part]:
+def run_files_in(folder: Path, names: list[str]) -> list[RunFile]:
+    """Find the run that the event files with these names belong to."""
     run, prefix, suffix = _owner(folder)
-    return [Part(folder / name, run, prefix, suffix) for name in sorted(names)]
+    return [RunFile(folder / name, run, prefix, suffix) for name in sorted(names)]
 
 
-def read(parts: list[Part], name: str, reading: Reading) -> Iterator[Source]:
-    folder, read_files = parts[0].run, list[tuple[Part, EventFile]]()
-    for part in parts:
-        with reading.trying(part.path):
-            if (file := EventFile(part.path, part.prefix, part.suffix).read(reading)).began:
-                read_files.append((part, file))
+def read(run_files: list[RunFile], name: str, reading: Reading) -> Iterator[Source]:
+    """Read the event files of one run."""
+    folder, read_files = run_files[0].run, list[tuple[RunFile, EventFile]]()
+    for place in run_files:
+        with reading.trying(place.path):
+            if (file := EventFile(place.path, place.prefix, place.suffix).read(reading)).began:
+                read_files.append((place, file))
     if not any(file.items or file.hparams for _, file in read_files):
-        return  # until it holds something, it does not show which run it is a part of
+        return  # until it holds something, it does not show which run it belongs to
     read_files.sort(key=lambda pair: pair[1].began)
     _limit_rewinds(read_files)
     _spare_curves([file for _, file in read_files])
-    folders = [part.path.parent for part, _ in read_files]
-    leader = next((path for path in (folder / _TRAIN, folder) if path in folders), folders[0])
-    attempts = _attempts([file for part, file in read_files if part.path.parent == leader], folder)
-    for part, file in read_files:
-        if part.path.parent != leader:
+    folders = [place.path.parent for place, _ in read_files]
+    main = next((path for path in (folder / _TRAIN, folder) if path in folders), folders[0])
+    attempts = _attempts([file for place, file in read_files if place.path.parent == main], folder)
+    for place, file in read_files:
+        if place.path.parent != main:
             first = split(file.items, 1)[0][0].time if file.items else file.began
             owners = [a for a in attempts if not a.rank and a.began <= first] or attempts[:1]
             owners[-1].streams[_name_of(file, folder)] = file.items
@@ -87,12 +90,12 @@ def _attempts(files: list[EventFile], folder: Path) -> list[Attempt]:
     return attempts
 
 
-def _limit_rewinds(files: list[tuple[Part, EventFile]]) -> None:
+def _limit_rewinds(files: list[tuple[RunFile, EventFile]]) -> None:
     """A restart in a subfolder says nothing of the keys of the others."""
     keys: dict[Path, set[str]] = {}
-    for part, file in files:
-        if part.path.parent != part.run:
-            known = keys.setdefault(part.path.parent, set())
+    for place, file in files:
+        if place.path.parent != place.run:
+            known = keys.setdefault(place.path.parent, set())
             for index, item in enumerate(file.items):
                 if isinstance(item, Rewound):
                     file.items[index] = replace(item, keys=tuple(sorted(known)))
@@ -123,9 +126,9 @@ def _name_of(file: EventFile, folder: Path) -> str:
 
 
 def _origin(folder: Path, first: EventFile) -> str:
-    """By its oldest file, which has the second, host and process in its name."""
-    parts = [inner for name in (_TRAIN, *_HELD_OUT) if _owner(inner := folder / name)[0] == folder]
-    files = (_peek(path, 0) for place in (folder, *parts) for path in _event_files(place))
+    """Identify a run by its oldest file, which has the second, host and process in its name."""
+    inner = [path for name in (_TRAIN, *_HELD_OUT) if _owner(path := folder / name)[0] == folder]
+    files = (_peek(path, 0) for place in (folder, *inner) for path in _event_files(place))
     oldest = min(filter(lambda file: file.began, files), key=lambda f: f.began, default=first)
     return as_text(f"tensorboard:{folder.name}/{oldest.path.name}@{oldest.began}")
 
@@ -145,7 +148,7 @@ def _peek(path: Path, most: int = _PEEK) -> EventFile:
 
 
 def _owner(folder: Path) -> tuple[Path, str, str]:
-    """The folder of the run that this one is a part of, and its keys' prefix and suffix."""
+    """The folder of the run that this one belongs to, and its keys' prefix and suffix."""
     parent, files = folder.parent, _event_files(folder)
     if not files:
         return folder, "", ""

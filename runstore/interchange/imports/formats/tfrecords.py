@@ -24,7 +24,7 @@ _SEARCHED = 1 << 20  # bytes at a time
 
 @dataclass(frozen=True)
 class Block:
-    """Sound records. Their bodies lie in `data`, which stands at `offset` in the file."""
+    """Valid records. Their bodies lie in `data`, which stands at `offset` in the file."""
 
     offset: int
     data: bytes
@@ -33,7 +33,10 @@ class Block:
 
 
 def blocks(path: Path, reading: Reading) -> Iterator[Block]:
-    """The first are small, for the sake of a reader that stops early or learns as it goes."""
+    """Yield a file's valid records in blocks, and report the damaged ones.
+
+    The first blocks are small, for a reader that stops early or learns as it goes.
+    """
     sizes: dict[bytes, int] = {}  # of whole records, by their headers, of which a file has few
     with path.open("rb") as file:
         offset, wanted, size = 0, _LEAST, os.fstat(file.fileno()).st_size
@@ -41,11 +44,8 @@ def blocks(path: Path, reading: Reading) -> Iterator[Block]:
             file.seek(offset)
             data = file.read(wanted)
             if len(edges := _edges(data, sizes)) > 1:
-                yield _sound(
-                    Block(offset, data, edges[:-1] + _HEADER.size, edges[1:] - _CHECK),
-                    path,
-                    reading,
-                )
+                block = Block(offset, data, edges[:-1] + _HEADER.size, edges[1:] - _CHECK)
+                yield _valid(block, path, reading)
                 offset, wanted = offset + int(edges[-1]), min(2 * wanted, _MOST)
             elif whole := sizes.get(data[: _HEADER.size]):
                 if offset + whole > size or len(data) < wanted:
@@ -55,11 +55,11 @@ def blocks(path: Path, reading: Reading) -> Iterator[Block]:
             else:
                 if offset == 0:
                     refuse_pointer(data)
-                if (found := _next_header(file, offset + 1)) is None:
+                if (resume := _next_header(file, offset + 1)) is None:
                     _report_end(path, file, offset, reading)
                     return
-                reading.fail(path, f"bytes {offset} to {found} are damaged; the rest is imported")
-                offset = found
+                reading.fail(path, f"bytes {offset} to {resume} are damaged; the rest is imported")
+                offset = resume
 
 
 def _edges(data: bytes, sizes: dict[bytes, int]) -> NDArray[np.int64]:
@@ -77,21 +77,22 @@ def _edges(data: bytes, sizes: dict[bytes, int]) -> NDArray[np.int64]:
             edges.pop()
 
 
-def _sound(block: Block, path: Path, reading: Reading) -> Block:
+def _valid(block: Block, path: Path, reading: Reading) -> Block:
     raw, lengths = np.frombuffer(block.data, np.uint8), block.ends - block.starts
     sums = np.zeros(len(lengths), np.int64)
     for length in np.unique(lengths[lengths > 0]).tolist():
         own = np.flatnonzero(lengths == length)
         bodies = as_bytes(sliding_window_view(raw, length)[block.starts[own]])
         sums[own] = np.fromiter(map(crc32c, bodies), np.int64, len(own))
-    sound = _masked(sums) == gather(raw, block.ends, "<u4")
-    for start in block.starts[~sound].tolist():
+    valid = _masked(sums) == gather(raw, block.ends, "<u4")
+    for start in block.starts[~valid].tolist():
         at = block.offset + start - _HEADER.size
         reading.fail(path, f"the record at byte {at} is damaged; the rest is imported")
-    return Block(block.offset, block.data, block.starts[sound], block.ends[sound])
+    return Block(block.offset, block.data, block.starts[valid], block.ends[valid])
 
 
 def body_at(path: Path, start: int, length: int) -> bytes:
+    """Read one record's body again, and check it."""
     with path.open("rb") as file:
         file.seek(start)
         body = file.read(length)
@@ -101,6 +102,7 @@ def body_at(path: Path, start: int, length: int) -> bytes:
 
 
 def record_of(body: bytes) -> bytes:
+    """Wrap a body in its length and checksums."""
     of_length, of_body = (_masked(crc32c(x)) for x in (len(body).to_bytes(8, "little"), body))
     return b"".join((_HEADER.pack(len(body), of_length), body, of_body.to_bytes(_CHECK, "little")))
 

@@ -42,7 +42,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def read(paths: list[Path], reading: Reading) -> Iterator[Source]:
-    """`paths` have one name, and yet may be of several projects."""
+    """Read W&B logs as runs. `paths` have one name, and yet may be of several projects."""
     runs: dict[str, list[_Log]] = {}
     for path in paths:
         with reading.trying(path):
@@ -59,6 +59,8 @@ def read(paths: list[Path], reading: Reading) -> Iterator[Source]:
 
 
 class _Log:
+    """The content of one run-ID.wandb file, which is read when this is made."""
+
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path, self._reading = path, reading
         self.run_id = self.project = ""
@@ -95,7 +97,8 @@ class _Log:
                 reading.fail(path, f"record {number} is left out: {error}")
 
     def attempt(self) -> Attempt:
-        name, ending, files = f"{self.path.name}@{self.began}", None, {}
+        """The log as an attempt, with those of its files that are still there."""
+        name, ending, files = as_text(f"{self.path.name}@{self.began}"), None, {}
         if self._exit:
             code = self._exit.integer(1)
             time = max(self._time, self.began + self._exit.integer(4) * 1000)
@@ -113,9 +116,8 @@ class _Log:
         if self._left_out:
             kinds = ", ".join(f"{kind} ({count})" for kind, count in self._left_out.items())
             self._reading.note(self.path, f"left out: {kinds}")
-        labels = Described(0, **self._labels)
-        name = as_text(name)
-        return Attempt(name, self.began, {name: self.items}, ending, self._config, labels, files)
+        labels, streams = Described(0, **self._labels), {name: self.items}
+        return Attempt(name, self.began, streams, ending, self._config, labels, files=files)
 
     def _read_run(self, run: Message) -> None:
         if not self.began:

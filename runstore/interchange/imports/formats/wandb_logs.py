@@ -15,7 +15,10 @@ _WHOLE, _FIRST, _LAST = 1, 2, 4
 
 
 def records(path: Path, reading: Reading) -> Iterator[bytes]:
-    """Damage costs the rest of its block, since only blocks show where a fragment starts."""
+    """Yield the valid records of a log, and report the rest.
+
+    Damage costs the rest of its block, since only blocks show where a fragment starts.
+    """
     with path.open("rb") as file:
         block, offset = file.read(_BLOCK), 0
         refuse_pointer(block)

@@ -1,14 +1,14 @@
 """Just enough of Protocol Buffers' encoding to read messages by their field numbers."""
 
 import struct
-from typing import Any
+from typing import Any, cast
 
 _VARINT, _LENGTH = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
 class Message:
-    """Each field that is absent reads as zero or empty, as Protocol Buffers has it."""
+    """A parsed message. A field that is absent reads as zero or empty."""
 
     def __init__(self, data: bytes) -> None:
         self.fields: dict[int, list[Any]] = {}  # a varint as an int, and all else as bytes
@@ -29,43 +29,49 @@ class Message:
         return number in self.fields
 
     def raw(self, number: int) -> bytes:
-        found: bytes = self.fields.get(number, [b""])[-1]
-        return found
+        """A field's bytes."""
+        return cast(bytes, self.fields.get(number, [b""])[-1])
 
     def text(self, number: int) -> str:
+        """A string field."""
         return as_text(self.raw(number))
 
     def texts(self, number: int) -> list[str]:
+        """A repeated string field."""
         return list(map(as_text, self.fields.get(number, ())))
 
     def integer(self, number: int) -> int:
+        """A varint field, as a signed 64-bit integer."""
         return _signed(self.fields.get(number, [0])[-1])
 
     def double(self, number: int) -> float:
-        found: float = struct.unpack("<d", self.raw(number) or bytes(8))[0]
-        return found
+        """A float64 field."""
+        return float(struct.unpack("<d", self.raw(number) or bytes(8))[0])
 
     def message(self, number: int) -> "Message":
+        """A nested message."""
         return Message(self.raw(number))
 
     def messages(self, number: int) -> list["Message"]:
+        """A repeated nested message."""
         return list(map(Message, self.fields.get(number, ())))
 
     def packed(self, number: int) -> bytes:
-        """A repeated field of fixed width."""
+        """The bytes of a repeated field of fixed width."""
         return b"".join(self.fields.get(number, ()))
 
     def integers(self, number: int) -> list[int]:
-        found = []
+        """A repeated varint field, packed or not."""
+        values = []
         for entry in self.fields.get(number, ()):
             if isinstance(entry, int):
-                found.append(entry)
+                values.append(entry)
                 continue
             at = 0
             while at < len(entry):
                 value, at = _varint(entry, at)
-                found.append(value)
-        return list(map(_signed, found))
+                values.append(value)
+        return list(map(_signed, values))
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
@@ -87,4 +93,5 @@ def _signed(value: int) -> int:
 
 
 def as_text(data: bytes) -> str:
+    """Decode UTF-8, and spell out the bytes that are not."""
     return data.decode(errors="backslashreplace")

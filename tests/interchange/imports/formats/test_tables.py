@@ -83,7 +83,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(store, name):
         ("step,n\n0.5,3\n", "line 2 has 0.5.*--step", {"step": "N"}, ("step", 3, 0.5)),
     ],
 )
-def test_doubt_names_the_cause_and_the_flag_that_settles_it(
+def test_doubt_names_the_cause_and_the_flag_that_resolves_it(
     store, content, cause, answer, expected
 ):
     assert re.search(cause, store.import_(write("a.csv", content)).failures[0])
