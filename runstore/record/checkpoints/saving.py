@@ -48,7 +48,6 @@ class Saver:
         self._busy = False
         self._in_flight = BackgroundTask(recorder.lock, "runstore-save", daemon=False)
         self._failure: Error | None = None
-        self._plain = False  # the registered objects are data alone
         self._misuse_checker = MisuseChecker(recorder)
         self._cached_tree_writer: TreeWriter | None = None  # it loads NumPy
         self._nearby = scoring.Nearby()
@@ -98,11 +97,12 @@ class Saver:
                     ranks=ranks,
                     beside=recorder.beside(),
                 )
-                trees, self._plain = _encoded(objects, ranks == recorder.request.world_size)
+                trees, plain = _encoded(objects, ranks == recorder.request.world_size)
                 if background:
-                    self._start(step, partial(self._save, self._tree_writer.snapshot(trees), event))
+                    copies = self._tree_writer.snapshot(trees)
+                    self._start(step, partial(self._save, copies, event, plain))
                 else:
-                    self._save(trees, event)
+                    self._save(trees, event, plain)
                     self._pruner.wait_briefly()
             finally:
                 self._busy = False
@@ -183,7 +183,7 @@ class Saver:
 
         self._in_flight.start(work)
 
-    def _save(self, trees: Mapping[str, Encoded], event: Checkpointed) -> None:
+    def _save(self, trees: Mapping[str, Encoded], event: Checkpointed, plain: bool) -> None:
         recorder, blob_writer = self._recorder, self._recorder.blob_writer("state")
         self._pruner.make_room()
         try:
@@ -212,7 +212,7 @@ class Saver:
             recorder.release(blob_writer)
         self._pruner.saved()
         arrays = [digest for name in trees if name for digest in stored.arrays[name]]
-        self._misuse_checker.saved(event, self._plain, arrays)
+        self._misuse_checker.saved(event, plain, arrays)
 
 
 def _encoded(objects: Mapping[str, Any], sharded: bool) -> tuple[dict[str, Encoded], bool]:

@@ -93,6 +93,6 @@ class Preemption:
             return
         if callable(earlier):
             earlier(number, frame)
-        elif not self.active and earlier != signal.SIG_IGN:  # `release` ran on another thread
+        elif not self.active and earlier != signal.SIG_IGN:  # `release` could not remove us
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)

@@ -1,6 +1,7 @@
 """Copying one run: which of its generations goes, and what the destination's pointer says."""
 
 from contextlib import suppress
+from functools import cache
 
 from runstore.errors import ExistsError, StorageError, decoding, storage_errors
 from runstore.history.format.generations import GenerationPointer, Generations
@@ -18,9 +19,10 @@ class Copier:
 
     def __init__(self, route: Route, run_id: str, count: Count = lambda _: None) -> None:
         """`count` is given the size of each file that is written."""
-        self._route, self._source, self._dest = route, route.source, route.dest
+        self._source, self._dest = route.source, route.dest
         self._run_id, self._count = run_id, count
-        self._replicators: dict[int, Replicator] = {}
+        # One for each generation, since it remembers what it has read and sent.
+        self.replicator = cache(lambda generation: Replicator(route, run_id, generation, count))
 
     def copy(
         self, advance: Advance = lambda _: None, *, revive: bool = False, announce: bool = False
@@ -35,13 +37,6 @@ class Copier:
                 with suppress(StaleError):
                     return self._copy(advance, revive, announce)
         raise StorageError("it keeps changing: try again")
-
-    def replicator(self, generation: int) -> Replicator:
-        """Return the replicator of one generation, which is made only once."""
-        if generation not in self._replicators:
-            replicator = Replicator(self._route, self._run_id, generation, self._count)
-            self._replicators[generation] = replicator
-        return self._replicators[generation]
 
     def _copy(self, advance: Advance, revive: bool, announce: bool) -> Replicator | None:
         if not (at_source := self._source.look(self._run_id)).top:

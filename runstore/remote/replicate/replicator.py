@@ -188,6 +188,10 @@ class Replicator:
         if omitted and not (flag := self._files.omitted(area)).exists():
             self._dest.backend.put(self._dest.key(flag), b"")
 
+    def _unflag_omitted(self, area: Area) -> None:
+        if (flag := self._files.omitted(area)).exists():
+            self._dest.backend.delete(self._dest.key(flag))
+
     def _send_history(
         self, run: Snapshot, replica: Snapshot | None, archive: replay.Archive, tails: _Tails
     ) -> Snapshot | None:
@@ -225,17 +229,14 @@ class Replicator:
 
         `manifests` are those that it needed before, or has just been sent.
         """
-        backend, key, needed = self._dest.backend, self._dest.key, needed_by(replica)
+        needed = needed_by(replica)
         for manifest in manifests - needed:
-            backend.put(key(self._files.unfreed(manifest)), b"")
+            self._dest.backend.put(self._dest.key(self._files.unfreed(manifest)), b"")
         self.has_unfreed = bool(manifests - needed or Contents.of(self._files.folder).unfreed)
-        complete: dict[Area, bool] = {
-            "state": needed <= self._delivered,
-            "values": self._lacks_values is False and progress(replica) == progress(run),
-        }
-        for area in complete:
-            if complete[area] and (flag := self._files.omitted(area)).exists():
-                backend.delete(key(flag))
+        if needed <= self._delivered:
+            self._unflag_omitted("state")
+        if self._lacks_values is False and progress(replica) == progress(run):
+            self._unflag_omitted("values")
         log_replication.send_heartbeats(run, self._dest, replica)
         log_replication.tidy(self._dest, replica)
 

@@ -118,7 +118,7 @@ def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
         for run_id in some:
             copy(run_id)
 
-    # The destination may take ids that differ only in case for one, and must refuse the second.
+    # The destination may take ids that are spelled alike for one, and must refuse the second.
     by_spelling: dict[str, list[str]] = {}
     for run_id in run_ids:
         by_spelling.setdefault(layout.folded(run_id), []).append(run_id)

@@ -19,7 +19,7 @@ def test_ranks_are_all_in_metrics_and_the_lowest_speaks_elsewhere(init, maybe_co
     assert store.run("r").config == {"rank": 0}
 
 
-def test_a_rank_gets_its_own_part_and_never_anothers_generators(init, store):
+def test_a_rank_gets_its_own_shard_and_never_anothers_generators(init, store):
     def open_ranks(seed):
         runs = [init(rank=rank, world_size=3) for rank in range(3)]
         states = [{"n": seed + n, "rng": random.Random(seed + n)} for n in range(3)]
@@ -100,7 +100,7 @@ def test_the_last_value_is_the_latest_logged_by_trainer_or_evaluator(init, maybe
         assert store.sql("select last, count from summary").row(0) == (value, value + 1)
 
 
-def test_a_rank_keeps_its_part_when_rank_0_alone_names_the_step(init):
+def test_a_rank_keeps_its_shard_when_rank_0_alone_names_the_step(init):
     runs, states = [init(rank=rank, world_size=2) for rank in (0, 1)], [{"n": 0}, {"n": 1}]
     for run, state in zip(runs, states, strict=True):
         run.register(state=state)

@@ -116,7 +116,7 @@ def test_a_parent_that_is_collected_in_mid_fork_costs_nothing(parent, init, stor
     check_inherited(store, state)
 
 
-def test_each_rank_of_a_fork_gets_its_own_part(init, store):
+def test_each_rank_of_a_fork_gets_its_own_shard(init, store):
     for rank in (0, 1):
         with init(id="p", rank=rank, world_size=2) as run:
             run.register(state={"rank": rank})

@@ -150,13 +150,13 @@ def test_a_copy_adds_what_is_lacking_or_says_why_not_and_loses_nothing(tmp_path,
             now = loadable(two, i)
             assert all(now[state] for state in now if had.get(state))
             if done and f"run {i!r}" not in conflicts and i == (run_id if named else i):
-                ours, theirs = shown_logs(one, i), shown_logs(two, i)
-                if ours.keys() & theirs.keys():
-                    assert includes(theirs, ours)
+                at_source, at_dest = shown_logs(one, i), shown_logs(two, i)
+                if at_source.keys() & at_dest.keys():
+                    assert includes(at_dest, at_source)
                     sent = loadable(one, i)
                     assert not whole or all(now[state] for state in now if sent.get(state))
                 else:
                     known = Generations.of(layout.run_folder(two.path, i)).pointer.forgotten
-                    assert includes(known | every_log(two, i), ours)
-                if ours == theirs:
+                    assert includes(known | every_log(two, i), at_source)
+                if at_source == at_dest:
                     assert view(one, i) == view(two, i)

@@ -98,16 +98,16 @@ def test_a_pull_that_breaks_off_is_not_resumed_from(root, tmp_path, monkeypatch)
     runstore.open(root).push(remote := tmp_path / "remote")
     trained(remote, 4)
     (tmp_path / "outage.py").write_text(OUTAGE)
-    start = background.start
+    start = background.start_process
     monkeypatch.setattr(
-        background, "start", lambda _, *rest, **named: start("outage", *rest, **named)
+        background, "start_process", lambda _, *rest, **named: start("outage", *rest, **named)
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with pytest.raises(NoFileError, match="cannot open run 'r'"):
         opened(root, remote=remote)
 
 
-def test_a_fork_that_was_copied_before_it_inherited_is_sound_at_each_step(
+def test_a_fork_that_was_copied_before_it_inherited_is_valid_at_each_step(
     store, root, tmp_path, monkeypatch
 ):
     trained(root, 5, "parent")
@@ -189,7 +189,7 @@ def test_forks_of_different_checkpoints_do_not_merge(store, root, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
-def test_rank_0_does_not_miss_the_parts_that_are_on_other_disks(root, tmp_path):
+def test_rank_0_does_not_miss_the_shards_that_are_on_other_disks(root, tmp_path):
     with opened(root, rank=0, world_size=2, remote=tmp_path / "remote") as run:
         run.register(state=(state := {}))
         for step in range(1, misuse._AHEAD + 1):

@@ -50,12 +50,12 @@ def test_a_sync_reads_frozen_weights_back_only_now_and_then(root, bucket, tmp_pa
             pusher.push(final=False)
             return chunk.read_bytes()
 
-        sound = save(1)
+        valid = save(1)
         save(2)
         flip(chunk, 100)
-        assert save(3) != sound
+        assert save(3) != valid
         monkeypatch.setattr(bucket_blobs, "TRUST", 0)
-        assert save(4) == sound
+        assert save(4) == valid
 
 
 @pytest.mark.parametrize("area", ["state", "values"])
@@ -76,7 +76,7 @@ def test_a_loss_that_is_on_record_is_only_a_warning(store, root, dest, tmp_path,
         assert has_weights(other.path, 4)
 
 
-def test_a_damaged_checkpoint_does_not_cost_a_copy_its_only_sound_one(init, store, root, tmp_path):
+def test_a_damaged_checkpoint_does_not_cost_a_copy_its_only_valid_one(init, store, root, tmp_path):
     (run := init(keep=runstore.Keep())).register(state=(state := {"w": weights(1)}))
     run.checkpoint(1)
     store.push(tmp_path / "backup")

@@ -45,7 +45,7 @@ class Push(threading.Thread):
 
 
 class Stage:
-    """After each move, the copy is sound and has all that any push has reported as sent."""
+    """After each move, the copy is valid and has all that any push has reported as sent."""
 
     def __init__(self, root, dest):
         self.root, self.dest, self.run = root, dest, opened(root)

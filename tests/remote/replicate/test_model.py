@@ -1,4 +1,4 @@
-"""Whatever is copied where and when, every store stays sound, and all end up alike."""
+"""Whatever is copied where and when, every store stays valid, and all end up alike."""
 
 import os
 import random

@@ -251,9 +251,9 @@ def test_a_push_may_be_cut_at_any_write(store, root, dest, monkeypatch):
     assert cuts >= 9
 
 
-def test_a_damaged_blob_is_not_sent_and_a_sound_source_makes_up_for_it(store, root, dest):
+def test_a_damaged_blob_is_not_sent_and_a_valid_source_makes_up_for_it(store, root, dest):
     trained(root)
-    shutil.copytree(root, "sound")
+    shutil.copytree(root, "valid")
     flip(blob_of(root, weights(2)), 100)
     for path in root.glob("blobs/values/*/*"):
         flip(path, 14)
@@ -262,10 +262,10 @@ def test_a_damaged_blob_is_not_sent_and_a_sound_source_makes_up_for_it(store, ro
     assert blob_of(root, weights(2)).name not in str(files(dest, "blobs"))
     assert not files(dest, "blobs/values")
     assert has_weights(dest, 4)
-    runstore.open("sound").push(dest)
+    runstore.open("valid").push(dest)
     assert has_weights(dest, 2)
     assert runstore.open(dest).run("r").load("row", 2).tolist() == [0, 1, 2]
-    assert files(dest, "blobs") == files("sound", "blobs")
+    assert files(dest, "blobs") == files("valid", "blobs")
     assert not [name for name in files(dest) if "omitted" in name]
 
 

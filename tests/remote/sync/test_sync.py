@@ -155,7 +155,7 @@ def test_an_id_can_start_afresh_on_an_empty_disk(root, remote, deleted):
 
 
 @pytest.mark.slow
-def test_ranks_sync_from_separate_disks_and_each_resumes_with_its_own_part(remote, tmp_path):
+def test_ranks_sync_from_separate_disks_and_each_resumes_with_its_own_shard(remote, tmp_path):
     def open_ranks(job):
         places = [{"rank": rank, "world_size": 2, "remote": remote} for rank in (0, 1)]
         runs = [opened(tmp_path / f"{job}{place['rank']}", **place) for place in reversed(places)]
