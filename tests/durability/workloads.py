@@ -247,7 +247,7 @@ def a_writer_killed_as_it_writes_anew(bench):
     job.train(2).checkpoint()
     job.promise(steps=1, last=1)
     with bench.killed_at("wal._successor_of", "folder 4"):
-        bench.disk.fail_sync("resume._turn")
+        bench.disk.fail_sync("resume._supersede")
         job.run.rewind(1)
     bench.store.gc()
 
