@@ -1,7 +1,8 @@
 """A real Linux NFS server and two clients, in a User-Mode Linux guest with no network device.
 
 The guest sees this machine's files read-only, and one export at /mnt/a and at /mnt/b. Each of the
-two mounts has its own caches.
+two mounts has its own caches, host name and server address. With one name and address, NFS 4 would
+take them for one client, and would not recall a reader's delegation when the other writes.
 """
 
 import os
@@ -14,8 +15,8 @@ from tests.support import HANG, kill_with_children
 
 REPO = Path(__file__).parents[2]
 
-_MOUNTS = {"3": "-o vers=3,nolock,nosharecache 127.0.0.1:/mnt/export"}
-_MOUNTS["4.2"] = "-o vers=4.2,nosharecache 127.0.0.1:/"
+_MOUNTS = {"3": "-o vers=3,nolock,nosharecache $1:/mnt/export"}
+_MOUNTS["4.2"] = "-o vers=4.2,nosharecache $1:/"
 VERSIONS = list(_MOUNTS)
 
 _BOOT = """#!/bin/sh
@@ -37,8 +38,8 @@ export PATH=/usr/sbin:/usr/bin:/sbin:/bin LANG=C.UTF-8 HOME=/mnt/tmp TMPDIR=/mnt
     exportfs -i -o rw,fsid=0,insecure,no_root_squash,no_subtree_check 127.0.0.1:/mnt/export
     rpc.mountd
     rpc.nfsd --grace-time 10 --lease-time 10 4
-    mount -t nfs {mount} /mnt/a
-    mount -t nfs {mount} /mnt/b
+    unshare --uts sh -c 'hostname $0; mount -t nfs {mount} /mnt/$0' a 127.0.0.1
+    unshare --uts sh -c 'hostname $0; mount -t nfs {mount} /mnt/$0' b 127.0.0.2
     cd {repo}
     {command}
 )
