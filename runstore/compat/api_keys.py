@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from runstore.record.masking import SHORTEST_KEY, Mask, api_keys_in
+from runstore.values.masking import SHORTEST_KEY, Mask, api_keys_in
 
 _LITERAL = re.compile(
     r"""(?:api_key["'\]]*\s*[=:]|login\((?:key=)?)\s*["']([\w-]{16,})["']""", re.I

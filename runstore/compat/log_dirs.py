@@ -8,7 +8,8 @@ from pathlib import Path
 
 from runstore.compat.link import Link
 from runstore.compat.names import digest, slug
-from runstore.storage import fs, root
+from runstore.storage import root
+from runstore.values import output_files
 
 _lock = threading.RLock()
 _links: dict[tuple[Path, str], Link] = {}
@@ -64,11 +65,8 @@ def _id_of(place: str) -> str:
     note = Path(place, f"runstore-{suffix}.id")
     if "://" not in place:
         with suppress(OSError):
-            if not note.exists():
-                fs.make_folders_unsynced(note.parent)
-                with suppress(FileExistsError):  # of the ranks that come at once, one wins
-                    fs.place(note, [f"{readable}-{os.urandom(4).hex()}\n".encode()], exclusive=True)
-            if noted := note.read_text().strip():
+            new = f"{readable}-{os.urandom(4).hex()}\n".encode()
+            if noted := output_files.write_once(note, new).decode().strip():
                 return noted
     return f"{readable}-{suffix}"
 

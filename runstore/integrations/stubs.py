@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runstore.errors import DamageError, storage_errors
-from runstore.storage import fs
+from runstore.values import output_files
 
 _START = b'{"runstore":'
 
@@ -28,7 +28,7 @@ def write(path: Path, stub: Stub) -> None:
     except ValueError:  # another drive
         store = str(stub.store)
     fields = {"runstore": store, "run": stub.run, "name": stub.name, "step": stub.step}
-    fs.export(path, [f"{json.dumps(fields)}\n".encode()])
+    output_files.write(path, [f"{json.dumps(fields)}\n".encode()])
 
 
 def read(path: Path) -> Stub | None:

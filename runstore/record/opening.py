@@ -18,13 +18,13 @@ from runstore.record import request as requests
 from runstore.record.attempt import forks, shared_id
 from runstore.record.attempt.recorder import DiskRecorder, Recorder, WithdrawnError
 from runstore.record.logging import display
-from runstore.record.masking import Mask, aws_credentials
 from runstore.record.process import exits, ranks
 from runstore.record.request import Request, Resume
 from runstore.record.run import Run
 from runstore.storage import layout, root
 from runstore.storage.layout import Log
 from runstore.values.config.plain import changed_keys, merged, news, plain_config
+from runstore.values.masking import Mask, aws_credentials
 from runstore.values.scalars import checked_texts
 
 _is_first = True  # only a process's first run takes its id from the environment

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from runstore.errors import ExistsError, storage_errors
 from runstore.storage import host, layout, regular
 
 Bytes = bytes | bytearray | memoryview
@@ -221,37 +220,6 @@ def publish_and_confirm(path: Path, pieces: Iterable[Bytes], counts: Callable[[]
     except FileExistsError:
         return Outcome.TAKEN
     return Outcome.WON if counts() else Outcome.REPLACED
-
-
-def export(path: Path, pieces: Iterable[Bytes]) -> None:
-    """Write a file for the user, with its folders. It appears whole or not at all."""
-    with storage_errors(f"write {path}"):
-        make_folders_unsynced(path.parent)
-        place(path, pieces)
-
-
-def check_distinct(folder: Path, names: Iterable[str]) -> None:
-    """Raise if the disk would take two of these paths inside `folder` for the same file."""
-    seen: dict[str, list[str]] = {}
-    for name in dict.fromkeys(names):
-        alike = seen.setdefault(layout.folded(name), [])
-        for other in alike:
-            if _are_one_file(folder, other, name):
-                raise ExistsError(
-                    f"cannot write both {other!r} and {name!r} to {folder}: its disk does not "
-                    "tell them apart. Choose a folder on another disk."
-                )
-        alike.append(name)
-
-
-def _are_one_file(folder: Path, first: str, second: str) -> bool:
-    with storage_errors(f"write to {folder}"):
-        trial = layout.temp_file_in(next(p for p in (folder, *folder.parents) if p.is_dir()))
-        try:
-            export(layout.inside(trial, first), [])
-            return layout.inside(trial, second).exists()
-        finally:
-            remove_tree(trial)
 
 
 def place(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> None:

@@ -84,7 +84,10 @@ def check(root: Path) -> None:
     """Raise unless `root` can be read as a store. An empty folder is an empty store."""
     with storage_errors(f"read the store at {root}"):
         if not root.is_dir():
-            raise NoFileError(f"no store at {root}: the folder does not exist")
+            raise NoFileError(
+                f"no store at {root}: the folder does not exist. Give the store's path, or set "
+                "RUNSTORE_DIR."
+            )
         foreign = _foreign_names(root)
         if not _is_store(root) and foreign:
             hint = f"; did you mean {root / DEFAULT}?" if DEFAULT in foreign else ""

@@ -7,9 +7,10 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from runstore import events
 from runstore.errors import DamageError, InvalidError, NoFileError, storage_errors
-from runstore.storage import fs, layout
+from runstore.storage import layout
 from runstore.storage.blobs import CHUNK_BYTES, Blobs
 from runstore.storage.pins import BlobWriter
+from runstore.values import output_files
 from runstore.values.scalars import as_path, as_text, checked_text
 
 
@@ -67,7 +68,7 @@ def write_out(saved: events.Saved, target: Path, blobs: Blobs) -> None:
                 raise DamageError(f"{saved.path!r} is longer than its {saved.bytes} bytes")
             yield chunk
 
-    fs.export(target, chunks(saved.bytes))
+    output_files.write(target, chunks(saved.bytes))
 
 
 def _checked(name: object) -> PurePosixPath:

@@ -12,9 +12,10 @@ from zlib import crc32
 import msgspec
 
 from runstore.errors import DamageError, InvalidError, storage_errors
-from runstore.storage import fs, layout
+from runstore.storage import layout
 from runstore.storage.blobs import Blobs
 from runstore.storage.pins import BlobWriter
+from runstore.values import output_files
 
 _BUNDLE_BYTES = 1 << 20
 _MAX_BUNDLES = 16
@@ -66,9 +67,9 @@ def write_out(bundles: Iterable[str], folder: Path, blobs: Blobs) -> None:
     """Write the files of these bundles into a folder."""
     stored = read(bundles, blobs)
     files = {layout.inside(folder, name): file for name, file in stored.items()}
-    fs.check_distinct(folder, stored)
+    output_files.check_distinct(folder, stored)
     for path, file in files.items():
-        fs.export(path, [file.content])
+        output_files.write(path, [file.content])
         if file.executable:
             with storage_errors(f"write {path}"):
                 mode = stat.S_IMODE(path.stat().st_mode)

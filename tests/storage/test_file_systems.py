@@ -206,6 +206,14 @@ class TestOnAMountThatUploadsLate:
             kept[minute] = sorted(store.sql("select step from checkpoints")["step"])
         assert (kept[8], kept[12], kept[24]) == ([0, 8], [0, 8, 12], [8, 16, 24])
 
+    def test_a_mount_that_has_died_gives_an_error_of_ours_at_the_end(self, run, monkeypatch):
+        def is_dir(path, real=Path.is_dir):
+            return failing(errno.ENOTCONN)() if path.name == "g1-files" else real(path)
+
+        monkeypatch.setattr(Path, "is_dir", is_dir)
+        with pytest.raises(runstore.Error, match="not connected"):
+            run.finish()
+
     def test_a_close_that_fails_is_not_reported_as_saved(self, run, monkeypatch):
         def close(fd):
             os.close(fd)

@@ -20,7 +20,7 @@ from tensorboard.plugins.hparams import metadata as hparams
 from tensorboard.util.tensor_util import make_ndarray
 
 import runstore
-from runstore.interchange.exports import mirror
+from runstore.interchange.exports import live
 from runstore.interchange.exports.request import Exported
 from runstore.query.cache.run_cache import RunCache
 from tests.support import blob_files, curve, flip, wait_until
@@ -92,8 +92,8 @@ def start_mirror():
 @pytest.fixture
 def look(root, monkeypatch):
     """One look of a mirror in this process."""
-    monkeypatch.setattr(mirror, "REST", 0)
-    return mirror.Mirror(RunCache(root), Path("tb"), None, None).look
+    monkeypatch.setattr(live, "REST", 0)
+    return live.LiveExport(RunCache(root), Path("tb"), None, None).look
 
 
 def event_files():

@@ -19,7 +19,7 @@ from runstore.compat.names import as_name, digest
 from runstore.compat.unsupported import ignoring, missing_member, refuse, warn_once
 from runstore.compat.wandb import current
 from runstore.errors import NoFileError, NotFoundError, StateError
-from runstore.storage import fs
+from runstore.values import output_files
 
 _VERSIONS = r"""
     select regexp_extract(path, 'v(\d+)\.json$', 1)::int as version, run_id
@@ -163,7 +163,7 @@ class Artifact:
             target.mkdir(parents=True, exist_ok=True)
         own = [name for name in run.files() if name.startswith(f"{folder}/{prefix}")]
         places = {name: as_name(name.removeprefix(folder)) for name in own}
-        fs.check_distinct(target.absolute(), places.values())
+        output_files.check_distinct(target.absolute(), places.values())
         for name, place in places.items():
             (target / place).parent.mkdir(parents=True, exist_ok=True)
             run.export_file(name, target / place)

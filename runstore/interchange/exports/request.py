@@ -21,7 +21,7 @@ from runstore.interchange.exports import tables
 from runstore.query.analysis import selection
 from runstore.query.cache.run_cache import RunCache
 from runstore.query.sql.database import Database
-from runstore.storage import fs
+from runstore.values import output_files
 from runstore.values.scalars import as_path, checked_text, checked_texts
 
 TRACKERS = {"tensorboard": "TensorBoard", "wandb": "W&B", "comet": "Comet"}
@@ -50,9 +50,9 @@ def export(
     if follow:
         if to != "tensorboard":
             raise InvalidError(f"only an export to tensorboard can follow, not one to {to}")
-        from runstore.interchange.exports.mirror import Mirror
+        from runstore.interchange.exports.live import LiveExport
 
-        counts = Mirror(run_cache, path, selection.ids_in(runs), wanted).follow()
+        counts = LiveExport(run_cache, path, selection.ids_in(runs), wanted).follow()
         return Exported(tuple(counts), sum(counts.values()))
     named = selection.known_ids(store, runs)
     _check_keys(store, named, wanted)
@@ -61,7 +61,7 @@ def export(
         with store.connect() as connection:
             return Exported(tuple(run_ids), tables.write(connection, path, to, named, wanted))
     if to == "tensorboard":
-        fs.check_distinct(path, run_ids)
+        output_files.check_distinct(path, run_ids)
     return _each_run(run_cache, run_ids, TRACKERS[to], _sender(to, target, wanted))
 
 

@@ -12,8 +12,7 @@ import pyarrow.parquet as pq
 
 from runstore.errors import StorageError
 from runstore.query.analysis import selection
-from runstore.storage import fs
-from runstore.values import spreadsheet
+from runstore.values import output_files, spreadsheet
 
 BATCH_ROWS = 122_880
 SORT_MEMORY = 512  # MB, beyond which DuckDB sorts through temporary files
@@ -43,7 +42,7 @@ def write(
     try:
         connection.execute(f"set memory_limit = '{SORT_MEMORY}MB'")
         connection.execute(f"set threads = {min(pa.cpu_count(), SORT_THREADS)}")
-        fs.export(path, WRITERS[kind](batches()))
+        output_files.write(path, WRITERS[kind](batches()))
     except duckdb.Error as error:
         raise StorageError(f"cannot export to {path}: {error}") from None
     return rows

@@ -27,6 +27,7 @@ from runstore.interchange.imports.formats.tfrecords import record_of
 from runstore.query.cache.summary_views import text_of
 from runstore.storage import fs
 from runstore.storage.layout import Log
+from runstore.values import output_files
 from runstore.values.config.plain import leaves
 
 with needs_extra("tensorboard", "an export to TensorBoard"):
@@ -93,7 +94,7 @@ class RunFolder:
             yield from _opening(run)
             yield from self._events(run, records.live(run, self._keys))
 
-        fs.export(file, _framed(every()))
+        output_files.write(file, _framed(every()))
         for name in old:
             _retire(self._folder / name)
         return file

@@ -32,7 +32,6 @@ from runstore.interchange.imports.source import (
     split,
 )
 from runstore.record.attempt.claim import seen_of
-from runstore.record.masking import Mask, api_keys_in
 from runstore.storage import fs, layout
 from runstore.storage import root as roots
 from runstore.storage.blobs import Blobs
@@ -42,6 +41,7 @@ from runstore.storage.log.segment_builder import SegmentBuilder
 from runstore.storage.pins import BlobWriter
 from runstore.values import files
 from runstore.values.config.plain import news, plain_config
+from runstore.values.masking import Mask, api_keys_in
 from runstore.values.scalars import MAX_STEP, as_text
 
 _TRIES = 100

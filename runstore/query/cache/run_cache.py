@@ -56,9 +56,12 @@ class RunCache:
     """
 
     def __init__(
-        self, root: Path, sync: Callable[[RunIds], None] | None = None, fetch: Fetch | None = None
+        self,
+        root: Path,
+        sync: Callable[[Collection[str] | None], None] | None = None,
+        fetch: Fetch | None = None,
     ) -> None:
-        self.root, self._sync = root, sync or (lambda _: None)
+        self.root, self.sync = root, sync or (lambda _: None)
         self._runs = f"{root / layout.RUNS}{os.sep}"
         self._checker = PartChecker()
         self._packs = packs.Packs(root, self._checker)
@@ -74,14 +77,14 @@ class RunCache:
 
     def run_ids(self) -> list[str]:
         """Return the name of every run's folder. Some of those runs may be deleted."""
-        self._sync(None)
+        self.sync(None)
         with self._lock:
             return list(self._list())
 
     def snapshot(self, run_id: str) -> Snapshot:
         """Return one run as it is now, or raise `NotFoundError`."""
         if layout.is_id(run_id):
-            self._sync(frozenset([run_id]))
+            self.sync(frozenset([run_id]))
             with self._reporting(), suppress(ExistsError):  # the disk takes it for another id
                 if snapshot := self._reader_of(run_id).read():
                     self._warnings += snapshot.damage_reports()
@@ -100,7 +103,7 @@ class RunCache:
 
     def check_exist(self, run_ids: Collection[str]) -> None:
         """Raise `NotFoundError` unless all of these runs exist."""
-        self._sync(frozenset(filter(layout.is_id, run_ids)))
+        self.sync(frozenset(filter(layout.is_id, run_ids)))
         with self._reporting():
             self._look(frozenset(run_ids))
             idle = self._index.runs
@@ -116,7 +119,7 @@ class RunCache:
         A run that cannot be read is left out, with a warning.
         """
         every = union(*wanted.values())
-        self._sync(every and frozenset(filter(layout.is_id, every)))
+        self.sync(every and frozenset(filter(layout.is_id, every)))
         with self._reporting():
             for _ in range(_LOOKS):  # a part may be gone because gc has just purged its run
                 self._warnings.clear()

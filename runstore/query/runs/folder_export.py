@@ -18,9 +18,9 @@ from runstore.history.state.snapshot import Snapshot
 from runstore.query import strict_json
 from runstore.query.cache import summary_views
 from runstore.query.runs import provenance
-from runstore.storage import fs, layout
+from runstore.storage import layout
 from runstore.storage.blobs import digest_of
-from runstore.values import files
+from runstore.values import files, output_files
 from runstore.values.media import kinds
 
 _MAX_NAME = 100  # characters
@@ -32,7 +32,7 @@ def export(run: Snapshot, folder: Path) -> None:
         if folder.exists() and any(folder.iterdir()):
             raise ExistsError(f"cannot export to {folder}: it is not empty")
     with decoding(f"run {run.run_id!r}"):
-        fs.check_distinct(folder, run.metadata.files)
+        output_files.check_distinct(folder, run.metadata.files)
         _export(run, folder)
 
 
@@ -45,7 +45,7 @@ def _export(run: Snapshot, folder: Path) -> None:
     _write_json(folder / "config.json", run.metadata.config)
 
     values = _Values(run, folder)
-    fs.export(folder / "logs.json", _logs(run, values))
+    output_files.write(folder / "logs.json", _logs(run, values))
     for which in ("last", "best"):
         with suppress(NotFoundError):
             chosen = results.results(run, which)
@@ -53,7 +53,7 @@ def _export(run: Snapshot, folder: Path) -> None:
             document = {"step": chosen.step, "score": chosen.score, "values": latest}
             _write_json(folder / f"{which}.json", document)
     if printed := [e.text for e in run.records.notes() if isinstance(e, Console)]:
-        fs.export(folder / "console.txt", ["\n".join([*printed, ""]).encode()])
+        output_files.write(folder / "console.txt", ["\n".join([*printed, ""]).encode()])
     for name, (_, saved) in run.metadata.files.items():
         files.write_out(saved, layout.inside(folder / "files", name), run.blobs)
     with suppress(NotFoundError):
@@ -80,7 +80,7 @@ class _Values:
         if value not in self._written:
             suffix, content = kinds.file_of(event, self._run.blobs, None)
             name = self._free_name(f"media/{_as_folder(event.key)}/{event.step}", suffix)
-            fs.export(self._folder / name, [content])
+            output_files.write(self._folder / name, [content])
             caption = {"caption": text} if (text := event.meta.get("caption")) else {}
             self._written[value] = {"kind": event.kind, "file": name, **caption}
         return self._written[value]
@@ -117,7 +117,7 @@ def _as_folder(key: str) -> str:
 
 
 def _write_json(path: Path, value: Any) -> None:
-    fs.export(path, [_to_json(value, indent=2).encode(), b"\n"])
+    output_files.write(path, [_to_json(value, indent=2).encode(), b"\n"])
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:

@@ -17,8 +17,7 @@ from runstore.history.state.snapshot import Snapshot
 from runstore.query.analysis import times
 from runstore.query.cache.run_cache import RunCache
 from runstore.query.runs import cards, event_stream, folder_export, provenance
-from runstore.storage import fs
-from runstore.values import files
+from runstore.values import files, output_files
 from runstore.values.config import config_files
 from runstore.values.config.mapping import Config
 from runstore.values.media import kinds
@@ -154,7 +153,7 @@ class StoredRun:
         if payload is None:
             raise InvalidError(f"{key!r} is a number, which has no file: load() gives it")
         _, content = kinds.file_of(events.from_json(payload.json), run.blobs, target.suffix)
-        fs.export(target, [content])
+        output_files.write(target, [content])
 
     def export_config(self, path: str | os.PathLike[str]) -> None:
         """Write the config as a .yaml or .json file."""

@@ -37,7 +37,7 @@ VIEWS: dict[str, str] = dict(
     re.findall(
         r"^create view (\w+) as\s(.*?);$",
         files(__package__).joinpath("views.sql").read_text(),
-        re.M | re.S,
+        re.I | re.M | re.S,
     )
 )
 

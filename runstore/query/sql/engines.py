@@ -19,6 +19,7 @@ from runstore.query.cache.sources import METRICS_COLUMNS, Sources
 from runstore.query.sql import database
 from runstore.storage import fs
 from runstore.storage.blobs import digest_of
+from runstore.values import output_files
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -95,5 +96,5 @@ def _encoded(table: pa.Table) -> memoryview:
 
 
 def _written(path: Path, data: fs.Bytes) -> Path:
-    fs.export(path, [data])
+    output_files.write(path, [data])
     return path

@@ -1,5 +1,6 @@
 -- The public views. `raw` hides where a row lies: in Parquet, or still in a log.
 -- Each reads only `raw`, and no other view, because a query gets only the views that it names.
+-- A run's rows depend on that run alone, because a query that names runs reads no others.
 -- Casts are tried, so that one forged payload does not fail a view for all runs.
 
 create view runs as from raw.runs;

@@ -14,8 +14,8 @@ from runstore.errors import warn
 from runstore.events import Inspected, Launched
 from runstore.record.attempt.recorder import Recorder
 from runstore.record.capture import git, gpu
-from runstore.record.masking import HIDDEN
 from runstore.values import source
+from runstore.values.masking import HIDDEN
 from runstore.values.scalars import as_text
 
 _SECRET_NAME = re.compile(r"(.*[-_.])?(api[-_]?key|access[-_]?key|secret|token|password)", re.I)

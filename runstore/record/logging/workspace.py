@@ -60,7 +60,8 @@ class Workspace:
         if folder and self._recorder.disabled:
             with suppress(OSError):
                 fs.remove_tree(folder)
-        elif folder and (self._used or not (request.rank or request.attached)) and folder.is_dir():
+        elif folder and (self._used or not (request.rank or request.attached)):
             with storage_errors(f"store the files in {folder}"):
-                self.save(files.under(folder), only_changed=True)
+                if folder.is_dir():
+                    self.save(files.under(folder), only_changed=True)
         self._folder = None

@@ -12,7 +12,8 @@ from runstore.errors import storage_errors
 from runstore.remote.backends import endpoints
 from runstore.remote.backends.backend import Backend
 from runstore.remote.backends.mirror import Mirror
-from runstore.storage import blobs, fs, host, layout, root
+from runstore.storage import blobs, host, layout, root
+from runstore.values import output_files
 
 FRESH = 1.0  # seconds for which a listing of the bucket is trusted
 _FEW = 20  # up to this many runs are listed one by one, and more with the whole bucket
@@ -35,7 +36,7 @@ class BucketCache:
         stored = endpoints.fetch_blob(self._backend, area, digest)
         if stored and blobs.content_of(stored, digest) is not None:
             with suppress(OSError):  # a full disk costs only the next fetch
-                fs.export(layout.blob(self.root, area, digest), [stored])
+                output_files.write(layout.blob(self.root, area, digest), [stored])
         return stored
 
     def sync(self, run_ids: Collection[str] | None) -> None:
@@ -60,8 +61,8 @@ class BucketCache:
         with storage_errors(f"make the cache {self.root}"):
             if not (self.root / layout.CACHE_OF).exists():
                 self.root.parent.mkdir(0o700, parents=True, exist_ok=True)
-                fs.export(self.root / layout.MARKER, [root.marker()])
-                fs.export(self.root / layout.CACHE_OF, [self._url.encode()])
+                output_files.write(self.root / layout.MARKER, [root.marker()])
+                output_files.write(self.root / layout.CACHE_OF, [self._url.encode()])
 
 
 def _folder_for(backend: Backend) -> Path:

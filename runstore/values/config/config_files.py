@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runstore.errors import InvalidError, NoFileError, storage_errors
-from runstore.storage import fs
-from runstore.values import text_files
+from runstore.values import output_files, text_files
 
 _YAML = (".yaml", ".yml")
 # YAML 1.1 leaves 1e-3 as text. Not "1234e56", which may be a commit's hash.
@@ -56,7 +55,7 @@ def write(config: dict[str, Any], path: Path) -> None:
         text = json.dumps(config, ensure_ascii=False, indent=2) + "\n"
     else:
         raise InvalidError(f"cannot export a config to {path.name!r}: end it in .yaml or .json")
-    fs.export(path, [text.encode()])
+    output_files.write(path, [text.encode()])
 
 
 def _with_floats(base: Any) -> Any:

@@ -99,7 +99,7 @@ def _from_list(items: list[Any] | tuple[Any, ...]) -> Any:
     except (ValueError, RecursionError):
         raise InvalidError("its rows differ in length") from None
     if array.dtype.kind not in "fiubc":
-        raise UnsupportedError("a list must hold numbers")
+        raise UnsupportedError("a list must hold numbers that fit into 64 bits")
     return array
 
 

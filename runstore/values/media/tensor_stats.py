@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 
 from runstore.errors import InvalidError, UnsupportedError, converting, suggestion, type_name
 from runstore.values.media import array
-from runstore.values.scalars import checked_texts
+from runstore.values.scalars import checked_texts, in_seconds
 from runstore.values.state import tensors, tree
 
 NAMES = ("mean", "std", "min", "max", "norm", "non_finite")
@@ -43,7 +44,7 @@ class Stats(dict[str, float]):
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) or getattr(value, "shape", None) == ()
+    return isinstance(value, int | float | timedelta) or getattr(value, "shape", None) == ()
 
 
 def _is_tensor(value: Any) -> bool:
@@ -59,6 +60,8 @@ def _of(value: Any) -> dict[str, float]:
         finite, stack = flat[flat.isfinite()], torch.stack
     else:
         flat = (array.as_numpy(value) if tensors.library_of(value) else np.asarray(value)).ravel()
+        if (seconds := in_seconds(flat)) is not None:
+            flat = np.array(seconds)
         if flat.dtype.kind not in "bfiuc":
             return {}
         flat = (np.abs(flat) if flat.dtype.kind == "c" else flat).astype(np.float64)

@@ -2,7 +2,7 @@
 
 import csv
 import math
-from datetime import date
+from datetime import date, timedelta
 
 import jax.numpy as jnp
 import numpy as np
@@ -164,6 +164,8 @@ def test_stats_see_modules_in_dicts_lists_of_scalars_and_series():
     layer = torch.nn.Linear(2, 1, bias=False)
     assert Stats({"net": layer}, "max") == {"net/weight/max": layer.weight.max().item()}
     for values in ([torch.tensor(1.0), np.float32(3)], pd.Series([1, 3]), pl.Series([1, 3])):
+        assert Stats(values, "mean") == {"mean": 2}
+    for values in (np.array([1000, 3000], "m8[ms]"), [timedelta(seconds=s) for s in (1, 3)]):
         assert Stats(values, "mean") == {"mean": 2}
     with pytest.raises(TypeError, match="holds no tensors"):
         Stats("text")

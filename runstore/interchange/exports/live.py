@@ -9,12 +9,13 @@ from runstore.interchange.exports.tensorboard import RunFolder
 from runstore.query.cache.run_cache import RunCache
 from runstore.query.runs.following import Follower
 from runstore.storage import fs, layout
+from runstore.values import output_files
 
 INTERVAL = 1.0  # seconds between looks
 REST = 4  # times as long as writing a whole run took, before that run is looked at again
 
 
-class Mirror:
+class LiveExport:
     """Keeps a TensorBoard folder up to date for each of some runs, or of all."""
 
     def __init__(
@@ -25,7 +26,7 @@ class Mirror:
         with storage_errors(f"write to {target}"):
             fs.make_folders_unsynced(target)
         # Before any run is read, so that what is logged meanwhile counts as news.
-        self._follower = Follower(run_cache.root, self._named, history=False)
+        self._follower = Follower(run_cache.root, self._named, history=False, sync=run_cache.sync)
         known = run_cache.run_ids()
         self._stale = set(known if self._named is None else self._named)
         self._folders: dict[str, RunFolder] = {}
@@ -49,13 +50,13 @@ class Mirror:
         """Export what is new. A run that cannot be written now is tried again at the next look."""
         self._stale.update(event.run_id for event in self._follower.events(0, False))
         if not self._stale <= self._folders.keys():
-            fs.check_distinct(self._target, sorted({*self._folders, *self._stale}))
+            output_files.check_distinct(self._target, sorted({*self._folders, *self._stale}))
         for run_id in sorted(self._stale):
             if time.monotonic() >= self._rests.get(run_id, 0):
                 try:
                     self._update(run_id)
                 except StorageError as error:
-                    self._say(run_id, f"the mirror of run {run_id!r} lags, and will retry: {error}")
+                    self._say(run_id, f"the export of run {run_id!r} lags, and will retry: {error}")
                 else:
                     self._stale.discard(run_id)
         for kind in self._left_out:

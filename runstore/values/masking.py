@@ -21,7 +21,7 @@ _Text = TypeVar("_Text", str, str | None)
 
 
 def api_keys_in(value: Any, name: str = "") -> Iterator[str]:
-    """The texts of a plain config that are named as API keys."""
+    """Yield the texts of a plain config that are named as API keys."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from api_keys_in(item, key)
@@ -33,26 +33,30 @@ def api_keys_in(value: Any, name: str = "") -> Iterator[str]:
 
 
 def aws_credentials() -> list[str]:
-    """Those in the environment, which a script may print and a push would then share."""
+    """List AWS's keys in the environment, which a script may print and a push would then share."""
     values = (os.environ.get(name, "").strip() for name in _AWS)
     return [value for value in values if len(value) >= _SHORTEST_AWS and value.isascii()]
 
 
 @dataclass(frozen=True)
 class Mask:
+    """Replaces known secrets with a placeholder."""
+
     secrets: tuple[str, ...] = field(default=(), repr=False)  # longest first: one may hold another
 
     @classmethod
     def of(cls, secrets: list[str] | None) -> "Mask":
+        """Make the mask for these secrets."""
         return cls(tuple(sorted(filter(None, secrets or ()), key=len, reverse=True)))
 
     def text(self, text: _Text) -> _Text:
+        """Hide the secrets in text."""
         for secret in self.secrets:
             text = text and text.replace(secret, HIDDEN)
         return text
 
     def config(self, value: Any, name: str = "") -> Any:
-        """A plain config, in which whatever is named as an API key is hidden too."""
+        """Hide the secrets in a plain config, and whatever is named as an API key."""
         if isinstance(value, dict):
             return {key: self.config(item, key) for key, item in value.items()}
         if isinstance(value, list):
@@ -62,15 +66,17 @@ class Mask:
         return value
 
     def content(self, content: bytes) -> bytes:
+        """Hide the secrets in a file's bytes."""
         for secret in self.secrets:
             content = content.replace(secret.encode(), HIDDEN.encode())
         return content
 
     def ending(self, ended: Ended) -> Ended:
+        """Hide the secrets in an attempt's error and traceback."""
         return replace(ended, error=self.text(ended.error), traceback=self.text(ended.traceback))
 
     def line(self, body: bytes) -> bytes:
-        """An encoded line of the console."""
+        """Hide the secrets in an encoded line of the console."""
         if self.content(body) != body and isinstance(line := events.decode(body), Console):
             return events.encode(replace(line, text=self.text(line.text)))
         return body
