@@ -7,13 +7,16 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 import traceback
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import runstore
 from runstore.errors import StorageError
+from runstore.interchange.exports import live
 from runstore.remote.backends import cache, s3
 from tests.remote.backends import test_backend, test_open
 from tests.remote.replicate import test_races, test_transfer
@@ -229,3 +232,18 @@ def test_a_push_and_a_run_outlast_the_death_of_the_server(server, store, root, b
     store.push(bucket)
     assert history(bucket) == history(root)
     assert all(has_weights(bucket, step) for step in range(2, 13, 2))
+
+
+def test_an_export_that_follows_a_bucket_gets_what_is_pushed_later(
+    store, root, bucket, monkeypatch
+):
+    run = train(opened(root), 2)
+    store.push(bucket)
+    later = iter([lambda: (run.log({"loss": 9}, step=3), run.finish(), store.push(bucket))])
+    monkeypatch.setattr(
+        live, "time", SimpleNamespace(sleep=lambda _: next(later)(), monotonic=time.monotonic)
+    )
+    exported = runstore.open(bucket).export(
+        "tb", runs="r", to="tensorboard", keys="loss", follow=True
+    )
+    assert exported.records == 3

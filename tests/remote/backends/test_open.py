@@ -1,9 +1,7 @@
 """`open("s3://...")`, and how a store is named."""
 
 import shutil
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from starlette.testclient import TestClient
@@ -12,7 +10,6 @@ import runstore
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
 from runstore.errors import DamageError, InvalidError, NoFileError, StateError, UnsupportedError
-from runstore.interchange.exports import live
 from runstore.remote.backends import cache
 from runstore.store import DashboardStore
 from tests.remote.support import backend_of, files, has_weights, history, opened, train, trained
@@ -38,21 +35,6 @@ def test_an_open_bucket_shows_what_is_pushed_later(store, root, bucket):
     with pytest.raises(KeyError, match=f"no run 'r' in {bucket}"):
         remote.run("r")
     assert repr(remote) == f"<Store at {bucket}>"
-
-
-def test_an_export_that_follows_a_bucket_gets_what_is_pushed_later(
-    store, root, bucket, monkeypatch
-):
-    run = train(opened(root), 2)
-    store.push(bucket)
-    later = iter([lambda: (run.log({"loss": 9}, step=3), run.finish(), store.push(bucket))])
-    monkeypatch.setattr(
-        live, "time", SimpleNamespace(sleep=lambda _: next(later)(), monotonic=time.monotonic)
-    )
-    exported = runstore.open(bucket).export(
-        "tb", runs="r", to="tensorboard", keys="loss", follow=True
-    )
-    assert exported.records == 3
 
 
 def test_blobs_are_fetched_on_demand_checked_and_kept(store, root, bucket):
