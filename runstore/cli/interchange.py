@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 import runstore
+from runstore import naming
 from runstore.cli.options import FolderArgument, RunArgument, StoreOption
 from runstore.cli.tables import inert
 from runstore.errors import InvalidError, counted
-from runstore.storage import root
 
 _TABLES = (".csv", ".parquet", ".jsonl")
 
@@ -88,7 +88,7 @@ def import_(
     from runstore.interchange.imports.importer import import_into
     from runstore.interchange.imports.report import summary
 
-    report = import_into(root.locate(store), paths, project, step, decimal, encoding)
+    report = import_into(naming.locate(store), paths, project, step, decimal, encoding)
     for kind, messages in (("note", report.notes), ("failed", report.failures)):
         for message in messages:
             print(f"{kind}: {inert(message)}", file=sys.stderr)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from runstore import naming
 from runstore.cli.tables import Format
 from runstore.errors import Error
 from runstore.history.maintenance import deletion
-from runstore.storage import root
 
 if TYPE_CHECKING:
     from runstore.store import Store
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def complete_run(context: typer.Context, incomplete: str) -> list[str]:
     """Return the run ids that the shell may complete a word to."""
     try:
-        run_ids = deletion.run_ids(root.locate(context.params.get("store")))
+        run_ids = deletion.run_ids(naming.locate(context.params.get("store")))
     except (Error, OSError):
         return []
     return [run_id for run_id in run_ids if run_id.startswith(incomplete)]

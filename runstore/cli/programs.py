@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import runstore
+from runstore import naming
 from runstore.cli.options import StoreOption
 from runstore.errors import InvalidError
 
@@ -26,14 +27,13 @@ def exec(
 ) -> None:
     """Run a script with wandb, Comet and TensorBoard's writer recording into the store."""
     from runstore import compat
-    from runstore.storage import root
 
     if not os.path.exists(first := arguments[0]) and (program := shutil.which(first)):
         raise InvalidError(
             f"{program} is a program, and exec takes what would follow python: a script, or -m "
             "MODULE, as in runstore exec -m torch.distributed.run train.py"
         )
-    os.environ["RUNSTORE_DIR"] = str(root.locate(store))
+    os.environ["RUNSTORE_DIR"] = str(naming.locate(store))
     if (home := Path(runstore.__file__).parent.parent) == Path.cwd():  # a clone, not installed
         paths = filter(None, [os.getenv("PYTHONPATH"), str(home)])
         os.environ["PYTHONPATH"] = os.pathsep.join(paths)

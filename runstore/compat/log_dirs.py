@@ -6,9 +6,9 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from runstore import naming
 from runstore.compat.link import Link
 from runstore.compat.names import digest, slug
-from runstore.storage import root
 from runstore.values import output_files
 
 _lock = threading.RLock()
@@ -33,7 +33,7 @@ def join(log_dir: str, disabled: bool = False) -> tuple[Link, str]:
         if _synced and _synced[0].is_open:
             link, prefixes = _synced
             return link, prefixes.setdefault(place, Path(place).name if prefixes else "")
-        if not (known := _links.get((root.locate(None), run_id))):
+        if not (known := _links.get((naming.locate(None), run_id))):
             name = log_dir if "://" in log_dir else Path(place).as_posix()
             known = Link(None, run_id, name=name.removeprefix(f"{Path.cwd().as_posix()}/"))
             _links[known.store, run_id] = known
@@ -59,7 +59,7 @@ def _id_of(place: str) -> str:
     It is noted in the folder, so that deleting the folder starts a new run, as in TensorBoard.
     The note's name comes from the path, so that a copy of the folder is another run too.
     """
-    store = os.path.realpath(root.locate(None).parent)
+    store = os.path.realpath(naming.locate(None).parent)
     suffix = digest(place.removeprefix(store + os.sep))  # a project may move, with its store
     readable = slug(Path(place).name) or "run"
     note = Path(place, f"runstore-{suffix}.id")

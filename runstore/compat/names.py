@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 
-from runstore.storage.layout import is_id
+from runstore.naming import is_id
 
 
 def digest(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 
+from runstore import naming
 from runstore.errors import StateError
 from runstore.storage import root
 
@@ -13,7 +14,7 @@ def run_demo(store: str | None) -> None:
             f"the demo needs {' and '.join(missing)}: in a clone of runstore, "
             "run pip install '.[demo]'"
         )
-    path = root.locate(store)
+    path = naming.locate(store)
     root.create(path)
 
     from runstore.demo.sweep import main

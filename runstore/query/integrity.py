@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 
+from runstore import naming
 from runstore.errors import DamageError, StateError, storage_errors
 from runstore.history.integrity import repair as repairing
 from runstore.history.integrity import verification
@@ -13,7 +14,7 @@ from runstore.storage import root as roots
 
 def verify(path: str | os.PathLike[str] | None, repair: bool, progress: bool) -> list[Problem]:
     """Return the problems of the store at `path`. With `repair`, mend what can be mended."""
-    root = roots.locate(path)
+    root = naming.locate(path)
     if url := roots.bucket_of(root):
         raise StateError(f"{url} is no folder: pull it into one, and verify that")
     with suppress(DamageError):  # of the marker, which is among the problems

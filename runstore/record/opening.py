@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from runstore import naming
 from runstore.errors import warn
 from runstore.events import Objective
 from runstore.history.checkpoints.catalog import Checkpoint
@@ -21,7 +22,6 @@ from runstore.record.logging import display
 from runstore.record.process import exits, ranks
 from runstore.record.request import Request, Resume
 from runstore.record.run import Run
-from runstore.storage import layout, root
 from runstore.storage.layout import Log
 from runstore.values.config.plain import changed_keys, merged, news, plain_config
 from runstore.values.masking import Mask, aws_credentials
@@ -95,8 +95,8 @@ def init(
         id = os.environ.get("RUNSTORE_RUN_ID") or None
     place = ranks.place_of(rank, world_size)
     request = Request(
-        root=root.locate(store),
-        run_id=requests.random_id() if id is None else layout.check_id(id),
+        root=naming.locate(store),
+        run_id=requests.random_id() if id is None else naming.check_id(id),
         project=requests.check_project(project),
         resume=requests.check_resume(resume, id),
         rank=place.rank,
@@ -147,8 +147,8 @@ def prepare(
     The job opens it with `init(project, id=...)`. The arguments are as for `init`.
     """
     request = Request(
-        root=root.locate(store),
-        run_id=requests.random_id() if id is None else layout.check_id(id),
+        root=naming.locate(store),
+        run_id=requests.random_id() if id is None else naming.check_id(id),
         project=requests.check_project(project),
         resume="allow",
         rank=0,

@@ -14,9 +14,9 @@ from runstore.errors import InvalidError, UnsupportedError, needs_extra, type_na
 from runstore.events import Described, Objective
 from runstore.history.checkpoints.catalog import Checkpoint
 from runstore.history.checkpoints.retention import Keep
+from runstore.naming import StorePath
 from runstore.remote.backends import address
 from runstore.remote.backends.address import Address
-from runstore.storage.root import StorePath
 from runstore.values.masking import Mask
 from runstore.values.scalars import check_event_size, check_key, checked_text, checked_texts
 

@@ -9,10 +9,10 @@ from pathlib import Path, PureWindowsPath
 from typing import Literal, NamedTuple, get_args
 from zlib import crc32
 
-from runstore.errors import ExistsError, InvalidError, UnsupportedError, type_name
+from runstore.errors import ExistsError, InvalidError
+from runstore.naming import is_id
 from runstore.storage import regular
 
-MAX_ID = 128
 MAX_FOLDERS = 200  # in the name of a stored file
 COPIED = 0  # in place of the count of logs, in the name of a part that a copy has brought
 
@@ -42,7 +42,6 @@ _ARRIVING = re.compile(r"g(\d+)-c(\d+)\.arriving")
 _UNFREED = re.compile(r"g\d+-([0-9a-f]{64})\.unfreed")
 _OMITTED = re.compile(r"g\d+-(state|values)\.omitted")
 _OF_GENERATION = re.compile(r"g(\d+)-.*")
-_ID = re.compile(r"[A-Za-z0-9._-]+")
 _TEMP_FILE = re.compile(r"\.draft-[0-9a-f]{16}")
 _SEGMENT = re.compile(rf"{_LOG}-s{_NUMBER}\.wal")
 _COMMIT = re.compile(rf"g{_NUMBER}-c{_NUMBER}\.commit")
@@ -62,23 +61,6 @@ class Origin(NamedTuple):
 
     commit: int
     logs: int
-
-
-def check_id(run_id: object) -> str:
-    """Return `run_id`, or raise if it cannot be a run's id."""
-    if not isinstance(run_id, str):
-        raise UnsupportedError(f"a run id is text, not {type_name(run_id)}: {run_id!r}")
-    if not is_id(run_id):
-        raise InvalidError(
-            f"invalid run id {run_id!r}: use 1 to {MAX_ID} letters, digits, '.', '_' or '-', "
-            "and not only dots"
-        )
-    return run_id
-
-
-def is_id(text: str) -> bool:
-    """Whether the text can be a run's id."""
-    return bool(_ID.fullmatch(text) and text.strip(".")) and len(text) <= MAX_ID
 
 
 def run_ids(root: Path) -> list[str]:

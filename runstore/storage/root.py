@@ -12,44 +12,20 @@ from runstore.errors import (
     NoFileError,
     StateError,
     StorageError,
-    UnsupportedError,
     storage_errors,
-    type_name,
 )
+from runstore.naming import DEFAULT_STORE
 from runstore.storage import fs, host, layout, regular
 
 FORMAT = 1
-DEFAULT = "runstore-data"
 
 _MAX_MARKER = 1 << 16  # bytes
-
-StorePath = str | os.PathLike[str] | None
 
 
 class _Marker(msgspec.Struct):
     """The content of the file that makes a folder a store."""
 
     format: int
-
-
-def locate(path: StorePath) -> Path:
-    """Return the store's absolute path, so that a later chdir does not move it."""
-    if path is None:
-        path = os.environ.get("RUNSTORE_DIR") or DEFAULT
-    if not isinstance(path, str | os.PathLike):
-        raise UnsupportedError(f"a store's path is text or a Path, not {type_name(path)}")
-    text = os.fsdecode(path)
-    if "://" in text:  # which is not repeated, since it may hold credentials
-        raise InvalidError(
-            "invalid store path: name a folder, not a URL. A store in a bucket is reached "
-            "by push, pull, open and init(remote=...)"
-        )
-    if not text or "\0" in text:
-        raise InvalidError(f"invalid store path {text!r}: name a folder")
-    root = Path(os.path.abspath(os.path.expanduser(text)))
-    if os.path.exists(root) and not os.path.isdir(root):
-        raise InvalidError(f"invalid store path {text!r}: it is a file, and a store is a folder")
-    return root
 
 
 def create(root: Path) -> None:
@@ -90,7 +66,7 @@ def check(root: Path) -> None:
             )
         foreign = _foreign_names(root)
         if not _is_store(root) and foreign:
-            hint = f"; did you mean {root / DEFAULT}?" if DEFAULT in foreign else ""
+            hint = f"; did you mean {root / DEFAULT_STORE}?" if DEFAULT_STORE in foreign else ""
             raise NoFileError(f"no store at {root}: it has no {layout.MARKER}{hint}")
 
 

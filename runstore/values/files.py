@@ -2,12 +2,12 @@
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from runstore import events
 from runstore.errors import DamageError, InvalidError, NoFileError, storage_errors
-from runstore.storage import layout
+from runstore.storage import layout, stamps
 from runstore.storage.blobs import CHUNK_BYTES, Blobs
 from runstore.storage.pins import BlobWriter
 from runstore.values import output_files
@@ -46,6 +46,14 @@ def find(pattern: str | os.PathLike[str], root: Path, name: str | None = None) -
 def under(folder: Path) -> dict[str, Path]:
     """The files at any depth of a folder, by their path from it."""
     return {as_text(file.relative_to(folder).as_posix()): file for file in _files_in(folder)}
+
+
+def changed(paths: Iterable[Path], seen: dict[Path, object]) -> Iterator[Path]:
+    """Yield the files that have changed since `seen` noted them, and note each once it is used."""
+    for path in paths:
+        if seen.get(path) != (stamp := stamps.at(path)):
+            yield path
+            seen[path] = stamp
 
 
 def store(name: str, file: Path, blob_writer: BlobWriter) -> events.Saved:

@@ -21,6 +21,7 @@ from runstore.compat.wandb.watching import CHOICES, Watches
 from runstore.errors import InvalidError, StateError, UnsupportedError
 from runstore.printing import notify
 from runstore.values.config.plain import plain_config
+from runstore.values.files import changed
 
 _OTHERS = r"\w+_(artifact|model|url)"
 
@@ -373,10 +374,8 @@ class Run:
     def _save(self, pattern: str, base: Path, stamps: dict[Path, object]) -> list[str]:
         matches = map(Path, sorted(globs.glob(pattern, recursive=True, include_hidden=True)))
         files = [f for m in matches for f in (m, *sorted(m.rglob("*"))) if f.is_file()]
-        for file in files:
-            if stamps.get(file) != (stamp := (file.stat().st_mtime_ns, file.stat().st_size)):
-                self._live().save(file, os.path.relpath(file, base))
-                stamps[file] = stamp
+        for file in changed(files, stamps):
+            self._live().save(file, os.path.relpath(file, base))
         return list(map(str, files))
 
     def _catch_up_at_exit(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from runstore import naming
 from runstore.errors import (
     DamageError,
     ExistsError,
@@ -24,7 +25,7 @@ from runstore.storage.log import lease
 
 def delete(root: Path, run_id: str) -> None:
     """Hide a run behind a tombstone. Raises if it is being written."""
-    folder = layout.run_folder(root, layout.check_id(run_id))
+    folder = layout.run_folder(root, naming.check_id(run_id))
     with _deciding("delete", folder):
         layout.check_spelling(root, run_id)
         while True:
@@ -37,7 +38,7 @@ def delete(root: Path, run_id: str) -> None:
 
 def undelete(root: Path, run_id: str, replace: bool) -> None:
     """Bring back the last hidden generation. With `replace`, it hides the one that counts now."""
-    folder = layout.run_folder(root, layout.check_id(run_id))
+    folder = layout.run_folder(root, naming.check_id(run_id))
     with storage_errors(f"undelete the run at {folder}"):
         layout.check_spelling(root, run_id)
         while True:

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from runstore import naming
 from runstore.history.format import commit as commits
 from runstore.history.format.generations import Generations
 from runstore.history.maintenance import compaction
@@ -27,7 +28,7 @@ def tidy(root: Path, own_id: str) -> None:
         if time.monotonic() > deadline:
             return
         with suppress(OSError):  # another user's, or damaged, which readers report
-            if run_id != own_id and layout.is_id(run_id) and _is_untidy(root, run_id):
+            if run_id != own_id and naming.is_id(run_id) and _is_untidy(root, run_id):
                 compaction.compact(root, run_id)
 
 

@@ -4,11 +4,12 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from runstore import naming
 from runstore.errors import NotFoundError, StorageError, storage_errors, suggestion, warn
 from runstore.interchange.exports.tensorboard import RunFolder
 from runstore.query.cache.run_cache import RunCache
 from runstore.query.runs.following import Follower
-from runstore.storage import fs, layout
+from runstore.storage import fs
 from runstore.values import output_files
 
 INTERVAL = 1.0  # seconds between looks
@@ -22,7 +23,7 @@ class LiveExport:
         self, run_cache: RunCache, target: Path, run_ids: list[str] | None, keys: list[str] | None
     ) -> None:
         self._run_cache, self._target, self._keys = run_cache, target, keys
-        self._named = run_ids and list(map(layout.check_id, run_ids))
+        self._named = run_ids and list(map(naming.check_id, run_ids))
         with storage_errors(f"write to {target}"):
             fs.make_folders_unsynced(target)
         # Before any run is read, so that what is logged meanwhile counts as news.

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
+from runstore import naming
 from runstore.events import Described, Ended, Event, Metrics
 from runstore.interchange.imports.points import Points
-from runstore.storage import layout
 from runstore.storage.blobs import digest_of
 from runstore.storage.pins import BlobWriter
 
@@ -80,7 +80,7 @@ def id_of(name: str, origin: str) -> str:
 
 def own_id(given: str, origin: str) -> str:
     """The id that a tool gave a run, or one made from it if a store does not take that."""
-    return given if layout.is_id(given) and len(given) <= 120 else id_of(given, origin)
+    return given if naming.is_id(given) and len(given) <= 120 else id_of(given, origin)
 
 
 def numbers(time: int, step: int, values: dict[str, float]) -> Metrics:

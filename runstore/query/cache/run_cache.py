@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from runstore import naming
 from runstore.errors import (
     Error,
     ExistsError,
@@ -83,7 +84,7 @@ class RunCache:
 
     def snapshot(self, run_id: str) -> Snapshot:
         """Return one run as it is now, or raise `NotFoundError`."""
-        if layout.is_id(run_id):
+        if naming.is_id(run_id):
             self.sync(frozenset([run_id]))
             with self._reporting(), suppress(ExistsError):  # the disk takes it for another id
                 if snapshot := self._reader_of(run_id).read():
@@ -103,7 +104,7 @@ class RunCache:
 
     def check_exist(self, run_ids: Collection[str]) -> None:
         """Raise `NotFoundError` unless all of these runs exist."""
-        self.sync(frozenset(filter(layout.is_id, run_ids)))
+        self.sync(frozenset(filter(naming.is_id, run_ids)))
         with self._reporting():
             self._look(frozenset(run_ids))
             idle = self._index.runs
@@ -119,7 +120,7 @@ class RunCache:
         A run that cannot be read is left out, with a warning.
         """
         every = union(*wanted.values())
-        self.sync(every and frozenset(filter(layout.is_id, every)))
+        self.sync(every and frozenset(filter(naming.is_id, every)))
         with self._reporting():
             for _ in range(_LOOKS):  # a part may be gone because gc has just purged its run
                 self._warnings.clear()
@@ -197,7 +198,7 @@ class RunCache:
     def _look(self, runs: RunIds) -> None:
         """Bring what is known of these runs up to date."""
         index = self._index
-        run_ids = self._list() if runs is None else sorted(filter(layout.is_id, runs))
+        run_ids = self._list() if runs is None else sorted(filter(naming.is_id, runs))
         if len(run_ids) >= MIN_INDEXED and not self._has_index:
             self._has_index = True
             if index.load():

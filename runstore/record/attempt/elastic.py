@@ -13,13 +13,14 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from runstore import naming
 from runstore.errors import StateError, StorageError, warn
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.printing import notify
 from runstore.record.attempt import takeover
 from runstore.record.request import Request
-from runstore.storage import fs, layout
+from runstore.storage import fs
 from runstore.storage.blobs import digest_of
 from runstore.storage.log import background_sync
 
@@ -60,7 +61,7 @@ class IdFile:
     def read(self) -> str | None:
         """Return the id, or None if no earlier worker in this place has opened the run."""
         with suppress(OSError, ValueError):
-            return layout.check_id(self._path.read_text())
+            return naming.check_id(self._path.read_text())
         return None
 
     def write(self, run_id: str) -> None:

@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from runstore import naming
 from runstore.errors import InvalidError, UnsupportedError
-from runstore.storage import root
 
 Address = Path | str
 
@@ -13,14 +13,14 @@ _S3 = re.compile(r"s3://[A-Za-z0-9][A-Za-z0-9._-]*(/[^/\x00-\x1f\ud800-\udfff]+)
 _SCP = re.compile(r"[^/\\:]{2,}:(?!//)")  # one letter is a drive
 
 
-def locate(where: root.StorePath) -> Address:
+def locate(where: naming.StorePath) -> Address:
     """Check where a store is, and return a folder as a Path or a URL as text."""
     where = (os.environ.get("RUNSTORE_DIR") or None) if where is None else where
     text = os.fspath(where) if isinstance(where, str | os.PathLike) else None
     if isinstance(where, Path) and where.parts[:1] == ("s3:",):
         raise InvalidError("give an s3:// URL as text: a Path loses its double slash")
     if not (isinstance(text, str) and "://" in text):
-        return root.locate(where)
+        return naming.locate(where)
     if "@" in text or "?" in text:  # so it must not be repeated
         raise InvalidError(
             "a store's URL takes no credentials or options: set AWS_ACCESS_KEY_ID, "
@@ -32,7 +32,7 @@ def locate(where: root.StorePath) -> Address:
     return url
 
 
-def other_than(own: Address, where: root.StorePath) -> Address:
+def other_than(own: Address, where: naming.StorePath) -> Address:
     """Locate the other store of a copy, which must not be the store at `own`."""
     if where is None:
         raise UnsupportedError("name the other store: a folder, or s3://BUCKET/PREFIX")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from runstore import naming
 from runstore.errors import DamageError, StorageError, storage_errors
 from runstore.history.format import commit as commits
 from runstore.remote.backends.backend import Backend, Fetched
@@ -41,7 +42,7 @@ class Mirror:
         runs: dict[str, _Tags] = {}
         for key, listed in self._backend.list(layout.RUNS).items():
             run_id, _, name = key.partition("/")
-            if layout.is_id(run_id) and layout.is_of_a_copy(name):
+            if naming.is_id(run_id) and layout.is_of_a_copy(name):
                 runs.setdefault(run_id, {})[name] = listed.tag
         return runs
 

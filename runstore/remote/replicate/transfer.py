@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from runstore import progress
+from runstore import naming, progress
 from runstore.errors import (
     DamageError,
     Error,
@@ -16,6 +16,7 @@ from runstore.errors import (
     type_name,
     warn,
 )
+from runstore.naming import StorePath
 from runstore.remote.backends import address
 from runstore.remote.backends.address import Address
 from runstore.remote.backends.backend import UnreachableError
@@ -24,7 +25,6 @@ from runstore.remote.replicate import blob_replication
 from runstore.remote.replicate.copier import Copier
 from runstore.remote.replicate.replicator import Route
 from runstore.storage import layout, workers
-from runstore.storage.root import StorePath
 from runstore.values.scalars import checked_texts
 
 _MAX_LINES = 20
@@ -77,7 +77,7 @@ def _transfer(
 
 def _existing(endpoint: Endpoint, named: list[str]) -> list[str]:
     for run_id in named:
-        if not (layout.is_id(run_id) and endpoint.backend.list(f"{layout.RUNS}/{run_id}", 1)):
+        if not (naming.is_id(run_id) and endpoint.backend.list(f"{layout.RUNS}/{run_id}", 1)):
             message = f"there is no run {run_id!r} in {endpoint.name}"
             raise not_found(message, run_id, endpoint.run_ids())
     return sorted(set(named))
