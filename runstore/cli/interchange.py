@@ -49,7 +49,7 @@ def export(
         print(f"Exported run {runs[0]} to the folder {target}.")
         return
     if follow and to == "tensorboard":
-        print(f"Mirroring into {target}. Ctrl-C stops it.", flush=True)
+        print(f"Keeping {target} up to date. Ctrl-C stops it.", flush=True)
     done = opened.export(target, to=to, runs=runs or None, keys=keys or None, follow=follow)
     which = f"run {done.runs[0]}" if len(done.runs) == 1 else counted(len(done.runs), "run")
     print(f"Exported {counted(done.records, 'record')} of {which} to {target}.")

@@ -48,8 +48,8 @@ def verify(
         code = DAMAGED
         verdict = "Not all could be repaired." if repair else _DAMAGED
     elif any(problem.cost for problem in problems):
-        code, verdict = LOST, "The store is sound, but for what was lost."
+        code, verdict = LOST, "The store is valid, but for what was lost."
     else:
-        code, verdict = 0, "The store is sound."
+        code, verdict = 0, "The store is valid."
     print(verdict, file=sys.stdout if form is Format.table else sys.stderr)
     raise typer.Exit(code)

@@ -73,7 +73,7 @@ class BufferedBlobWriter(BlobWriter):
 
     def _reserve(self, size: int) -> None:
         if self._backlog.size + self.size + size > wal.MAX_HELD_BYTES:
-            raise self._backlog.writer.trouble(self.error, "; no more can be held")
+            raise self._backlog.writer.write_error(self.error, "; no more can be held")
         self.size += size
 
 
@@ -97,13 +97,13 @@ class Backlog:
     @property
     def error(self) -> OSError | None:
         """Why calls are waiting, or None if none is."""
-        return self.writer.hindrance if self._calls else None
+        return self.writer.waiting_error if self._calls else None
 
     def add(self, call: BufferedBlobWriter) -> None:
         """Queue a call whose blobs the disk has refused, and warn."""
         with self.writer.lock:
             self.writer.check_open()
-            self.writer.hindrance = call.error
+            self.writer.waiting_error = call.error
             self.size += call.size
             self.writer.waiting += len(call.events)
             self._calls.append(call)
@@ -120,8 +120,8 @@ class Backlog:
             try:
                 call.store_into(blob_writer)
             except StorageError as error:
-                self.writer.hindrance = _bare(error)
-                raise self.writer.trouble(self.writer.hindrance) from error
+                self.writer.waiting_error = _bare(error)
+                raise self.writer.write_error(self.writer.waiting_error) from error
             self._log(call)
         finally:
             self._release(blob_writer)

@@ -181,8 +181,8 @@ class RemoteSync:
                             self._answered.set()
                         case {"found": _}:
                             self._is_at_remote = True
-                        case {"trouble": trouble}:
-                            self._warn_held_up(trouble)
+                        case {"warning": reason}:
+                            self._warn_held_up(reason)
                             self._answered.set()
                         case {"note": note}:
                             self._notify(note)
@@ -213,12 +213,12 @@ class RemoteSync:
     def _read(self) -> Snapshot | None:
         return RunReader(self._request.root, self._request.run_id, control_only=True).read()
 
-    def _warn_held_up(self, trouble: str) -> None:
-        kind = trouble.rpartition(": ")[2]  # the file that it names differs from try to try
+    def _warn_held_up(self, reason: str) -> None:
+        kind = reason.rpartition(": ")[2]  # the file that it names differs from try to try
         if time.monotonic() - self._warned_at.get(kind, -WARNING_INTERVAL) >= WARNING_INTERVAL:
             self._warned_at[kind] = time.monotonic()
             with suppress(Warning):  # raised under -W error, and must not end the listening
-                warn(f"the sync of run {self._request.run_id!r} is held up: {trouble}")
+                warn(f"the sync of run {self._request.run_id!r} is held up: {reason}")
 
     def _notify(self, note: str) -> None:
         if self._request.speaks:

@@ -97,7 +97,7 @@ class Resumer:
         state.put_back()
         own, leader = assembled(checkpoint).shards.get(self._rank), assembled(checkpoint).leader.at
         if not own and any(shard.rank == self._rank for shard in snapshot.assembly.needed):
-            warn(f"rank {self._rank} has no part in {checkpoint!r}: it gets rank 0's state")
+            warn(f"rank {self._rank} has no shard in {checkpoint!r}: it gets rank 0's state")
         mark = own.mark if own else None
         self._supersede(Restored(events.now(), checkpoint.step, leader, mark, self._seen()))
         self._restored_step, self._has_restored = checkpoint.step, True
@@ -176,7 +176,7 @@ class Resumer:
                 warn(f"falling back to the checkpoint at step {checkpoint.step}. {reasons}")
             return checkpoint, state
         raise DamageError(
-            f"no checkpoint of run {snapshot.run_id!r} is sound ({'; '.join(errors[:3])}). "
+            f"no checkpoint of run {snapshot.run_id!r} is valid ({'; '.join(errors[:3])}). "
             "Put the files back from a backup or with `runstore pull --run`, or start again with "
             "resume='overwrite'."
         )
@@ -186,8 +186,8 @@ class Resumer:
         ranks = saved.leader.event.ranks
         if ranks > 1 and world_size != ranks:
             raise MismatchError(
-                f"{checkpoint!r} is in {ranks} parts, one for each rank, and the world size is now "
-                f"{world_size}: load_into() loads it as a whole"
+                f"{checkpoint!r} is in {ranks} shards, one for each rank, and the world size is "
+                f"now {world_size}: load_into() loads it as a whole"
             )
         with reading(checkpoint) as source:
             for digest in self._others_blobs(snapshot, checkpoint) or ():

@@ -78,7 +78,7 @@ def fetch(local: Endpoint, remote: Endpoint, run_id: str, rank: int, resume: str
         if not (replicator and (run := replicator.read()) and (replica := replicator.replica)):
             return
         for damage in replicator.errors:
-            say(trouble=remote.worded(damage))
+            say(warning=remote.worded(damage))
         say(sent=_progress_of(run, rank))
         pulled = replicator.updated_logs
         ranks.flag_other_disks(replica.files, run, pulled, rank)
@@ -142,7 +142,7 @@ class Pusher:
             except OSError as error:
                 if stop.is_set() or isinstance(error, TakenError):
                     raise
-                say(trouble=self._remote.worded(error))
+                say(warning=self._remote.worded(error))
             due = min(due, time.monotonic() + INTERVAL)
         stop.set()
         while True:
@@ -168,7 +168,7 @@ class Pusher:
             raise StorageError(f"run {self._run_id!r} was deleted or overwritten")
         say(sent=_progress_of(replica, self._log.rank))
         for damage in replicator.errors:
-            say(trouble=damage)
+            say(warning=damage)
         attempt = replica.metadata.attempts.get(self._log)
         if attempt and not attempt.ended:
             mismatch = ranks.resume_step_mismatch(replica, self._log)
@@ -222,7 +222,7 @@ class Pusher:
             if len(runs) < MAX_FILES:
                 blob_replication.free(self._remote, [self._run_id])
         except OSError as error:
-            say(trouble=self._remote.worded(f"old checkpoints are not freed: {error}"))
+            say(warning=self._remote.worded(f"old checkpoints are not freed: {error}"))
         self._free_from = time.monotonic() + 10 * (time.monotonic() - start)
 
     def _is_out_of_step(self, replica: Snapshot) -> bool:

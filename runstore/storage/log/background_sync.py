@@ -38,4 +38,4 @@ def _loop(writer: LogWriter, lease: Lease) -> None:
             resting_until = time.monotonic() + min(10 * (time.monotonic() - began), MAX_REST)
             if writer.unsaved:
                 with suppress(Warning):  # raised under -W error, and must not end the retries
-                    writer.warn_of(writer.segment.error or writer.hindrance)
+                    writer.warn_of(writer.segment.error or writer.waiting_error)

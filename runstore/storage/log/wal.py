@@ -90,7 +90,7 @@ class LogWriter:
         self._replacing = False
         # The owner may hold events back too: how many, why, and what tries to append them.
         self.waiting = 0
-        self.hindrance: OSError | None = None
+        self.waiting_error: OSError | None = None
         self.retry: Callable[[], None] = lambda: None
         # Callers that need a lock of their own around append() must use this one. With two, a
         # signal handler could take them in the wrong order.
@@ -103,7 +103,7 @@ class LogWriter:
             raise InvalidError(f"an event of {len(body)} bytes is over the limit of {MAX_BODY}")
         with self.lock:
             if self.segment.error and len(self._unsynced) > MAX_HELD_BYTES:
-                raise self.trouble(self.segment.error, "; no more can be held")
+                raise self.write_error(self.segment.error, "; no more can be held")
             while True:
                 seq = self.next_seq
                 data = (frame_twice if twice else frame)(self._salt, seq, body)
@@ -181,7 +181,7 @@ class LogWriter:
         """How many events the disk has refused."""
         return self.waiting + (self.next_seq - self._durable_seq if self.segment.error else 0)
 
-    def trouble(self, cause: OSError | None, more: str = "") -> StorageError:
+    def write_error(self, cause: OSError | None, more: str = "") -> StorageError:
         """Make the error that says why the disk refuses writes, and how many events wait."""
         count = "1 event is" if self.unsaved == 1 else f"{self.unsaved} events are"
         folder = self.files.folder
@@ -195,7 +195,7 @@ class LogWriter:
             self._warned_at = time.monotonic()
             # With the time, because Python shows the same text only once.
             when = f" as of {time.strftime('%H:%M:%S')}"
-            warn(f"{self.trouble(cause, when)}. They wait in memory until the disk takes them.")
+            warn(f"{self.write_error(cause, when)}. They wait in memory until the disk takes them.")
 
     def check_open(self) -> None:
         """Raise StateError if nothing more may be appended."""
@@ -257,7 +257,7 @@ class LogWriter:
             if old is not self.segment:
                 return
             if self._replacing:  # we are in a signal handler, and it would undo our work
-                raise self.trouble(old.error)
+                raise self.write_error(old.error)
             try:
                 self._replacing = True
                 self.segment = self._successor_of(old)
@@ -279,7 +279,7 @@ class LogWriter:
             # may exist: a reader that has gone on to that would miss what is appended here.
             if old.error or not _is_absent(path):
                 old.error = error
-            raise self.trouble(error) from error
+            raise self.write_error(error) from error
         self._note_durable(seq, new.base + len(held))
         if self._unsynced:  # a signal handler appended meanwhile: the next sync repeats this
             new.error = old.error

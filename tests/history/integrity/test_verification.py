@@ -158,12 +158,12 @@ def test_the_exit_code_tells_valid_from_damaged_from_lost(init, root):
 
     with init() as run:
         run.log({"x": 1})
-    assert verify() == (0, "The store is sound.\n")
+    assert verify() == (0, "The store is valid.\n")
     (marker := root / "runstore.json").write_text("?")
     assert verify()[0] == 3
     assert verify("--repair") == (
         0,
-        f"repaired: {marker}: it is damaged; nothing is lost\nThe store is sound.\n",
+        f"repaired: {marker}: it is damaged; nothing is lost\nThe store is valid.\n",
     )
     (part := next(root.glob("runs/r/*.metrics.parquet"))).unlink()
     assert verify()[1].startswith(f"found: run r: {part}: it is missing;")

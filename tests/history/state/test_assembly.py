@@ -136,7 +136,7 @@ def test_another_world_size_is_refused(job, init):
     first.finish()
     run = init()
     run.register(state={})
-    with pytest.raises(RuntimeError, match=r"in 2 parts.*world size is now 1"):
+    with pytest.raises(RuntimeError, match=r"in 2 shards.*world size is now 1"):
         run.restore()
 
 
@@ -198,7 +198,7 @@ def test_the_only_checkpoint_is_never_dropped_for_a_fresh_start(job, root, monke
     first.save(1)
     flip(blob_of(root, weights([1, 1, 0])), 100)
     for _ in range(2):
-        with pytest.raises(OSError, match=r"no checkpoint .* is sound"):
+        with pytest.raises(OSError, match=r"no checkpoint .* is valid"):
             first.restore([1])
 
 

@@ -108,5 +108,5 @@ def test_a_rank_keeps_its_shard_when_rank_0_alone_names_the_step(init):
     runs[0].checkpoint(10, name="final")
     assert (runs[1].restore(), states[1]) == (10, {"n": 1})
     runs[0].checkpoint(20)
-    with pytest.warns(runstore.RunstoreWarning, match="rank 1 has no part"):
+    with pytest.warns(runstore.RunstoreWarning, match="rank 1 has no shard"):
         assert (runs[1].restore(), states[1]) == (20, {"n": 0})

@@ -214,7 +214,7 @@ def test_a_damaged_checkpoint_falls_back_and_never_to_a_fresh_start(init, root):
     with pytest.warns(runstore.RunstoreWarning, match=f"step 1.*{blobs[1].name} is damaged"):
         assert (run.restore(), state["w"][0]) == (1, 1)
     blobs[0].unlink()
-    with pytest.raises(OSError, match=r"no checkpoint .* is sound"):
+    with pytest.raises(OSError, match=r"no checkpoint .* is valid"):
         run.restore()
 
 

@@ -138,7 +138,7 @@ def test_a_damaged_checkpoint_at_the_remote_is_no_fresh_start(root, remote):
     with pytest.warns(RunstoreWarning, match="falling back to the checkpoint at step 2"):
         assert run.restore() == 2
     flip(blob_of(remote, weights(2)), 100)
-    with pytest.raises(DamageError, match="no checkpoint of run 'r' is sound"):
+    with pytest.raises(DamageError, match="no checkpoint of run 'r' is valid"):
         run.restore()
     run.finish()
 
