@@ -90,6 +90,13 @@ def warn(message: str) -> None:
         notify(message)
 
 
+def warn_once(said: set[str], message: str, topic: str | None = None) -> None:
+    """Warn unless `said` has the topic, which is by default the message itself, and add it."""
+    if (topic := message if topic is None else topic) not in said:
+        said.add(topic)
+        warn(message)
+
+
 def _is_the_users(frame: FrameType) -> bool:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     return package != "runstore" and package not in sys.stdlib_module_names
@@ -114,6 +121,11 @@ def first_few(names: Collection[str], most: int) -> str:
     return ", ".join(list(names)[:most]) + more
 
 
+def first_lines(lines: list[str], most: int, rest: str = "more") -> list[str]:
+    """Cut a message's lines to that many, and add one that counts the rest, as "and 3 more"."""
+    return [*lines[:most], f"and {len(lines) - most} {rest}"] if len(lines) > most else lines
+
+
 def suggestion(wanted: str, known: Iterable[str]) -> str:
     """Return the end of a message that offers the nearest name, or "" if none is near."""
     from difflib import get_close_matches
@@ -125,6 +137,27 @@ def suggestion(wanted: str, known: Iterable[str]) -> str:
 def not_found(message: str, wanted: str, known: Iterable[str]) -> NotFoundError:
     """Make a `NotFoundError` that offers the nearest of the `known` names."""
     return NotFoundError(message + suggestion(wanted, known))
+
+
+def check_known(
+    lacks: str, names: Iterable[str], known: Collection[str], kind: type[Error] = NotFoundError
+) -> None:
+    """Raise `kind` for the first name that is not known, and offer the nearest that is.
+
+    The message starts with `lacks`, such as "there is no key".
+    """
+    for name in names:
+        if name not in known:
+            raise kind(f"{lacks} {name!r}{suggestion(name, known)}")
+
+
+def warn_if_near(lacks: str, names: Iterable[str], known: Iterable[str]) -> None:
+    """Warn of each name that is not known but is near one that is, and so may be misspelt."""
+    if wanted := list(names):  # else `known` is not worth collecting
+        existing = set(known)
+        for name in wanted:
+            if name not in existing and (hint := suggestion(name, existing)):
+                warn(f"{lacks} {name!r}{hint}")
 
 
 def no_run(message: str, wanted: str, names: Mapping[str, str | None]) -> NotFoundError:

@@ -1,7 +1,7 @@
 """`Store`, through which all reading goes. It only delegates."""
 
 import os
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Literal
 import polars as pl
 
 from runstore.errors import NotFoundError, StateError, StorageError
-from runstore.history.checkpoints.catalog import Catalog, Checkpoint
 from runstore.history.integrity.verification import Problem
 from runstore.history.maintenance import compaction, deletion, garbage
 from runstore.progress import each
@@ -39,16 +38,15 @@ class Store:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._address = address.locate(path)
-        self._sync: Callable[[Collection[str] | None], None] = lambda _: None
         if isinstance(self._address, Path):
-            self._root, fetch = self._address, None
+            self._root, sync, fetch = self._address, None, None
         else:
             from runstore.remote.backends.cache import BucketCache
 
             cache = BucketCache(self._address)
-            self._root, self._sync, fetch = cache.root, cache.sync, cache.fetch_blob
+            self._root, sync, fetch = cache.root, cache.sync, cache.fetch_blob
         root.check(self._root)
-        self._run_cache = RunCache(self._root, self._sync, fetch)
+        self._run_cache = RunCache(self._root, sync, fetch)
         self._database = database.Database(self._run_cache)
 
     @property
@@ -229,7 +227,7 @@ class Store:
         """
         from runstore.query.runs.following import Follower
 
-        follower = Follower(self._root, self._existing(runs), history, self._sync)
+        follower = Follower(self._root, self._existing(runs), history, self._run_cache.sync)
         return follower.events(timeout, until_done)
 
     def run(self, id: str, *, at: datetime | str | None = None) -> StoredRun:
@@ -389,19 +387,3 @@ class Store:
         """Return the ids in `runs`. A misspelt one is an error, not an empty table."""
         self._run_cache.check_exist((run_ids := selection.ids_in(runs)) or ())
         return run_ids
-
-
-class DashboardStore(Store):
-    """A `Store` with three more calls, which the dashboard needs and which are not public."""
-
-    def checkpoints(self, run_id: str) -> list[Checkpoint]:
-        """Return the checkpoints of a run that can be loaded, by step and then as saved."""
-        return Catalog(self._run_cache.snapshot(run_id)).all
-
-    def damage_reports(self) -> list[str]:
-        """Return the damage that the queries so far have warned of."""
-        return self._run_cache.reported()
-
-    def connect_for(self, query: str) -> database.Connection:
-        """Return a new connection with only the rows that `query` reads, for the sandbox."""
-        return self._database.connect_for(query)

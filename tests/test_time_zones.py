@@ -16,7 +16,7 @@ import runstore
 from runstore.cli.commands import app
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
-from runstore.store import DashboardStore
+from runstore.dashboard.store import DashboardStore
 
 assert not zoneinfo.TZPATH
 for line in (

@@ -6,7 +6,7 @@ import typer
 
 import runstore
 from runstore.cli.options import RunArgument, StoreOption
-from runstore.errors import not_found
+from runstore.errors import check_known
 
 
 def rename(
@@ -27,9 +27,7 @@ def tag(
     """Add tags to a run, or remove them."""
     stored = runstore.open(store).run(run)
     had = stored.tags
-    for name in tags if remove else ():
-        if name not in had:
-            raise not_found(f"run {run!r} has no tag {name!r}", name, had)
+    check_known(f"run {run!r} has no tag", tags if remove else (), had)
     stored.edit(tags=[name for name in had if name not in tags] if remove else [*had, *tags])
 
 

@@ -69,7 +69,7 @@ def ui(
 ) -> None:
     """Serve the dashboard, until Ctrl-C. It only reads the store."""
     from runstore.dashboard.server import Server
-    from runstore.store import DashboardStore
+    from runstore.dashboard.store import DashboardStore
 
     opened = DashboardStore(store)
     server = Server(opened, host, port, token=token, names=allow_host or (), prefix=prefix)

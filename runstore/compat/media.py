@@ -13,8 +13,7 @@ import runstore
 from runstore.compat.entries import File, figure_of
 from runstore.values.media import animation
 from runstore.values.media.array import as_numpy
-
-_CHANNELS = (1, 3, 4)
+from runstore.values.media.pixels import CHANNELS, finite_range
 
 
 def as_array(value: Any) -> Any:
@@ -55,15 +54,14 @@ def picture_of(data: Any, channels_first: bool, span: Any = None) -> PIL.Image.I
     if isinstance(data, PIL.Image.Image) or figure_of(data):
         return runstore.Image(figure_of(data) or data).picture
     array, layout = as_array(data), None
-    if array.ndim > 2 and array.shape[-3] in _CHANNELS and array.shape[-1] in _CHANNELS:
+    if array.ndim > 2 and array.shape[-3] in CHANNELS and array.shape[-1] in CHANNELS:
         layout = "N" * (array.ndim - 3) + ("CHW" if channels_first else "HWC")
     return runstore.Image(array, range=span or range_of(array), layout=layout).picture
 
 
 def range_of(array: Any) -> Any:
     """Guess the values of black and white."""
-    finite = array[np.isfinite(array)]
-    least, most = (finite.min(), finite.max()) if finite.size else (0, 0)
+    least, most = finite_range(array)
     if array.dtype.kind == "f" and least >= -0.25 and most <= 1.25:
         return 0, 1
     if array.dtype.kind == "f" and least >= -1 and most <= 1:

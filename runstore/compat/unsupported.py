@@ -13,7 +13,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, NoReturn, Self, TypeVar
 
-from runstore.errors import NoAttributeError, UnsupportedError, warn
+from runstore import errors
+from runstore.errors import NoAttributeError, UnsupportedError
 
 _Entry = TypeVar("_Entry")
 
@@ -138,9 +139,7 @@ warned: set[str] = set()
 
 def warn_once(message: str) -> None:
     """Warn, unless this process has given that warning before."""
-    if message not in warned:
-        warned.add(message)
-        warn(message)
+    errors.warn_once(warned, message)
 
 
 def ignoring(call: str, **arguments: object) -> None:

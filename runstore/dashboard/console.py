@@ -4,8 +4,9 @@ import threading
 from typing import Any
 
 from runstore.dashboard.questions import Question
+from runstore.dashboard.store import DashboardStore
 from runstore.query.sql import sandbox
-from runstore.store import DashboardStore, Store
+from runstore.store import Store
 
 _lock = threading.Lock()  # so that the sandbox's limit on memory holds for all queries together
 

@@ -12,8 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from runstore.dashboard.media import AtStep
 from runstore.dashboard.questions import OfRun, Step
+from runstore.dashboard.store import DashboardStore
 from runstore.errors import InvalidError, NotFoundError, storage_errors
-from runstore.store import DashboardStore, Store
+from runstore.store import Store
 from runstore.values.media.pixels import viewable
 
 # Only for files that runstore encoded itself. All others are plain bytes.

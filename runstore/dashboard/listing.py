@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from runstore.dashboard.questions import MAX_RUNS, Question
+from runstore.dashboard.store import DashboardStore
 from runstore.errors import InvalidError
 from runstore.query.cache.summary_views import number_in
-from runstore.store import DashboardStore, Store
+from runstore.store import Store
 
 MAX_SWEEP = 2000  # lines in the parallel coordinates
 MAX_REPORTS = 50  # of damage

@@ -29,9 +29,9 @@ from runstore.dashboard import (
     media,
 )
 from runstore.dashboard.guard import Access, Guard
+from runstore.dashboard.store import DashboardStore
 from runstore.errors import Error, InvalidError, NotFoundError, StorageError
 from runstore.query import strict_json
-from runstore.store import DashboardStore
 
 _MAX_BODY = 1 << 20
 _ZIP_FROM = 1 << 12  # bytes

@@ -8,8 +8,8 @@ from contextlib import suppress
 from urllib.parse import quote
 
 from runstore.dashboard.questions import OfRuns
+from runstore.dashboard.store import DashboardStore
 from runstore.errors import Error, InvalidError, needs_extra
-from runstore.store import DashboardStore
 
 with needs_extra("ui", "runstore ui"):
     import plotly  # noqa: F401

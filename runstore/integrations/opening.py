@@ -4,7 +4,14 @@ import inspect
 from typing import Any
 
 import runstore
-from runstore.errors import InvalidError, StateError, UnsupportedError, suggestion, type_name, warn
+from runstore.errors import (
+    InvalidError,
+    StateError,
+    UnsupportedError,
+    check_known,
+    type_name,
+    warn,
+)
 
 # By run id. A notebook's cell that is run again has no way to end the run that it opened.
 _holders: dict[str, "LazyRun"] = {}
@@ -22,9 +29,7 @@ class LazyRun:
         if given is not None and arguments:
             raise InvalidError(f"the run is open already: pass {', '.join(arguments)} to init()")
         known = inspect.signature(runstore.init).parameters
-        for name in arguments:
-            if name not in known:
-                raise UnsupportedError(f"init() has no argument {name!r}{suggestion(name, known)}")
+        check_known("init() has no argument", arguments, known, UnsupportedError)
         self.arguments = arguments
         self.current, self.is_given = given, given is not None
         self._idle: runstore.Run | None = None

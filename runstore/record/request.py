@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 from msgspec.structs import replace
 
-from runstore import events
+from runstore import events, printing
 from runstore.errors import InvalidError, UnsupportedError, needs_extra, type_name
 from runstore.events import Described, Objective
 from runstore.history.checkpoints.catalog import Checkpoint
@@ -66,6 +66,11 @@ class Request:
     def speaks(self) -> bool:
         """Whether this process prints more than warnings. Of several ranks, only rank 0 does."""
         return not (self.quiet or self.rank)
+
+    def notify(self, message: str) -> None:
+        """Print a notice, if this process is the one that speaks."""
+        if self.speaks:
+            printing.notify(message)
 
 
 def random_id() -> str:

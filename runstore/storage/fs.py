@@ -75,8 +75,7 @@ def refuses_appends(folder: Path) -> bool:
     except OSError as error:
         return error.errno in (*_UNSUPPORTED, errno.ESPIPE)
     finally:
-        with suppress(OSError):
-            unlink(temp_file)
+        discard(temp_file)
 
 
 def try_link(source: Path, path: Path) -> bool:
@@ -101,6 +100,12 @@ def try_link(source: Path, path: Path) -> bool:
 def remove(path: Path) -> None:
     """Remove a file, unless it is gone already."""
     with suppress(FileNotFoundError):
+        unlink(path)
+
+
+def discard(path: Path) -> None:
+    """Remove a file that does no harm if it stays, and so ignore any refusal."""
+    with suppress(OSError):
         unlink(path)
 
 
@@ -237,8 +242,7 @@ def place(path: Path, pieces: Iterable[Bytes], *, exclusive: bool = False) -> No
             if _link_exclusively(temp_file, path) or _rename_exclusively(temp_file, path):
                 return
         finally:
-            with suppress(OSError):
-                unlink(temp_file)
+            discard(temp_file)
         # Contenders may undo each other's tries, so each waits for a random time.
         backoff = min(2 * backoff, _MAX_BACKOFF)
         time.sleep((time.monotonic() - began) * backoff * os.urandom(1)[0] / 255)
@@ -285,5 +289,4 @@ def _rename_exclusively(temp_file: Path, path: Path) -> bool:
             return False
         return True
     finally:
-        with suppress(OSError):
-            unlink(candidate)
+        discard(candidate)

@@ -32,7 +32,7 @@ AREAS: tuple[Area, ...] = get_args(Area)
 _NUMBER, _SMALL = "(0|[1-9][0-9]{0,17})", "(0|[1-9][0-9]{0,6})"
 _LOG = f"g{_NUMBER}-r{_SMALL}-a{_SMALL}"
 
-_DIGEST = re.compile(r"[0-9a-f]{64}")
+DIGEST = re.compile(r"[0-9a-f]{64}")
 _TRASHED = re.compile(r"([0-9a-f]{64})-[0-9a-f]{16}")
 _PACK = re.compile(r"([0-9a-f]{64})\.pack")
 _POINTER = re.compile(rf"f{_NUMBER}\.fate")
@@ -131,7 +131,7 @@ def is_of_a_copy(name: str) -> bool:
 
 def is_digest(text: str) -> bool:
     """Whether the text has the form of a blob's hash."""
-    return bool(_DIGEST.fullmatch(text))
+    return bool(DIGEST.fullmatch(text))
 
 
 def blob(root: Path, area: Area, digest: str) -> Path:

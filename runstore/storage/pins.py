@@ -6,7 +6,6 @@ the pins. So one of them always sees what the other did. schemas/blobs.md has th
 
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from runstore.errors import DamageError, InvalidError, storage_errors
@@ -46,7 +45,7 @@ class BlobWriter:
 
         def copy() -> Iterable[bytes]:
             stored = source.stored(digest)
-            if not _is_valid(stored, digest):
+            if codec.content_of(stored, digest) is None:
                 raise DamageError(f"{source.path(digest)} is damaged")
             yield stored
 
@@ -69,8 +68,7 @@ class BlobWriter:
     def release(self) -> None:
         """Remove the pin, once the events that name the blobs are durable or will never be."""
         if self._has_pin:
-            with suppress(OSError):  # then it lapses with its attempt
-                fs.unlink(self._pin)
+            fs.discard(self._pin)  # if it stays, it lapses with its attempt
 
     def _ensure(self, digest: str, pieces: Iterable[fs.Bytes]) -> None:
         path = self.blobs.path(digest)
@@ -117,10 +115,6 @@ def _is_in_place(path: Path, digest: str) -> bool:
     # Existing is not enough: a new checkpoint must not inherit a damaged chunk.
     try:
         host.refresh(path.parent)
-        return _is_valid(regular.read(path), digest)
+        return codec.content_of(regular.read(path), digest) is not None
     except OSError:
         return False
-
-
-def _is_valid(stored: bytes, digest: str) -> bool:
-    return codec.content_of(stored, digest) is not None

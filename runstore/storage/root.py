@@ -70,6 +70,12 @@ def check(root: Path) -> None:
             raise NoFileError(f"no store at {root}: it has no {layout.MARKER}{hint}")
 
 
+def run_ids(root: Path) -> list[str]:
+    """Return the name of every run's folder, and raise our own error if they cannot be listed."""
+    with storage_errors(f"read the store at {root}"):
+        return layout.run_ids(root)
+
+
 def check_writable(root: Path) -> None:
     """Raise if the folder is only a bucket's cache, in which a change would be lost."""
     if url := bucket_of(root):

@@ -3,7 +3,7 @@ from starlette.testclient import TestClient
 
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
-from runstore.store import DashboardStore
+from runstore.dashboard.store import DashboardStore
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from starlette.testclient import TestClient
 import runstore
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
-from runstore.store import DashboardStore
+from runstore.dashboard.store import DashboardStore
 
 RUNS = {
     "a": ({"lr": 0.1, "opt": {"name": "adam"}, "it's": True}, [0.2, 0.9, 0.5]),

@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 
 import runstore
 from runstore.dashboard.server import Server
-from runstore.store import DashboardStore
+from runstore.dashboard.store import DashboardStore
 from tests.support import flip, wait_until
 from tests.system.browser import chromium, dashboard
 

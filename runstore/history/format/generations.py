@@ -4,7 +4,6 @@ A generation is hidden, never changed, until `gc` purges it. Each decision is a 
 is created exclusively, so of an undelete and a purge that race, exactly one happens.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,6 +69,11 @@ class Generations:
         return 0 if self.pointer.deleted else self.pointer.generation
 
     @property
+    def listing(self) -> layout.Listing:
+        """The files of the generation that counts."""
+        return self.contents.listing(self.current)
+
+    @property
     def hidden(self) -> list[int]:
         """The generations that `undelete` can bring back, ascending."""
         gone = (self.current, *self.pointer.purged)
@@ -103,6 +107,5 @@ class Generations:
         if outcome is not fs.Outcome.WON:
             return False
         for old in earlier:
-            with suppress(OSError):
-                fs.unlink(layout.pointer(folder, old))
+            fs.discard(layout.pointer(folder, old))
         return True

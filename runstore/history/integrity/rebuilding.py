@@ -105,8 +105,7 @@ def rebuild_commit(root: Path, run_id: str, lost: Path) -> None:
     Which of them the lost one named is unknown, and does not matter: replaced parts and those of
     a dead compaction hold true events too. So each event is taken once, and all are judged anew.
     """
-    generations = Generations.of(layout.run_folder(root, run_id))
-    listing = generations.contents.listing(generations.current)
+    listing = Generations.of(layout.run_folder(root, run_id)).listing
     number = max([listing.commit + 1, *(origin.commit for origin in listing.parts.values())])
     tables, damage = _gather(listing)
     cursors, gaps = _cursors(listing, tables)
@@ -130,8 +129,7 @@ def rebuild_commit(root: Path, run_id: str, lost: Path) -> None:
         whole=True,
     )
 
-    made: list[Part] = []
-    try:
+    with compaction.writing_parts(run) as made:
         records = _judged(metadata, [salvage.as_records(tables[table]) for table in RECORD_TABLES])
         for table, rows in zip(RECORD_TABLES, records, strict=True):
             for start in range(0, len(rows), _PART_ROWS):
@@ -145,9 +143,6 @@ def rebuild_commit(root: Path, run_id: str, lost: Path) -> None:
         scores = replace(run, commit=new, batches=(segments.Batch(Log(0, 0)),)).records.scores
         key = metadata.objective.key if metadata.objective else None
         quarantine.add(lost)
-    except BaseException:
-        compaction.discard(run, made)
-        raise
     if listing.files.list().commit == listing.commit:  # else another repair was quicker
         compaction.publish(run, msgspec.structs.replace(new, scored_by=key, scores=scores), made)
 

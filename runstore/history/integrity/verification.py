@@ -135,8 +135,7 @@ class Verifier:
                 yield finding
                 if finding.problem.cost:
                     return
-        generations = Generations.of(folder)
-        listing = generations.contents.listing(generations.current)
+        listing = Generations.of(folder).listing
         for number in listing.commits[-1:]:
             if finding := _of_copies(listing.files.commit(number), Commit, "commit"):
                 yield finding

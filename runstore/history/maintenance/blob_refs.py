@@ -1,7 +1,6 @@
 """Which blobs an event names. Whatever keeps, checks, measures or copies blobs asks here."""
 
 import json
-import re
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -9,13 +8,11 @@ from runstore import events
 from runstore.errors import DamageError, decoding
 from runstore.events import Checkpointed, Event, Inspected, Media, Saved
 from runstore.storage.blobs import Blobs
-from runstore.storage.layout import AREAS, Area
+from runstore.storage.layout import AREAS, DIGEST, Area
 from runstore.values.state.manifest import blobs_of
 
 if TYPE_CHECKING:
     from runstore.history.state.snapshot import Snapshot
-
-_DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 class BlobRef(NamedTuple):
@@ -42,7 +39,7 @@ class BlobRef(NamedTuple):
 
 def in_payload(payload: str) -> Iterator[BlobRef]:
     """Yield the blobs that an event names, from its JSON form."""
-    if not _DIGEST.search(payload):
+    if not DIGEST.search(payload):
         return
     with decoding("a stored event"):
         fields: dict[str, Any] = json.loads(payload)
@@ -52,7 +49,7 @@ def in_payload(payload: str) -> Iterator[BlobRef]:
         fields = {name: v for name, v in fields.items() if name not in event.__struct_fields__}
     # Freeing checkpoints reads no event that has a key, so those can name only logged values.
     areas: tuple[Area, ...] = ("values",) if hasattr(event, "key") or "key" in fields else AREAS
-    for digest in _DIGEST.findall(events.to_json(fields)):
+    for digest in DIGEST.findall(events.to_json(fields)):
         yield from (BlobRef(area, digest, "guess") for area in areas)
 
 
@@ -72,7 +69,7 @@ def of_run(run: "Snapshot", area: Area, without: Collection[str] = ()) -> Iterat
         yield from (ref for shard in run.assembly.needed for ref in in_event(shard.event))
     for entry, event in run.metadata.entries:
         # Most hold no hash, or that of a checkpoint alone, and need not be decoded again.
-        if len(_DIGEST.findall(entry.body.decode("latin-1"))) > isinstance(event, Checkpointed):
+        if len(DIGEST.findall(entry.body.decode("latin-1"))) > isinstance(event, Checkpointed):
             own = (ref for ref in in_body(entry.body) if ref.area == area)
             yield from (ref for ref in own if not isinstance(ref.event, Checkpointed))
     if area == "values":

@@ -5,7 +5,7 @@ lock is taken: compactions that race publish the same commit number, and only on
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -54,8 +54,8 @@ def compact(root: Path, run_id: str) -> int:
 
 def _archive(snapshot: Snapshot) -> bool:
     """Publish the next commit. Returns False if another compaction got there first."""
-    old, made = snapshot.commit, list[Part]()
-    try:
+    old = snapshot.commit
+    with writing_parts(snapshot) as made:
         replaced: set[str] = set()
         for part, sources in _new_parts(snapshot):
             made.append(part)
@@ -71,9 +71,6 @@ def _archive(snapshot: Snapshot) -> bool:
             scored_by=objective.key if (objective := snapshot.metadata.objective) else None,
             scores=snapshot.records.scores,
         )
-    except BaseException:
-        discard(snapshot, made)
-        raise
     return publish(snapshot, commit, made)
 
 
@@ -129,11 +126,21 @@ def write(snapshot: Snapshot, table: Table, content: pa.Table) -> Part:
     return Part(path.name, table, len(content), digest_of(data))
 
 
+@contextmanager
+def writing_parts(snapshot: Snapshot) -> Iterator[list[Part]]:
+    """Yield a list for the parts that the block writes, and remove them if it fails."""
+    made: list[Part] = []
+    try:
+        yield made
+    except BaseException:
+        discard(snapshot, made)
+        raise
+
+
 def discard(snapshot: Snapshot, parts: list[Part]) -> None:
     """Remove parts that were written for a commit that will not be published."""
     for part in parts:
-        with suppress(OSError):
-            fs.remove(snapshot.files.folder / part.name)
+        fs.discard(snapshot.files.folder / part.name)
 
 
 def _remove_what_is_archived(snapshot: Snapshot) -> None:

@@ -93,7 +93,7 @@ def _remove_dead_pins(root: Path, run_id: str) -> None:
     for pin in (pin for area in layout.AREAS for pin in generations.contents.copy_pins(area)):
         if fs.age_of(pin) > ABANDON_AFTER:
             fs.remove(pin)
-    if generations.contents.listing(generations.current).pins:
+    if generations.listing.pins:
         with suppress(StorageError):  # which the sweep reports
             if run := RunReader(root, run_id, control_only=True).read():
                 for pin in dead_pins(run):

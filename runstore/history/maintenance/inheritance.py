@@ -15,7 +15,7 @@ from runstore.events import Configured, Described, Event, Forked
 from runstore.history.checkpoints import results
 from runstore.history.checkpoints.catalog import Checkpoint, assembled
 from runstore.history.format import order, parquet
-from runstore.history.format.commit import Cursor, Entry, Part
+from runstore.history.format.commit import Cursor, Entry
 from runstore.history.format.rows import RECORD_TABLES, RecordTable, Rows, concat
 from runstore.history.format.segments import Batch
 from runstore.history.maintenance import blob_refs, compaction
@@ -41,8 +41,7 @@ def inherit(
     _adopt(state, parent.state, blob_writers["state"])
 
     control_events = sorted(_control_events(parent, checkpoint, numbering))
-    made: list[Part] = []
-    try:
+    with compaction.writing_parts(child) as made:
         for table, own in _records(parent, checkpoint, numbering):
             if table == "values":
                 named = (ref for p in own.value for ref in blob_refs.in_payload(p.json))
@@ -55,9 +54,6 @@ def inherit(
         made.append(compaction.write(child, "events", parquet.events_table(child.run_id, batches)))
         for blob_writer in blob_writers.values():
             blob_writer.sync()
-    except BaseException:
-        compaction.discard(child, made)
-        raise
     old = child.commit
     cursors = (Cursor(rank, INHERITED, seq=end) for rank, end in numbering.ends.items())
     commit = msgspec.structs.replace(

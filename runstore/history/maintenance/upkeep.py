@@ -33,8 +33,7 @@ def tidy(root: Path, own_id: str) -> None:
 
 
 def _is_untidy(root: Path, run_id: str) -> bool:
-    generations = Generations.of(layout.run_folder(root, run_id))
-    listing = generations.contents.listing(generations.current)
+    listing = Generations.of(layout.run_folder(root, run_id)).listing
     files = listing.files
     if listing.segments:
         lasts = (files.segment(log, firsts[-1]) for log, firsts in listing.segments.items())

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from runstore import naming
-from runstore.errors import NotFoundError, StorageError, storage_errors, suggestion, warn
+from runstore.errors import NotFoundError, StorageError, storage_errors, suggestion, warn, warn_once
 from runstore.interchange.exports.tensorboard import RunFolder
 from runstore.query.cache.run_cache import RunCache
 from runstore.query.runs.following import Follower
@@ -57,11 +57,15 @@ class LiveExport:
                 try:
                     self._update(run_id)
                 except StorageError as error:
-                    self._say(run_id, f"the export of run {run_id!r} lags, and will retry: {error}")
+                    warn_once(
+                        self._said,
+                        f"the export of run {run_id!r} lags, and will retry: {error}",
+                        run_id,
+                    )
                 else:
                     self._stale.discard(run_id)
         for kind in self._left_out:
-            self._say(f"left out {kind}", f"left out of the export to TensorBoard: {kind}")
+            warn_once(self._said, f"left out of the export to TensorBoard: {kind}")
 
     def _update(self, run_id: str) -> None:
         try:
@@ -76,8 +80,3 @@ class LiveExport:
             self._rests[run_id] = start + (time.monotonic() - start) * (1 + REST)
         (self._finished.add if run.status == "finished" else self._finished.discard)(run_id)
         self._said.discard(run_id)
-
-    def _say(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            warn(message)

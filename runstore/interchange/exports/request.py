@@ -12,7 +12,7 @@ from runstore.errors import (
     InvalidError,
     MissingError,
     StorageError,
-    not_found,
+    check_known,
     suggestion,
     warn,
 )
@@ -84,9 +84,7 @@ def _check_keys(store: Database, run_ids: list[str] | None, keys: list[str] | No
         test, params = selection.where(run_id=run_ids)
         views = (f"select key from {view} where {test}" for view in ("summary", "texts", "media"))
         known = set(store.sql(" union ".join(views), params * 3)["key"])
-        for key in keys:
-            if key not in known:
-                raise not_found(f"none of the runs has a key {key!r}", key, known)
+        check_known("none of the runs has a key", keys, known)
 
 
 _Send = Callable[[Snapshot, Counter[str]], int]  # counts what it leaves out, and returns the rest

@@ -4,6 +4,7 @@ import polars as pl
 
 from runstore.errors import InvalidError
 from runstore.query.analysis import repeats, selection
+from runstore.query.analysis.frames import free_name
 from runstore.query.analysis.selection import Runs, Tables, Texts
 
 
@@ -80,7 +81,6 @@ def at_best(store: Tables, key: str, mode: str, runs: Runs | None) -> pl.DataFra
     columns, keys = wide.to_dict(), long.partition_by("key", as_dict=True)
     for name in sorted({key, *long["key"]}, key=lambda name: (name != key, name)):
         own = keys.get((name,), long).select("run_id", "value")
-        while name in columns:
-            name = f"metric.{name}"
-        columns[name] = wide.join(own, "run_id", "left", maintain_order="left")["value"]
+        column = free_name(name, "metric.", columns, ())
+        columns[column] = wide.join(own, "run_id", "left", maintain_order="left")["value"]
     return pl.DataFrame(columns)

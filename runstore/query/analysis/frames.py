@@ -108,7 +108,7 @@ def _pivot(long: pl.DataFrame, keys: list[str] | None) -> pl.DataFrame:
     for key, number in numbers.items():
         nulls = number not in wide.columns
         column = pl.Series([None] * len(wide), dtype=pl.Float64) if nulls else wide[number]
-        named[_free_name(key, "metric.", named, wanted)] = column
+        named[free_name(key, "metric.", named, wanted)] = column
     return pl.DataFrame(named)
 
 
@@ -122,7 +122,7 @@ def _with_config(table: pa.Table, configs: pa.ChunkedArray, order: pa.Array) -> 
     entries = entries[columns.as_numpy(coded.indices.take(order))]
     taken = dict.fromkeys(table.column_names)
     for name in names:
-        taken[_free_name(name, "config.", taken, names)] = None
+        taken[free_name(name, "config.", taken, names)] = None
     entries.columns = list(taken)[frame.width :]
     return frame.hstack(entries)
 
@@ -148,7 +148,8 @@ def _numbered(entries: Iterable[tuple[str, Any]]) -> Iterable[tuple[tuple[str, i
         yield (key, counts[key]), value
 
 
-def _free_name(name: str, prefix: str, taken: Collection[str], spoken_for: Collection[str]) -> str:
+def free_name(name: str, prefix: str, taken: Collection[str], spoken_for: Collection[str]) -> str:
+    """Prefix a column's name until it is not taken, nor a name that another column will want."""
     free = name
     while free in taken or (free != name and free in spoken_for):
         free = prefix + free

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from runstore.errors import not_found
+from runstore.errors import check_known, not_found
 from runstore.query.analysis.selection import STATS, Views, metric_keys
 
 
@@ -28,10 +28,7 @@ def ordered(table: pl.DataFrame, by: pl.Series, reverse: bool) -> pl.DataFrame:
 
 def check_logged(store: Views, keys: list[str]) -> None:
     """Raise `NotFoundError` for a key that is no metric of any run."""
-    known = metric_keys(store)
-    for key in keys:
-        if key not in known:
-            raise not_found(f"no run has a metric {key!r}", key, known)
+    check_known("no run has a metric", keys, metric_keys(store))
 
 
 def _column(store: Views, runs: pl.DataFrame, name: str) -> pl.Series:

@@ -7,7 +7,13 @@ from typing import Any, Protocol, get_args
 import polars as pl
 
 from runstore import errors, events
-from runstore.errors import InvalidError, UnsupportedError, suggestion, type_name, warn
+from runstore.errors import (
+    InvalidError,
+    UnsupportedError,
+    suggestion,
+    type_name,
+    warn_if_near,
+)
 from runstore.query.cache.summary_views import number_in, text_of
 from runstore.values.config.plain import leaves, plain_config
 from runstore.values.scalars import checked_texts
@@ -77,7 +83,7 @@ def metric_keys(store: Views) -> set[str]:
 def warn_if_misspelt(store: Views, keys: Iterable[str]) -> None:
     """Warn of keys that are near a metric's. No error: an open run may yet log them."""
     if missing := list(keys):
-        _warn_if_near("a metric", missing, metric_keys(store))
+        warn_if_near("no run has a metric", missing, metric_keys(store))
 
 
 def only(frame: pl.DataFrame, run_ids: Iterable[str] | None) -> pl.DataFrame:
@@ -100,8 +106,8 @@ def matching(
             hint = suggestion(name, STATUSES) or f": use one of {', '.join(STATUSES)}"
             raise InvalidError(f"there is no status {name!r}{hint}")
     projects, tags = checked_texts(project, "project"), checked_texts(tag, "tag") or []
-    _warn_if_near("the project", projects or [], frame["project"])
-    _warn_if_near("the tag", tags, (name for own in frame["tags"] for name in own))
+    warn_if_near("no run has the project", projects or [], frame["project"])
+    warn_if_near("no run has the tag", tags, (name for own in frame["tags"] for name in own))
     tests = [pl.col("tags").list.contains(pl.lit(name)) for name in tags]
     for column, wanted in (("project", projects), ("status", statuses)):
         if wanted is not None:
@@ -142,7 +148,7 @@ def _configured(store: Views, config: Mapping[str, Any]) -> set[str] | None:
     test, params = where(key=list(wanted))
     entries = store.sql(f"select run_id, key, number, text from params where {test}", params)
     if unknown := wanted.keys() - set(entries["key"]):
-        _warn_if_near("the config entry", unknown, store.sql("from params")["key"])
+        warn_if_near("no run has the config entry", unknown, store.sql("from params")["key"])
     passing: dict[str, set[str]] = {key: set() for key in wanted}
     for run_id, key, number, text in entries.iter_rows():
         value = wanted[key]
@@ -168,11 +174,3 @@ def _same(value: object, number: float | None, text: str | None) -> bool:
     if isinstance(value, int) and abs(value) >= 2**53:
         return False
     return own == number or (math.isnan(own) and math.isnan(number))
-
-
-def _warn_if_near(what: str, wanted: Iterable[str], known: Iterable[str]) -> None:
-    if names := list(wanted):
-        existing = set(known)
-        for name in names:
-            if name not in existing and (hint := suggestion(name, existing)):
-                warn(f"no run has {what} {name!r}{hint}")

@@ -20,7 +20,7 @@ from runstore.errors import (
     decoding,
     no_run,
     storage_errors,
-    warn,
+    warn_once,
 )
 from runstore.history.format import parquet
 from runstore.history.format.commit import Part, Table
@@ -180,9 +180,7 @@ class RunCache:
                 yield
             warnings, self._warnings = self._warnings, []  # each is given only once
             for warning in warnings:
-                if warning not in self._reported:
-                    self._reported.add(warning)
-                    warn(warning)
+                warn_once(self._reported, warning)
 
     @contextmanager
     def _leaving_out(self, run_id: str) -> Iterator[None]:

@@ -15,7 +15,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from runstore import events
-from runstore.errors import NotFoundError, storage_errors, suggestion, warn
+from runstore.errors import NotFoundError, storage_errors, warn, warn_if_near
 from runstore.history.format import parquet
 from runstore.history.format.commit import Commit, Cursor, Part
 from runstore.history.format.rows import concat
@@ -78,9 +78,7 @@ def until(run: Snapshot, time: int) -> Snapshot:
 def metrics(run: Snapshot, keys: list[str] | None) -> pl.DataFrame:
     """Return a snapshot's rows of the view `metrics`. The snapshot may be of the past."""
     known = {key for key, _ in run.records.stats["metrics"]}
-    for key in keys or ():
-        if key not in known and (hint := suggestion(key, known)):
-            warn(f"run {run.run_id!r} has no metric {key!r}{hint}")
+    warn_if_near(f"run {run.run_id!r} has no metric", keys or (), known)
     wanted: Sequence[str | None] = [None] if keys is None else keys
     rows = concat([own for key in wanted for own in run.records.live("metrics", key)], "metrics")
     table = pl.DataFrame(parquet.records_table(run.run_id, "metrics", rows.sorted()))

@@ -15,12 +15,13 @@ from pathlib import Path
 from watchdog import events as files
 from watchdog.observers import Observer
 
-from runstore.errors import InvalidError, StorageError, storage_errors, warn
+from runstore.errors import InvalidError, StorageError, warn_once
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.query.runs import event_stream
 from runstore.query.runs.event_stream import Event
 from runstore.storage import layout, stamps
+from runstore.storage import root as roots
 from runstore.storage.layout import Log
 from runstore.values.scalars import as_number
 
@@ -91,25 +92,22 @@ class Follower:
     def _folder_to_watch(self) -> Path | None:
         if self._named and len(self._named) == 1:
             return layout.run_folder(self._root, self._named[0])
-        return self._root / layout.RUNS if len(self._every_id()) <= _MAX_WATCHED else None
-
-    def _every_id(self) -> list[str]:
-        with storage_errors(f"read the store at {self._root}"):
-            return layout.run_ids(self._root)
+        return self._root / layout.RUNS if len(roots.run_ids(self._root)) <= _MAX_WATCHED else None
 
     def _changed(self) -> Iterator[tuple[Snapshot, dict[Log, int]]]:
         """Yield each run with new events, and the seq at which they start in each log."""
         self._sync(self._named)
-        for run_id in self._every_id() if self._named is None else self._named:
+        for run_id in roots.run_ids(self._root) if self._named is None else self._named:
             followed = self._runs.setdefault(run_id, _Followed())
             try:
                 run = self._look(run_id, followed)
             except StorageError as error:
                 followed.active = False
-                self._report([f"run {run_id!r} is left out: {error}"])
+                warn_once(self._reported, f"run {run_id!r} is left out: {error}")
                 continue
             if run:
-                self._report(run.damage_reports())
+                for report in sorted(run.damage_reports()):
+                    warn_once(self._reported, report)
                 firsts = followed.firsts.get(run.files.generation, {})
                 ends = {log: max(c.seq, firsts.get(log, 0)) for log, c in run.cursors.items()}
                 if ends != firsts:
@@ -131,11 +129,6 @@ class Follower:
         if now > followed.recheck_until and (not run or all(map(run.is_over, run.liveness))):
             followed.reader = None
         return run
-
-    def _report(self, warnings: list[str]) -> None:
-        for warning in sorted(set(warnings) - self._reported):
-            self._reported.add(warning)
-            warn(warning)
 
 
 class _Waker(files.FileSystemEventHandler):

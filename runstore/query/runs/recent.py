@@ -2,7 +2,7 @@
 
 import json
 
-from runstore.errors import InvalidError, suggestion
+from runstore.errors import InvalidError, check_known
 from runstore.events import EVENTS
 from runstore.query.analysis.selection import Views, only, where
 from runstore.query.analysis.times import as_datetime
@@ -20,9 +20,7 @@ def runs_with(store: Views, key: str, among: list[str] | None) -> list[str]:
 
 def events(store: Views, run_id: str, types: list[str], count: int) -> list[Event]:
     """Return a run's last `count` events of those types, by the clock."""
-    for name in types:
-        if name not in EVENTS:
-            raise InvalidError(f"there is no event type {name!r}{suggestion(name, EVENTS)}")
+    check_known("there is no event type", types, EVENTS, InvalidError)
     test, params = where(run_id=[run_id], type=types)
     if "metrics" in types:  # so that not every call of a long run is made into JSON
         query = "select distinct time from all_metrics where run_id = ? order by time desc limit ?"

@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from runstore import events
-from runstore.errors import InvalidError, NotFoundError, StateError, not_found
+from runstore.errors import InvalidError, NotFoundError, StateError, check_known
 from runstore.history.checkpoints import results
 from runstore.history.checkpoints.catalog import Catalog, Checkpoint
 from runstore.history.checkpoints.results import LatestValue
@@ -143,8 +143,7 @@ class StoredRun:
     def export_file(self, name: str, path: str | os.PathLike[str]) -> None:
         """Write the stored file `name` to `path`."""
         run, name = self._now(), checked_text(name, "name")
-        if name not in run.metadata.files:
-            raise not_found(f"run {self._id!r} has no file {name!r}", name, run.metadata.files)
+        check_known(f"run {self._id!r} has no file", [name], run.metadata.files)
         files.write_out(run.metadata.files[name][1], as_path(path), run.blobs)
 
     def export_value(self, key: str, path: str | os.PathLike[str], step: int | None = None) -> None:
@@ -184,9 +183,8 @@ class StoredRun:
         if latest := results.latest(run, key, step=step):
             return latest
         known = {name for table in run.records.stats.values() for name, _ in table}
-        if key in known:
-            raise NotFoundError(f"run {self._id!r} has no value of {key!r} at step {step}")
-        raise not_found(f"run {self._id!r} has no key {key!r}", key, known)
+        check_known(f"run {self._id!r} has no key", [key], known)
+        raise NotFoundError(f"run {self._id!r} has no value of {key!r} at step {step}")
 
 
 def _optional(number: object, what: str) -> int | None:

@@ -96,7 +96,7 @@ def _fence_previous_attempt(
         if request.resume != "overwrite":
             raise
         generations = Generations.of(folder)
-        listing = generations.contents.listing(generations.current)
+        listing = generations.listing
         for log in listing.segments:
             fs.publish(listing.files.fence(log), [])
         return generations.top + 1, None, None

@@ -81,6 +81,13 @@ def agent_start() -> float | None:
     return None
 
 
+def try_read(root: Path, run_id: str) -> Snapshot | None:
+    """Read a run's control events. None if there is no such run, or it cannot be read."""
+    with suppress(StorageError):
+        return RunReader(root, run_id, control_only=True).read()
+    return None
+
+
 def is_of_this_launch(request: Request, run: Snapshot, since: float, nodes: int) -> bool:
     """Whether a node with no id file, whose agent started at `since`, should open this run."""
     if _last_write(run) < since:
@@ -117,7 +124,7 @@ def _has_other_workers(request: Request, run: Snapshot, since: float) -> bool:
             try:
                 takeover.needs_fencing(request, run, attempt)
             except StateError:  # which it also raises if the log was archived while it waited
-                now = _read_again(run)
+                now = try_read(run.root, run.run_id) or run
                 if now.status_of(now.metadata.attempts.get(attempt.log, attempt)) == "running":
                     return True
     return False
@@ -127,13 +134,7 @@ def _watch(run: Snapshot) -> Iterator[Snapshot]:
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
         time.sleep(background_sync.SYNC_INTERVAL)
-        yield _read_again(run)
-
-
-def _read_again(run: Snapshot) -> Snapshot:
-    with suppress(StorageError):
-        return RunReader(run.root, run.run_id, control_only=True).read() or run
-    return run
+        yield try_read(run.root, run.run_id) or run
 
 
 def _last_write(run: Snapshot) -> float:

@@ -34,6 +34,7 @@ class Recorder:
     disabled = True
     workspace: Path | None = None
     resumed = False
+    uploads_late = False  # the store is on a mount that may upload files late
     has_past = False  # records from before this attempt: its own run's, or a parent's
 
     def __init__(self, request: Request) -> None:
@@ -131,6 +132,7 @@ class DiskRecorder(Recorder):
         self.resumed = request.resume == "attach" or has_trained
         self.has_past = before is not None or request.fork is not None
         self.workspace = after.files.workspace()
+        self.uploads_late = self._writer.uploads_late
         self.write = self._writer.append  # type: ignore[method-assign]  # a call less in log()
         if not self.remote_sync.start(log.attempt):
             self._closed = True
@@ -138,7 +140,7 @@ class DiskRecorder(Recorder):
             with storage_errors(f"write to {self._files.folder}"):
                 fs.remove(self._files.segment(log, 0))
             raise WithdrawnError
-        if self._writer.uploads_late and had_folder:
+        if self.uploads_late and had_folder:
             self._warn_if_cut_short(before)
         return before, after
 

@@ -13,7 +13,6 @@ from runstore.errors import Error, StorageError, warn
 from runstore.events import Checkpointed
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
-from runstore.printing import notify
 from runstore.record.process import background
 from runstore.record.request import Request
 from runstore.storage import layout
@@ -104,7 +103,9 @@ class RemoteSync:
             self._tell_to_end()
         listener.join(2)
         if listener.is_alive():
-            self._notify(f"sending the rest of run {self._request.run_id} to {self._remote}")
+            self._request.notify(
+                f"sending the rest of run {self._request.run_id} to {self._remote}"
+            )
         while listener.is_alive() and time.monotonic() - self._reported_at < PATIENCE:
             listener.join(1)
         failure = self._failure()
@@ -185,7 +186,7 @@ class RemoteSync:
                             self._warn_held_up(reason)
                             self._answered.set()
                         case {"note": note}:
-                            self._notify(note)
+                            self._request.notify(note)
                         case {"done": _} | {"error": _} as outcome:
                             self._outcome = outcome
                             return
@@ -219,10 +220,6 @@ class RemoteSync:
             self._warned_at[kind] = time.monotonic()
             with suppress(Warning):  # raised under -W error, and must not end the listening
                 warn(f"the sync of run {self._request.run_id!r} is held up: {reason}")
-
-    def _notify(self, note: str) -> None:
-        if self._request.speaks:
-            notify(note)
 
     def _spawn(self, task: str, detail: str) -> Popen[bytes]:
         from subprocess import DEVNULL, PIPE

@@ -4,7 +4,6 @@ import os
 import re
 import time
 from collections import Counter
-from contextlib import suppress
 from itertools import count
 
 from runstore.errors import InvalidError, StateError, StorageError, warn
@@ -72,7 +71,7 @@ def _runs_skipped(request: Request, id_file: elastic.IdFile) -> int:
     else:  # this node may have replaced another
         ids = (_latest_and_free(request, _launch()[0], n)[0] for n in count(id_file.number))
     runs: list[Snapshot] = []
-    while (run_id := next(ids)) and (run := _read(request, run_id)):
+    while (run_id := next(ids)) and (run := elastic.try_read(request.root, run_id)):
         runs.append(run)
         if runs[0].status != "finished" or not _differences(request, runs[0]):
             return 0
@@ -94,12 +93,6 @@ def _differences(request: Request, run: Snapshot) -> int:
     name = request.labels.name
     is_renamed = name is not None and not request.timestamp and name != run.metadata.name
     return len(changed_keys(config, request.config)) + is_renamed
-
-
-def _read(request: Request, run_id: str) -> Snapshot | None:
-    with suppress(StorageError):
-        return RunReader(request.root, run_id, control_only=True).read()
-    return None
 
 
 def _latest_and_free(request: Request, launch: str, number: int) -> tuple[str | None, str]:

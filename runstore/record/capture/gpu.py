@@ -1,9 +1,18 @@
 """The NVIDIA GPUs that this process may use. NVML reads them without starting CUDA."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
+
+# Each reading's name, and how it is taken from NVML and a device's handle.
+_SENSORS: dict[str, Callable[[Any, Any], float]] = {
+    "percent": lambda nvml, gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+    "memory_bytes": lambda nvml, gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).used,
+    "watts": lambda nvml, gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+    "celsius": lambda nvml, gpu: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+}
 
 
 def names() -> list[str]:
@@ -19,16 +28,9 @@ def readings() -> dict[str, float]:
     """Read each GPU's load, memory, power and temperature."""
     values = {}
     for index, (nvml, handle) in enumerate(_devices()):
-        # Each on its own, since not every device has every sensor.
-        with suppress(nvml.NVMLError):
-            values[f"gpu{index}/percent"] = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
-        with suppress(nvml.NVMLError):
-            values[f"gpu{index}/memory_bytes"] = nvml.nvmlDeviceGetMemoryInfo(handle).used
-        with suppress(nvml.NVMLError):
-            values[f"gpu{index}/watts"] = nvml.nvmlDeviceGetPowerUsage(handle) / 1000
-        with suppress(nvml.NVMLError):
-            sensor = nvml.NVML_TEMPERATURE_GPU
-            values[f"gpu{index}/celsius"] = nvml.nvmlDeviceGetTemperature(handle, sensor)
+        for name, read in _SENSORS.items():
+            with suppress(nvml.NVMLError):  # not every device has every sensor
+                values[f"gpu{index}/{name}"] = read(nvml, handle)
     return values
 
 

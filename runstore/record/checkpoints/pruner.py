@@ -9,14 +9,14 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from runstore import events
-from runstore.errors import DamageError, Error, InvalidError, warn
+from runstore.errors import DamageError, Error, InvalidError, warn_once
 from runstore.events import Dropped
 from runstore.history.checkpoints import retention
 from runstore.history.checkpoints.catalog import Catalog, Checkpoint, Which, assembled
 from runstore.history.state.snapshot import Snapshot
 from runstore.record.attempt.recorder import Recorder
 from runstore.record.process.background import BackgroundTask
-from runstore.storage import fs, host, trash
+from runstore.storage import fs, trash
 from runstore.storage.blobs import Blobs
 from runstore.storage.pins import pinned_in
 
@@ -118,7 +118,7 @@ class Pruner:
                 self._drop_surplus(self._keep, run, final)
                 self.free(self._unneeded(self._recorder.read() or run))
         except Error as error:  # the checkpoint itself is saved
-            self._warn_once(f"old checkpoints are not freed: {error}")
+            warn_once(self._warned, f"old checkpoints are not freed: {error}")
 
     def _drop_surplus(self, keep: retention.Keep, run: Snapshot, final: bool) -> None:
         catalog = Catalog(run)
@@ -127,10 +127,10 @@ class Pruner:
             return
         if run.metadata.objective and not catalog.ranked:
             error = catalog.no_score("Keep removes nothing until a checkpoint has a score")
-            self._warn_once(str(error))
+            warn_once(self._warned, str(error))
             return
         spared = [self._last_with_more(catalog, surplus)]
-        if host.may_upload_late(run.files.folder):
+        if self._recorder.uploads_late:
             spared += retention.last_uploaded_and_next(catalog)
         if surplus := [checkpoint for checkpoint in surplus if checkpoint not in spared]:
             run.sync_logs()  # the shards of other ranks, and the scores of an evaluator
@@ -146,9 +146,10 @@ class Pruner:
         for checkpoint in reversed(earlier):
             if more := self._names_in(checkpoint) - self._names_in(last):
                 if checkpoint in surplus:
-                    self._warn_once(
+                    warn_once(
+                        self._warned,
                         f"Keep holds on to the checkpoint at step {checkpoint.step}, the last "
-                        f"with {', '.join(sorted(more))}: drop_checkpoint() frees it"
+                        f"with {', '.join(sorted(more))}: drop_checkpoint() frees it",
                     )
                 return checkpoint
         return None
@@ -167,18 +168,20 @@ class Pruner:
         last = catalog.all[-1]
         for before in retention.before_blow_ups(catalog)[:1]:
             now, then = (retention.non_finite_in(c) or Counter() for c in (last, before))
-            self._warn_once(
+            warn_once(
+                self._warned,
                 f"the checkpoint at step {last.step} has NaN or infinite values in "
                 f"{', '.join(now - then)} that the one at step {before.step} has not. Keep holds "
                 f"on to that one, and restore(rewind_to={before.step}) goes back to it.",
-                cause=f"not finite after step {before.step}",
+                topic=f"not finite after step {before.step}",
             )
         saved = assembled(last)
         if saved.leader.at.attempt == self._recorder.attempt:
             if catalog.scorer.was_judged_otherwise(saved):
-                self._warn_once(
+                warn_once(
+                    self._warned,
                     "another process has changed the run's objective, so Keep frees none of the "
-                    "checkpoints that this one saves: give both the same maximize= or minimize="
+                    "checkpoints that this one saves: give both the same maximize= or minimize=",
                 )
 
     def _drop(self, surplus: list[Checkpoint]) -> None:
@@ -209,9 +212,4 @@ class Pruner:
             except Exception as error:
                 self._offered = set()  # so that the next checkpoint tries them again
                 with suppress(Warning):  # raised under -W error, and must not leave anyone waiting
-                    self._warn_once(f"the disk of old checkpoints is not freed: {error}")
-
-    def _warn_once(self, message: str, cause: str | None = None) -> None:
-        if (cause or message) not in self._warned:
-            self._warned.add(cause or message)
-            warn(message)
+                    warn_once(self._warned, f"the disk of old checkpoints is not freed: {error}")

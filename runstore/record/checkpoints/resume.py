@@ -9,7 +9,6 @@ from runstore.errors import DamageError, InvalidError, MismatchError, NotFoundEr
 from runstore.events import Dropped, Position, Restored, Rewound
 from runstore.history.checkpoints.catalog import Catalog, Checkpoint, Which, assembled, reading
 from runstore.history.state.snapshot import Snapshot
-from runstore.printing import notify
 from runstore.record.attempt.claim import seen_of
 from runstore.record.attempt.recorder import Recorder
 from runstore.record.checkpoints.carry_over import Loaded
@@ -82,7 +81,9 @@ class Resumer:
             self._supersede(Restored(events.now(), 0, seen=self._seen()))
             self._has_restored = True
             if top is not None and self._recorder.resumed:
-                self._say(f"no checkpoint, so the earlier steps up to {top} are superseded")
+                self._recorder.request.notify(
+                    f"no checkpoint, so the earlier steps up to {top} are superseded"
+                )
             return 0
         if rewind_to in (None, "last"):
             checkpoint, state = self._newest_valid(snapshot, catalog)
@@ -103,7 +104,7 @@ class Resumer:
         self._restored_step, self._has_restored = checkpoint.step, True
         self._saver.carry_over.loaded = Loaded(checkpoint.step, by_restore=True)
         cut = top is not None and top > checkpoint.step
-        self._say(
+        self._recorder.request.notify(
             f"restored the checkpoint at step {checkpoint.step}"
             + (f"; the steps after it, up to {top}, are superseded" if cut else "")
         )
@@ -136,10 +137,6 @@ class Resumer:
         self._supersede(Rewound(events.now(), step, only, self._seen()))
         if named is None and self._restored_step is not None:
             self._restored_step = min(self._restored_step, step)
-
-    def _say(self, message: str) -> None:
-        if self._recorder.request.speaks:
-            notify(message)
 
     def _read(self) -> Snapshot | None:
         self._recorder.sync()  # what a refusing disk has held up is not in the log yet

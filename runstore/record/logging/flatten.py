@@ -11,8 +11,10 @@ from runstore.errors import (
     StorageError,
     UnsupportedError,
     as_refusal,
+    first_lines,
     type_name,
     warn,
+    warn_once,
 )
 from runstore.values.scalars import (
     MAX_EXACT,
@@ -104,12 +106,12 @@ class Flattened:
         only warns.
         """
         for key, whole in self._rounded.items():
-            if key not in rounded:
-                rounded.add(key)
-                warn(
-                    f"{key!r} is stored as {float(whole):.0f}, not {whole}: a metric is a float64, "
-                    "which rounds integers past 2**53. Log it as text to keep every digit."
-                )
+            warn_once(
+                rounded,
+                f"{key!r} is stored as {float(whole):.0f}, not {whole}: a metric is a float64, "
+                "which rounds integers past 2**53. Log it as text to keep every digit.",
+                topic=key,
+            )
         keys = set(self.numbers) if self.others else set()
         for key, _ in self.others:
             if key in keys:
@@ -119,13 +121,11 @@ class Flattened:
         for key, message, error in self._problems:
             if skipped is None or isinstance(error, StorageError):
                 problems.append((message, error))
-            elif key not in skipped:
-                skipped.add(key)
-                warn(f"{message}. It is skipped.")
+            else:
+                warn_once(skipped, f"{message}. It is skipped.", topic=key)
         if problems:
-            more = [f"and {len(problems) - 5} more"] if len(problems) > 5 else []
-            first, lines = problems[0][1], [message for message, _ in problems[:5]]
-            raise type(first)("\n".join(lines + more)) from first.__cause__
+            first, lines = problems[0][1], [message for message, _ in problems]
+            raise type(first)("\n".join(first_lines(lines, 5))) from first.__cause__
 
     def _refuse(self, key: str, value: object, raised: Exception) -> None:
         error = as_refusal(raised)

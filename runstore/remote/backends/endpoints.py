@@ -42,8 +42,7 @@ class Endpoint:
 
     def run_ids(self) -> list[str]:
         """List the ids of its runs, deleted ones included."""
-        with storage_errors(f"read the store at {self.root}"):
-            return layout.run_ids(self.root)
+        return root.run_ids(self.root)
 
     def look(self, run_id: str) -> Generations:
         """Bring a run's folder under `root` up to date, and return the run's generations."""

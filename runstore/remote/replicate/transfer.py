@@ -12,6 +12,7 @@ from runstore.errors import (
     StateError,
     StorageError,
     UnsupportedError,
+    first_lines,
     not_found,
     type_name,
     warn,
@@ -139,6 +140,4 @@ def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
 
 def _summary(route: Route, lines: list[str]) -> str:
     lines = sorted(route.source.worded(route.dest.worded(line)) for line in lines)
-    if len(lines) > _MAX_LINES:
-        lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES} more"]
-    return "\n".join(lines)
+    return "\n".join(first_lines(lines, _MAX_LINES))

@@ -271,8 +271,7 @@ def _create_store(remote: Endpoint) -> bool:
 
 
 def _last_manifests(run: Snapshot) -> set[str]:
-    whole = [checkpoint for checkpoint in run.assembly.whole if not checkpoint.dropped]
-    return {shard.event.state for checkpoint in whole[-1:] for shard in checkpoint.shards.values()}
+    return {s.event.state for last in run.assembly.loadable[-1:] for s in last.shards.values()}
 
 
 def _best_manifests(local: Endpoint, run_id: str) -> set[str]:

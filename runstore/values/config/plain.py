@@ -11,7 +11,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from typing import Any
 
-from runstore.errors import InvalidError, UnsupportedError, as_refusal, converting, type_name, warn
+from runstore.errors import (
+    InvalidError,
+    UnsupportedError,
+    as_refusal,
+    converting,
+    first_lines,
+    type_name,
+    warn,
+)
 from runstore.storage.log.frames import MAX_BODY
 from runstore.values.scalars import as_path, as_text, check_event_size, in_seconds, item_of
 
@@ -44,8 +52,7 @@ def plain_config(config: object, *, one_event: bool = False) -> dict[str, Any]:
     walk = _Walk(one_event)
     values = walk.entries(fields, (id(config),), "")
     if errors := walk.errors:
-        more = f"; and {len(errors) - 5} more" if len(errors) > 5 else ""
-        warn(f"the config holds an error's name in place of {'; '.join(errors[:5])}{more}")
+        warn(f"the config holds an error's name in place of {'; '.join(first_lines(errors, 5))}")
     return values
 
 

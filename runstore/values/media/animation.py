@@ -56,9 +56,7 @@ def of_file(picture: PIL.Image.Image, caption: str | None) -> Animation:
 
 def accepts(value: Any) -> bool:
     """Whether it is an `Animation` or a list of PIL images."""
-    if isinstance(value, list | tuple):
-        return bool(value) and all(isinstance(item, PIL.Image.Image) for item in value)
-    return isinstance(value, Animation)
+    return isinstance(value, Animation) or image.is_list_of(value, PIL.Image.Image)
 
 
 def encode(value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | None]:

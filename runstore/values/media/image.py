@@ -43,7 +43,7 @@ class Image:
         mask: bool = False,
         columns: int | None = None,
     ) -> None:
-        if _are_images(data):
+        if is_list_of(data, Image):
             own = [image.caption or "" for image in data]
             caption = caption or (own if any(own) else None)
             data = [image.picture for image in data]
@@ -68,12 +68,13 @@ def caption_of(caption: object) -> str | None:
 
 def accepts(value: Any) -> bool:
     """Whether it is an `Image`, a list of them, a PIL image or a Matplotlib figure."""
-    return isinstance(value, Image) or pixels.is_picture(value) or _are_images(value)
+    return isinstance(value, Image) or pixels.is_picture(value) or is_list_of(value, Image)
 
 
-def _are_images(value: Any) -> bool:
+def is_list_of(value: Any, kind: type) -> bool:
+    """Whether the value is a list or tuple that holds only that type, and is not empty."""
     is_list = isinstance(value, list | tuple) and bool(value)
-    return is_list and all(isinstance(item, Image) for item in value)
+    return is_list and all(isinstance(item, kind) for item in value)
 
 
 def encode(value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | None]:

@@ -14,7 +14,7 @@ from runstore.values.media.array import as_numpy
 
 Range = tuple[float, float] | Literal["auto"] | None
 
-_CHANNELS = (1, 3, 4)
+CHANNELS = (1, 3, 4)
 _OVERSHOOT = 0.25  # floats this far outside [0, 1] were meant for it, and further ones were not
 _GAP = 2  # pixels between the pictures of a grid
 
@@ -23,6 +23,12 @@ def is_picture(value: object) -> bool:
     """Whether it is a PIL image or a Matplotlib figure."""
     figures = sys.modules.get("matplotlib.figure")
     return isinstance(value, Image.Image) or bool(figures and isinstance(value, figures.Figure))
+
+
+def finite_range(array: Any) -> tuple[Any, Any]:
+    """Return the least and the most of an array's finite numbers, or zeros if it has none."""
+    finite = array[np.isfinite(array)]
+    return (finite.min(), finite.max()) if finite.size else (0, 0)
 
 
 class Extent(NamedTuple):
@@ -129,8 +135,7 @@ def viewable(picture: Image.Image) -> Image.Image:
     """Convert to RGBA. Levels of more than a byte go from black at the least to white."""
     if picture.mode == "F" or picture.mode.startswith("I"):
         levels = np.asarray(picture, np.float64)
-        known = levels[np.isfinite(levels)]
-        least, most = (known.min(), known.max()) if known.size else (0, 0)
+        least, most = finite_range(levels)
         levels = np.nan_to_num(levels, nan=least, posinf=most, neginf=least)
         picture = Image.fromarray(_levels(levels, "auto"))
     return picture.convert("RGBA")
@@ -170,7 +175,7 @@ def _axes_of(shape: tuple[int, ...], layout: str | None, mask: bool, batch: bool
     if not (len(set(axes)) == len(axes) == len(shape) and {"H", "W"} <= set(axes) <= set("NHWC")):
         raise InvalidError(f"layout {layout!r} does not name the axes of shape {shape}")
     channels = shape[axes.index("C")] if "C" in axes else 1
-    if channels not in ((1,) if mask else _CHANNELS):
+    if channels not in ((1,) if mask else CHANNELS):
         raise InvalidError(f"a {'mask' if mask else 'picture'} has no {channels} channels")
     return axes
 
@@ -190,7 +195,7 @@ def _guess_layout(shape: tuple[int, ...], mask: bool, batch: bool) -> str:
     if len(shape) not in (3, 4):
         raise InvalidError(f"an array of shape {shape} is neither a picture nor a batch of them")
     front = "N" * (len(shape) - 3)
-    first, last = shape[-3] in _CHANNELS, shape[-1] in _CHANNELS
+    first, last = shape[-3] in CHANNELS, shape[-1] in CHANNELS
     if first != last:
         return front + ("CHW" if first else "HWC")
     choices = (
@@ -205,9 +210,7 @@ def _levels(array: Any, span: Range) -> Any:
         return array.astype(np.uint8) * 255
     if array.dtype.kind not in "fiu":
         raise UnsupportedError(f"pixels are real numbers, not {array.dtype}")
-    finite = np.isfinite(array)
-    known = array[finite]
-    least, most = (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
+    least, most = map(float, finite_range(array))
     if span is None:
         low, high, slack = (0, 1, _OVERSHOOT) if array.dtype.kind == "f" else (0, 255, 0)
         if least < low - slack or most > high + slack:
@@ -221,7 +224,7 @@ def _levels(array: Any, span: Range) -> Any:
     start, stop = (least, most) if isinstance(span, str) and span == "auto" else _checked(span)
     scaled = (array.astype(np.float64) - start) * (255 / ((stop - start) or 1))
     levels = np.rint(np.nan_to_num(scaled, nan=0, posinf=255, neginf=0))
-    if not finite.all():
+    if not np.isfinite(array).all():
         warn("an image has NaN or infinite values, which are drawn black or white")
     if levels.min() < 0 or levels.max() > 255:
         warn(f"an image has values outside {start:.4g} to {stop:.4g}, which are clipped")

@@ -7,7 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from runstore.errors import InvalidError, UnsupportedError, converting, suggestion, type_name
+from runstore.errors import (
+    InvalidError,
+    UnsupportedError,
+    check_known,
+    converting,
+    type_name,
+)
 from runstore.values.media import array
 from runstore.values.scalars import checked_texts, in_seconds
 from runstore.values.state import tensors, tree
@@ -26,9 +32,7 @@ class Stats(dict[str, float]):
     @converting()
     def __init__(self, values: Any, which: str | Iterable[str] | None = None) -> None:
         wanted = checked_texts(NAMES if which is None else which, "which") or []
-        for name in wanted:
-            if name not in NAMES:
-                raise InvalidError(f"there is no statistic {name!r}{suggestion(name, NAMES)}")
+        check_known("there is no statistic", wanted, NAMES, InvalidError)
         if isinstance(values, list | tuple) and all(map(_is_number, values)):
             values = array.as_numpy(values)
         is_tree = isinstance(values, (Mapping, *tree.SEQUENCES))

@@ -4,7 +4,6 @@ import json
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +43,7 @@ def write(state: Any, path: Path) -> None:
             fs.sync_path(temp_file)
             fs.rename(temp_file, path)
         finally:
-            with suppress(OSError):
-                fs.unlink(temp_file)
+            fs.discard(temp_file)
         fs.sync_folder(path.parent)
 
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from runstore.errors import first_lines
+
 _SHOWN = 10  # differences of each kind
 # The settings that tell one kind of optimizer from another.
 _TELLING = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "rho"}
@@ -62,11 +64,7 @@ def differences(owner: Any, stored: Any) -> str:
             if now != then and not name.endswith("_extra_state")
         ],
     )
-    lines = []
-    for of_kind in kinds:
-        lines += of_kind[:_SHOWN]
-        if more := of_kind[_SHOWN:]:
-            lines.append(f"and {len(more)} more like it")
+    lines = (line for of_kind in kinds for line in first_lines(of_kind, _SHOWN, "more like it"))
     return "\n".join(f"  {line}" for line in lines)
 
 

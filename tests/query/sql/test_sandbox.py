@@ -4,10 +4,10 @@ import duckdb
 import pytest
 
 import runstore
+from runstore.dashboard.store import DashboardStore
 from runstore.errors import QueryError
 from runstore.query.cache import packs
 from runstore.query.sql import sandbox
-from runstore.store import DashboardStore
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ from starlette.testclient import TestClient
 import runstore
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
+from runstore.dashboard.store import DashboardStore
 from runstore.errors import DamageError, InvalidError, NoFileError, StateError, UnsupportedError
 from runstore.remote.backends import cache
-from runstore.store import DashboardStore
 from tests.remote.support import backend_of, files, has_weights, history, opened, train, trained
 from tests.support import blob_files, blob_of, flip, weights
 
