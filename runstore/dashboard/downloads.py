@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import msgspec
@@ -73,10 +74,7 @@ def value(store: Store, query: Mapping[str, str]) -> Attachment:
     """Send a logged value as a file."""
     asked = msgspec.convert(query, Value, strict=False)
     run, name = store.run(asked.run), f"{asked.run}-{asked.key}-{asked.step}{asked.suffix}"
-
-    def write(path: Path) -> None:
-        run.export_value(asked.key, path, asked.step)
-
+    write = partial(run.export_value, asked.key, step=asked.step)
     # Text is exported under any suffix, so that alone does not make a file a picture.
     is_media = asked.suffix in _TYPES and not isinstance(run.load(asked.key, asked.step), str)
     return Attachment(name, write, _TYPES[asked.suffix] if is_media else None)

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
@@ -24,10 +25,7 @@ def log_torch_model(
 
     state = model if isinstance(model, Mapping) else model.state_dict()
     options = torch_save_args | ({"pickle_module": pickle_module} if pickle_module else {})
-
-    def write(file: IO[bytes]) -> None:
-        torch.save(state, file, **options)
-
+    write = partial(torch.save, state, **options)
     _log(experiment, model_name, "comet-torch-model.pth", write, metadata)
 
 
@@ -42,10 +40,7 @@ def log_sklearn_model(
     """Store an estimator, or the best one of a search, by default as joblib writes it."""
     module = persistence_module or import_module("joblib")
     best = getattr(model, "best_estimator_", None)
-
-    def write(file: IO[bytes]) -> None:
-        module.dump(model if best is None else best, file, **scikit_learn_dump_kwargs)
-
+    write = partial(module.dump, model if best is None else best, **scikit_learn_dump_kwargs)
     file_name = f"comet-sklearn-model.{_SUFFIXES.get(module.__name__, 'pkl')}"
     _log(experiment, model_name, file_name, write, metadata)
 

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -90,11 +90,8 @@ class RunFolder:
         self._written, self._tops = 0, {}
         self._kinds = {records.label_of(*pair): "number" for pair in run.records.stats["metrics"]}
 
-        def every() -> Iterator[Any]:
-            yield from _opening(run)
-            yield from self._events(run, records.live(run, self._keys))
-
-        output_files.write(file, _framed(every()))
+        live = self._events(run, records.live(run, self._keys))
+        output_files.write(file, _framed(chain(_opening(run), live)))
         for name in old:
             _retire(self._folder / name)
         return file

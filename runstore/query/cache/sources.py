@@ -1,6 +1,7 @@
 """Where the rows of a Parquet table lie, for any engine to read."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -38,8 +39,7 @@ class Sources:
     def scan(self) -> pl.LazyFrame:
         """Return all the rows as a lazy frame, with `live` up to date."""
 
-        def of(paths: list[str]) -> pl.LazyFrame:
-            return pl.scan_parquet(paths, glob=False, hive_partitioning=False)
+        of = partial(pl.scan_parquet, glob=False, hive_partitioning=False)
 
         pieces = [of(self.files)] if self.files else []
         for path, left_out in self.packs.items():
@@ -49,6 +49,5 @@ class Sources:
             superseded = pl.col("index").cast(pl.Int64).is_in(pl.Series(numbers).implode())
             numbered = of([path]).with_row_index()
             pieces.append(numbered.with_columns(pl.col("live") & ~superseded).drop("index"))
-        for table in self.fresh or [self.logged()]:
-            pieces.append(pl.DataFrame(table).lazy().cast({pl.Categorical: pl.String}))
-        return pl.concat(pieces)
+        fresh = (pl.DataFrame(table).lazy() for table in self.fresh or [self.logged()])
+        return pl.concat([*pieces, *(rows.cast({pl.Categorical: pl.String}) for rows in fresh)])
