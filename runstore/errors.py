@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, UnionType
 
 from runstore.printing import notify
 
@@ -108,6 +108,12 @@ def type_name(value: object) -> str:
     if kind.__module__ == "builtins":
         return kind.__qualname__
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def check_type(value: object, kind: type | UnionType, rule: str) -> None:
+    """Raise unless the value is of that type. The message starts with `rule`."""
+    if not isinstance(value, kind):
+        raise UnsupportedError(f"{rule}, not {type_name(value)}")
 
 
 def counted(count: int, noun: str) -> str:

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from runstore.errors import InvalidError, UnsupportedError, type_name
+from runstore.errors import InvalidError, UnsupportedError, check_type, type_name
 
 MAX_ID = 128
 DEFAULT_STORE = "runstore-data"
@@ -35,8 +35,7 @@ def locate(path: StorePath) -> Path:
     """Return the store's absolute path, so that a later chdir does not move it."""
     if path is None:
         path = os.environ.get("RUNSTORE_DIR") or DEFAULT_STORE
-    if not isinstance(path, str | os.PathLike):
-        raise UnsupportedError(f"a store's path is text or a Path, not {type_name(path)}")
+    check_type(path, str | os.PathLike, "a store's path is text or a Path")
     text = os.fsdecode(path)
     if "://" in text:  # which is not repeated, since it may hold credentials
         raise InvalidError(

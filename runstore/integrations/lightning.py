@@ -7,7 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import runstore
-from runstore.errors import InvalidError, NotFoundError, UnsupportedError, needs_extra, type_name
+from runstore.errors import (
+    InvalidError,
+    NotFoundError,
+    check_type,
+    needs_extra,
+)
 from runstore.integrations import hyperparameters, stubs
 from runstore.integrations.opening import LazyRun
 from runstore.integrations.stubs import Stub
@@ -130,8 +135,7 @@ class RunstoreCheckpointIO(TorchCheckpointIO):
     """
 
     def __init__(self, logger: RunstoreLogger) -> None:
-        if not isinstance(logger, RunstoreLogger):
-            raise UnsupportedError(f"logger must be a RunstoreLogger, not {type_name(logger)}")
+        check_type(logger, RunstoreLogger, "logger must be a RunstoreLogger")
         super().__init__()
         self._logger = logger
         self._state = logger._state = logger._state or _State()

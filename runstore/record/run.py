@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -147,9 +148,6 @@ class Run:
         """
         from runstore.record.logging.meters import Meters, Plan
 
-        def save(step: int, name: str | None) -> None:
-            self.checkpoint(step, name=name, background=background, all_ranks=all_ranks)
-
         def end_of_step(step: int) -> None:
             if self._preemption.active:
                 self.exit_if_preempted(step, all_ranks=all_ranks)
@@ -162,6 +160,7 @@ class Run:
             raise StateError("the run has its meters already: one set can hold many groups")
         total = None if total is None else as_count(total, "total", least=0)
         every = None if checkpoint_every is None else as_count(checkpoint_every, "checkpoint_every")
+        save = partial(self.checkpoint, background=background, all_ranks=all_ranks)
         plan = Plan(total, as_count(log_every, "log_every"), every, save, end_of_step, say)
         self.register(meters=(meters := Meters(self, plan)))
         return meters

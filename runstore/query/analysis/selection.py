@@ -9,9 +9,8 @@ import polars as pl
 from runstore import errors, events
 from runstore.errors import (
     InvalidError,
-    UnsupportedError,
+    check_type,
     suggestion,
-    type_name,
     warn_if_near,
 )
 from runstore.query.cache.summary_views import number_in, text_of
@@ -142,8 +141,7 @@ def seeds_among(store: Tables, runs: Runs | None, crashed: bool) -> pl.DataFrame
 
 
 def _configured(store: Views, config: Mapping[str, Any]) -> set[str] | None:
-    if not isinstance(config, Mapping):
-        raise UnsupportedError(f"config must be a dict, not {type_name(config)}")
+    check_type(config, Mapping, "config must be a dict")
     wanted = dict(leaves(plain_config(_with_lists(config))))
     test, params = where(key=list(wanted))
     entries = store.sql(f"select run_id, key, number, text from params where {test}", params)

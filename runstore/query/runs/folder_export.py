@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -86,10 +87,9 @@ class _Values:
         return self._written[value]
 
     def _free_name(self, stem: str, suffix: str) -> str:
-        name, copies = stem + suffix, 1
-        while name.lower() in self._names:  # some file systems ignore case
-            copies += 1
-            name = f"{stem}-{copies}{suffix}"
+        candidates = chain([stem + suffix], (f"{stem}-{number}{suffix}" for number in count(2)))
+        # Some file systems ignore case.
+        name = next(free for free in candidates if free.lower() not in self._names)
         self._names.add(name.lower())
         return name
 

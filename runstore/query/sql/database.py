@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from importlib.resources import files
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import duckdb
 import polars as pl
 import pyarrow as pa
 
-from runstore.errors import QueryError, UnsupportedError, type_name
+from runstore.errors import QueryError, check_type
 from runstore.query.cache.run_cache import RunCache, RunIds, union
 from runstore.query.cache.sources import Sources
 from runstore.query.sql.partition_pruning import Scope, scope_of
@@ -51,13 +52,11 @@ class Database:
 
     def sql(self, query: str, params: Any = None) -> pl.DataFrame:
         """Run a query, with `params` for its placeholders, and return the result."""
-        if not isinstance(query, str):
-            raise UnsupportedError(f"a query is text, not {type_name(query)}")
+        check_type(query, str, "a query is text")
         if as_text(query) != query:
             raise QueryError("the query is not valid UTF-8")
         params = _plain(params)
-        if not isinstance(params, list | dict | None):
-            raise UnsupportedError(f"params must be a list or a dict, not {type_name(params)}")
+        check_type(params, list | dict | None, "params must be a list or a dict")
         with _query_errors():
             scope = scope_of(self._tree(query), params, VIEWS)
             for _ in range(0 if scope.catalog else _RETRIES):
@@ -254,9 +253,6 @@ def _distinct(names: list[str]) -> list[str]:
     """Number repeated names, as `select *` over a join gives, because Polars refuses them."""
     result: dict[str, None] = {}
     for name in names:
-        candidate, copies = name, 0
-        while candidate in result:
-            copies += 1
-            candidate = f"{name}_{copies}"
-        result[candidate] = None
+        candidates = chain([name], (f"{name}_{number}" for number in count(1)))
+        result[next(free for free in candidates if free not in result)] = None
     return list(result)

@@ -12,6 +12,7 @@ from runstore.errors import (
     InvalidError,
     StateError,
     UnsupportedError,
+    check_type,
     converting,
     type_name,
 )
@@ -39,7 +40,7 @@ class Plan:
     total: int | None
     log_every: int
     checkpoint_every: int | None
-    save: Callable[[int, str | None], object]  # a step, and a name
+    save: Callable[..., object]  # takes a step, and perhaps `name`
     end_of_step: Callable[[int], None]
     say: Callable[[str], None]
 
@@ -63,8 +64,7 @@ class Meters:
         Tensors are summed on their device, so this waits for nothing and keeps no graph. A call
         that raises adds nothing.
         """
-        if not isinstance(values, Mapping):
-            raise UnsupportedError(f"add() takes a dict, not {type_name(values)}")
+        check_type(values, Mapping, "add() takes a dict")
         with converting():
             weight, sums = _summable(weight, "weight"), {}
             for key, value in named_leaves(values, "/").items():
@@ -78,7 +78,7 @@ class Meters:
         self._step = self._first_step = self._run.restore()
         self._began = time.monotonic()
         if self._step == 0 and self._plan.checkpoint_every:
-            self._plan.save(0, "start")
+            self._plan.save(0, name="start")
         return self._step
 
     def end_step(self) -> None:
@@ -88,14 +88,14 @@ class Meters:
         if step % plan.log_every == 0:
             self._report(step)
         if plan.checkpoint_every and step % plan.checkpoint_every == 0:
-            plan.save(step, None)
+            plan.save(step)
         plan.end_of_step(step)
 
     def finish(self) -> None:
         """Log the last, partial window, and save a checkpoint named "final"."""
         self._report(step := self._current())
         if self._plan.checkpoint_every:
-            self._plan.save(step, "final")
+            self._plan.save(step, name="final")
 
     def __iter__(self) -> Iterator[int]:
         """The steps that are left, up to the total. After a `break`, call `finish` yourself."""

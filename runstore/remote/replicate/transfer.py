@@ -11,10 +11,9 @@ from runstore.errors import (
     ExistsError,
     StateError,
     StorageError,
-    UnsupportedError,
+    check_type,
     first_lines,
     not_found,
-    type_name,
     warn,
 )
 from runstore.naming import StorePath
@@ -65,8 +64,7 @@ def _transfer(
     heals: bool = False,
 ) -> Copied:
     named = checked_texts(runs, "runs")
-    if not isinstance(checkpoints, bool):
-        raise UnsupportedError(f"checkpoints must be True or False, not {type_name(checkpoints)}")
+    check_type(checkpoints, bool, "checkpoints must be True or False")
     with endpoint_at(source) as source_end, endpoint_at(dest) as dest_end:
         source_end.check()
         run_ids = source_end.run_ids() if named is None else _existing(source_end, named)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
-from runstore.errors import InvalidError, UnsupportedError, type_name, warn
+from runstore.errors import InvalidError, UnsupportedError, check_type, warn
 from runstore.values.media.array import as_numpy
 
 Range = tuple[float, float] | Literal["auto"] | None
@@ -169,8 +169,7 @@ def _axes_of(shape: tuple[int, ...], layout: str | None, mask: bool, batch: bool
         raise InvalidError(f"an array of shape {shape} has no pixels")
     if layout is None:
         layout = _guess_layout(shape, mask, batch)
-    if not isinstance(layout, str):
-        raise UnsupportedError(f"layout is text such as 'CHW', not {type_name(layout)}")
+    check_type(layout, str, "layout is text such as 'CHW'")
     axes = layout.upper().replace("T", "N")
     if not (len(set(axes)) == len(axes) == len(shape) and {"H", "W"} <= set(axes) <= set("NHWC")):
         raise InvalidError(f"layout {layout!r} does not name the axes of shape {shape}")
