@@ -34,6 +34,7 @@ _LOG = f"g{_NUMBER}-r{_SMALL}-a{_SMALL}"
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
 _TRASHED = re.compile(r"([0-9a-f]{64})-[0-9a-f]{16}")
+_FORMAT_FLAG = re.compile(rf"format-{_SMALL}")
 _PACK = re.compile(r"([0-9a-f]{64})\.pack")
 _POINTER = re.compile(rf"f{_NUMBER}\.fate")
 _PIN = re.compile(rf"{_LOG}-[0-9a-f]{{16}}\.(state|values)\.pin")
@@ -70,6 +71,20 @@ def run_ids(root: Path) -> list[str]:
             return sorted(e.name for e in entries if is_id(e.name) and e.is_dir())
     except FileNotFoundError:
         return []
+
+
+def format_flag(root: Path, version: int) -> Path:
+    """Return the empty file that records an upgrade to this format, in case the marker is lost."""
+    return root / BLOBS / f"format-{version}"
+
+
+def flagged_formats(root: Path) -> list[int]:
+    """List the formats whose flags the store has."""
+    try:
+        names = regular.names_in(root / BLOBS)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [int(match[1]) for name in names if (match := _FORMAT_FLAG.fullmatch(name))]
 
 
 def run_folder(root: Path, run_id: str) -> Path:

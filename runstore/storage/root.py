@@ -1,6 +1,11 @@
-"""Finding, creating and recognising a store's folder."""
+"""Finding, creating and recognising a store's folder, and raising its format.
+
+A store starts in the first format, which every version reads. Before it gets anything that earlier
+versions would misread, `upgrade` gives it a format that they refuse.
+"""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,9 +20,11 @@ from runstore.errors import (
     storage_errors,
 )
 from runstore.naming import DEFAULT_STORE
+from runstore.printing import notify
 from runstore.storage import fs, host, layout, regular
 
-FORMAT = 1
+FIRST_FORMAT = 1
+LATEST_FORMAT = 2
 
 _MAX_MARKER = 1 << 16  # bytes
 
@@ -48,12 +55,57 @@ def create(root: Path) -> None:
         ignored = [f"/{name}" for name in layout.TOP_LEVEL] if _foreign_names(root) else ["*"]
         for name, content in (
             (layout.GITIGNORE, "\n".join(ignored).encode()),
-            (layout.MARKER, marker()),
+            (layout.MARKER, marker(_flagged_format(root))),
         ):
             with suppress(FileExistsError):
                 fs.publish(root / name, [content, b"\n"], exclusive=True)
         if not _is_store(root):  # the marker is empty
-            fs.publish(root / layout.MARKER, [marker(), b"\n"])
+            rewrite_marker(root)
+
+
+def upgrade(root: Path, version: int, say: Callable[[str], None] = notify) -> None:
+    """Durably raise a store's format to at least `version`. Many processes may do so at once.
+
+    Only one of them calls `say`, with a notice for the user.
+    """
+    if version == FIRST_FORMAT:
+        return
+    with storage_errors(f"upgrade the store at {root}"):
+        if (_marked_format(root) or FIRST_FORMAT) >= version:
+            fs.sync_folder(root)  # whoever wrote the marker may have died before this
+            return
+        fs.make_folder((flag := layout.format_flag(root, version)).parent)
+        try:
+            fs.publish(flag, [], exclusive=True)
+        except FileExistsError:
+            fs.sync_folder(flag.parent)
+        else:
+            say(upgrade_notice(root, version))
+        rewrite_marker(root, version)
+
+
+def upgrade_notice(store: Path | str, version: int) -> str:
+    """Return what the user is told when a store's format is raised."""
+    return (
+        f"the store at {store} now has format {version}: earlier versions of runstore can no "
+        "longer open it"
+    )
+
+
+def rewrite_marker(root: Path, at_least: int = FIRST_FORMAT) -> None:
+    """Write `runstore.json` anew, with the highest format that the store has ever had."""
+    written = 0
+    # An upgrade sets its flag and then writes the marker. So if this write has replaced that one,
+    # the next look finds the flag.
+    while (version := max(at_least, _flagged_format(root))) > written:
+        fs.publish(root / layout.MARKER, [marker(version), b"\n"])
+        written = version
+
+
+def format_of(root: Path) -> int:
+    """Return a store's format as it is now, even if its marker is lost."""
+    with storage_errors(f"read the store at {root}"):
+        return _marked_format(root) or _flagged_format(root)
 
 
 def check(root: Path) -> None:
@@ -91,24 +143,25 @@ def bucket_of(root: Path) -> str | None:
     return None
 
 
-def marker() -> bytes:
-    """Return the content of a new store's `runstore.json`."""
-    return msgspec.json.encode(_Marker(FORMAT))
+def marker(version: int = FIRST_FORMAT) -> bytes:
+    """Return the content of `runstore.json` for a format."""
+    return msgspec.json.encode(_Marker(version))
 
 
-def check_marker(content: bytes, root: Path | str) -> None:
-    """Raise unless this content of `runstore.json` names the format that this version reads."""
+def check_marker(content: bytes, root: Path | str) -> int:
+    """Return the format that this `runstore.json` names. Raises unless this version reads it."""
     try:
         version = msgspec.json.decode(content, type=_Marker).format
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise DamageError(
             f"{root}/{layout.MARKER} is damaged ({error}): see `runstore verify`"
         ) from None
-    if version != FORMAT:
+    if not FIRST_FORMAT <= version <= LATEST_FORMAT:
         raise StorageError(
             f"the store at {root} has format {version}, and this version of runstore reads "
-            f"format {FORMAT}: upgrade runstore"
+            f"formats up to {LATEST_FORMAT}: upgrade runstore"
         )
+    return version
 
 
 def _check_appends(root: Path) -> None:
@@ -124,12 +177,26 @@ def _foreign_names(root: Path) -> list[str]:
 
 
 def _is_store(root: Path) -> bool:
-    path = root / layout.MARKER
+    return _read_marker(root) is not None
+
+
+def _read_marker(root: Path) -> int | None:
     try:
-        content = regular.read(path, _MAX_MARKER)
+        content = regular.read(root / layout.MARKER, _MAX_MARKER)
     except (FileNotFoundError, NotADirectoryError):
-        return False
-    if not content:
-        return False  # without hard links, the first release made it empty before it filled it
-    check_marker(content, root)
-    return True
+        return None
+    # Without hard links, the first release made it empty before it filled it.
+    return check_marker(content, root) if content else None
+
+
+def _marked_format(root: Path) -> int | None:
+    """The format in the marker, which another host may just have replaced. None if it is lost."""
+    with suppress(DamageError, FileNotFoundError):
+        host.refresh(root)
+        return _read_marker(root)
+    return None
+
+
+def _flagged_format(root: Path) -> int:
+    """The highest format to which an upgrade has ever begun."""
+    return max(layout.flagged_formats(root), default=FIRST_FORMAT)

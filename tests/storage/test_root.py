@@ -63,8 +63,8 @@ def test_opening_what_is_no_store_fails_and_creates_nothing(init):
 
 @pytest.mark.parametrize("call", [runstore.open, runstore.init])
 def test_a_newer_format_is_refused(root, call):
-    (root / "runstore.json").write_text('{"format": 2, "more": true}')
-    with pytest.raises(runstore.Error, match=r"format 2.*upgrade"):
+    (root / "runstore.json").write_text('{"format": 3, "more": true}')
+    with pytest.raises(runstore.Error, match=r"format 3.*upgrade"):
         call()
 
 

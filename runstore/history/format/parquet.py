@@ -15,7 +15,7 @@ from runstore.history.format import columns
 from runstore.history.format.commit import MAX_PLACE, Entry, Table
 from runstore.history.format.rows import Payload, RecordTable, Rows
 from runstore.history.format.segments import Batch
-from runstore.storage.root import FORMAT
+from runstore.storage.root import FIRST_FORMAT
 
 # Small groups let a filter on the key skip more, and each costs a reader some time.
 MIN_ROW_GROUP, MAX_ROW_GROUP = 30_720, 122_880
@@ -127,7 +127,8 @@ def encode(table: pa.Table, metadata: dict[str, str] | None = None) -> memoryvie
         store_schema=False,
     ) as writer:
         writer.write_table(table, min(max(len(table) // 16, MIN_ROW_GROUP), MAX_ROW_GROUP))
-        writer.add_key_value_metadata({"runstore.format": str(FORMAT), **(metadata or {})})
+        # No later format has changed the parts.
+        writer.add_key_value_metadata({"runstore.format": str(FIRST_FORMAT), **(metadata or {})})
     return memoryview(sink.getvalue()).cast("B")
 
 

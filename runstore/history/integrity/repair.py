@@ -38,7 +38,7 @@ def repair(root: Path, shown: bool) -> list[Problem]:
 
 def _mend_marker(root: Path, problem: Problem) -> Problem:
     quarantine.add(problem.path)
-    fs.publish(problem.path, [roots.marker(), b"\n"])
+    roots.rewrite_marker(root)
     return replace(problem, cost=None, repaired=True)
 
 

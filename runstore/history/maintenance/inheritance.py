@@ -22,7 +22,7 @@ from runstore.history.maintenance import blob_refs, compaction
 from runstore.history.maintenance.blob_refs import BlobRef
 from runstore.history.state.metadata import INHERITED
 from runstore.history.state.snapshot import Snapshot
-from runstore.storage import workers
+from runstore.storage import root, workers
 from runstore.storage.blobs import Blobs
 from runstore.storage.layout import Area, Log
 from runstore.storage.pins import BlobWriter
@@ -35,6 +35,8 @@ def inherit(
     blob_writers: Mapping[Area, BlobWriter],
 ) -> bool:
     """Publish all that a fork inherits in one commit. Returns False if another came first."""
+    if parent.root != child.root:
+        root.upgrade(child.root, root.format_of(parent.root))
     numbering = _Numbering(parent)
     members = assembled(checkpoint).shards.values()
     state = (ref for shard in members for ref in blob_refs.in_event(shard.event))

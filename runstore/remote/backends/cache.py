@@ -24,12 +24,13 @@ class BucketCache:
 
     def __init__(self, url: str) -> None:
         backend = endpoints.backend_at(url)
-        endpoints.check_marker(backend)
+        version = endpoints.check_marker(backend)
         self._url, self._backend, self.root = url, backend, _folder_for(backend)
         self._mirror = Mirror(backend, self.root, parts=True)
         self._listed_at: dict[str | None, float] = {}  # None stands for all runs
         self._lock = threading.Lock()
         self._make()
+        self._upgrade(version)
 
     def fetch_blob(self, area: layout.Area, digest: str) -> bytes | None:
         """Get a blob from the bucket, and keep it here for the next time."""
@@ -51,17 +52,24 @@ class BucketCache:
             self._make()
             with host.advisory_lock(self.root):
                 self._mirror.refresh(stale)
+            if root.format_of(self.root) < root.LATEST_FORMAT:
+                # Asked after the listing, so the answer holds for all that was listed.
+                self._upgrade(endpoints.check_marker(self._backend))
             for key in [None] if stale is None else stale:
                 self._listed_at[key] = time.monotonic()
 
     def _is_stale(self, run_id: str | None) -> bool:
         return run_id not in self._listed_at or time.monotonic() - self._listed_at[run_id] >= FRESH
 
+    def _upgrade(self, version: int) -> None:
+        root.upgrade(self.root, version, say=lambda _: None)  # the bucket itself has not changed
+
     def _make(self) -> None:
         with storage_errors(f"make the cache {self.root}"):
             if not (self.root / layout.CACHE_OF).exists():
                 self.root.parent.mkdir(0o700, parents=True, exist_ok=True)
-                output_files.write(self.root / layout.MARKER, [root.marker()])
+                self.root.mkdir(exist_ok=True)
+                root.rewrite_marker(self.root)
                 output_files.write(self.root / layout.CACHE_OF, [self._url.encode()])
 
 

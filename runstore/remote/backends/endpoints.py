@@ -1,7 +1,7 @@
 """The two stores of a copy. Each is read through a folder, and written through its backend."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -39,6 +39,14 @@ class Endpoint:
     def create(self) -> None:
         """Make the store, if there is none."""
         root.create(self.root)
+
+    def format(self) -> int:
+        """Return the store's format as it is now."""
+        return root.format_of(self.root)
+
+    def upgrade(self, version: int, say: Callable[[str], None]) -> None:
+        """Raise the store's format to at least `version`, and `say` so if that is a change."""
+        root.upgrade(self.root, version, say)
 
     def run_ids(self) -> list[str]:
         """List the ids of its runs, deleted ones included."""
@@ -113,6 +121,17 @@ class BucketEndpoint(Endpoint):
                 )
         self.check()
 
+    def format(self) -> int:
+        """Return the format that the bucket's marker names now."""
+        return check_marker(self.backend)
+
+    def upgrade(self, version: int, say: Callable[[str], None]) -> None:
+        """Raise the bucket's format. Its first marker is created exclusively, so none goes back."""
+        if version > root.FIRST_FORMAT and version > self.format():
+            if self.backend.create(self.key(layout.format_flag(self.root, version)), b""):
+                say(root.upgrade_notice(self.name, version))
+            self.backend.put(layout.MARKER, root.marker(version) + b"\n")
+
     def run_ids(self) -> list[str]:
         """List the ids of the bucket's runs."""
         return sorted(self._mirror.list())
@@ -139,11 +158,11 @@ class BucketEndpoint(Endpoint):
         return bucket_blobs.sweep(self.backend, chunks, manifests, needed)
 
 
-def check_marker(backend: Backend) -> None:
-    """Raise unless the backend has a store that this version can read."""
+def check_marker(backend: Backend) -> int:
+    """Return the format of the backend's store. Raises unless this version can read it."""
     if not (marker := backend.get(layout.MARKER)):
         raise NoFileError(f"no store at {backend.name}: it has no {layout.MARKER}")
-    root.check_marker(marker.data, backend.name)
+    return root.check_marker(marker.data, backend.name)
 
 
 def fetch_blob(backend: Backend, area: layout.Area, digest: str) -> bytes | None:

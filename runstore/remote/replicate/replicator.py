@@ -21,6 +21,7 @@ from runstore.history.state import replay
 from runstore.history.state.metadata import INHERITED
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
+from runstore.printing import notify
 from runstore.remote.backends.bucket_blobs import key_of
 from runstore.remote.backends.endpoints import Endpoint
 from runstore.remote.replicate import blob_replication, log_replication
@@ -50,6 +51,7 @@ class Route:
     pins_source: bool = False  # the source is our own store, where we may pin and compact
     yielding: tuple[Endpoint, ...] = ()  # where an attempt may be cut off by one that took over
     heals: bool = False  # the blobs that the destination has of an idle run are checked too
+    say: Callable[[str], None] = notify  # gives the user a notice
 
 
 class Replicator:
@@ -96,6 +98,9 @@ class Replicator:
         takes_over = blob_replication.takes_over(run, before)
         present = self._delivered & self._route.checkpoints(run) if heals or takes_over else set()
         present -= blob_replication.left_out(run, present)
+        if since or manifests:
+            # Asked after the run was read, so the source's format covers all that is to be sent.
+            self._dest.upgrade(self._source.format(), self._route.say)
         pinned: set[str] = set()
         try:
             with ExitStack() as pins:

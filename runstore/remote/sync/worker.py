@@ -46,6 +46,10 @@ def say(**message: object) -> None:
         os.write(1, json.dumps(message).encode() + b"\n")
 
 
+def _note(text: str) -> None:
+    say(note=text)
+
+
 def fetch(local: Endpoint, remote: Endpoint, run_id: str, rank: int, resume: str) -> None:
     """Pull the run, and wait out the lease of an attempt that may be running elsewhere."""
     if _create_store(remote):
@@ -63,7 +67,7 @@ def fetch(local: Endpoint, remote: Endpoint, run_id: str, rank: int, resume: str
         if resumes
         else blob_replication.nothing
     )
-    route = Route(remote, local, wanted, yielding=(local,))
+    route = Route(remote, local, wanted, yielding=(local,), say=_note)
     copier = Copier(route, run_id)
     before = RunReader(local.root, run_id, control_only=True).read()
     beats: dict[float, float] = {}  # when each heartbeat was first seen
@@ -83,7 +87,7 @@ def fetch(local: Endpoint, remote: Endpoint, run_id: str, rank: int, resume: str
         pulled = replicator.updated_logs
         ranks.flag_other_disks(replica.files, run, pulled, rank)
         if resumes and ranks.span_disks(replica, pulled) and ranks.has_unsent_shard(before, run):
-            Copier(Route(local, remote, yielding=(local,)), run_id).copy()
+            Copier(Route(local, remote, yielding=(local,), say=_note), run_id).copy()
             raise StateError(
                 f"{local.name} had a checkpoint that ranks on other disks cannot have seen. It is "
                 "sent now: start the job again"
@@ -116,7 +120,7 @@ class Pusher:
         """`alone` says that the attempt began without a look at the remote."""
         self._local, self._remote, self._run_id, self._log = local, remote, run_id, log
         yielding = (local,) if alone else (local, remote)
-        route = Route(local, remote, pins_source=True, yielding=yielding)
+        route = Route(local, remote, pins_source=True, yielding=yielding, say=_note)
         self._copier = Copier(route, run_id, self._show_progress)
         self._replicator = self._copier.replicator(local.look(run_id).current)
         self._folder = layout.run_folder(local.root, run_id)
@@ -236,7 +240,8 @@ class Pusher:
         )
 
     def _pull(self) -> None:
-        back = Route(self._remote, self._local, blob_replication.nothing, yielding=(self._local,))
+        local = self._local
+        back = Route(self._remote, local, blob_replication.nothing, yielding=(local,), say=_note)
         replicator = Copier(back, self._run_id, self._show_progress).copy()
         if replicator and (run := replicator.replica):
             ranks.flag_other_disks(run.files, run, replicator.updated_logs, self._log.rank)

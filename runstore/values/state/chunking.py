@@ -13,11 +13,12 @@ import msgspec
 import numpy as np
 
 from runstore.errors import DamageError, InvalidError, StorageError
+from runstore.storage import root as store_root
 from runstore.storage import workers
 from runstore.storage.blobs import CHUNK_BYTES, Blobs, digest_of
 from runstore.storage.pins import BlobWriter
 from runstore.values.state import non_finite, tensors
-from runstore.values.state.nodes import Array, Document, Extent, Node, extents_in
+from runstore.values.state.nodes import Array, Document, Extent, Node, extents_in, format_needed
 from runstore.values.state.tensors import RawBytes
 from runstore.values.state.tree import Encoded
 
@@ -124,6 +125,7 @@ class TreeWriter:
                 f"the state has {len(manifest)} bytes outside arrays, over the limit of "
                 f"{MAX_MANIFEST}: keep long lists and texts in arrays"
             )
+        store_root.upgrade(blob_writer.blobs.root, format_needed(roots.values()))
         digest = blob_writer.put(manifest, compress=True)
         self._small = set().union(*small.values())
         contents = {name: small[name] + _large_blobs(tree) for name, tree in trees.items()}

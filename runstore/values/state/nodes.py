@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -124,6 +124,17 @@ Node = (
     | Pairs
     | None
 )
+
+# What the readers of format 1 do not know: classes of nodes, and values of a node's `kind`. A store
+# is raised to format 2 before it gets any of them.
+FORMAT_2: set[type | str] = set()
+
+
+def format_needed(trees: Iterable[Node]) -> int:
+    """Return the lowest format of a store that may hold these trees."""
+    every = (node for tree in trees for node in walk(tree) if isinstance(node, _Node))
+    is_new = any(type(n) in FORMAT_2 or getattr(n, "kind", None) in FORMAT_2 for n in every)
+    return 2 if is_new else 1
 
 
 class Index(Struct):
