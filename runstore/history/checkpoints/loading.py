@@ -25,7 +25,7 @@ class ReadState:
     def put_back(self) -> None:
         """Load the state into the objects, once all of it has been checked to fit them."""
         for name, (stored, _) in self.states.items():
-            live_objects.check_fit(self.objects[name], stored, name)
+            live_objects.check_fit(self.objects[name], stored, name, resuming=bool(self.globals))
         loader = live_objects.Loader(self.objects)
         for name, (stored, own) in self.states.items():
             loader.load(self.objects[name], stored, name, with_generators=own)

@@ -62,6 +62,7 @@ class Resumer:
             if not name:
                 raise InvalidError("a registered object needs a name")
             live_objects.check_restorable(name, value)
+            live_objects.check_ready(name, value)
             if live_objects.is_plain(value):  # other objects, as lazy modules, may not be ready
                 tree.encode(name, value, sharded=True)
         late = [name for name in objects if name not in self.objects and self._has_restored]

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from runstore.errors import warn
 
+_KERAS_GLOBALS = "keras.src.backend.common.global_state"
+
 
 class Access(NamedTuple):
     """The functions that read and set one generator's state."""
@@ -41,11 +43,17 @@ def global_state(devices: bool = True) -> dict[str, Any]:
             state["cuda"] = torch.cuda.get_rng_state_all()
         if devices and torch.backends.mps.is_available():
             state["mps"] = torch.mps.get_rng_state()
+    if keras := sys.modules.get(_KERAS_GLOBALS):
+        if seeds := keras.get_global_attribute("global_seed_generator"):
+            state["keras"] = seeds.state.numpy()
     return state
 
 
 def set_global_state(state: dict[str, Any]) -> None:
     """Put the global generators back into a state that `global_state` gave."""
+    if "keras" in state and (seeds := sys.modules.get("keras.src.random.seed_generator")):
+        # First, because making this generator draws from Python's.
+        seeds.global_seed_generator().state.assign(state["keras"])
     random.setstate(state["python"])
     if "numpy" in state:
         import numpy.random

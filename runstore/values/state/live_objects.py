@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from runstore.errors import MismatchError, UnsupportedError, type_name
+from runstore.errors import MismatchError, UnsupportedError, type_name, warn
 from runstore.values.config.mapping import Config
-from runstore.values.state import generators, modules, shards, tensors
+from runstore.values.state import adapters, generators, modules, shards, tensors
 from runstore.values.state.tree import MAX_DEPTH, StateOf
 
 
@@ -23,6 +23,13 @@ def check_restorable(name: str, value: object) -> None:
         )
     if isinstance(value, dict) and value.keys() == {"state", "param_groups"}:
         raise UnsupportedError(f"{name!r} is an optimizer's state_dict(): pass the optimizer")
+
+
+def check_ready(name: str, value: object) -> None:
+    """Raise if an object in `value` has yet to make the variables that a resume would fill."""
+    for owner in _stateful_in(value):
+        if adapter := modules.adapter_of(owner):
+            adapter.check_ready(name)
 
 
 def is_plain(value: object) -> bool:
@@ -55,22 +62,27 @@ def meshes_in(objects: Mapping[str, Any]) -> list[Any]:
     if not shards.are_possible():
         return []
     owners = list(_stateful_in(objects))
-    inside = [objects, *([o.state_dict(), getattr(o, "param_groups", None)] for o in owners)]
+    inside = [objects, *([_raw_state(o), getattr(o, "param_groups", None)] for o in owners)]
     meshes = (item.device_mesh for item in _walk(inside) if shards.is_distributed(item))
     return list({id(mesh): mesh for mesh in meshes}.values())
 
 
-def check_fit(target: Any, state: Any, path: str) -> None:
-    """Raise, with nothing changed yet, if a module in `target` differs from the stored one."""
+def check_fit(target: Any, state: Any, path: str, *, resuming: bool = False) -> None:
+    """Raise, with nothing changed yet, if a module in `target` differs from the stored one.
+
+    When `resuming`, also warn of parts that will not be restored.
+    """
     if _is_stateful(target):
         if differences := modules.differences(target, state):
             raise MismatchError(f"{path} does not fit the checkpoint:\n{differences}")
+        if resuming and (parts := ", ".join(modules.omissions(target, state))):
+            warn(f"{path} is restored without {parts}, which it or the checkpoint lacks")
     elif isinstance(target, Mapping) and isinstance(state, Mapping):
         for key in (key for key in target if key in state):
-            check_fit(target[key], state[key], f"{path}[{key!r}]")
+            check_fit(target[key], state[key], f"{path}[{key!r}]", resuming=resuming)
     elif isinstance(target, list | tuple) and isinstance(state, list | tuple):
         for index, pair in enumerate(zip(target, state, strict=False)):
-            check_fit(*pair, f"{path}[{index}]")
+            check_fit(*pair, f"{path}[{index}]", resuming=resuming)
 
 
 class Loader:
@@ -83,7 +95,7 @@ class Loader:
         self._taken = {
             _address(array)
             for owner in _stateful_in(objects)
-            for array in _arrays_in(owner.state_dict())
+            for array in _arrays_in(_raw_state(owner))
         }
 
     def load(self, target: Any, state: Any, path: str, *, with_generators: bool) -> None:
@@ -193,11 +205,18 @@ class Loader:
 
 
 def _is_stateful(value: object) -> bool:
+    if adapters.adapter_of(value):
+        return True
     # Asked of the type first, because a dict that reads by attribute may answer to any name.
     owner = type(value) if isinstance(value, Mapping) else value
     return not isinstance(value, type) and all(
         callable(getattr(owner, method, None)) for method in ("state_dict", "load_state_dict")
     )
+
+
+def _raw_state(owner: Any) -> Any:
+    """An object's state, under whatever names are the quickest to get."""
+    return (adapters.adapter_of(owner) or owner).state_dict()
 
 
 def _has_own_state(value: object) -> bool:

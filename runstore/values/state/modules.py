@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from runstore.errors import first_lines
+from runstore.values.state import adapters
 
 _SHOWN = 10  # differences of each kind
 # The settings that tell one kind of optimizer from another.
@@ -19,6 +20,8 @@ _TELLING = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "rho"}
 
 def state_of(owner: Any) -> Any:
     """An object's `state_dict()`, with no wrapper's name in a module's keys."""
+    if adapter := adapter_of(owner):
+        return adapter.state_dict()
     if not _is_module(owner):
         return owner.state_dict()
     module = unwrapped(owner)
@@ -28,6 +31,9 @@ def state_of(owner: Any) -> Any:
 
 def load(owner: Any, state: Any) -> None:
     """Give an object the state that `state_of` took."""
+    if adapter := adapter_of(owner, state):
+        adapter.load_state_dict(state)
+        return
     if not _is_module(owner):
         owner.load_state_dict(state)
         if is_stateful_loader(owner):
@@ -42,14 +48,34 @@ def load(owner: Any, state: Any) -> None:
     module.load_state_dict(state)
 
 
+def adapter_of(owner: Any, stored: object = None) -> adapters.Adapter | None:
+    """The adapter that takes an object's state and loads `stored`, if it needs one."""
+    if adapters.predates_adapter(stored):
+        return None
+    return adapters.adapter_of(unwrapped(owner) if _is_module(owner) else owner)
+
+
+def omissions(owner: Any, stored: Any) -> list[str]:
+    """Name the parts that a load passes over, since the object or the stored state lacks them."""
+    adapter = adapter_of(owner, stored)
+    return adapter.omissions(stored) if adapter else []
+
+
 def differences(owner: Any, stored: Any) -> str:
     """What is known to keep a module or an optimizer from taking `stored`, a line each."""
     torch = sys.modules.get("torch")
     if torch and isinstance(owner, torch.optim.Optimizer) and isinstance(stored, Mapping):
         return _of_optimizer(owner, stored.get("param_groups", ()))
-    if not (_is_module(owner) and isinstance(stored, Mapping)) or _adapts(unwrapped(owner)):
+    if not isinstance(stored, Mapping):
         return ""
-    own = state_of(owner)
+    if adapter := adapter_of(owner, stored):
+        return _of_arrays(*adapter.to_compare(stored))
+    if not _is_module(owner) or _adapts(unwrapped(owner)) or adapter_of(owner):
+        return ""
+    return _of_arrays(state_of(owner), stored)
+
+
+def _of_arrays(own: Mapping[str, Any], stored: Mapping[str, Any]) -> str:
     shapes = {
         name: (tuple(own[name].shape), tuple(value.shape))
         for name, value in stored.items()
