@@ -4,11 +4,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from runstore.errors import UnsupportedError
-from runstore.values.state import tensors
-from runstore.values.state.tree import named_leaves
 
 
 class Adapter:
@@ -27,6 +23,8 @@ class Adapter:
 
     def to_compare(self, stored: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
         """The live and the stored arrays by name, which must agree in names and shapes."""
+        from runstore.values.state.tree import named_leaves
+
         return named_leaves(self.state_dict(), "."), named_leaves(stored, ".")
 
     def check_ready(self, path: str) -> None:
@@ -148,9 +146,11 @@ def _keras_classes(keras: Any) -> tuple[type, ...]:
 
 def _by_path(variables: Iterable[Any]) -> dict[str, Any]:
     """The values of Keras variables under their paths, which are numbered where they repeat."""
+    from runstore.values.state import tensors
+
     values: dict[str, Any] = {}
     for index, variable in enumerate(variables):
         name, value = variable.path, variable.value
-        array = value if tensors.library_of(value) else np.asarray(variable.numpy())
+        array = value if tensors.library_of(value) else variable.numpy()
         values[f"{name}#{index}" if name in values else name] = array
     return values
