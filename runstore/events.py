@@ -202,20 +202,25 @@ class Restored(Event, frozen=True, tag="restored"):
 
     `checkpoint` is where rank 0's shard stands in rank 0's logs, absent if the run had none.
     `mark` is where this rank called checkpoint(), absent if it has no shard in it.
+    `accelerated` says whether the process trains on a GPU or the like, and is absent if unknown.
+    `new_hyperparameters` says that the script's settings replaced others in the checkpoint.
     """
 
     step: int
     checkpoint: Position | None = None
     mark: Position | None = None
     seen: tuple[Position, ...] = ()
+    accelerated: bool | None = None
+    new_hyperparameters: bool = False
 
 
 class Rewound(Event, frozen=True, tag="rewound"):
-    """rewind() was called, for `keys` alone if they are given."""
+    """rewind() was called, for `keys` alone if they are given. `accelerated` is as for Restored."""
 
     step: int
     keys: tuple[str, ...] | None = None
     seen: tuple[Position, ...] = ()
+    accelerated: bool | None = None
 
 
 class Saved(Event, frozen=True, tag="saved"):

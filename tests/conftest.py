@@ -41,6 +41,8 @@ def root(tmp_path, monkeypatch):
     path.mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RUNSTORE_DIR", str(path))
+    # Most tests tell attempts apart by logging other values in each.
+    monkeypatch.setenv("RUNSTORE_CHECK_RESUME", "0")
     for variable in ("RUNSTORE_RUN_ID", "RANK", "WORLD_SIZE"):
         monkeypatch.delenv(variable, raising=False)
     yield path
@@ -49,6 +51,12 @@ def root(tmp_path, monkeypatch):
         if writer := getattr(run._recorder, "_writer", None):
             writer.close("the test is over")
         exits.release(run)
+
+
+@pytest.fixture
+def checking(root, monkeypatch):
+    """Resumes are checked, as they are by default. Scripts that are right must get no warning."""
+    monkeypatch.delenv("RUNSTORE_CHECK_RESUME")
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ _SECTIONS = {
         select attempt, rank, status, exit_code, started_at, ended_at, host, error
         from attempts where run_id = ? order by rank, attempt
     """,
+    "resumes": "select * exclude (run_id) from resumes where run_id = ? order by rank, attempt",
     "metrics": "select * exclude (run_id, rank) from summary where run_id = ? order by key",
     "checkpoints": """
         select step, name, score, is_last, is_best, bytes

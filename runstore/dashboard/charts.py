@@ -9,6 +9,7 @@ from runstore.dashboard.questions import OfRuns
 from runstore.query.analysis.selection import where
 from runstore.store import Store
 
+_VERDICTS = ["unchecked", "identical", "close", "differs"]
 _MAX_MARKS = 40  # checkpoints of a run, beside its best and named ones
 _LAST_TIME = 1e14  # milliseconds: the year 5138
 
@@ -76,21 +77,27 @@ def curves(store: Store, asked: Curves) -> list[dict[str, Any]]:
 
 
 def marks(store: Store, asked: OfRuns) -> Any:
-    """Return the steps of checkpoints, and those that a run was taken back to."""
+    """Return the steps of checkpoints, and those that a run was taken back to.
+
+    A resume has the worst verdict of any rank and attempt that went on from its step.
+    """
     own, ids = where(run_id=asked.runs)
     query = f"""
-        select run_id, step, if(is_best, 'best', 'checkpoint') as kind
+        select run_id, step, if(is_best, 'best', 'checkpoint') as kind, null as verdict
         from checkpoints where {own}
         qualify is_best or name is not null
             or (row_number() over (partition by run_id order by step desc) - 1)
                 % ceil(count(*) over (partition by run_id) / {_MAX_MARKS}) = 0
         union
-        select run_id, step, 'resume' from events
+        select run_id, step, 'resume', verdict from events left join (
+            select run_id, step, arg_max(verdict, list_position({_VERDICTS}, verdict)) as verdict
+            from resumes where {own} group by all
+        ) using (run_id, step)
         where {own} and type in ('restored', 'rewound')
             and (type = 'rewound' or payload ->> 'checkpoint' is not null)
         order by all
     """
-    return store.sql(query, ids * 2)
+    return store.sql(query, ids * 3)
 
 
 def _grouping(store: Store, run_ids: list[str], by: str) -> list[str]:

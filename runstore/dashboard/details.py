@@ -18,6 +18,7 @@ _SECTIONS = {
     "summary": "from summary where run_id = $run order by key",
     "attempts": "select * exclude (config) from attempts where run_id = $run "
     "order by attempt, rank",
+    "resumes": "from resumes where run_id = $run order by attempt, rank",
     "checkpoints": "from checkpoints where run_id = $run order by step desc, time desc",
     "files": "from files where run_id = $run order by path",
 }
@@ -31,7 +32,7 @@ class Lines(OfRun):
 
 
 def run(store: Store, asked: OfRun) -> dict[str, Any]:
-    """Return a run's facts, config, summary, attempts, checkpoints and files."""
+    """Return a run's facts, config, summary, attempts, resumes, checkpoints and files."""
     store.run(asked.run)  # an unknown id is an error, with a suggestion
     lists = (f'array(select s from ({query}) s) as "{name}"' for name, query in _SECTIONS.items())
     sections = store.sql(f"select {', '.join(lists)}", {"run": asked.run}).row(0, named=True)

@@ -51,6 +51,7 @@ def init(
     capture: bool | Iterable[str] = True,
     source_ignore: Iterable[str] = (),
     secrets: Iterable[str] = (),
+    check_resume: bool = True,
     timestamp: bool = False,
     confirm: bool = False,
     echo: bool = False,
@@ -83,6 +84,8 @@ def init(
             "console" and "system".
         source_ignore: Patterns as in .gitignore, for files to keep out of the source snapshot.
         secrets: Texts, such as API keys, to hide in all that is recorded unasked.
+        check_resume: Warn if a resume is not exact, or if a checkpoint lacks what a resume needs.
+            RUNSTORE_CHECK_RESUME=0 turns it off too.
         timestamp: End a new run's name in the date and time.
         confirm: Print the config, and on a terminal ask whether to start.
         echo: Print each log() call.
@@ -98,7 +101,7 @@ def init(
         root=naming.locate(store),
         run_id=requests.random_id() if id is None else naming.check_id(id),
         project=requests.check_project(project),
-        resume=requests.check_resume(resume, id),
+        resume=requests.check_mode(resume, id),
         rank=place.rank,
         world_size=place.world_size,
         labels=requests.with_objective(labels_of(name, group, notes, tags), maximize, minimize),
@@ -108,6 +111,7 @@ def init(
         fork=requests.check_fork(fork, resume),
         capture=requests.check_capture(capture),
         source_ignore=tuple(checked_texts(source_ignore, "source_ignore") or ()),
+        check_resume=check_resume and os.environ.get("RUNSTORE_CHECK_RESUME") != "0",
         echo=echo,
         timestamp=timestamp,
         mask=Mask.of([*(checked_texts(secrets, "secrets") or ()), *aws_credentials()]),

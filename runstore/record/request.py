@@ -44,6 +44,7 @@ class Request:
     fork: Checkpoint | None = None
     capture: frozenset[str] = frozenset()
     source_ignore: tuple[str, ...] = ()
+    check_resume: bool = False
     echo: bool = False
     timestamp: bool = False
     queued: bool = False
@@ -90,7 +91,7 @@ def check_project(project: object) -> str:
     return text
 
 
-def check_resume(resume: Resume, run_id: object) -> Resume:
+def check_mode(resume: Resume, run_id: object) -> Resume:
     """Return `resume`, or raise if it is unknown or lacks the id that it needs."""
     if resume not in get_args(Resume):
         choices = ", ".join(map(repr, get_args(Resume)))

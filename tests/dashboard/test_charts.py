@@ -59,6 +59,7 @@ def test_a_resume_is_marked_and_its_tail_is_a_line_of_its_own(init, ask):
         run.log({"acc": 0.1}, step=run.restore() + 1)
     marks = [(mark["step"], mark["kind"]) for mark in ask("marks", runs=["r"])]
     assert marks == [(1, "best"), (2, "checkpoint"), (2, "resume")]
+    assert [mark["verdict"] for mark in ask("marks", runs=["r"])] == [None, None, "differs"]
     lines = ask("curves", runs=["r"], key="acc", superseded=True)
     assert [(line["tail"], line["x"]) for line in lines] == [(None, [1, 2, 3]), (1, [3, 4])]
 

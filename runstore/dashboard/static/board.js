@@ -99,7 +99,7 @@ function toolbar(mayGroup) {
           toggle(
             "unmarked",
             "Marks",
-            "◆ checkpoint, ★ best checkpoint, ▶ resume",
+            "◆ checkpoint, ★ best checkpoint, ▶ resume, ▷ resume that differs",
             markable && !state.has("unmarked"),
             !markable,
           ),

@@ -17,6 +17,7 @@ const MARKS = {
   best: { symbol: "star", size: 11, text: "best checkpoint" },
   resume: { symbol: "triangle-right", size: 12, text: "resumed" },
 };
+const INEXACT = { symbol: "triangle-right-open", size: 17 };
 
 const X_FORMATS = new Map([
   ["time", format.time],
@@ -217,6 +218,7 @@ function marked(lines, marks, isAlone) {
         y: heightAt(line, mark.step),
         color: line.color,
         ...MARKS[mark.kind],
+        ...(mark.verdict === "differs" && INEXACT),
       });
     }
     line.value.forEach((value, at) => {
@@ -244,6 +246,10 @@ function fromAxis(x, look) {
   return typeof x === "number"
     ? x + new Date(x).getTimezoneOffset() * 60000
     : new Date(x.replace(" ", "T").padEnd(16, "T00:00")).getTime();
+}
+
+function remark({ kind, step, verdict }) {
+  return `${MARKS[kind].text} at ${format.count(step)}${verdict ? `: ${verdict}` : ""}`;
 }
 
 function hover({ lines, look }, { event, xvals, yvals }) {
@@ -276,7 +282,7 @@ function hover({ lines, look }, { event, xvals, yvals }) {
       line.raw && line.raw[at] != null && `raw ${yText(line.raw[at])}`,
       line.x[at] !== here && `at ${xText(line.x[at])}`,
       line.tail != null && `superseded, attempt ${line.tail}`,
-      ...events.map((mark) => `${MARKS[mark.kind].text} at ${format.count(mark.step)}`),
+      ...events.map(remark),
     ];
     const cells = [
       h("td", swatch(line.color), format.shorten(line.name, 44)),

@@ -77,6 +77,20 @@ function attempts(rows) {
   ];
 }
 
+function resumes(rows) {
+  const row = (r) => [
+    r.attempt,
+    r.rank,
+    format.count(r.step),
+    r.verdict === "differs" ? h("strong", r.verdict) : r.verdict,
+    format.count(r.compared),
+    r.key != null && `${r.key} at step ${r.first_step} was ${r.before}, then ${r.after}`,
+  ];
+  return rows.length
+    ? grid(["Attempt", "Rank", "From step", "Verdict", "Compared", "Difference"], rows.map(row))
+    : note("It has not been resumed.");
+}
+
 function provenance(found) {
   if (!found) return note("None was recorded.");
   const [packages, files] = [Object.entries(found.packages ?? {}), found.source_files ?? []];
@@ -112,6 +126,7 @@ export function overviewTab() {
     part("Config", config),
     part("Metrics", summary),
     part("Attempts", attempts),
+    part("Resumes", resumes),
     part("Provenance", provenance),
   ];
   const [left, right, askOrigin] = [h(".stack"), h(".stack"), polled("origin", 10)];
@@ -123,7 +138,8 @@ export function overviewTab() {
       arrange(right, [
         parts[2](details.summary),
         parts[3](details.attempts),
-        parts[4](origin.provenance),
+        parts[4](details.resumes),
+        parts[5](origin.provenance),
       ]);
     },
   };

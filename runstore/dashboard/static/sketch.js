@@ -4,7 +4,7 @@ import { svg } from "./dom.js";
 
 const MARGIN = { left: 52, right: 16, top: 8, bottom: 28 }; // as Plotly is given
 const DIGIT = 6.5; // pixels
-const GLYPHS = { diamond: "◆", star: "★", "triangle-right": "▶", x: "✕" };
+const GLYPHS = { diamond: "◆", star: "★", "triangle-right": "▶", "triangle-right-open": "▷", x: "✕" };
 
 const same = (value) => value;
 

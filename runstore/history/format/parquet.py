@@ -1,7 +1,7 @@
 """The three Parquet tables, and rows to and from them."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from runstore import events
 from runstore.errors import DamageError
 from runstore.history.format import columns
 from runstore.history.format.commit import MAX_PLACE, Entry, Table
-from runstore.history.format.rows import Payload, RecordTable, Rows
+from runstore.history.format.rows import Bounds, Payload, RecordTable, Rows
 from runstore.history.format.segments import Batch
 from runstore.storage.root import FIRST_FORMAT
 
@@ -152,15 +152,19 @@ def read_table(path: Path, table: Table) -> pa.Table:
     return file.read(use_threads=False).cast(SCHEMAS[table])
 
 
-def read_rows(path: Path, table: RecordTable, key: str | None = None) -> Rows:
-    """Read a part's records in the file's order: all of them, or those of one key."""
+def groups_within(path: Path, bounds: Bounds) -> tuple[int, ...]:
+    """List the row groups of a part that may have rows within the bounds, from its footer."""
+    return _groups(pq.read_metadata(path), bounds)
+
+
+def read_rows(
+    path: Path, table: RecordTable, key: str | None = None, groups: Sequence[int] | None = None
+) -> Rows:
+    """Read a part's records in the file's order: all, those of one key, or some row groups."""
     with path.open("rb") as source:
         file = pq.ParquetFile(source, read_dictionary=["key"])
-        groups = [
-            group
-            for group in range(file.num_row_groups)
-            if key is None or _may_hold(file.metadata.row_group(group), key)
-        ]
+        if groups is None:
+            groups = _groups(file.metadata, {} if key is None else {"key": (key.encode(),) * 2})
         names = [name for name in SCHEMAS[table].names if name != "run_id"]
         content = file.read_row_groups(groups, names, use_threads=False).unify_dictionaries()
     labels = content["key"].combine_chunks()
@@ -182,12 +186,14 @@ def read_rows(path: Path, table: RecordTable, key: str | None = None) -> Rows:
     return rows if key is None else rows.with_key(key)
 
 
-def _may_hold(group: pq.RowGroupMetaData, key: str) -> bool:
-    column = next(
-        c for c in map(group.column, range(group.num_columns)) if c.path_in_schema == "key"
-    )
-    bounds = column.statistics
-    return not (bounds and bounds.has_min_max) or bounds.min_raw <= key.encode() <= bounds.max_raw
+def _groups(footer: pq.FileMetaData, bounds: Mapping[str, Sequence[Any]]) -> tuple[int, ...]:
+    def may_hold(group: int, column: int, least: Any, most: Any) -> bool:
+        own = footer.row_group(group).column(column).statistics
+        return not (own and own.has_min_max) or (own.min_raw <= most and least <= own.max_raw)
+
+    tests = [(footer.schema.names.index(name), *ends) for name, ends in bounds.items()]
+    every = range(footer.num_row_groups)
+    return tuple(group for group in every if all(may_hold(group, *test) for test in tests))
 
 
 def _table(run_id: str, table: Table, plain: dict[str, Any], **arrays: pa.Array) -> pa.Table:

@@ -18,6 +18,7 @@ RECORD_TABLES: tuple[RecordTable, ...] = ("metrics", "values")
 
 Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
+Bounds = dict[str, tuple[int, int]]  # by column: the least and the most
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,13 @@ class Rows:
     def with_key(self, key: str) -> Rows:
         """Return the rows of one key."""
         return self.take(self.recoded([key]) == 0)
+
+    def within(self, bounds: Bounds) -> Rows:
+        """Return the rows that lie within the bounds."""
+        inside = np.ones(len(self), bool)
+        for name, (least, most) in bounds.items():
+            inside &= (getattr(self, name) >= least) & (getattr(self, name) <= most)
+        return self.take(inside)
 
     def sorted(self) -> Rows:
         """Sort by key, rank and step, and in the order logged where those are equal."""

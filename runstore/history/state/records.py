@@ -8,6 +8,7 @@ since then could supersede some of it.
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -21,11 +22,11 @@ from runstore.history.format import order, stats
 from runstore.history.format import rows as rows_
 from runstore.history.format.commit import Commit, KeyStats, Part, Score, Span
 from runstore.history.format.parts import PartChecker
-from runstore.history.format.rows import RECORD_TABLES, Ints, RecordTable, Rows
+from runstore.history.format.rows import RECORD_TABLES, Bounds, Ints, RecordTable, Rows
 from runstore.history.format.segments import Batch
 from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.resume_rules import Timeline
-from runstore.storage.layout import RunFiles
+from runstore.storage.layout import Log, RunFiles
 
 _MAX_KEPT = 50_000  # rows
 
@@ -68,6 +69,7 @@ class Records:
         self._metadata, self._steps, self._checker = metadata, checkpoint_steps, checker
         self._scoring: dict[tuple[str, str], Rows] = {}  # the objective's rows, by part and key
         self._pieces: dict[RecordTable, list[Piece]] | None = None
+        self._last_read: tuple[object, Rows] | None = None  # some row groups of a part
 
     def go_on_from(self, earlier: "Records") -> None:
         """Judge only the batches that `earlier` lacks, if they leave the rest as it was."""
@@ -221,6 +223,26 @@ class Records:
         for piece in self.pieces[table]:
             rows = piece.rows if key is None else piece.rows.with_key(key)
             yield rows.take(rows.live)
+
+    def numbers_within(self, bounds: Bounds) -> Iterator[Rows]:
+        """Yield one log's numbers within the bounds, superseded or not. Damaged parts are left out.
+
+        `bounds` has the rank, the attempt and the seq, and may have other columns.
+        """
+        cursor = self._commit.cursor_by_log.get(Log(bounds["rank"][0], bounds["attempt"][0]))
+        for part in self.parts("metrics") if cursor and cursor.seq > bounds["seq"][0] else ():
+            from runstore.history.format import parquet
+
+            groups: tuple[int, ...] = ()
+            with suppress(OSError, ValueError):  # its footer is read before its hash is checked
+                groups = parquet.groups_within(self.path_of(part), bounds)
+            if groups and not self.error_in(part):
+                if not self._last_read or self._last_read[0] != (part.name, groups):
+                    with storage_errors(f"read {self.path_of(part)}"):
+                        rows = parquet.read_rows(self.path_of(part), "metrics", groups=groups)
+                    self._last_read = (part.name, groups), rows
+                yield self._last_read[1].within(bounds)
+        yield self._logged["metrics"].within(bounds)
 
     def payloads(self, without: Collection[str] = ()) -> Iterator[str]:
         """Yield the JSON of every event that has a key, superseded too.

@@ -30,6 +30,7 @@ from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.query.cache import packs, summary_index, summary_views
 from runstore.query.cache.active import ActiveRun
+from runstore.query.cache.resumes import ResumeRows
 from runstore.query.cache.sources import Sources
 from runstore.query.cache.summary_index import IdleRun, SummaryIndex
 from runstore.storage import host, layout, regular, stamps, workers
@@ -71,6 +72,7 @@ class RunCache:
         )
         self._trusts_stamps = host.is_local(root)
         self._listed: tuple[Stamp | None, list[str]] = None, []
+        self._resume_rows = ResumeRows()
         self._warnings: list[str] = []
         self._reported: set[str] = set()
         self._lock = threading.RLock()
@@ -134,7 +136,10 @@ class RunCache:
                 with suppress(OSError):  # a reader needs no write access
                     self._index.save()
             for name in wanted.keys() - rows.keys():
-                rows[name] = self._summary_view(name, wanted[name])
+                runs = wanted[name]
+                rows[name] = (
+                    self._resumes(runs) if name == "resumes" else self._summary_view(name, runs)
+                )
             return rows
 
     def reported(self) -> list[str]:
@@ -286,6 +291,15 @@ class RunCache:
             with self._leaving_out(run_id):
                 pieces += [own[name]] if name in (own := active.summary_views()) else []
         return pa.concat_tables([self._index.tables()[name], *pieces])
+
+    def _resumes(self, runs: RunIds) -> pa.Table:
+        rows: list[summary_views.Row] = []
+        for run_id in sorted(self._summary_view("resumed", runs)["run_id"].to_pylist()):
+            if runs is None or run_id in runs:
+                with self._leaving_out(run_id):
+                    if snapshot := self._reader_of(run_id).read():
+                        rows += self._resume_rows.of(snapshot)
+        return summary_views.table_of("resumes", rows)
 
     def _sources(self, table: Table, runs: RunIds, packed: bool) -> Sources:
         sources, idle = Sources(table), self._index.runs

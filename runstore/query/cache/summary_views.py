@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from runstore import events
 from runstore.history.checkpoints.catalog import Catalog, assembled
+from runstore.history.checkpoints.overlap import is_resume
 from runstore.history.format import columns
 from runstore.history.state.metadata import EDITS, Attempt
 from runstore.history.state.snapshot import Snapshot
@@ -136,6 +137,13 @@ def _minimized(run: Snapshot) -> Iterator[Row]:
         yield run.run_id, objective.key
 
 
+def _resumed(run: Snapshot) -> Iterator[Row]:
+    """Yield a row if the run was ever resumed. Only those runs are read for the view `resumes`."""
+    every = (event for attempt in run.metadata.trainings for _, event in attempt.control_events)
+    if any(isinstance(e, events.Restored | events.Rewound) and is_resume(e) for e in every):
+        yield (run.run_id,)
+
+
 def _schema(**types: pa.DataType) -> pa.Schema:
     return pa.schema({"run_id": _TEXT, **types})
 
@@ -167,7 +175,12 @@ VIEWS: dict[str, tuple[Callable[[Snapshot], Iterator[Row]], pa.Schema]] = {
     )),
     "files": (_files, _schema(path=_TEXT, bytes=_LONG, time=_TIME, rank=_INT, attempt=_INT)),
     "minimized": (_minimized, _schema(key=_TEXT)),
+    "resumed": (_resumed, _schema()),
 }
+RESUMES = _schema(
+    attempt=_INT, rank=_INT, step=_LONG, verdict=_TEXT, compared=_LONG, first_step=_LONG, key=_TEXT,
+    before=_FLOAT, after=_FLOAT,
+)
 # fmt: on
 
 
@@ -188,7 +201,7 @@ def _if_a_date(time: int | None) -> int | None:
 
 def table_of(name: str, rows: list[Row]) -> pa.Table:
     """Return rows of a summary view as an Arrow table with that view's schema."""
-    schema = VIEWS[name][1]
+    schema = RESUMES if name == "resumes" else VIEWS[name][1]
     if not rows:
         return pa.Table.from_batches([], schema)
     values = [

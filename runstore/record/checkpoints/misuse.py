@@ -1,8 +1,20 @@
 """Warnings for checkpoints that are saved, and yet will not do what their script expects."""
 
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
 from runstore.errors import warn
 from runstore.events import Checkpointed
 from runstore.record.attempt.recorder import Recorder
+from runstore.record.process import exits
+
+if TYPE_CHECKING:
+    from runstore.record.checkpoints.mid_step import MidStep
+    from runstore.record.checkpoints.omissions import Omissions
+    from runstore.values.state.tree import Encoded
 
 _AHEAD = 4  # saves: rank 0 does not get this far ahead of ranks that do save
 
@@ -15,10 +27,33 @@ class MisuseChecker:
         self._previous: tuple[int, list[str]] | None = None  # the last step, and its arrays
         self._saves = self._saves_of_all = 0
         self._past_is_checked = not recorder.has_past
+        self._of_torch: tuple[Omissions, MidStep] | None = None
+
+    def look(
+        self, objects: Mapping[str, Any], step: int = 0, trees: Mapping[str, Encoded] | None = None
+    ) -> None:
+        """Check torch's objects for what a checkpoint misses. Without `trees`, only note them."""
+        recorder = self._recorder
+        # With several runs open, another's model would look like an omission.
+        is_wanted = recorder.request.check_resume and not recorder.disabled and exits.count() == 1
+        if is_wanted and "torch" in sys.modules:
+            from runstore.record.checkpoints.mid_step import MidStep
+            from runstore.record.checkpoints.omissions import Omissions
+
+            omissions, mid_step = self._of_torch = self._of_torch or (Omissions(), MidStep())
+            omissions.look(objects, trees)
+            if trees:
+                mid_step.saved(step, omissions.optimizers_and_schedulers, trees)
+
+    def stop_watching(self) -> None:
+        """Take the hooks off torch's objects."""
+        if self._of_torch:
+            self._of_torch[1].stop()
 
     def loaded(self, rewinds: bool) -> None:
         """Note that state was loaded, and whether history was rewound with it."""
         self._previous = None
+        self.stop_watching()
         self._past_is_checked |= rewinds
 
     def saved(self, event: Checkpointed, plain: bool, arrays: list[str]) -> None:

@@ -14,6 +14,7 @@ from runstore.record.attempt.recorder import Recorder
 from runstore.record.checkpoints.carry_over import Loaded
 from runstore.record.checkpoints.saving import Saver
 from runstore.record.logging.logger import Logger
+from runstore.record.process import accelerators
 from runstore.storage import fs
 from runstore.values.scalars import as_step, checked_text, checked_texts
 
@@ -74,12 +75,13 @@ class Resumer:
     def restore(self, rewind_to: Which | None) -> int:
         """Do the work of `Run.restore`: load a checkpoint, rewind to it and return its step."""
         self._prepare_to("restore")
+        self._saver.misuse_checker.look(self.objects)
         if not (snapshot := self._read()):
             return 0
         snapshot = self._void_what_is_pending(snapshot)
         catalog, top = Catalog(snapshot), self._logger.top
         if rewind_to in (None, "last") and not catalog.all:
-            self._supersede(Restored(events.now(), 0, seen=self._seen()))
+            self._resume(Restored(events.now(), 0, seen=self._seen()))
             self._has_restored = True
             if top is not None and self._recorder.resumed:
                 self._recorder.request.notify(
@@ -101,7 +103,10 @@ class Resumer:
         if not own and any(shard.rank == self._rank for shard in snapshot.assembly.needed):
             warn(f"rank {self._rank} has no shard in {checkpoint!r}: it gets rank 0's state")
         mark = own.mark if own else None
-        self._supersede(Restored(events.now(), checkpoint.step, leader, mark, self._seen()))
+        accelerated = accelerators.in_use()
+        self._resume(
+            Restored(events.now(), checkpoint.step, leader, mark, self._seen(), accelerated)
+        )
         self._restored_step, self._has_restored = checkpoint.step, True
         self._saver.carry_over.loaded = Loaded(checkpoint.step, by_restore=True)
         cut = top is not None and top > checkpoint.step
@@ -134,9 +139,12 @@ class Resumer:
         self._prepare_to("rewind")
         step, named = as_step(step), checked_texts(keys, "keys")
         self._recorder.catch_up()  # or what waits for the disk would come after the rewind
-        only = None if named is None else tuple(named)
-        self._supersede(Rewound(events.now(), step, only, self._seen()))
-        if named is None and self._restored_step is not None:
+        if named is not None:
+            self._supersede(Rewound(events.now(), step, tuple(named), self._seen()))
+            return
+        # The script may not have put its model on the GPU yet.
+        self._resume(Rewound(events.now(), step, None, self._seen(), accelerators.in_use() or None))
+        if self._restored_step is not None:
             self._restored_step = min(self._restored_step, step)
 
     def _read(self) -> Snapshot | None:
@@ -152,6 +160,17 @@ class Resumer:
         self._recorder.write_control(event)
         self._logger.forget()
         self._recorder.sync()
+
+    def _resume(self, event: Restored | Rewound) -> None:
+        """Write the event that takes training back, and check the steps that it logs again."""
+        from runstore.history.checkpoints.overlap import is_resume
+        from runstore.record.checkpoints.resume_check import ResumeCheck
+
+        self._logger.observe_with(None)
+        self._supersede(event)
+        if is_resume(event) and self._recorder.request.check_resume and not self._recorder.disabled:
+            check = ResumeCheck(self._recorder)
+            self._logger.observe_with(None if check.is_done else check)
 
     def _newest_valid(self, snapshot: Snapshot, catalog: Catalog) -> tuple[Checkpoint, ReadState]:
         errors = []

@@ -48,7 +48,7 @@ class Saver:
         self._busy = False
         self._in_flight = BackgroundTask(recorder.lock, "runstore-save", daemon=False)
         self._failure: Error | None = None
-        self._misuse_checker = MisuseChecker(recorder)
+        self.misuse_checker = MisuseChecker(recorder)
         self._cached_tree_writer: TreeWriter | None = None  # it loads NumPy
         self._nearby = scoring.Nearby()
         self.carry_over = CarryOver(recorder)
@@ -106,6 +106,7 @@ class Saver:
                     self._pruner.wait_briefly()
             finally:
                 self._busy = False
+        self.misuse_checker.look(objects, step, trees)
         return True
 
     def drop(self, which: Checkpoint | Which) -> None:
@@ -124,7 +125,7 @@ class Saver:
     def wait_before_loading(self, *, rewinds: bool) -> None:
         """Wait for the background save before a load or a rewind. A failure is left for `wait`."""
         self._in_flight.wait()
-        self._misuse_checker.loaded(rewinds)
+        self.misuse_checker.loaded(rewinds)
 
     def warn_on_failure(self) -> None:
         """Turn a failure into a warning, so that it does not stand in the way of a last save."""
@@ -137,6 +138,7 @@ class Saver:
         """Complete all that is under way, and return the failure that was not yet raised."""
         self._in_flight.wait()
         self._pruner.finish()
+        self.misuse_checker.stop_watching()
         self._cached_tree_writer = None  # and with it the snapshot's memory
         failure, self._failure = self._failure, None
         return failure
@@ -212,7 +214,7 @@ class Saver:
             recorder.release(blob_writer)
         self._pruner.saved()
         arrays = [digest for name in trees if name for digest in stored.arrays[name]]
-        self._misuse_checker.saved(event, plain, arrays)
+        self.misuse_checker.saved(event, plain, arrays)
 
 
 def _encoded(objects: Mapping[str, Any], sharded: bool) -> tuple[dict[str, Encoded], bool]:

@@ -2,10 +2,10 @@
 
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from time import time_ns
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Raw
 
@@ -41,6 +41,17 @@ _encode = events.encode
 _are_plain = PLAIN_NUMBERS.issuperset
 
 
+class Observer(Protocol):
+    """Looks at the numbers of each log() call for a while, after they are written."""
+
+    @property
+    def is_done(self) -> bool:
+        """Whether it needs no more calls."""
+
+    def observe(self, step: int, numbers: Mapping[str, float]) -> None:
+        """Take one call's numbers."""
+
+
 class Logger:
     """Turns log() calls into events, and remembers the highest step and the last values."""
 
@@ -58,6 +69,7 @@ class Logger:
         self.echoes = recorder.request.echo and recorder.request.speaks
         # The keys with live records from before; None until somebody needs to know.
         self._past: set[str] | None = None if recorder.has_past else set()
+        self.observe_with(None)
 
     def log(self, values: Any, step: Any, prefix: str, suffix: str) -> None:
         """Log values, on a fast path if they are numbers under keys that an earlier call had."""
@@ -83,7 +95,7 @@ class Logger:
                 except struct.error:  # a complex tensor, which is named below
                     pass
                 else:
-                    return self._log_numbers(numbers, shape, packed, step)
+                    return self._log_quickly(numbers, shape, packed, step)
         return self.log_anything(values, step, prefix, suffix)
 
     def log_anything(
@@ -108,7 +120,15 @@ class Logger:
                 recorder.release(blob_writer)
         if self.echoes and (call.numbers or call.others):
             say(display.echo(self._previous[1], call.numbers, call.others))
-        call.report(self._skipped if skip_invalid else None, self._rounded)
+        try:
+            call.report(self._skipped if skip_invalid else None, self._rounded)
+        finally:
+            self._tell_observer(self._previous[1], call.numbers)
+
+    def observe_with(self, observer: Observer | None) -> None:
+        """Show each call to `observer` until it is done. From then on it costs log() nothing."""
+        self._observer = observer
+        self._log_quickly = self._log_observed if observer else self._log_numbers
 
     def history(self, key: str) -> list[tuple[int, Any]]:
         """Return each step and live value that this rank has logged under `key`."""
@@ -168,6 +188,20 @@ class Logger:
                 self._top = step
             self._latest.update(numbers)
             self._previous = shape[0], step
+
+    def _log_observed(self, numbers: Any, shape: _Shape, packed: bytes, step: int | None) -> None:
+        with self._lock:
+            self._log_numbers(numbers, shape, packed, step)
+            step = self._previous[1]
+        self._tell_observer(step, numbers)
+
+    def _tell_observer(self, step: int, numbers: Mapping[str, float]) -> None:
+        if (observer := self._observer) and numbers:
+            try:
+                observer.observe(step, numbers)
+            finally:
+                if observer.is_done:
+                    self.observe_with(None)
 
     def _log_flattened(
         self,

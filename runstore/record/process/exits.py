@@ -71,6 +71,11 @@ def release(run: OpenRun) -> None:
     _open.pop(run, None)
 
 
+def count() -> int:
+    """Count the runs that are open in this process."""
+    return len(_open)
+
+
 def _uncaught() -> BaseException | None:
     if hasattr(sys, "ps1"):  # at a prompt or in a notebook, an exception ends nothing
         return None
