@@ -55,7 +55,9 @@ PUBLIC = {
         "runstore.integrations.lightning.RunstoreLogger": "",
         "runstore.integrations.lightning.RunstoreCheckpointIO": "",
         "runstore.integrations.transformers.RunstoreCallback": "",
+        "runstore.integrations.transformers.store_checkpoints": "",
         "runstore.integrations.accelerate.RunstoreTracker": "",
+        "runstore.integrations.accelerate.store_checkpoints": "",
     },
 }
 _INTRODUCTION = """\

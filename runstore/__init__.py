@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from runstore.errors import Error, RunstoreWarning
 from runstore.history.checkpoints.catalog import Checkpoint
 from runstore.history.checkpoints.retention import Keep
+from runstore.integrations import by_name as _by_name
 from runstore.record.checkpoints.cycling import cycle
 from runstore.record.opening import init, prepare
 from runstore.record.run import Run
@@ -60,6 +61,8 @@ _HOMES = {
     "Store": "store",
     "Table": "values.media.table",
 }
+
+_by_name.register()
 
 
 def open(path: str | _os.PathLike[str] | None = None) -> "Store":

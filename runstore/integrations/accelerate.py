@@ -1,29 +1,30 @@
-"""A tracker for Accelerate."""
+"""A tracker for Accelerate, and its checkpoints in the store."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import runstore
-from runstore.errors import needs_extra
-from runstore.integrations.opening import LazyRun
+from runstore.errors import InvalidError, StateError, check_type, needs_extra
 
 with needs_extra("accelerate", "the Accelerate tracker"):
-    from accelerate import PartialState
+    from accelerate import Accelerator, PartialState
     from accelerate.tracking import GeneralTracker
+
+    from runstore.integrations import prepared
 
 
 class RunstoreTracker(GeneralTracker):
     """For `Accelerator(log_with=RunstoreTracker(project="digits", id="lr3e-4"))`.
 
     It takes the arguments of `runstore.init`, or an open run. Only the main process records.
-    After `accelerator.load_state()`, call `tracker.run.rewind(step)` with the updates completed.
+    After loading state from a folder, call `tracker.run.rewind(step)` with the updates completed.
     """
 
     name = "runstore"
     requires_logging_directory = False
 
     def __init__(self, run: runstore.Run | None = None, **arguments: Any) -> None:
-        self._run = LazyRun(run, arguments)
+        self._run = prepared.SharedRun(run, arguments)
         super().__init__()
 
     @property
@@ -56,3 +57,41 @@ class RunstoreTracker(GeneralTracker):
     def finish(self) -> None:
         """Finish the run, unless the script has opened it."""
         self._run.end()
+
+
+def store_checkpoints(accelerator: Any) -> runstore.Run:
+    """Have an Accelerator's `save_state` and `load_state` use the run, in place of folders.
+
+    Every process must call it, after `init_trackers`. It returns the run. `save_state(step=...)`
+    then takes the arguments of `Run.checkpoint`. `load_state()` takes those of `Run.restore`, and
+    returns the step to go on from, which is 0 if there is no checkpoint.
+    """
+    check_type(accelerator, Accelerator, "accelerator must be an Accelerator")
+    prepared.check(accelerator)
+    # Only the main process has made the trackers that were given by name.
+    trackers = [*accelerator.trackers, *accelerator.log_with]
+    tracker = next((each for each in trackers if isinstance(each, RunstoreTracker)), None)
+    if not tracker and (accelerator.is_main_process or "runstore" not in trackers):
+        raise StateError("pass log_with='runstore', and call init_trackers() before this")
+    run = prepared.open_on_every_process(tracker._run if tracker else prepared.SharedRun(None, {}))
+
+    def save_state(output_dir: object = None, *, step: int | None = None, **options: Any) -> bool:
+        if output_dir is not None or step is None:
+            raise InvalidError(
+                "checkpoints go into the store, so pass the updates completed and no folder: "
+                "save_state(step=step)"
+            )
+        run.register(**prepared.objects_of(accelerator))
+        return run.checkpoint(step, **{"all_ranks": accelerator.num_processes > 1, **options})
+
+    def load_state(input_dir: object = None, **options: Any) -> int:
+        if input_dir is not None:
+            raise InvalidError(
+                "checkpoints are in the store, so pass no folder: load_state() resumes, and the "
+                "run's load_state('best') loads another checkpoint for testing"
+            )
+        run.register(**prepared.objects_of(accelerator))
+        return run.restore(**options)
+
+    accelerator.save_state, accelerator.load_state = save_state, load_state
+    return run

@@ -127,10 +127,15 @@ def test_the_hugging_face_trainer_starts_and_resumes(script):
 
 
 def test_accelerate_starts_and_resumes(script, store):
-    for start, step in ((0, 7), (5, 6)):
+    for steps in (2, 4):
         with reading("docs/how-to/frameworks.md", "Accelerate") as page:
-            script("with_accelerate", block=page.take("python").code, start=start, step=step)
-    assert curve("loss", "lr3e-4") == [(6, 0.5)]
+            script("with_accelerate", block=page.take("python").code, steps=steps)
+    assert store.metrics("loss").select("step", "attempt").rows() == [
+        (1, 1),
+        (2, 1),
+        (3, 2),
+        (4, 2),
+    ]
     assert (store.run("lr3e-4").status, store.run("lr3e-4").config) == ("finished", {"lr": 0.1})
 
 

@@ -1,6 +1,5 @@
 """What the manual's examples for the frameworks take for granted, in its smallest form."""
 
-from argparse import Namespace
 from functools import partial
 
 import accelerate
@@ -9,7 +8,6 @@ import torch
 import torch._dynamo  # which an optimizer would import in each fork
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
-from transformers.trainer_utils import get_last_checkpoint
 
 import runstore
 import runstore.store
@@ -55,15 +53,14 @@ def _language_model(steps):
 
 
 def with_trainer(block, steps):
-    given = {"Trainer": transformers.Trainer, "get_last_checkpoint": get_last_checkpoint}
-    exec(block, given | _language_model(steps))
+    exec(block, {"Trainer": transformers.Trainer} | _language_model(steps))
 
 
-def with_accelerate(block, start, step):
-    if start:
-        accelerate.Accelerator(cpu=True).save_state(f"checkpoints/{start}")
-    given = {"Accelerator": partial(accelerate.Accelerator, cpu=True), "args": Namespace(lr=0.1)}
-    exec(block, given | {"start": start, "step": step, "loss": 0.5})
+def with_accelerate(block, steps):
+    model = torch.nn.Linear(4, 1)
+    given = {"Accelerator": partial(accelerate.Accelerator, cpu=True), "config": {"lr": 0.1}}
+    given |= {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    exec(block, given | {"loader": torch.utils.data.DataLoader(torch.ones(3, 4)), "steps": steps})
 
 
 def with_all(block):
