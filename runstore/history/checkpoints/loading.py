@@ -1,6 +1,6 @@
 """Reading a checkpoint's state, all of it checked before any object is touched."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -78,10 +78,13 @@ class CheckpointReader:
     def _leader(self) -> Manifest:
         return Manifest(self._blobs, self._checkpoint.leader.event.state)
 
-    def _every(self) -> Iterator[Manifest]:
-        return (
-            Manifest(self._blobs, shard.event.state) for shard in self._checkpoint.shards.values()
-        )
+    def _every(self) -> list[Manifest]:
+        return self._manifests
+
+    @cached_property
+    def _manifests(self) -> list[Manifest]:
+        others = (shard for rank, shard in sorted(self._checkpoint.shards.items()) if rank)
+        return [self._leader, *(Manifest(self._blobs, shard.event.state) for shard in others)]
 
     @staticmethod
     def _names(manifest: Manifest) -> list[str]:

@@ -2,9 +2,11 @@
 
 A large array has blobs of its own, in chunks. The small arrays of one tree share *bundles*, so
 loading one tree reads no other. Those that have not changed since the last save are bundled apart
-from those that have, which makes their bundle the same blob each time.
+from those that have, which makes their bundle the same blob each time. The pieces of sharded tensors
+are bundled apart too, so that what ranks have in common is stored once.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,12 +19,23 @@ from runstore.storage import root as store_root
 from runstore.storage import workers
 from runstore.storage.blobs import CHUNK_BYTES, Blobs, digest_of
 from runstore.storage.pins import BlobWriter
-from runstore.values.state import non_finite, tensors
-from runstore.values.state.nodes import Array, Document, Extent, Node, extents_in, format_needed
+from runstore.values.state import non_finite, shards, tensors
+from runstore.values.state.nodes import (
+    SHARDS,
+    Array,
+    Document,
+    Extent,
+    Node,
+    extents_in,
+    format_needed,
+    pieces_of,
+    walk,
+)
 from runstore.values.state.tensors import RawBytes
 from runstore.values.state.tree import Encoded
 
 SMALL_BYTES = 1 << 20
+SHARDED_CHUNKS = 16  # at least, in a sharded tensor: other ranks may want only part of a piece
 MAX_MANIFEST = 256 << 20  # bytes of a state that are not in arrays
 MAX_CHUNK = 2 * CHUNK_BYTES  # a bundle is closed once it has passed the size of a chunk
 
@@ -136,28 +149,33 @@ class TreeWriter:
         self, tree: Encoded, small: list[str], scan: Callable[[RawBytes, Array], None]
     ) -> Iterator[_Chunk]:
         """Yield a tree's chunks and bundles. `small` gets the digest of each small array."""
-        bundles: dict[tuple[int, bool], _Chunk] = {}  # by width, and whether they are unchanged
-        bundled: dict[str, Extent] = {}
+        bundles: dict[tuple[int, bool, bool], _Chunk] = {}  # by width, sharded, unchanged
+        bundled: dict[tuple[str, bool], Extent] = {}
+        whole_counts = _whole_counts(tree.root)
         for node, value in tree.arrays:
             raw = value.raw if isinstance(value, _Copied) else tensors.bytes_of(value, node.form)
             width, node.extents = tensors.width_of(value), []
+            sharded, most = id(node) in whole_counts, CHUNK_BYTES
+            if sharded:
+                share = whole_counts[id(node)] * value.dtype.itemsize // SHARDED_CHUNKS
+                most = min(max(share // SMALL_BYTES, 1) * SMALL_BYTES, most)
             if len(raw) >= SMALL_BYTES:
-                for chunk in _chunks(raw):
+                for chunk in _chunks(raw, most):
                     node.extents.append(Extent("", 0, len(chunk)))
                     yield _Chunk(chunk, width, node.extents[-1:], node)
             elif len(raw):
                 scan(raw := tensors.in_main_memory(raw), node)
                 data = raw.data
                 small.append(digest := digest_of(data))
-                if digest not in bundled:
-                    kind = width, digest in self._small
+                if (key := (digest, sharded)) not in bundled:
+                    kind = width, sharded, digest in self._small
                     bundle = bundles.setdefault(kind, _Chunk(bytearray(), width, []))
-                    bundled[digest] = Extent("", len(bundle.raw), len(data))
-                    bundle.extents.append(bundled[digest])
+                    bundled[key] = Extent("", len(bundle.raw), len(data))
+                    bundle.extents.append(bundled[key])
                     bundle.raw.extend(data)
                     if len(bundle.raw) >= CHUNK_BYTES:
                         yield _closed(bundles.pop(kind))
-                node.extents.append(bundled[digest])
+                node.extents.append(bundled[key])
         yield from map(_closed, bundles.values())
 
 
@@ -166,7 +184,7 @@ def load_arrays(blobs: Blobs, nodes: Sequence[Array]) -> list[Any]:
     extents = [extent for node in nodes for extent in node.extents]
     if any(not 0 <= e.offset <= e.offset + e.length <= MAX_CHUNK for e in extents):
         raise DamageError("a manifest names bytes that no blob of an array has")
-    _check_room_for(sum(extent.length for extent in extents))
+    check_room_for(sum(extent.length for extent in extents))
     arrays, wanted = [], dict[str, list[tuple[int, memoryview]]]()
     for node in nodes:
         array, raw = tensors.allocate(node.form, sum(extent.length for extent in node.extents))
@@ -191,8 +209,8 @@ def load_arrays(blobs: Blobs, nodes: Sequence[Array]) -> list[Any]:
     return arrays
 
 
-def _check_room_for(size: int) -> None:
-    """One small blob may stand for any number of bytes, as it does in a large array of zeros."""
+def check_room_for(size: int) -> None:
+    """Raise if so many bytes cannot fit in memory. One small blob may stand for any number."""
     if size > MAX_MANIFEST:
         import psutil
 
@@ -205,8 +223,15 @@ def _large_blobs(tree: Encoded) -> list[str]:
     return [extent.blob for node in large for extent in node.extents]
 
 
-def _chunks(raw: Any) -> Iterator[Any]:
-    return (raw[start : start + CHUNK_BYTES] for start in range(0, len(raw), CHUNK_BYTES))
+def _whole_counts(root: Node) -> dict[int, int]:
+    """By the id of each piece of a sharded tensor, the number of elements in that tensor."""
+    sharded = (node for node in walk(root) if isinstance(node, SHARDS))
+    return {id(p): math.prod(shards.whole_form(n).shape) for n in sharded for p in pieces_of(n)}
+
+
+def _chunks(raw: Any, most: int | None = None) -> Iterator[Any]:
+    size = most or CHUNK_BYTES
+    return (raw[start : start + size] for start in range(0, len(raw), size))
 
 
 def _closed(bundle: _Chunk) -> _Chunk:

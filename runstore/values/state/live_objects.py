@@ -42,7 +42,7 @@ def capture(value: Any, depth: int = 0) -> Any:
     access = generators.access_to(value)
     if access or _is_stateful(value):
         state = access.get() if access else modules.state_of(value)
-        return StateOf(state, modules.copies_state(value)) if depth else state
+        return StateOf(state, modules.copies_state(value), value) if depth else state
     if is_plain(value):
         return value
     if depth > MAX_DEPTH:
@@ -54,7 +54,7 @@ def capture(value: Any, depth: int = 0) -> Any:
 
 def as_it_is(target: Any) -> StateOf:
     """Capture the state that a load is about to replace, for `Manifest.load`'s `like`."""
-    return StateOf(capture(target), modules.copies_state(target))
+    return StateOf(capture(target), modules.copies_state(target), target)
 
 
 def meshes_in(objects: Mapping[str, Any]) -> list[Any]:

@@ -3,6 +3,7 @@
 import enum
 from collections import deque, namedtuple
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,10 +11,11 @@ import msgspec
 
 from runstore.errors import DamageError, MismatchError, decoding, from_later_version, type_name
 from runstore.storage.blobs import Blobs
-from runstore.values.state import atoms, chunking, nodes, shards, tensors
+from runstore.values.state import atoms, chunking, nodes, resharding, tensors
 from runstore.values.state.tree import COLLECTIONS, FACTORIES, MAPPINGS, StateOf
 
 _Read = TypeVar("_Read", bound=nodes.Index)
+Peers = Callable[[], Iterable["Manifest"]]  # gives the manifests of all ranks
 
 
 def blobs_of(blobs: Blobs, digest: str) -> list[str]:
@@ -38,25 +40,57 @@ class Manifest:
         name: str,
         like: StateOf | None = None,
         meshes: Sequence[Any] = (),
-        peers: Callable[[], Iterable["Manifest"]] = tuple,
+        peers: Peers = tuple,
     ) -> Any:
         """Build a tree. `like` is the state that it is to replace, if any.
 
         The classes of named tuples and enums are taken from there, and an object's state needs
-        an object there to take it. Without `like`, tensors are on the CPU. A shard becomes a
-        DTensor on one of `meshes`, or else is joined with those of its `peers` into a whole tensor.
+        an object there to take it. Tensors are laid out as those of `like` are, from the pieces of
+        all `peers` if need be. A shard with no tensor in its place becomes a DTensor on one of
+        `meshes`. Without either, tensors are whole and on the CPU.
         """
+        tree = nodes.Owned(self.trees[name])
+        with self._decoding(name):
+            sharded = [p for p in resharding.tensors_in(tree, like) if resharding.is_resharded(*p)]
+            return self._build(name, like, self._resharder(name, meshes, peers).load(sharded))
 
-        def of_peers() -> Iterable[nodes.TensorShard]:
-            every = (n for peer in peers() for n in nodes.walk(peer.trees.get(name)))
-            return (node for node in every if isinstance(node, nodes.TensorShard))
+    def outline(
+        self, name: str, stands_in: Callable[[resharding.Tensor], Any], peers: Peers
+    ) -> Any:
+        """Build a tree in which tensors are not read, but are what `stands_in` makes of them."""
+        with self._decoding(name):
+            unread = resharding.plain_tensors_in(tree := self.trees[name])
+            ready = {id(node): stands_in(node) for node in unread}
+            rest = (
+                n for n in nodes.walk(tree) if isinstance(n, nodes.SHARDS) and id(n) not in ready
+            )
+            ready |= self._resharder(name, (), peers).load((node, None) for node in rest)
+            return self._build(name, None, ready)
 
-        with decoding(f"{name!r} in {self._blobs.path(self._digest)}"):
-            load_arrays = partial(chunking.load_arrays, self._blobs)
-            tree, joiner = self.trees[name], shards.Joiner(load_arrays, meshes, of_peers)
-            wanted = [node for node in nodes.walk(tree) if isinstance(node, nodes.Array)]
-            arrays = dict(zip(map(id, wanted), load_arrays(wanted), strict=True))
-            return _Builder(name if like else None, arrays, joiner).decode(nodes.Owned(tree), like)
+    def load_tensors(
+        self,
+        name: str,
+        wanted: Sequence[resharding.Tensor],
+        peers: Peers = tuple,
+    ) -> list[Any]:
+        """Load some of a tree's tensors, whole and on the CPU."""
+        with self._decoding(name):
+            loaded = self._resharder(name, (), peers).load((node, None) for node in wanted)
+        return [loaded[id(node)] for node in wanted]
+
+    def _build(self, name: str, like: StateOf | None, ready: dict[int, Any]) -> Any:
+        tree = self.trees[name]
+        wanted = [n for n in nodes.walk(tree) if isinstance(n, nodes.Array) and id(n) not in ready]
+        arrays = dict(zip(map(id, wanted), chunking.load_arrays(self._blobs, wanted), strict=True))
+        return _Builder(name if like else None, arrays, ready).decode(nodes.Owned(tree), like)
+
+    def _resharder(self, name: str, meshes: Sequence[Any], peers: Peers) -> resharding.Resharder:
+        return resharding.Resharder(
+            self._blobs, meshes, lambda: (peer.trees.get(name) for peer in peers())
+        )
+
+    def _decoding(self, name: str) -> AbstractContextManager[None]:
+        return decoding(f"{name!r} in {self._blobs.path(self._digest)}")
 
 
 def _read(blobs: Blobs, digest: str, kind: type[_Read]) -> _Read:
@@ -74,14 +108,16 @@ def _read(blobs: Blobs, digest: str, kind: type[_Read]) -> _Read:
 class _Builder:
     """Turns the nodes of one tree back into values."""
 
-    def __init__(self, loading: str | None, arrays: dict[int, Any], joiner: shards.Joiner) -> None:
+    def __init__(self, loading: str | None, arrays: dict[int, Any], ready: dict[int, Any]) -> None:
         self._loading = loading  # the tree's name, if it is read for a live object
         self._arrays = arrays  # by the id of their nodes
-        self._joiner = joiner
+        self._ready = ready  # likewise, the values that need no more work
         self._moves = False  # whether tensors are moved to their devices
 
     def decode(self, node: nodes.Node, like: Any) -> Any:
         """Build a node's value. `like` is the value that it is to replace, if any."""
+        if id(node) in self._ready:
+            return self._ready.pop(id(node))
         match node:
             case nodes.Atom():
                 if node.kind not in atoms.DECODERS:
@@ -91,8 +127,6 @@ class _Builder:
                 array = tensors.complete(self._arrays.pop(id(node)), node.form)
                 moves = self._moves and node.form.library == "torch"
                 return tensors.at_home(array, node.form, like) if moves else array
-            case nodes.TensorShard():
-                return self._joiner.tensor_of(node, like)
             case nodes.Sparse():
                 return _sparse_tensor(node, [self.decode(part, None) for part in node.parts])
             case nodes.Key():

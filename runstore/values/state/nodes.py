@@ -63,6 +63,21 @@ class TensorShard(_Node, tag="shard"):
     offset: tuple[int, ...] | None
 
 
+class JaxShards(_Node, tag="jax-shards"):
+    """One process's pieces of a JAX array that spans several. `form` is the whole array's.
+
+    `offsets` says where each piece starts in the whole array.
+    """
+
+    path: str
+    form: Form
+    offsets: list[tuple[int, ...]]
+    pieces: list[Array]
+
+
+SHARDS = TensorShard, JaxShards
+
+
 class Key(_Node, tag="key"):
     """JAX random keys."""
 
@@ -116,6 +131,7 @@ Node = (
     | Array
     | Sparse
     | TensorShard
+    | JaxShards
     | Key
     | Items
     | Named
@@ -127,7 +143,7 @@ Node = (
 
 # What the readers of format 1 do not know: classes of nodes, and values of a node's `kind`. A store
 # is raised to format 2 before it gets any of them.
-FORMAT_2: set[type | str] = set()
+FORMAT_2: set[type | str] = {JaxShards}
 
 
 def format_needed(trees: Iterable[Node]) -> int:
@@ -167,5 +183,12 @@ def walk(node: Node) -> Iterator[Node]:
 def extents_in(tree: Node) -> Iterator[Extent]:
     """Yield where the bytes of each array in a tree are stored, those of shards too."""
     for node in walk(tree):
-        if isinstance(array := node.local if isinstance(node, TensorShard) else node, Array):
+        for array in [node] if isinstance(node, Array) else pieces_of(node):
             yield from array.extents
+
+
+def pieces_of(node: Node) -> list[Array]:
+    """The arrays inside a tensor shard. Any other node has none."""
+    if isinstance(node, TensorShard):
+        return [node.local]
+    return node.pieces if isinstance(node, JaxShards) else []

@@ -1,15 +1,25 @@
-"""torch's DTensors, of which each rank stores its own piece. Nothing here talks to other ranks."""
+"""Which part of a sharded tensor a rank has: of a torch DTensor, or of a JAX array.
 
+Nothing here talks to other ranks.
+"""
+
+import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from runstore.errors import MismatchError, UnsupportedError
+from msgspec.structs import replace
+
+from runstore.errors import UnsupportedError
 from runstore.values.state import tensors
-from runstore.values.state.nodes import Array, TensorShard
+from runstore.values.state.nodes import Array, JaxShards, TensorShard
 
 _MODULE = "torch.distributed.tensor"
+
+# A part of a tensor: for each axis, the runs of indices that it has. Usually one, making it a box.
+Region = tuple[tuple[range, ...], ...]
+Placements = tuple[tuple[str, int, int], ...]  # for each axis of a mesh: kind, dim, split factor
+REPLICATE = "replicate", 0, 0
 
 
 def are_possible() -> bool:
@@ -22,92 +32,140 @@ def is_distributed(value: object) -> bool:
     return are_possible() and isinstance(value, sys.modules[_MODULE].DTensor)
 
 
+def spans_processes(value: Any) -> bool:
+    """Whether a value is a JAX array of which this process has only a part."""
+    is_jax = tensors.library_of(value) == "jax"
+    return is_jax and not (value.is_fully_addressable or value.is_fully_replicated)
+
+
 def describe(value: Any, path: str, local: Array) -> TensorShard:
     """The node for this rank's piece of a DTensor, whose data is `local`."""
     mesh = value.device_mesh
-    coordinate = tuple(mesh.get_coordinate() or ())
-    placements = tuple(map(_described, value.placements))
-    offset = None
-    if coordinate and all(kind != "strided" for kind, _, _ in placements):
-        starts, sizes = [0] * value.ndim, list(value.shape)
-        for (kind, dim, _), count, index in zip(placements, mesh.shape, coordinate, strict=True):
-            if kind == "shard":  # as torch.chunk cuts, which may leave the last pieces empty
-                each = -(-sizes[dim] // count)
-                start = min(each * index, sizes[dim])
-                starts[dim], sizes[dim] = starts[dim] + start, min(each, sizes[dim] - start)
-        offset = tuple(starts) if tuple(sizes) == local.form.shape else None
-    whole = tuple(value.shape), tuple(value.stride()), *_layout(mesh)
-    return TensorShard(
-        path, local, *whole, coordinate=coordinate, placements=placements, offset=offset
+    node = TensorShard(
+        path,
+        local,
+        tuple(value.shape),
+        tuple(value.stride()),
+        *layout_of(mesh),
+        coordinate=coordinate_in(mesh),
+        placements=placements_of(value),
+        offset=None,
+    )
+    region = _stored_region(node)
+    if region is not None and all(len(runs) == 1 for runs in region):
+        node.offset = tuple(runs[0].start for runs in region)
+    return node
+
+
+def describe_jax(value: Any, path: str, node_for: Callable[[Any], Array]) -> JaxShards:
+    """The node for this process's pieces of a JAX array. Replicas among them count once."""
+    own = {region_at(shard.index, value.shape): shard.data for shard in value.addressable_shards}
+    offsets = [tuple(runs[0].start for runs in region) for region in own]
+    return JaxShards(path, tensors.form_of(value, "jax"), offsets, [*map(node_for, own.values())])
+
+
+def whole_form(node: Array | TensorShard | JaxShards) -> tensors.Form:
+    """The form of the tensor that a node holds, or holds a part of."""
+    if isinstance(node, TensorShard):
+        return replace(node.local.form, shape=node.shape)
+    return node.form
+
+
+def pieces_in(node: Array | TensorShard | JaxShards) -> dict[Region, Array]:
+    """The arrays of a node, by where they lie in the whole tensor. None that is irregular."""
+    if isinstance(node, Array):
+        return {all_of(node.form.shape): node}
+    if isinstance(node, TensorShard):
+        return {} if (region := _stored_region(node)) is None else {region: node.local}
+    return {
+        tuple((range(a, a + n),) for a, n in zip(offset, piece.form.shape, strict=True)): piece
+        for offset, piece in zip(node.offsets, node.pieces, strict=True)
+    }
+
+
+def all_of(shape: Sequence[int]) -> Region:
+    """The region that is the whole of a tensor."""
+    return tuple((range(size),) for size in shape)
+
+
+def shape_of(region: Region) -> tuple[int, ...]:
+    """The shape of the array that holds a region."""
+    return tuple(sum(map(len, runs)) for runs in region)
+
+
+def region_at(index: Sequence[slice], shape: Sequence[int]) -> Region:
+    """The region that a slice for each axis selects."""
+    return tuple((range(size)[cut],) for cut, size in zip(index, shape, strict=True))
+
+
+def region_on_mesh(
+    shape: Sequence[int], mesh: Sequence[int], coordinate: Sequence[int], placements: Placements
+) -> Region:
+    """The region of a DTensor that belongs at one place in a mesh of the shape `mesh`."""
+    cuts: list[list[tuple[int, int, int]]] = [[] for _ in shape]
+    for (kind, dim, split), count, index in zip(placements, mesh, coordinate, strict=True):
+        if kind != "replicate":
+            cuts[dim].append((count, index, split or 1))
+    return tuple(tuple(_cut([range(n)], own)) for n, own in zip(shape, cuts, strict=True))
+
+
+def layout_of(mesh: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A device mesh's shape and its ranks."""
+    return tuple(mesh.shape), tuple(mesh.mesh.flatten().tolist())
+
+
+def coordinate_in(mesh: Any) -> tuple[int, ...]:
+    """This rank's place in a device mesh. It is empty for a rank outside it."""
+    return tuple(mesh.get_coordinate() or ())
+
+
+def placements_of(value: Any) -> Placements:
+    """A DTensor's placements, as they are stored."""
+    return tuple(map(_described, value.placements))
+
+
+def distribute(
+    local: Any, mesh: Any, placements: Placements, shape: Sequence[int], stride: Sequence[int]
+) -> Any:
+    """Make a DTensor of this rank's piece."""
+    return sys.modules[_MODULE].DTensor.from_local(
+        local.to(mesh.device_type),
+        mesh,
+        [_placement(*placement) for placement in placements],
+        run_check=False,  # which would be a collective call
+        shape=tensors.import_torch().Size(shape),
+        stride=tuple(stride),
     )
 
 
-class Joiner:
-    """Makes tensors of the shards of one tree."""
-
-    def __init__(
-        self,
-        load: Callable[[list[Array]], list[Any]],
-        meshes: Sequence[Any],
-        of_peers: Callable[[], Iterable[TensorShard]],
-    ) -> None:
-        self._load, self._meshes, self._of_peers = load, meshes, of_peers
-
-    def tensor_of(self, shard: TensorShard, like: Any) -> Any:
-        """Load a shard as a DTensor if it replaces one, or may. Else as the whole tensor."""
-        meshes = [like.device_mesh] if is_distributed(like) else self._meshes
-        if not meshes or (tensors.library_of(like) and not is_distributed(like)):
-            return self._whole(shard)
-        mesh = next((m for m in meshes if _layout(m) == (shard.mesh, shard.ranks)), None)
-        placements = getattr(like, "placements", None)
-        if mesh is None or (placements and tuple(map(_described, placements)) != shard.placements):
-            raise MismatchError(
-                f"{shard.path} was saved on a mesh of shape {shard.mesh} as {shard.placements}, "
-                "and is laid out differently now: load it into an unsharded model instead"
-            )
-        here = tuple(mesh.get_coordinate() or ())
-        pieces = [shard] if shard.coordinate == here else self._pieces.get(shard.path, [])
-        own = next((piece for piece in pieces if piece.coordinate == here), None)
-        if own is None:
-            raise MismatchError(f"no rank saved the piece of {shard.path} at {here}")
-        return sys.modules[_MODULE].DTensor.from_local(
-            self._locals([own])[0].to(mesh.device_type),
-            mesh,
-            [_placement(*placement) for placement in shard.placements],
-            run_check=False,  # which would be a collective call
-            shape=tensors.import_torch().Size(shard.shape),
-            stride=shard.stride,
-        )
-
-    @cached_property
-    def _pieces(self) -> dict[str, list[TensorShard]]:
-        pieces: dict[str, list[TensorShard]] = {}
-        for shard in self._of_peers():
-            pieces.setdefault(shard.path, []).append(shard)
-        return pieces
-
-    def _whole(self, shard: TensorShard) -> Any:
-        torch = tensors.import_torch()
-        every = [p for p in (shard, *self._pieces.get(shard.path, ())) if p.shape == shard.shape]
-        boxes = {(p.offset, p.local.form.shape): p for p in every if p.offset is not None}
-        whole = torch.empty(shard.shape, dtype=tensors.torch_dtype(shard.local.form.dtype))
-        filled = 0
-        for (offset, shape), local in zip(boxes, self._locals(boxes.values()), strict=True):
-            whole[tuple(slice(a, a + n) for a, n in zip(offset, shape, strict=True))] = local
-            filled += local.numel()
-        if filled != whole.numel():
-            raise MismatchError(
-                f"the pieces of {shard.path} cannot be joined: load it into a model that is "
-                "sharded as it was"
-            )
-        return whole
-
-    def _locals(self, pieces: Iterable[TensorShard]) -> list[Any]:
-        return self._load([piece.local for piece in pieces])
+def _stored_region(node: TensorShard) -> Region | None:
+    """None if the rank was outside the mesh, or its piece was not cut as torch cuts."""
+    if not node.coordinate:
+        return None
+    region = region_on_mesh(node.shape, node.mesh, node.coordinate, node.placements)
+    return region if shape_of(region) == node.local.form.shape else None
 
 
-def _layout(mesh: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return tuple(mesh.shape), tuple(mesh.mesh.flatten().tolist())
+def _cut(runs: list[range], cuts: list[tuple[int, int, int]]) -> list[range]:
+    """Apply the cuts of one axis. Each is a count of pieces, an index and a split factor."""
+    if not cuts:
+        return runs
+    (count, index, split), *later = cuts
+    if split > 1 and split == math.prod(pieces for pieces, _, _ in later):
+        # FSDP cuts what tensor parallelism has cut before, though it comes first in the mesh.
+        return _chunk(_cut(runs, later), count, index)
+    groups = (_chunk(runs, split, group) for group in range(split))
+    return _cut([run for group in groups for run in _chunk(group, count, index)], later)
+
+
+def _chunk(runs: list[range], count: int, index: int) -> list[range]:
+    """One of `count` pieces as torch.chunk cuts them, which may leave the last ones empty."""
+    each = -(-sum(map(len, runs)) // count)
+    start, taken = each * index, []
+    for run in runs:
+        taken.append(run[max(start, 0) : max(start + each, 0)])
+        start -= len(run)
+    return [run for run in taken if run] or taken[:1]
 
 
 def _described(placement: Any) -> tuple[str, int, int]:
@@ -116,7 +174,7 @@ def _described(placement: Any) -> tuple[str, int, int]:
     if placement.is_shard():
         return "shard", placement.dim, 0
     if placement.is_replicate():
-        return "replicate", 0, 0
+        return REPLICATE
     raise UnsupportedError(f"its placement {placement!r} is a reduction that is still to be done")
 
 

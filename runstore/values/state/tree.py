@@ -24,6 +24,7 @@ class StateOf(NamedTuple):
 
     state: Any
     copies: bool = False  # the object copies what it loads to the right device
+    owner: Any = None  # the object
 
 
 class Encoded(NamedTuple):
@@ -102,6 +103,13 @@ class _Encoder:
         if key := tensors.jax_key_parts(value):
             return nodes.Key(key[0], self.encode(key[1], path))
         try:
+            if shards.spans_processes(value):
+                if not self._sharded:
+                    raise UnsupportedError(
+                        "it spans several processes, which needs checkpoint(all_ranks=True), and "
+                        "their rank and world_size in init()"
+                    )
+                return shards.describe_jax(value, path, lambda piece: self._dense(piece, library))
             if not shards.is_distributed(value):
                 return self._dense(value, library)
             if not self._sharded:
