@@ -197,6 +197,17 @@ class Forked(Event, frozen=True, tag="forked"):
     step: int
 
 
+class AbsentRank(Struct, frozen=True, omit_defaults=True):
+    """A rank that a smaller job no longer has, so that rank 0 restores or rewinds for it.
+
+    That counts as done just after the rank's `attempt`. `mark` is as in `Restored`.
+    """
+
+    rank: _Int64
+    attempt: _Int64
+    mark: Position | None = None
+
+
 class Restored(Event, frozen=True, tag="restored"):
     """restore() was called.
 
@@ -212,6 +223,7 @@ class Restored(Event, frozen=True, tag="restored"):
     seen: tuple[Position, ...] = ()
     accelerated: bool | None = None
     new_hyperparameters: bool = False
+    absent: tuple[AbsentRank, ...] = ()
 
 
 class Rewound(Event, frozen=True, tag="rewound"):
@@ -221,6 +233,7 @@ class Rewound(Event, frozen=True, tag="rewound"):
     keys: tuple[str, ...] | None = None
     seen: tuple[Position, ...] = ()
     accelerated: bool | None = None
+    absent: tuple[AbsentRank, ...] = ()
 
 
 class Saved(Event, frozen=True, tag="saved"):

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from runstore.errors import MismatchError, not_found
+from runstore.history.checkpoints import per_rank
 from runstore.history.state.assembly import AssembledCheckpoint
 from runstore.storage.blobs import Blobs
 from runstore.values.state import generators, live_objects
@@ -44,6 +45,11 @@ class CheckpointReader:
         """The names of the objects that rank 0 has saved."""
         return self._names(self._leader)
 
+    @property
+    def ranks(self) -> list[int]:
+        """The ranks that have a shard, ascending."""
+        return sorted(self._checkpoint.shards)
+
     def load(self, only: str | None = None) -> dict[str, Any]:
         """Return the state of rank 0's objects by name, with their tensor shards joined."""
         names = self.names
@@ -73,6 +79,21 @@ class CheckpointReader:
             read.unclaimed = [name for name in self._names(mine) if name not in read.objects]
             read.globals = mine.load(GLOBALS) if with_globals else None
         return read
+
+    def leaders_globals(self) -> dict[str, Any]:
+        """Return the state of rank 0's global generators."""
+        return dict(self._leader.load(GLOBALS))
+
+    def differences(self, name: str) -> list[str]:
+        """List the paths in an object's state at which the ranks differ, sharded tensors aside."""
+        first, *others = [m.trees[name] for m in self._every() if name in m.trees]
+        return per_rank.differences(self._blobs, name, first, others)
+
+    def names_beyond(self, world_size: int) -> list[str]:
+        """List the objects that only ranks beyond a world size have saved."""
+        by_rank = dict(zip(self.ranks, self._every(), strict=True))
+        within = {name for rank in by_rank if rank < world_size for name in by_rank[rank].names}
+        return sorted({name for manifest in by_rank.values() for name in manifest.names} - within)
 
     @cached_property
     def _leader(self) -> Manifest:

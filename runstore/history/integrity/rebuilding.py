@@ -213,7 +213,7 @@ def _before(cursors: dict[Log, Cursor], rows: pa.Table) -> pa.Table:
 def _judged(metadata: RunMetadata, tables: list[Rows]) -> list[Rows]:
     lives = [rows.live.copy() for rows in tables]
     for rank in metadata.ranks:
-        timeline = Timeline(metadata.of_rank(rank))
+        timeline = Timeline(metadata, rank)
         own = [rows.take(rows.rank == rank) for rows in tables]
         for live, rows, of_rank in zip(lives, tables, own, strict=True):
             live[rows.rank == rank] &= ~timeline.superseded(of_rank, own)

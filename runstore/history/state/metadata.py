@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from runstore import events
 from runstore.events import (
     Checkpointed,
@@ -15,6 +17,8 @@ from runstore.events import (
     Inspected,
     Launched,
     Objective,
+    Restored,
+    Rewound,
     Saved,
     Started,
 )
@@ -73,6 +77,8 @@ class RunMetadata:
         self._labelled: dict[str, tuple[int, bool]] = {}  # when, and whether attached
         self.files: dict[str, tuple[Log, Saved]] = {}
         self.forked: Forked | None = None
+        # By rank: what rank 0 has done for it while it was absent, and after which of its attempts.
+        self.in_absence: dict[int, list[tuple[int, Restored | Rewound]]] = {}
 
         self.entries: list[tuple[Entry, Event | None]] = [  # fenced too; None for unknown types
             (entry, known[entry.body] if entry.body in known else events.decode(entry.body))
@@ -149,6 +155,11 @@ class RunMetadata:
                     self._labelled["objective"][0] > event.time
                 )
                 attempt.objective = None if is_from_later else self.objective
+            case Restored() | Rewound():
+                for absent in event.absent:
+                    own = replace(event, seen=(), absent=())
+                    own = replace(own, mark=absent.mark) if isinstance(own, Restored) else own
+                    self.in_absence.setdefault(absent.rank, []).append((absent.attempt, own))
             case Launched():
                 attempt.launched = event
             case Inspected():

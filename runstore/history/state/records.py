@@ -331,7 +331,7 @@ class Records:
 
     @cached_property
     def _timelines(self) -> dict[int, Timeline]:
-        return {rank: Timeline(self._metadata.of_rank(rank)) for rank in self._metadata.ranks}
+        return {rank: Timeline(self._metadata, rank) for rank in self._metadata.ranks}
 
     @cached_property
     def _newer(self) -> dict[int, list[Rows]]:

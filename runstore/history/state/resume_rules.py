@@ -9,6 +9,8 @@
 5. Rewinding to S supersedes all above S, and makes the rest replaceable.
 6. Superseded is for good.
 
+A rank that a smaller job no longer has is restored and rewound along with rank 0.
+
 The events that apply these rules, and the calls of the checkpoints that were restored, are
 *boundaries*, which cut one rank's history into *epochs*. The rules treat all records of an epoch
 alike but for their step. So replaying the boundaries alone gives a plan, and the plan judges any
@@ -23,7 +25,7 @@ import numpy as np
 from runstore.events import Event, Position, Restored, Rewound
 from runstore.history.format.commit import Span
 from runstore.history.format.rows import Ints, Mask, Rows
-from runstore.history.state.metadata import Attempt
+from runstore.history.state.metadata import Attempt, RunMetadata
 
 _BELOW_ALL, _ABOVE_ALL = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 
@@ -49,9 +51,10 @@ class _Plan:
 class Timeline:
     """Applies the rules to one rank's records. Epoch e lies between boundaries e - 1 and e."""
 
-    def __init__(self, attempts: Sequence[Attempt]) -> None:
+    def __init__(self, metadata: RunMetadata, rank: int) -> None:
+        attempts = metadata.of_rank(rank)
         self._attempts = {attempt.log.attempt: attempt for attempt in attempts}
-        self._boundaries = _boundaries_of(attempts)
+        self._boundaries = _boundaries_of(attempts, metadata.in_absence.get(rank, ()))
         self._keyed = [
             frozenset(boundary.event.keys)
             for boundary in self._boundaries
@@ -179,7 +182,9 @@ class Timeline:
         return late
 
 
-def _boundaries_of(attempts: Sequence[Attempt]) -> list[_Boundary]:
+def _boundaries_of(
+    attempts: Sequence[Attempt], in_absence: Sequence[tuple[int, Restored | Rewound]]
+) -> list[_Boundary]:
     boundaries, marks = [], set()
     for attempt in attempts:
         if attempt.attached:
@@ -192,6 +197,11 @@ def _boundaries_of(attempts: Sequence[Attempt]) -> list[_Boundary]:
                 boundaries.append(_Boundary(Position(number, seq), event, seen=event.seen))
             if isinstance(event, Restored) and event.mark:
                 marks.add(event.mark)
+    for number, event in in_absence:  # as if the rank had started again, only to do that
+        end = Position(number, int(_ABOVE_ALL))
+        boundaries += [_Boundary(end, starts=True), _Boundary(end, event)]
+        if isinstance(event, Restored) and event.mark:
+            marks.add(event.mark)
     # The sort is stable, so a call comes before the event that stands at its mark.
     return sorted([*map(_Boundary, marks), *boundaries], key=lambda boundary: boundary.at)
 

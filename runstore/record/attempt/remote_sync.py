@@ -67,7 +67,8 @@ class RemoteSync:
         pulling = layout.pulling(layout.run_folder(request.root, request.run_id))
         local = is_outage and not (self._is_at_remote or pulling.exists()) and self._read()
         # With several ranks, the others' shards of a checkpoint may be only at the remote.
-        if not (local and local.metadata.newest(0) and request.world_size == 1):
+        last = local.metadata.newest(0) if local else None
+        if not (last and request.world_size == 1 == (last.started or request).world_size):
             kind = getattr(errors, self._outcome.get("error", ""), None)
             kind = kind if isinstance(kind, type) and issubclass(kind, Error) else StorageError
             raise kind(f"cannot open run {request.run_id!r} with remote={self._remote}: {failure}")

@@ -62,6 +62,8 @@ class CarryOver:
         saved, size = assembled(old), self._request.world_size
         if self._request.rank or not size or max(saved.shards) < size:
             return
+        if self.loaded == Loaded(old.step, by_restore=True):
+            return  # the restore has spread its state over this job's ranks
         loss = f"{old!r} has the state of {len(saved.shards)} ranks"
         if saved.leader.event.ranks > 1 and old.name in (None, event.name):
             raise StateError(

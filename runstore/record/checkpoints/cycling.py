@@ -151,3 +151,20 @@ class Cycle(Generic[_Batch]):
             return len(self._loader)
         except TypeError:
             return None
+
+
+def rescale(batches: Cycle[Any], state: dict[str, Any], seeded: dict[str, Any], keep: bool) -> None:
+    """Change a saved state to the same fraction of the epoch that `batches` has now.
+
+    A rank that is new begins the epoch with the global generators in `seeded`. Unless it is to
+    `keep` the loader's saved generators, it uses them as the script has seeded them.
+    """
+    now = batches.state_dict()
+    if state["length"] and now["length"] and state["length"] != now["length"]:
+        taken = state["taken"] * now["length"] // state["length"]
+        state.update(taken=taken, length=now["length"], loader=None)
+    if not keep:
+        state["now"] = now["now"]
+    if start := state["start"]:
+        start["global"].update({kind: seeded[kind] for kind in start["global"] if kind in seeded})
+        start["own"] = start["own"] if keep else now["now"]

@@ -11,6 +11,7 @@ from runstore.history.checkpoints.catalog import Catalog, Checkpoint, Which, ass
 from runstore.history.state.snapshot import Snapshot
 from runstore.record.attempt.claim import seen_of
 from runstore.record.attempt.recorder import Recorder
+from runstore.record.checkpoints import absent_ranks
 from runstore.record.checkpoints.carry_over import Loaded
 from runstore.record.checkpoints.saving import Saver
 from runstore.record.logging.logger import Logger
@@ -20,10 +21,12 @@ from runstore.values.scalars import as_step, checked_text, checked_texts
 
 if TYPE_CHECKING:
     from runstore.history.checkpoints.loading import ReadState
+    from runstore.record.checkpoints.resizing import Resize
 
 # Up to these limits, each rank checks the shards of all others.
 CHECK_ALL_BYTES = 2 << 30  # beyond rank 0's
 CHECK_ALL_RANKS = 64
+CHECK_SHARDED_BYTES = 4 << 20  # in all, if each rank needs only its share of the tensors
 
 
 class Resumer:
@@ -35,6 +38,7 @@ class Resumer:
         self.objects: dict[str, Any] = {}
         self._restored_step: int | None = None
         self._has_restored = False
+        self._resize: Resize | None = None  # of the last read, if the world size has changed
         self._step_at_load: int | None = None  # the run's, at the last load_state()
 
     @property
@@ -100,7 +104,9 @@ class Resumer:
             warn(f"{checkpoint!r} also holds {names}, which is not registered and not restored")
         state.put_back()
         own, leader = assembled(checkpoint).shards.get(self._rank), assembled(checkpoint).leader.at
-        if not own and any(shard.rank == self._rank for shard in snapshot.assembly.needed):
+        if self._resize:
+            self._resize.announce()
+        elif not own and any(shard.rank == self._rank for shard in snapshot.assembly.needed):
             warn(f"rank {self._rank} has no shard in {checkpoint!r}: it gets rank 0's state")
         mark = own.mark if own else None
         accelerated = accelerators.in_use()
@@ -157,6 +163,8 @@ class Resumer:
 
     def _supersede(self, event: Restored | Rewound | Dropped) -> None:
         """Write an event that changes what is live, durably."""
+        if not (self._rank or isinstance(event, Dropped)) and (run := self._recorder.read()):
+            event = absent_ranks.speaking_for_them(event, run, self._recorder.request.world_size)
         self._recorder.write_control(event)
         self._logger.forget()
         self._recorder.sync()
@@ -199,26 +207,33 @@ class Resumer:
         )
 
     def _read_to_restore(self, snapshot: Snapshot, checkpoint: Checkpoint) -> ReadState:
-        saved, world_size = assembled(checkpoint), self._recorder.request.world_size
-        ranks = saved.leader.event.ranks
-        if ranks > 1 and world_size != ranks:
-            raise MismatchError(
-                f"{checkpoint!r} is in {ranks} shards, one for each rank, and the world size is "
-                f"now {world_size}: load_into() loads it as a whole"
-            )
+        from runstore.record.checkpoints.resizing import Resize, world_size_of
+
+        request, self._resize = self._recorder.request, None
+        before = world_size_of(assembled(checkpoint), snapshot.metadata)
         with reading(checkpoint) as source:
             for digest in self._others_blobs(snapshot, checkpoint) or ():
                 snapshot.state.get(digest)  # so that all ranks fall back alike
-            return source.read(self.objects, self._rank, with_globals=True)
+            state = source.read(self.objects, self._rank, with_globals=True)
+            if before and request.world_size not in (None, before):
+                self._resize = Resize(source, request, before)
+                self._resize.adapt(state)
+        return state
 
     def _others_blobs(self, snapshot: Snapshot, checkpoint: Checkpoint) -> set[str] | None:
-        """The blobs that only other ranks load. None if they are too many for each to check."""
+        """The blobs that other ranks load and this may not. None if they are too many to check."""
+        from runstore.values.state import live_objects
         from runstore.values.state.manifest import blobs_of
 
         shards, blobs = assembled(checkpoint).shards, snapshot.state
-        if len(shards) == 1 or self._recorder.request.world_size == 1:
+        if self._recorder.request.world_size == 1:
+            return set()
+        is_sharded = live_objects.are_sharded(self.objects)
+        if len(shards) == 1 and not is_sharded:
             return set()
         if len(shards) > CHECK_ALL_RANKS:
+            return None
+        if is_sharded and sum(s.event.bytes for s in shards.values()) > CHECK_SHARDED_BYTES:
             return None
         try:
             used = {rank: set(blobs_of(blobs, shard.event.state)) for rank, shard in shards.items()}
@@ -227,7 +242,7 @@ class Resumer:
         every = set().union(*used.values())
         if sum(fs.size_of(blobs.path(digest)) for digest in every - used[0]) > CHECK_ALL_BYTES:
             return None
-        return every - used.get(self._rank, set())
+        return every if is_sharded else every - used.get(self._rank, set())
 
     def _void_what_is_pending(self, snapshot: Snapshot) -> Snapshot:
         """Void this rank's checkpoints that are not whole, and return the run as it is then.

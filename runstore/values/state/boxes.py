@@ -58,7 +58,7 @@ class Gatherer:
         elements = stored.transpose(np.argsort(axes))
         for piece, source, dest in overlaps:
             axes = _stored_axes(piece.form)
-            out = elements[(*_slices(dest), ...)].transpose(axes)
+            out = elements[_slices(dest)].transpose(axes)
             shape = tuple((*piece.form.shape, width)[axis] for axis in axes)
             self._take(piece.extents, shape, tuple((*source, range(width))[a] for a in axes), out)
         return array

@@ -2,8 +2,8 @@
 
 A large array has blobs of its own, in chunks. The small arrays of one tree share *bundles*, so
 loading one tree reads no other. Those that have not changed since the last save are bundled apart
-from those that have, which makes their bundle the same blob each time. The pieces of sharded tensors
-are bundled apart too, so that what ranks have in common is stored once.
+from those that have, which makes their bundle the same blob each time. The pieces of sharded
+tensors are bundled apart too, so that what ranks have in common is stored once.
 """
 
 import math

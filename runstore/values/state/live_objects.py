@@ -1,5 +1,6 @@
 """Taking the state of live objects, and putting it back into them in place."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
@@ -65,6 +66,16 @@ def meshes_in(objects: Mapping[str, Any]) -> list[Any]:
     inside = [objects, *([_raw_state(o), getattr(o, "param_groups", None)] for o in owners)]
     meshes = (item.device_mesh for item in _walk(inside) if shards.is_distributed(item))
     return list({id(mesh): mesh for mesh in meshes}.values())
+
+
+def are_sharded(objects: Mapping[str, Any]) -> bool:
+    """Whether the objects have tensors of which each rank holds only a part."""
+    if meshes_in(objects):
+        return True
+    if "jax" not in sys.modules:
+        return False
+    states = [objects, *(capture(owner) for owner in _stateful_in(objects))]
+    return any(map(shards.spans_processes, _walk(states)))
 
 
 def check_fit(target: Any, state: Any, path: str, *, resuming: bool = False) -> None:

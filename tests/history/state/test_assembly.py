@@ -130,16 +130,6 @@ def test_damage_that_only_one_rank_can_see_stops_the_job_once(job, root, monkeyp
     assert job().restore() == ({1}, {(1, 0)})
 
 
-def test_another_world_size_is_refused(job, init):
-    first = job()
-    first.save(1)
-    first.finish()
-    run = init()
-    run.register(state={})
-    with pytest.raises(RuntimeError, match=r"in 2 shards.*world size is now 1"):
-        run.restore()
-
-
 def test_a_rank_whose_run_has_no_rank_0_is_told(init):
     with pytest.warns(runstore.RunstoreWarning, match="pass world_size=1"):
         init(rank=1, world_size=2).checkpoint(1)
