@@ -214,10 +214,13 @@ def _started(recorder: DiskRecorder, config: object) -> Run:
     if before and not request.rank:
         _warn_of_new_objective(before, now)
     if not request.rank and (changed := changed_keys(earlier_config, given)):
-        warn(
-            f"the config of run {run.id!r} has changed: {', '.join(changed)}. Restored state, "
-            "such as an optimizer's learning rate, still has the old values."
-        )
+        message = f"the config of run {run.id!r} has changed: {', '.join(changed)}"
+        if now.assembly.loadable:
+            message += (
+                ". A restore brings back the checkpoint's settings, such as the learning rate, "
+                "unless it is restore(new_hyperparameters=True)."
+            )
+        warn(message)
     return run
 
 

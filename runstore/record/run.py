@@ -139,12 +139,14 @@ class Run:
         checkpoint_every: int | None = None,
         background: bool = False,
         all_ranks: bool = False,
+        new_hyperparameters: bool = False,
     ) -> "Meters":
         """Running means for a loop of `total` steps, as in `for step in meters: meters.add(...)`.
 
         Every `log_every` steps they are logged, printed and reset. With `checkpoint_every` there
         are checkpoints that often, and at the start and the end. The loop restores the run, so
-        register everything before it. `background` and `all_ranks` are as for `checkpoint`.
+        register everything before it. `background` and `all_ranks` are as for `checkpoint`, and
+        `new_hyperparameters` is as for `restore`.
         """
         from runstore.record.logging.meters import Meters, Plan
 
@@ -161,7 +163,8 @@ class Run:
         total = None if total is None else as_count(total, "total", least=0)
         every = None if checkpoint_every is None else as_count(checkpoint_every, "checkpoint_every")
         save = partial(self.checkpoint, background=background, all_ranks=all_ranks)
-        plan = Plan(total, as_count(log_every, "log_every"), every, save, end_of_step, say)
+        restore = partial(self.restore, new_hyperparameters=new_hyperparameters)
+        plan = Plan(total, as_count(log_every, "log_every"), every, restore, save, end_of_step, say)
         self.register(meters=(meters := Meters(self, plan)))
         return meters
 
@@ -243,13 +246,17 @@ class Run:
             self._end(Ended(events.now(), "interrupted", 128 + number))
             raise SystemExit(128 + number)
 
-    def restore(self, *, rewind_to: str | int | None = None) -> int:
+    def restore(
+        self, *, rewind_to: str | int | None = None, new_hyperparameters: bool = False
+    ) -> int:
         """Load the last checkpoint, rewind history to it, and return its step.
 
         With no checkpoint it returns 0, and supersedes what earlier attempts logged.
         `rewind_to` ("best", a step or a name) goes further back, and abandons what came after.
+        With `new_hyperparameters`, the settings of torch's optimizers and schedulers, such as the
+        learning rate, are the script's, and all else is the checkpoint's.
         """
-        return self._resumer.restore(rewind_to)
+        return self._resumer.restore(rewind_to, new_hyperparameters)
 
     def load_state(self, which: str | int) -> int:
         """Load the registered objects from "best", "last", a step or a name. Returns the step.

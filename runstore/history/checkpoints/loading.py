@@ -22,6 +22,7 @@ class ReadState:
         self.states: dict[str, tuple[Any, bool]] = {}  # and whether it is this rank's own
         self.unclaimed: list[str] = []  # saved by this rank, and not asked for
         self.globals: dict[str, Any] | None = None
+        self.hyperparameters: dict[str, str] = {}  # that the checkpoint's training was given
 
     def put_back(self) -> None:
         """Load the state into the objects, once all of it has been checked to fit them."""
@@ -78,6 +79,7 @@ class CheckpointReader:
         if mine:
             read.unclaimed = [name for name in self._names(mine) if name not in read.objects]
             read.globals = mine.load(GLOBALS) if with_globals else None
+        read.hyperparameters = (mine or self._leader).hyperparameters
         return read
 
     def leaders_globals(self) -> dict[str, Any]:

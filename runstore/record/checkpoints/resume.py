@@ -5,7 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from runstore import events
-from runstore.errors import DamageError, InvalidError, MismatchError, NotFoundError, warn
+from runstore.errors import (
+    DamageError,
+    InvalidError,
+    MismatchError,
+    NotFoundError,
+    check_type,
+    warn,
+)
 from runstore.events import Dropped, Position, Restored, Rewound
 from runstore.history.checkpoints.catalog import Catalog, Checkpoint, Which, assembled, reading
 from runstore.history.state.snapshot import Snapshot
@@ -36,6 +43,7 @@ class Resumer:
         self._recorder, self._logger, self._saver = recorder, logger, saver
         self._rank = recorder.request.rank
         self.objects: dict[str, Any] = {}
+        self._hyperparameters = saver.hyperparameters
         self._restored_step: int | None = None
         self._has_restored = False
         self._resize: Resize | None = None  # of the last read, if the world size has changed
@@ -72,14 +80,17 @@ class Resumer:
                 tree.encode(name, value, sharded=True)
         late = [name for name in objects if name not in self.objects and self._has_restored]
         self.objects.update(objects)
+        self._hyperparameters.note(self.objects)
         if late:
             names = ", ".join(late)
             warn(f"{names} is registered after restore(), so a resume will not restore it")
 
-    def restore(self, rewind_to: Which | None) -> int:
+    def restore(self, rewind_to: Which | None, new_hyperparameters: bool) -> int:
         """Do the work of `Run.restore`: load a checkpoint, rewind to it and return its step."""
+        check_type(new_hyperparameters, bool, "new_hyperparameters must be True or False")
         self._prepare_to("restore")
         self._saver.misuse_checker.look(self.objects)
+        self._hyperparameters.note(self.objects, untrained=not self._logger.has_logged)
         if not (snapshot := self._read()):
             return 0
         snapshot = self._void_what_is_pending(snapshot)
@@ -102,22 +113,21 @@ class Resumer:
             if not self.objects:
                 raise MismatchError(f"{checkpoint!r} holds {names}: register() before restore()")
             warn(f"{checkpoint!r} also holds {names}, which is not registered and not restored")
-        state.put_back()
+        changes = self._put_back(state, checkpoint, new_hyperparameters)
         own, leader = assembled(checkpoint).shards.get(self._rank), assembled(checkpoint).leader.at
         if self._resize:
             self._resize.announce()
         elif not own and any(shard.rank == self._rank for shard in snapshot.assembly.needed):
             warn(f"rank {self._rank} has no shard in {checkpoint!r}: it gets rank 0's state")
         mark = own.mark if own else None
-        accelerated = accelerators.in_use()
-        self._resume(
-            Restored(events.now(), checkpoint.step, leader, mark, self._seen(), accelerated)
-        )
+        how = accelerators.in_use(), bool(changes)
+        self._resume(Restored(events.now(), checkpoint.step, leader, mark, self._seen(), *how))
         self._restored_step, self._has_restored = checkpoint.step, True
         self._saver.carry_over.loaded = Loaded(checkpoint.step, by_restore=True)
         cut = top is not None and top > checkpoint.step
         self._recorder.request.notify(
             f"restored the checkpoint at step {checkpoint.step}"
+            + (f" and changed {changes}" if changes else "")
             + (f"; the steps after it, up to {top}, are superseded" if cut else "")
         )
         return checkpoint.step
@@ -134,7 +144,9 @@ class Resumer:
                     state = source.read(self.objects, self._rank, with_globals=False)
             except NotFoundError:
                 continue  # the training has freed it while we were reading, so ask again
+            self._hyperparameters.note(self.objects, untrained=not self._logger.has_logged)
             state.put_back()
+            self._hyperparameters.loaded(state.hyperparameters)
             self._saver.carry_over.loaded = Loaded(checkpoint.step, by_restore=False)
             self._step_at_load = self.step
             return checkpoint.step
@@ -152,6 +164,18 @@ class Resumer:
         self._resume(Rewound(events.now(), step, None, self._seen(), accelerators.in_use() or None))
         if self._restored_step is not None:
             self._restored_step = min(self._restored_step, step)
+
+    def _put_back(self, state: ReadState, checkpoint: Checkpoint, new: bool) -> str | None:
+        """Load the objects, and describe the `new` hyperparameters that have replaced others."""
+        if new:
+            self._hyperparameters.note_changes_by_hand()
+        state.put_back()
+        self._hyperparameters.loaded(state.hyperparameters)
+        if new:
+            return self._hyperparameters.put_back()
+        if not self._rank:
+            self._hyperparameters.warn_if_replaced(repr(checkpoint))
+        return None
 
     def _read(self) -> Snapshot | None:
         self._recorder.sync()  # what a refusing disk has held up is not in the log yet

@@ -25,6 +25,7 @@ from runstore.history.checkpoints import scoring
 from runstore.history.checkpoints.catalog import RESERVED_NAMES, Catalog, Checkpoint, Which
 from runstore.record.attempt.recorder import Recorder
 from runstore.record.checkpoints.carry_over import CarryOver
+from runstore.record.checkpoints.hyperparameters import Hyperparameters
 from runstore.record.checkpoints.misuse import MisuseChecker
 from runstore.record.checkpoints.pruner import Pruner
 from runstore.record.logging.logger import Logger
@@ -52,6 +53,7 @@ class Saver:
         self._cached_tree_writer: TreeWriter | None = None  # it loads NumPy
         self._nearby = scoring.Nearby()
         self.carry_over = CarryOver(recorder)
+        self.hyperparameters = Hyperparameters()
 
     def save(
         self,
@@ -190,7 +192,8 @@ class Saver:
         self._pruner.make_room()
         try:
             event, carried = self.carry_over.take(event, trees, blob_writer)
-            stored: Stored = _retried(lambda: self._tree_writer.save(blob_writer, trees, carried))
+            save = partial(self._tree_writer.save, hyperparameters=self.hyperparameters.to_save())
+            stored: Stored = _retried(lambda: save(blob_writer, trees, carried))
             # Or else a power cut could keep the checkpoint and lose what led to it.
             _retried(recorder.sync)
         except BaseException as error:

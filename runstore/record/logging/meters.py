@@ -29,9 +29,6 @@ class Host(Protocol):
     def log(self, values: Mapping[Any, Any], step: int | None = None) -> None:
         """Record values at a step."""
 
-    def restore(self) -> int:
-        """Load the last checkpoint, and return its step."""
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -40,6 +37,7 @@ class Plan:
     total: int | None
     log_every: int
     checkpoint_every: int | None
+    restore: Callable[[], int]
     save: Callable[..., object]  # takes a step, and perhaps `name`
     end_of_step: Callable[[int], None]
     say: Callable[[str], None]
@@ -75,7 +73,7 @@ class Meters:
 
     def start(self) -> int:
         """Restore the run and return its step. A new run gets a checkpoint named "start"."""
-        self._step = self._first_step = self._run.restore()
+        self._step = self._first_step = self._plan.restore()
         self._began = time.monotonic()
         if self._step == 0 and self._plan.checkpoint_every:
             self._plan.save(0, name="start")

@@ -103,6 +103,7 @@ class TreeWriter:
         blob_writer: BlobWriter,
         trees: Mapping[str, Encoded],
         carried: Mapping[str, Node] | None = None,
+        hyperparameters: dict[str, str] | None = None,
     ) -> Stored:
         """Store the trees durably. After a failure it may be called again.
 
@@ -132,7 +133,8 @@ class TreeWriter:
         taken = [extent for root in (carried or {}).values() for extent in extents_in(root)]
         size += sum(extent.length for extent in taken)
         used = {extent.blob for node, _ in arrays for extent in node.extents}
-        manifest = msgspec.msgpack.encode(Document(sorted(used | {e.blob for e in taken}), roots))
+        document = Document(sorted(used | {e.blob for e in taken}), roots, hyperparameters or {})
+        manifest = msgspec.msgpack.encode(document)
         if len(manifest) > MAX_MANIFEST:
             raise InvalidError(
                 f"the state has {len(manifest)} bytes outside arrays, over the limit of "

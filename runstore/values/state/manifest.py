@@ -28,7 +28,8 @@ class Manifest:
 
     def __init__(self, blobs: Blobs, digest: str) -> None:
         self._blobs, self._digest = blobs, digest
-        self.trees = _read(blobs, digest, nodes.Document).trees
+        document = _read(blobs, digest, nodes.Document)
+        self.trees, self.hyperparameters = document.trees, document.hyperparameters
 
     @property
     def names(self) -> list[str]:

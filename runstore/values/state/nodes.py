@@ -159,10 +159,11 @@ class Index(Struct):
     blobs: list[Digest]
 
 
-class Document(Index):
-    """A manifest."""
+class Document(Index, omit_defaults=True):
+    """A manifest. `hyperparameters` has the settings that the training was given, as text."""
 
     trees: dict[str, Node]
+    hyperparameters: dict[str, str] = {}
 
 
 def walk(node: Node) -> Iterator[Node]:
