@@ -15,7 +15,7 @@ cuda.synchronize device dtype empty equal float32 float64 from_numpy get_rng_sta
 manual_seed mps mps.get_rng_state mps.set_rng_state nn nn.Module nn.parameter nn.parameter.is_lazy
 no_grad optim optim.AdamW optim.Optimizer optim.lr_scheduler optim.lr_scheduler.CosineAnnealingLR
 randperm save set_num_threads set_rng_state sparse_coo sparse_coo_tensor sparse_csc
-sparse_csc_tensor sparse_csr sparse_csr_tensor stack strided tensor
+sparse_csc_tensor sparse_csr sparse_csr_tensor stack strided tensor xpu xpu.is_initialized
 """
 
 
@@ -33,5 +33,5 @@ def test_every_name_is_in_the_oldest_torch():
     project = tomllib.loads((REPO / "pyproject.toml").read_text())["project"]
     assert project["optional-dependencies"]["torch"] == [f"torch>={OLDEST}"]
     used = set(names_in_use())
-    assert "cuda.init" in used
+    assert "nn.Module" in used
     assert used - set(NAMES.split()) == set()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from runstore.errors import warn
 
+_GPUS = ("cuda", "xpu")  # modules of torch with the same functions, and a generator for each device
 _KERAS_GLOBALS = "keras.src.backend.common.global_state"
 
 
@@ -39,8 +40,9 @@ def global_state(devices: bool = True) -> dict[str, Any]:
         state["numpy"] = numpy.get_state(legacy=False)
     if torch := sys.modules.get("torch"):
         state["torch"] = torch.get_rng_state()
-        if devices and torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state_all()
+        for kind in _GPUS if devices else ():
+            if getattr(torch, kind).is_initialized():
+                state[kind] = getattr(torch, kind).get_rng_state_all()
         if devices and torch.backends.mps.is_available():
             state["mps"] = torch.mps.get_rng_state()
     if keras := sys.modules.get(_KERAS_GLOBALS):
@@ -63,14 +65,19 @@ def set_global_state(state: dict[str, Any]) -> None:
         import torch
 
         torch.set_rng_state(state["torch"])
-        saved, present = len(state.get("cuda", ())), torch.cuda.device_count()
-        if saved and present:
-            torch.cuda.init()  # or a manual_seed() from before would be applied after this
-            torch.cuda.set_rng_state_all(state["cuda"][:present])
-        if saved and saved != present:
-            warn(
-                f"the checkpoint has generators for {saved} CUDA devices and this process "
-                f"sees {present}: random draws on the GPU may differ from an unbroken run's"
-            )
+        for kind in _GPUS:
+            if state.get(kind):
+                _set_on_gpus(getattr(torch, kind), kind.upper(), state[kind])
         if "mps" in state and torch.backends.mps.is_available():
             torch.mps.set_rng_state(state["mps"])
+
+
+def _set_on_gpus(module: Any, kind: str, states: list[Any]) -> None:
+    if present := module.device_count():
+        module.init()  # or a manual_seed() from before would be applied after this
+        module.set_rng_state_all(states[:present])
+    if len(states) != present:
+        warn(
+            f"the checkpoint has generators for {len(states)} {kind} devices and this process "
+            f"sees {present}: random draws on the GPU may differ from an unbroken run's"
+        )
