@@ -201,3 +201,14 @@ def test_frameworks_log_through_the_drop_ins_as_they_are(store):
     """)
     projects = ["accelerate", "accelerate", "comet", "default", "default", "wandb"]
     assert sorted(found.rows()) == [(project, [0, 1, 2], 0.5) for project in projects]
+
+
+def test_a_trainer_that_reports_to_wandb_has_one_curve_after_a_resume(store):
+    for killed_after in ("6", "-1"):
+        ours("trainer_with_wandb.py", killed_after)
+    query = """select axis.value from metrics m join metrics axis using (step)
+        where m.key = ? and axis.key = 'train/global_step' order by step"""
+    assert store.sql(query, ["train/loss"])["value"].to_list() == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert store.sql(query, ["eval/loss"])["value"].to_list() == [2, 4, 6, 8]
+    assert (axis := store.sql(query, ["train/global_step"])["value"]).is_sorted()
+    assert axis.to_list().count(5) == 1

@@ -15,6 +15,7 @@ from runstore.compat.link import Link
 from runstore.compat.unsupported import ignoring, missing_member, warn_once
 from runstore.compat.wandb import artifacts, current
 from runstore.compat.wandb.artifacts import Artifact
+from runstore.compat.wandb.overlap import Overlap
 from runstore.compat.wandb.run_config import Config
 from runstore.compat.wandb.run_summary import Metric, Metrics, Summary
 from runstore.compat.wandb.watching import CHOICES, Watches
@@ -62,6 +63,7 @@ class Run:
         self._given: set[tuple[int, str]] = set()  # the step metrics that open steps have
         self._owed: set[tuple[int, str]] = set()  # steps that lack one, and may yet be given it
         self._saved: dict[tuple[str, Path], dict[Path, object]] = {}  # by glob and base: stamps
+        self._overlap: Overlap | None = None  # with the earlier attempts, in a resumed run
         self._finished = False
         self.config, self.summary = Config(config, link), Summary(link, self._metrics, resumed)
         self.id, self.project, self.disabled = labels.id, link.project, link.disabled
@@ -81,6 +83,7 @@ class Run:
         run = cls(link, labels, config, resumed, 0)
         if resumed and (link.run.step or len(run.summary)):
             run._step = run.starting_step = link.run.step + 1
+            run._overlap = Overlap(link, run._metrics, run.starting_step)
         if labels.job_type:
             run.tags = labels.tags
         return run
@@ -355,6 +358,8 @@ class Run:
         link = self._live()
         if self._metrics:
             self._repeat_axes(step, max(step, self._step))
+            if self._overlap:
+                self._overlap.supersede_before(data, step)
         self.summary._note(keys := link.log(data, step))
         if not self._metrics:
             return
