@@ -2,8 +2,9 @@
 
 import copy
 import sys
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
 from runstore.errors import InvalidError, MismatchError, UnsupportedError, type_name
@@ -11,6 +12,8 @@ from runstore.record.process.preemption import shielding_children
 from runstore.values.state import generators, modules
 
 _Batch = TypeVar("_Batch")
+
+_MAX_DEPTH, _MAX_ITEMS = 6, 100  # of what is searched for loaders; a larger container holds data
 
 
 def cycle(loader: Iterable[_Batch]) -> "Cycle[_Batch]":
@@ -32,14 +35,21 @@ class Cycle(Generic[_Batch]):
             raise UnsupportedError(
                 f"cycle() needs what can be iterated again and again, not {type_name(loader)}"
             )
-        if getattr(loader, "persistent_workers", False):
-            # Workers that outlive an epoch have generators which no checkpoint can reach.
-            loader = copy.copy(loader)
-            vars(loader).update(persistent_workers=False, _iterator=None)  # setattr is refused
+        self._wrapped = list({id(inner): inner for inner in _loaders_in(loader)}.values())
+        if getattr(loader, "persistent_workers", False) and not self._wrapped:
+            _forget_iterator(loader := copy.copy(loader))
+        for inner in self._wrapped:  # in place, since the script may go on using the wrapper
+            _forget_iterator(inner)
+        # A wrapper may load a batch ahead, and without workers that draws from our generators.
+        self._may_look_ahead = any(not inner.num_workers for inner in self._wrapped)
         self._loader: Any = loader
+        # Some samplers make a generator only when an epoch begins, and seed it from its number.
+        by_epoch = (s for s in _sources(loader, *self._wrapped) if hasattr(s, "set_epoch"))
+        self._reseeding = [s for s in by_epoch if getattr(s, "generator", None) is None]
         self._batches: Iterator[_Batch] | None = None
         self._epoch = self._taken = 0
         self._start: dict[str, Any] | None = None  # the generators, when the epoch began
+        self._before_last: dict[str, Any] | None = None  # and before the latest batch was drawn
         self._loaded: Any = None  # a StatefulDataLoader's own state, until it is put to use
 
     @property
@@ -52,11 +62,14 @@ class Cycle(Generic[_Batch]):
 
     def __next__(self) -> _Batch:
         while True:
-            if self._batches is None:
-                self._batches = self._resume() if self._taken else self._begin()
-            for batch in self._batches:
-                self._taken += 1
-                return batch
+            # A wrapper starts its workers only when its first batch is drawn.
+            with shielding_children() if self._batches is None else nullcontext():
+                if self._batches is None:
+                    self._batches = self._resume() if self._taken else self._begin()
+                before = self._random_state() if self._may_look_ahead else None
+                for batch in self._batches:
+                    self._taken, self._before_last = self._taken + 1, before
+                    return batch
             self._batches = None
             if not self._taken:
                 raise InvalidError("the loader has no batches")
@@ -74,6 +87,7 @@ class Cycle(Generic[_Batch]):
             "start": self._start,
             "now": [access.get() for access in self._generators()],
             "loader": own,
+            **({"before_last": self._before_last} if self._may_look_ahead else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -82,8 +96,8 @@ class Cycle(Generic[_Batch]):
             raise MismatchError(
                 f"the loader had {state['length']} batches, and now has {self._length()}"
             )
-        for access, saved in zip(self._generators(), state["now"], strict=True):
-            access.set(saved)
+        self._set_own(state["now"])
+        self._before_last = state.get("before_last")
         self._epoch, self._taken, self._start = state["epoch"], state["taken"], state["start"]
         self._batches, self._loaded = None, state["loader"]
 
@@ -97,21 +111,30 @@ class Cycle(Generic[_Batch]):
         try:
             self._set_random_state(self._start or now)
             if self._loaded is not None:
+                if self._wrapped and self._loaded.get("_iterator_finished"):
+                    return iter(())  # the wrapper has seen the end, and would start a new epoch
                 self._loader.load_state_dict(self._loaded)
-                return self._open()
-            batches = self._open()
-            if sum(1 for _ in islice(self._places_of(batches), self._taken)) < self._taken:
+                batches = self._open()
+                for inner in filter(modules.is_stateful_loader, self._wrapped):
+                    _draw_order(inner)
+                return batches
+            places = self._places_of(batches := self._open())
+            skipped = sum(1 for _ in islice(places, self._taken - 1))
+            if self._before_last:
+                self._set_random_state(self._before_last)
+            if skipped + sum(1 for _ in islice(places, 1)) < self._taken:
                 raise MismatchError(f"the loader now ends before its batch {self._taken}")
             return batches
         finally:
             self._set_random_state(now)
 
     def _open(self) -> Iterator[_Batch]:
-        for source in self._sources():
+        for source in _sources(self._loader, *self._wrapped):
             if callable(set_epoch := getattr(source, "set_epoch", None)):
                 set_epoch(self._epoch)
-        with shielding_children():
-            batches: Iterator[_Batch] = iter(self._loader)
+        if hasattr(self._loader, "_num_iter_calls"):  # Fabric's wrapper sets the epoch from this
+            self._loader._num_iter_calls = self._epoch
+        batches: Iterator[_Batch] = iter(self._loader)
         return batches
 
     def _places_of(self, batches: Iterator[_Batch]) -> Iterator[object]:
@@ -123,19 +146,22 @@ class Cycle(Generic[_Batch]):
             return places
         return batches
 
-    def _sources(self) -> list[Any]:
-        """The loader, and what it draws its order from."""
-        sources = [self._loader]
-        for source in sources:
-            for name in ("sampler", "batch_sampler", "dataset"):
-                inner = getattr(source, name, None)
-                if inner is not None and not any(inner is known for known in sources):
-                    sources.append(inner)
-        return sources
-
     def _generators(self) -> list[generators.Access]:
-        own = (getattr(source, "generator", None) for source in self._sources())
-        return list(filter(None, map(generators.access_to, own)))
+        """The loader's own generators, and then any others of the loaders that it wraps."""
+        outer = self._generators_of(self._loader)
+        inner = (g for g in self._generators_of(*self._wrapped) if not _is_among(g, outer))
+        return list(filter(None, map(generators.access_to, [*outer, *inner])))
+
+    def _generators_of(self, *loaders: Any) -> list[Any]:
+        sources = (s for s in _sources(*loaders) if not _is_among(s, self._reseeding))
+        return list(filter(generators.access_to, (getattr(s, "generator", None) for s in sources)))
+
+    def _set_own(self, states: list[Any]) -> None:
+        own = self._generators()
+        if len(states) == len(self._generators_of(self._loader)):
+            del own[len(states) :]  # earlier versions did not look inside wrappers
+        for access, saved in zip(own, states, strict=True):
+            access.set(saved)
 
     def _random_state(self) -> dict[str, Any]:
         own = [access.get() for access in self._generators()]
@@ -143,8 +169,7 @@ class Cycle(Generic[_Batch]):
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
         generators.set_global_state(state["global"])
-        for access, saved in zip(self._generators(), state["own"], strict=True):
-            access.set(saved)
+        self._set_own(state["own"])
 
     def _length(self) -> int | None:
         try:
@@ -160,6 +185,7 @@ def rescale(batches: Cycle[Any], state: dict[str, Any], seeded: dict[str, Any], 
     `keep` the loader's saved generators, it uses them as the script has seeded them.
     """
     now = batches.state_dict()
+    state.pop("before_last", None)  # the batch that was loaded ahead is another one now
     if state["length"] and now["length"] and state["length"] != now["length"]:
         taken = state["taken"] * now["length"] // state["length"]
         state.update(taken=taken, length=now["length"], loader=None)
@@ -168,3 +194,51 @@ def rescale(batches: Cycle[Any], state: dict[str, Any], seeded: dict[str, Any], 
     if start := state["start"]:
         start["global"].update({kind: seeded[kind] for kind in start["global"] if kind in seeded})
         start["own"] = start["own"] if keep else now["now"]
+
+
+def _loaders_in(wrapper: object, depth: int = 0) -> Iterator[Any]:
+    """Yield the torch loaders that a wrapper holds, also in containers and further wrappers."""
+    if not (data := sys.modules.get("torch.utils.data")) or depth > _MAX_DEPTH:
+        return
+    if isinstance(wrapper, Mapping | list | tuple):
+        items = wrapper.values() if isinstance(wrapper, Mapping) else wrapper
+        inside = items if len(wrapper) <= _MAX_ITEMS else ()
+    elif issubclass(type(wrapper), data.DataLoader):  # Accelerate's wrapper deceives isinstance
+        yield from [wrapper] if depth else ()
+        return
+    else:
+        inside = getattr(wrapper, "__dict__", {}).values() if isinstance(wrapper, Iterable) else ()
+    for item in inside:
+        yield from _loaders_in(item, depth + 1)
+
+
+def _forget_iterator(loader: Any) -> None:
+    """Have a loader make a new iterator, with new workers, for each epoch.
+
+    Workers that outlive an epoch have generators which no checkpoint can reach.
+    """
+    vars(loader).update(persistent_workers=False, _iterator=None)  # setattr is refused
+    if modules.is_stateful_loader(loader):
+        loader._initial_iter_for_state_dict = False  # which says that it has one ready
+
+
+def _draw_order(loader: Any) -> None:
+    """Have a wrapped StatefulDataLoader draw its epoch's order now, and not at its first batch."""
+    loader.state_dict()  # this makes its iterator
+    if isinstance(indices := loader._iterator._sampler_iter, islice):  # which skips lazily
+        loader._iterator._sampler_iter = chain(list(islice(indices, 1)), indices)
+
+
+def _sources(*loaders: Any) -> list[Any]:
+    """The loaders, and what they draw their order from."""
+    sources = list(loaders)
+    for source in sources:
+        for name in ("sampler", "batch_sampler", "dataset"):
+            inner = getattr(source, name, None)
+            if inner is not None and not _is_among(inner, sources):
+                sources.append(inner)
+    return sources
+
+
+def _is_among(value: object, others: list[Any]) -> bool:
+    return any(value is other for other in others)

@@ -1,3 +1,5 @@
+import copy
+import itertools
 import random
 
 import numpy as np
@@ -34,6 +36,18 @@ def own():
     return torch.Generator().manual_seed(5)
 
 
+class Prefetcher:
+    """A wrapper that shows nothing of its loader, and loads one batch ahead."""
+
+    def __init__(self, loader):
+        self.parts = {"loader": loader}
+
+    def __iter__(self):
+        return (
+            batch for batch, _ in itertools.pairwise(itertools.chain(self.parts["loader"], [0]))
+        )
+
+
 LOADERS = {
     "shuffled": lambda: data.DataLoader(Noisy(), 3, shuffle=True),
     "own generator": lambda: data.DataLoader(Noisy(), 3, shuffle=True, generator=own()),
@@ -50,6 +64,8 @@ LOADERS = {
     "stream": lambda: data.DataLoader(Stream(), 3),
     "stateful": lambda: StatefulDataLoader(Noisy(), 3, shuffle=True),
     "stateful workers": lambda: StatefulDataLoader(Noisy(0), 3, shuffle=True, num_workers=1),
+    "wrapped": lambda: Prefetcher(LOADERS["own generator"]()),
+    "wrapped twice": lambda: Prefetcher(Prefetcher(LOADERS["persistent"]())),
     "list": lambda: [torch.tensor([n]) for n in range(4)],
 }
 
@@ -113,6 +129,14 @@ def test_a_stateful_loader_can_be_registered_by_itself(init, workers):
                         return seen
 
     assert [step for stop in (2, 4, 7, 10) for step in epochs("r", stop)] == epochs("unbroken", 10)
+
+
+def test_the_state_of_a_wrapper_from_before_wrappers_were_looked_into_still_loads():
+    next(old := runstore.cycle(LOADERS["wrapped"]()))
+    state = copy.deepcopy(old.state_dict()) | {"now": []}
+    del state["before_last"], state["start"]["own"][:]
+    (batches := runstore.cycle(LOADERS["wrapped"]())).load_state_dict(state)
+    assert [len(next(batches)) for _ in range(4)] == [3, 3, 1, 3]
 
 
 def test_a_loader_of_another_length_is_refused(init):
