@@ -8,6 +8,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from typing import get_args
+from unittest import mock
 
 import pytest
 
@@ -27,9 +28,8 @@ ATOMS_OF_FORMAT_1 = """int str bytes bytearray complex range fraction decimal da
 timedelta path torch.dtype torch.device torch.Size"""
 
 
-@pytest.fixture(autouse=True)
-def _complex_numbers_are_new(monkeypatch):
-    monkeypatch.setattr(nodes, "FORMAT_2", {*nodes.FORMAT_2, "complex"})
+def complex_numbers_as_new():
+    return mock.patch.object(nodes, "FORMAT_2", {*nodes.FORMAT_2, "complex"})
 
 
 def format_at(where):
@@ -37,8 +37,8 @@ def format_at(where):
 
 
 def save(where, value, step=1, **arguments):
-    with opened(where, **arguments) as run:
-        run.register(state={"deep": [{"value": value}]})
+    with complex_numbers_as_new(), opened(where, **arguments) as run:
+        run.register(state={"deep": [{"value": value}]}, other={})
         run.checkpoint(step)
 
 
@@ -113,11 +113,11 @@ def test_a_lost_marker_comes_back_with_the_format_it_had(root, store, value, ver
 def test_state_that_is_carried_over_counts(root):
     save(root, NEW)
     (root / "runstore.json").write_bytes(roots.marker(1))
-    with opened(root) as run, pytest.warns(runstore.RunstoreWarning):  # noqa: PT031
-        run.register(state={})
+    with complex_numbers_as_new(), opened(root) as run:
+        run.register(other={})
         run.load_state(1)
-        del run._resumer.objects["state"]
-        run.checkpoint(1, name="kept")
+        with pytest.warns(runstore.RunstoreWarning, match="carries it over"):
+            run.checkpoint(1, name="kept")
     assert format_at(root) == 2
 
 
@@ -183,7 +183,7 @@ def test_a_buckets_cache_follows_it_and_so_does_a_fork_from_there(root, store, b
 @pytest.mark.slow
 def test_a_remote_follows_in_mid_run_and_an_empty_disk_follows_the_remote(root, tmp_path, capsys):
     remote, state = tmp_path / "remote", {"value": OLD}
-    with runstore.init(id="r", capture=False, remote=remote) as run:
+    with complex_numbers_as_new(), runstore.init(id="r", capture=False, remote=remote) as run:
         run.register(state=state)
         run.checkpoint(1)
         wait_until(lambda: files(remote, "blobs") and files(remote))

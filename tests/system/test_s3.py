@@ -18,6 +18,7 @@ import runstore
 from runstore.errors import StorageError
 from runstore.interchange.exports import live
 from runstore.remote.backends import cache, s3
+from tests.remote import test_format_upgrade
 from tests.remote.backends import test_backend, test_open
 from tests.remote.replicate import test_races, test_transfer
 from tests.remote.support import files, has_weights, history, opened, train, trained
@@ -36,6 +37,8 @@ for test in (
     test_transfer.test_two_histories_under_one_id_are_reported_and_the_others_go_on,
     test_transfer.test_what_keep_drops_is_freed_unless_another_run_has_it,
     test_transfer.test_deletions_and_undeletions_travel,
+    test_format_upgrade.test_a_push_from_format_1_leaves_format_2_alone,
+    test_format_upgrade.test_a_buckets_cache_follows_it_and_so_does_a_fork_from_there,
     test_open.test_an_open_bucket_shows_what_is_pushed_later,
     test_open.test_blobs_are_fetched_on_demand_checked_and_kept,
     test_races.test_the_notice_of_a_dead_collector_lapses,
