@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from accelerate.utils import gather_object
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
@@ -21,8 +22,8 @@ from transformers.trainer_utils import get_last_checkpoint
 import runstore
 from runstore.errors import DamageError, StateError, warn
 from runstore.integrations import prepared
+from runstore.integrations.trainer_batches import Batches
 from runstore.integrations.trainer_sums import Sums
-from runstore.values.state import generators
 
 _BEST = "best_model"  # the name of the Trainer's best checkpoint, which keeps it from being freed
 _METHODS = ("_save_checkpoint", "_load_from_checkpoint", "_load_rng_state", "_run_epoch")
@@ -96,10 +97,21 @@ class InStore(Trainer):
         if not self._in_store.is_resuming:
             super()._load_from_checkpoint(*args, **options)
 
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Skip the batches that are done, but for those that `Batches` is to load again."""
+        if self._in_store.is_resuming and type(self).get_batch_samples is InStore.get_batch_samples:
+            num_batches -= self._in_store.batches.plan_replay(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **options: Any) -> Any:
+        """Take an update's batches, and note what the generators were for the last."""
+        batches = self._in_store.batches.watching(epoch_iterator)
+        return super().get_batch_samples(batches, *args, **options)
+
     def _load_rng_state(self, checkpoint: str | None) -> None:
         # The Trainer calls this once it has skipped the batches that are done, which draws.
         if self._in_store.is_resuming:
-            generators.set_global_state(self._in_store.generators)
+            self._in_store.batches.set_restored()
         else:
             super()._load_rng_state(checkpoint)
 
@@ -124,7 +136,8 @@ class _Checkpoints(TrainerCallback):
     def __init__(self, trainer: Any, run: runstore.Run, began: Callable[[bool], None]) -> None:
         self._trainer, self._run, self._began = trainer, run, began
         self.is_resuming = self.is_over = self._is_from_folder = False
-        self.generators: dict[str, Any] = {}  # as they were restored
+        self.batches = Batches()
+        self._windows: list[float] = []  # each process's losses since the last log, during a save
         self.sums = Sums(trainer)
         self._best_step: int | None = None
 
@@ -156,11 +169,12 @@ class _Checkpoints(TrainerCallback):
         trainer.store_flos()
         if is_best := state.best_global_step == state.global_step:
             self._best_step, state.best_model_checkpoint = state.global_step, None
-        return self._run.checkpoint(
-            state.global_step,
-            name=_BEST if is_best else None,
-            all_ranks=trainer.args.world_size > 1,
-        )
+        self._windows = gather_object([self.sums.take()["window"]])
+        name, all_ranks = _BEST if is_best else None, trainer.args.world_size > 1
+        try:
+            return self._run.checkpoint(state.global_step, name=name, all_ranks=all_ranks)
+        finally:
+            self._windows = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = self._trainer
@@ -172,6 +186,7 @@ class _Checkpoints(TrainerCallback):
             scheduler=prepared.unwrapped(trainer.lr_scheduler),
             scaler=trainer.accelerator.scaler,
             trainer=self,
+            before_last_batch=self.batches.copies,
         )
         self.sums, self._best_step, self.is_over = Sums(trainer), None, False
         self._began(not self._is_from_folder)
@@ -181,7 +196,7 @@ class _Checkpoints(TrainerCallback):
         if (step := self._run.restore()) != state.global_step:
             raise _OtherStepError(step)
         if self.is_resuming:
-            self.generators = generators.global_state()
+            self.batches.note_restored()
             self.is_over = step >= state.max_steps or any(map(_has_stopped, self._stateful()))
             args.eval_on_start = False  # the first attempt has done that
 
@@ -195,7 +210,7 @@ class _Checkpoints(TrainerCallback):
                     warn(f"the best model is not loaded, so the model is the last one: {error}")
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the TrainerState with the callbacks' states, and the sums of this process."""
+        """Return the TrainerState with the callbacks' states, and the sums behind the logs."""
         trainer = self._trainer
         state = dataclasses.asdict(dataclasses.replace(trainer.state, log_history=[]))
         # Without times, equal trainings have equal checkpoints. The run has them as metrics.
@@ -205,11 +220,18 @@ class _Checkpoints(TrainerCallback):
         ]
         now = TrainerState(stateful_callbacks=self._stateful())
         state["stateful_callbacks"] = now.stateful_callbacks
-        return {"state": state, "sums": self.sums.take(), "best_step": self._best_step}
+        # The processes' states are kept alike, so that they suit another number of processes.
+        del state["is_local_process_zero"], state["is_world_process_zero"]
+        sums = self.sums.take()
+        sums["window"] = self._windows or [sums["window"]]
+        return {"state": state, "sums": sums, "best_step": self._best_step}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Put back all but the TrainerState, which the Trainer has read by now."""
-        self.sums.put_back(saved["sums"])
+        args, windows = self._trainer.args, saved["sums"]["window"]
+        fits = len(windows) == args.world_size
+        window = windows[args.process_index] if fits else sum(windows) / len(windows)
+        self.sums.put_back({**saved["sums"], "window": window})
         self._best_step = saved["best_step"]
         states = {
             name: list(each) if isinstance(each, list) else [each]

@@ -32,6 +32,9 @@ def assert_same_weights(one, other):
 def assert_as_unbroken():
     assert_same_weights("r.pt", "whole.pt")
     assert curves("r") == curves("whole") != []
+    verdicts = runstore.open().sql("select verdict from resumes where rank = 0")["verdict"]
+    assert "identical" in verdicts
+    assert set(verdicts) <= {"identical", "unchecked"}
 
 
 def saved_steps(store, run="r"):
@@ -50,6 +53,23 @@ def test_a_killed_trainer_ends_as_one_that_kept_its_own_folders(script, store, r
     assert saved_steps(store) == [4, 8, 12]
     assert not list(Path("r").iterdir())
     assert store.runs().select("project", "status").rows() == [("huggingface", "finished")] * 2
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_collator_that_masks_at_random_resumes_in_mid_epoch(script, accumulation):
+    settings = {"noisy": True, "gradient_accumulation_steps": accumulation}
+    settings["save_steps"] = 4 if accumulation == 2 else 5  # the tenth batch is an epoch's first
+    script("train", id="whole", stored=False, **settings)
+    for step in (7, 11):
+        script("train", at=step, ending=KILLED, **settings)
+    script("train", **settings)
+    assert_as_unbroken()
+
+
+def test_the_trainer_goes_on_with_another_number_of_processes(script, store):
+    script("train", at=7, ending=KILLED, ranks=2)
+    script("train")
+    assert store.metrics("train/loss")["attempt"].to_list() == [1, 2, 2, 2]
 
 
 def test_a_save_at_an_epochs_end_comes_after_that_epochs_evaluation(script):

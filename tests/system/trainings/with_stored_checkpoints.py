@@ -20,6 +20,8 @@ from runstore.integrations import accelerate as for_accelerate
 from runstore.integrations.transformers import RunstoreCallback, store_checkpoints
 from tests.system.trainings.with_hugging_face import Killer, die_together
 
+os.environ.pop("RUNSTORE_CHECK_RESUME", None)  # and a warning fails the script
+
 # An epoch has 5 updates, of which the last is short. Saves fall inside windows of logging.
 SETTINGS = {
     "use_cpu": True,
@@ -50,7 +52,13 @@ def _rows():
     return torch.randint(1, 16, (count, 8), generator=torch.Generator().manual_seed(0))
 
 
-def _trainer(id, callbacks=(), compute_metrics=None, **settings):
+def _noisy_batch(rows):
+    """Masks tokens at random, as the collator of masked language modelling does."""
+    tokens = torch.stack([row["input_ids"] for row in rows])
+    return {"input_ids": tokens * (torch.rand(tokens.shape) > 0.3), "labels": tokens}
+
+
+def _trainer(id, callbacks=(), compute_metrics=None, data_collator=None, **settings):
     data = [{"input_ids": row, "labels": row} for row in _rows()]
     arguments = transformers.TrainingArguments(id, **SETTINGS | settings)
     return Trainer(
@@ -60,6 +68,7 @@ def _trainer(id, callbacks=(), compute_metrics=None, **settings):
         eval_dataset=data[:4],
         callbacks=list(callbacks),
         compute_metrics=compute_metrics,
+        data_collator=data_collator,
     )
 
 
@@ -82,9 +91,13 @@ class AwaitsRemote(transformers.TrainerCallback):
         raise TimeoutError
 
 
-def train(id="r", at=None, init=(), patience=None, resume=None, stored=True, **settings):
+def train(
+    id="r", at=None, init=(), patience=None, resume=None, stored=True, noisy=False, **settings
+):
     """With `patience`, the metric "score" is at its highest at step 4."""
     init, callbacks = dict(init), [Killer(at)]
+    if noisy:
+        settings["data_collator"] = _noisy_batch
     if patience:
         callbacks.append(EarlyStoppingCallback(patience))
         settings |= {"load_best_model_at_end": True, "metric_for_best_model": "score"}
