@@ -4,6 +4,7 @@ All that relies on Accelerate's private names is in this module.
 """
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from accelerate import PartialState
@@ -67,13 +68,17 @@ def objects_of(accelerator: Any) -> dict[str, Any]:
     """Name all that `save_state` saves: "model", "model_1", "optimizer" and so on."""
     if accelerator._save_model_state_pre_hook or accelerator._load_model_state_pre_hook:
         raise refusal("hooks on save_state or load_state, which need a folder")
-    loaders = accelerator._dataloaders
+    # A loader in a registered cycle() gets its state from that, and must not get it twice.
+    customs = accelerator._custom_objects
+    cycles = (getattr(each, "__dict__", {}) for each in customs if isinstance(each, Iterator))
+    held = {id(value) for attributes in cycles for value in attributes.values()}
+    loaders = [each for each in accelerator._dataloaders if id(each) not in held]
     kinds = {
         "model": accelerator._models,
         "optimizer": map(unwrapped, accelerator._optimizers),
         "scheduler": map(unwrapped, accelerator._schedulers),
         "loader": (each for each in loaders if getattr(each, "use_stateful_dataloader", False)),
-        "custom": accelerator._custom_objects,
+        "custom": customs,
         "scaler": [accelerator.scaler],
         "accelerator": [_Accumulation(accelerator)],
     }

@@ -180,14 +180,16 @@ def test_what_cannot_go_into_the_store_is_refused_before_training(script, case):
     script("refused", **case)
 
 
-@pytest.mark.parametrize("setting", [{}, {"ranks": 2}, {"ranks": 2, "by_name": False}], ids=str)
+@pytest.mark.parametrize(
+    "setting", [{}, {"stateful": True}, {"ranks": 2}, {"ranks": 2, "by_name": False}], ids=str
+)
 def test_a_killed_accelerate_loop_ends_as_an_unbroken_one(script, store, setting):
     script("loop", id="whole", **setting)
-    for step in (7,) if setting else (3, 7, 10):
+    for step in (5,) if "ranks" in setting else (1, 5, 7):
         script("loop", at=step, ending=KILLED, **setting)
     script("loop", **setting)
     assert_as_unbroken()
-    assert saved_steps(store) == [8, 12]
+    assert saved_steps(store) == [10, 12]
     assert store.runs().select("project", "status").rows() == [("toy", "finished")] * 2
     store.run("r").checkpoint().export("exported.pt", only="model")
     assert_same_weights("exported.pt", "whole.pt")

@@ -184,11 +184,13 @@ class Average:
         self.value = state["value"]
 
 
-def loop(id="r", at=None, by_name=True, **init):
+def loop(id="r", at=None, by_name=True, stateful=False, **init):
     torch.manual_seed(0)
     init |= {"id": id, "capture": False, "keep": runstore.Keep(last=2)}
     log_with = "runstore" if by_name else for_accelerate.RunstoreTracker(project="toy", **init)
     accelerator = accelerate.Accelerator(cpu=True, log_with=log_with, gradient_accumulation_steps=2)
+    accelerator.dataloader_config.use_stateful_dataloader = stateful
+    accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=3)  # as on a GPU with fp16
     accelerator.init_trackers("toy", {"lr": 0.01}, {"runstore": init})
     model = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(8, 1))
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
@@ -210,7 +212,8 @@ def loop(id="r", at=None, by_name=True, **init):
                 optimizer.zero_grad()
         average.value = 0.9 * average.value + 0.1 * loss.detach()
         accelerator.log({"loss": loss, "average": average.value}, step)
-        if step % 4 == 0:
+        accelerator.log({"scale": accelerator.scaler.get_scale()}, step)
+        if step % 2 == 0:
             accelerator.save_state(step=step)
     _leave_weights(id, accelerator.unwrap_model(model))
     accelerator.wait_for_everyone()
