@@ -53,6 +53,7 @@ PUBLIC = {
     "Other tools": {
         "runstore.compat.install": "compat.hook.install",
         "runstore.integrations.lightning.RunstoreLogger": "",
+        "runstore.integrations.lightning.RunstoreCheckpoint": "",
         "runstore.integrations.lightning.RunstoreCheckpointIO": "",
         "runstore.integrations.transformers.RunstoreCallback": "",
         "runstore.integrations.transformers.store_checkpoints": "",

@@ -1,8 +1,9 @@
-"""A logger and a CheckpointIO for Lightning."""
+"""A logger for Lightning, and two ways to keep its checkpoints in the store."""
 
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,21 @@ from runstore.errors import (
 from runstore.integrations import hyperparameters, stubs
 from runstore.integrations.opening import LazyRun
 from runstore.integrations.stubs import Stub
+from runstore.values.scalars import as_count
+from runstore.values.state.generators import global_state, set_global_state
 
 with needs_extra("lightning", "the Lightning logger"):
+    import torch.distributed
     from lightning.pytorch import Callback
+    from lightning.pytorch.callbacks import Checkpoint
     from lightning.pytorch.loggers import Logger
     from lightning.pytorch.plugins.io import TorchCheckpointIO
     from lightning.pytorch.utilities import rank_zero_only
     from lightning.pytorch.utilities.exceptions import SIGTERMException
+    from lightning.pytorch.utilities.migration import migrate_checkpoint
     from lightning.pytorch.utilities.seed import isolate_rng
+
+    from runstore.integrations import lightning_loops, lightning_shards
 
 _STATE = "lightning"  # the name under which a checkpoint holds Lightning's dict
 
@@ -50,10 +58,14 @@ class RunstoreLogger(Logger):
         self._is_restored = False
         self._score: tuple[int | None, Any] = None, None  # the objective's last step and value
         self._error: BaseException | None = None
+        self._saves_on_all_ranks = False
 
     @property
     def experiment(self) -> runstore.Run:
         """The run. On other ranks than 0, it writes nothing."""
+        if self._saves_on_all_ranks and torch.distributed.is_initialized():
+            if rank_zero_only.rank == 0:
+                self._run.place(0, torch.distributed.get_world_size())
         return self._run.get(rank_zero_only.rank == 0)
 
     @property
@@ -125,6 +137,109 @@ class RunstoreLogger(Logger):
             self._run.start_afresh()
         elif trainer.ckpt_path:
             run.rewind(step)
+
+
+class RunstoreCheckpoint(Checkpoint):
+    """For `Trainer(logger=logger, callbacks=RunstoreCheckpoint(logger))`, with FSDP too.
+
+    It takes the place of ModelCheckpoint, and writes no files. Every rank saves into the logger's
+    run after each epoch, and after each `every_n_train_steps` updates. `fit` resumes from the run's
+    last checkpoint if it has one. The logger's `keep` says which stay.
+    """
+
+    best_model_path = "best"  # what Lightning turns ckpt_path="best" into
+
+    def __init__(self, logger: RunstoreLogger, *, every_n_train_steps: int | None = None) -> None:
+        check_type(logger, RunstoreLogger, "logger must be a RunstoreLogger")
+        every, logger._saves_on_all_ranks = every_n_train_steps, True
+        self._logger, self._state = logger, _State(keeps=True)
+        self._every = None if every is None else as_count(every, "every_n_train_steps")
+        self._loops: lightning_loops.Loops | None = None
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        """Open the run on every rank, and stand in for Lightning's reading of a checkpoint."""
+        if self._logger not in trainer.loggers or self._logger._state:
+            raise InvalidError(
+                "RunstoreCheckpoint needs its logger in Trainer(logger=...), and no "
+                "RunstoreCheckpointIO"
+            )
+        lightning_shards.check_supported(trainer.strategy)
+        if trainer.fast_dev_run:
+            return
+        self._join(trainer)
+        connector = trainer._checkpoint_connector
+
+        def resume_start(path: Any = None, **options: Any) -> None:
+            del connector.resume_start
+            if not self._load(trainer, path):
+                connector.resume_start(path, **options)
+
+        connector.resume_start = resume_start
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if self._loops:
+            self._loops.attach()
+
+    def teardown(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if self._loops:
+            self._loops.detach()
+        self._loops = None
+
+    on_exception = teardown
+
+    def _join(self, trainer: Any) -> None:
+        lazy, size = self._logger._run, trainer.world_size
+        if size > 1 and lazy.is_given:
+            raise InvalidError("with several ranks, give RunstoreLogger an id, not an open run")
+        # Rank 0 goes first, since it may overwrite the run, or pull it.
+        run_id = trainer.strategy.broadcast(self._logger.experiment.id)
+        if not trainer.is_global_zero:
+            lazy.arguments |= {"id": run_id, "resume": "allow"}
+            lazy.place(trainer.global_rank, size)
+        lazy.get().register(**{_STATE: self._state})
+        trainer.strategy.barrier()
+
+    def _load(self, trainer: Any, path: Any) -> bool:
+        """Load from the store what `fit` or "best" stands for. False if it has nothing for it."""
+        run, is_fit, is_best = self._logger._run.get(), trainer.state.fn == "fit", path == "best"
+        if is_fit:
+            self._loops = lightning_loops.Loops(trainer, self._every, partial(self._save, trainer))
+        has_one = _named(run, "last") is not None
+        if not (is_best or (is_fit and (has_one or not path))):
+            return False
+        self._logger._is_restored = is_fit
+        self._state.content = live = lightning_shards.layout(trainer) if has_one else {}
+        before = global_state()
+        try:
+            if not is_fit:
+                run.load_state("best")
+            elif has_one or is_best or not self._logger._run.began_here:
+                run.restore(rewind_to="best" if is_best else None)
+        finally:
+            checkpoint, self._state.content = self._state.content, {}
+        if checkpoint is live:  # the run is new, or disabled
+            return True
+        if self._loops and lightning_loops.PLACE in checkpoint:
+            # Setting up draws random numbers as it did the first time. Only then do they go on.
+            self._loops.resume(checkpoint, global_state())
+            set_global_state(before)
+        lightning_shards.load(trainer, checkpoint)
+        connector = trainer._checkpoint_connector
+        connector._ckpt_path = f"run {run.id}"  # which tells others that this is a resume
+        connector._loaded_checkpoint = migrate_checkpoint(checkpoint)[0]
+        return True
+
+    def _save(self, trainer: Any, step: int) -> None:
+        assert self._loops
+        checkpoint = hyperparameters.storable(lightning_shards.dump(trainer))
+        self._state.content = checkpoint | {lightning_loops.PLACE: self._loops.state()}
+        strategy = trainer.strategy
+        self._state.owners = [strategy.model, *strategy.optimizers, *strategy._lightning_optimizers]
+        try:
+            self._logger._run.get().checkpoint(step, all_ranks=trainer.world_size > 1)
+        finally:
+            self._state.content, self._state.owners = {}, []
+        strategy.barrier()  # so that it is whole before any rank goes on, or ends
 
 
 class RunstoreCheckpointIO(TorchCheckpointIO):
@@ -201,15 +316,19 @@ class RunstoreCheckpointIO(TorchCheckpointIO):
 class _State:
     """What is registered. Lightning gives it the state to save, and does its own loading."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps: bool = False) -> None:
         self.content: dict[str, Any] = {}
+        self._keeps = keeps
+        self.owners: list[Any] = []  # whose state it is, for the check that nothing is left out
 
     def state_dict(self) -> dict[str, Any]:
         """Return Lightning's dict."""
         return self.content
 
-    def load_state_dict(self, _: object) -> None:
-        """Do nothing, since Lightning has loaded it already."""
+    def load_state_dict(self, content: dict[str, Any]) -> None:
+        """Keep the dict for Lightning, unless it has loaded it already."""
+        if self._keeps:
+            self.content = content
 
 
 class _Watch(Callback):

@@ -15,6 +15,7 @@ from runstore.errors import (
 
 # By run id. A notebook's cell that is run again has no way to end the run that it opened.
 _holders: dict[str, "LazyRun"] = {}
+_ALONE = {"rank": 0, "world_size": 1}
 
 
 class LazyRun:
@@ -34,6 +35,7 @@ class LazyRun:
         self.current, self.is_given = given, given is not None
         self._idle: runstore.Run | None = None
         self._has_logged = False
+        self.began_here = False  # whether this process has made the run
 
     def get(self, is_main: bool = True) -> runstore.Run:
         """Return the run, or on other processes one that writes nothing."""
@@ -42,6 +44,13 @@ class LazyRun:
             return self._idle
         self.current = self.current or self._open()
         return self.current
+
+    def place(self, rank: int, world_size: int) -> None:
+        """Have the run opened as that rank. If it is open as another, it is opened again."""
+        place = {"rank": rank, "world_size": world_size}
+        if not self.is_given and self.arguments | place != _ALONE | self.arguments:
+            self.end()
+            self.arguments = self.arguments | place
 
     def log(self, values: Any, step: int | None) -> None:
         """Log values, and skip invalid ones with a warning."""
@@ -79,7 +88,7 @@ class LazyRun:
         return {**vars(self), "current": None, "_idle": None}
 
     def _open(self) -> runstore.Run:
-        arguments = {"rank": 0, "world_size": 1, **self.arguments}
+        arguments = _ALONE | self.arguments
         if arguments.get("resume") == "attach":
             return runstore.init(**arguments)
         try:
@@ -90,6 +99,7 @@ class LazyRun:
             earlier.end()
             run = runstore.init(**arguments)
         _holders[run.id] = self
+        self.began_here |= not run.resumed
         # If it is opened again, it is to go on, even if it began by overwriting.
         self.arguments = {**self.arguments, "id": run.id, "resume": "allow"}
         return run
