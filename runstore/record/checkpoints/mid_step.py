@@ -5,7 +5,6 @@ whether they are pending. It watches until the optimizer's next update, with hoo
 """
 
 import sys
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,7 +57,9 @@ class _Watch:
         self._hooks = [optimizer.register_step_post_hook(self._updated)]
         self._was_added_to = self.has_warned = False
         if parameter is not None:
-            self._gradient, self._sample = weakref.ref(parameter.grad), sample_of(parameter.grad)
+            # A weak reference to it would make Module.to() fail for DTensors, which it swaps.
+            self._token = parameter.grad._runstore_token = object()
+            self._sample = sample_of(parameter.grad)
             self._hooks.append(parameter.register_hook(self._before_adding))
 
     def stop(self) -> None:
@@ -76,7 +77,7 @@ class _Watch:
         if sys.modules["torch"].compiler.is_compiling():
             return
         gradient = None if self._parameter is None else self._parameter.grad
-        is_kept = gradient is not None and gradient is self._gradient()
+        is_kept = gradient is not None and vars(gradient).get("_runstore_token") is self._token
         is_pending = is_kept and (self._was_added_to or sample_of(gradient) == self._sample)
         has_caught_up = any(each.last_epoch == self._step for each in self._behind)
         self.stop()
