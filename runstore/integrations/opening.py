@@ -15,7 +15,7 @@ from runstore.errors import (
 
 # By run id. A notebook's cell that is run again has no way to end the run that it opened.
 _holders: dict[str, "LazyRun"] = {}
-_ALONE = {"rank": 0, "world_size": 1}
+_ALONE: dict[str, Any] = {"rank": 0, "world_size": 1}
 
 
 class LazyRun:
