@@ -59,6 +59,7 @@ PUBLIC = {
         "runstore.integrations.transformers.store_checkpoints": "",
         "runstore.integrations.accelerate.RunstoreTracker": "",
         "runstore.integrations.accelerate.store_checkpoints": "",
+        "runstore.integrations.keras.RunstoreCallback": "",
     },
 }
 _INTRODUCTION = """\

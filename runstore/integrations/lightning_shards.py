@@ -105,7 +105,8 @@ def _with_dtensors(state: dict[str, Any], strategy: Any) -> dict[str, Any]:
     """Replace FSDP1's ShardedTensors. Both kinds are cut along the first axis by torch.chunk."""
     if not isinstance(strategy, FSDPStrategy):
         return state
-    from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Shard
 
     def converted(whole: Any) -> Any:
         mesh = DeviceMesh.from_group(whole._process_group, strategy.root_device.type)
@@ -118,6 +119,6 @@ def _with_dtensors(state: dict[str, Any], strategy: Any) -> dict[str, Any]:
 
 
 def _sharded_tensor() -> Any:
-    from torch.distributed._shard.sharded_tensor import ShardedTensor
+    from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
     return ShardedTensor

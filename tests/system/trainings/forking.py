@@ -18,9 +18,10 @@ ERRORS = Path("errors.txt")
 class Scripts:
     """Runs the functions of one module, each in a process of its own. Checks the exit code."""
 
-    def __init__(self, module):
+    def __init__(self, module, **environment):
         self._module, self._parent = f"tests.system.trainings.{module}", Remote()
         self._parent("from tests.system.trainings.forking import run_ranks")
+        self._parent("import os; os.environ.update(environment)", environment=environment)
 
     def __call__(self, function, ranks=1, ending=0, **arguments):
         place = {"cwd": os.getcwd(), "store": os.environ["RUNSTORE_DIR"], "ranks": ranks}
