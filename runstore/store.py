@@ -167,6 +167,14 @@ class Store:
         """The config entries in which runs differ: `key`, and a column of text for each run."""
         return comparison.diff(self, runs)
 
+    def diverge(self, run: str, other: str) -> pl.DataFrame:
+        """Where two runs' curves part: a row for each key that differs, earliest first.
+
+        The columns are `key`, `step`, `value` and `other`. Only steps that both have logged count.
+        """
+        self._existing(ids := [checked_text(each, "a run id") for each in (run, other)])
+        return comparison.diverge(self, *ids)
+
     def curves(
         self,
         keys: Texts,

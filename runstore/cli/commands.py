@@ -18,11 +18,12 @@ from runstore.cli.verify import verify
 from runstore.cli.watching import plot, tail
 
 _COMMANDS: list[Callable[..., None]] = [
-    *(listing.ls, show, listing.best, listing.diff, plot, tail, sql, views, programs.ui),
+    *(listing.ls, show, listing.best, listing.diff, listing.diverge, plot, tail),
+    *(sql, views, programs.ui),
     *(rename, tag, edit),
     *(import_, export, source, push, pull),
     *(du, compact, rm, undelete, gc, verify),
-    *(programs.exec, programs.demo),
+    *(programs.exec, programs.check_resume, programs.demo),
 ]
 
 app = typer.Typer(
@@ -49,6 +50,9 @@ def _options(
 
 
 for command in _COMMANDS:
-    settings = programs.EXEC_SETTINGS if command is programs.exec else None
-    app.command(command.__name__.rstrip("_"), cls=Command, context_settings=settings)(command)
+    settings = (
+        programs.SCRIPT_SETTINGS if command in (programs.exec, programs.check_resume) else None
+    )
+    name = command.__name__.rstrip("_").replace("_", "-")
+    app.command(name, cls=Command, context_settings=settings)(command)
 app.add_typer(checkpoints.app, name="checkpoint")

@@ -1,4 +1,4 @@
-"""`runstore ls`, `best` and `diff`: tables of runs."""
+"""`runstore ls`, `best`, `diff` and `diverge`: tables of runs."""
 
 from __future__ import annotations
 
@@ -107,6 +107,19 @@ def diff(
 ) -> None:
     """Show the config entries in which runs differ."""
     print_table(runstore.open(store).diff(runs), form)
+
+
+def diverge(
+    run: options.RunArgument,
+    other: Annotated[
+        str,
+        typer.Argument(metavar="OTHER", help="Its id.", autocompletion=options.complete_run),
+    ],
+    store: options.StoreOption = None,
+    form: options.FormatOption = Format.table,
+) -> None:
+    """Show where the curves of two runs part."""
+    print_table(runstore.open(store).diverge(run, other), form)
 
 
 def _is_minimized(store: Store, key: str, among: list[str] | None) -> bool:

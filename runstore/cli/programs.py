@@ -1,7 +1,8 @@
-"""`runstore exec`, `ui` and `demo`, each of which starts a program."""
+"""`runstore exec`, `check-resume`, `ui` and `demo`, each of which starts a program."""
 
 import os
 import shutil
+import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +13,11 @@ import typer
 import runstore
 from runstore import naming
 from runstore.cli.options import StoreOption
+from runstore.cli.tables import inert
 from runstore.errors import InvalidError
 
 # All from the script's name on belongs to the script.
-EXEC_SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+SCRIPT_SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
 
 def exec(
@@ -34,9 +36,7 @@ def exec(
             "MODULE, as in runstore exec -m torch.distributed.run train.py"
         )
     os.environ["RUNSTORE_DIR"] = str(naming.locate(store))
-    if (home := Path(runstore.__file__).parent.parent) == Path.cwd():  # a clone, not installed
-        paths = filter(None, [os.getenv("PYTHONPATH"), str(home)])
-        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    _share_the_package()
     compat.install()
     command = [sys.executable, *arguments]
     if os.name == "nt":  # where exec would return to the shell at once
@@ -44,6 +44,35 @@ def exec(
 
         raise typer.Exit(subprocess.call(command))
     os.execv(sys.executable, command)
+
+
+def check_resume(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="SCRIPT [ARGS]", help="Or a launcher, as in torchrun ... SCRIPT."),
+    ],
+    timeout: Annotated[
+        float | None, typer.Option(min=1, metavar="SECONDS", help="For each start of the script.")
+    ] = None,
+) -> None:
+    """Prove that a script resumes exactly, in a scratch store.
+
+    The exit code is 0 if it does, 1 if it does not, and 2 if that could not be told.
+    """
+    from runstore.proof.checking import check
+    from runstore.record.process.ranks import place_of
+
+    first = arguments[0]
+    is_python = first.startswith("-") or first.endswith(".py") or not shutil.which(first)
+    if is_python and not (first.startswith("-") or os.path.exists(first)):
+        raise typer.BadParameter(f"there is no script or program {first!r}")
+    if place_of(None, None).world_size != 1:
+        raise typer.BadParameter("put the launcher last: runstore check-resume torchrun ... SCRIPT")
+    _share_the_package()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    result = check([sys.executable] * is_python + arguments, timeout)
+    print("\n".join(map(inert, result.lines)))
+    raise typer.Exit(result.code)
 
 
 def ui(
@@ -83,3 +112,10 @@ def demo(store: StoreOption = None) -> None:
     from runstore.demo import run_demo
 
     run_demo(store)
+
+
+def _share_the_package() -> None:
+    """Let the programs that are started import this copy of runstore."""
+    if (home := Path(runstore.__file__).parent.parent) == Path.cwd():  # a clone, not installed
+        paths = filter(None, [os.getenv("PYTHONPATH"), str(home)])
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)

@@ -85,7 +85,12 @@ def has_logged(store: Store, step: int) -> bool:
 
 
 def compare(store: Store) -> None:
-    """Check that the killed run ended with the same weights and curves as the unbroken one."""
+    """Check the resume's verdict, and that the killed run ended just as the unbroken one did."""
+    query = "select verdict, compared from resumes where run_id = ?"
+    verdict, compared = store.sql(query, [KILLED]).row(0)
+    check(verdict == "identical", f"the resume's verdict is {verdict!r}")
+    print(f"   The resume checked itself: all {compared} numbers logged twice are {verdict}")
+
     weights = [store.run(run_id).checkpoint().load()["model"] for run_id in (UNBROKEN, KILLED)]
     as_bits = [
         torch.cat([w.flatten() for w in each.values()]).view(torch.int32) for each in weights

@@ -19,7 +19,7 @@ from runstore.record import request as requests
 from runstore.record.attempt import forks, shared_id
 from runstore.record.attempt.recorder import DiskRecorder, Recorder, WithdrawnError
 from runstore.record.logging import display
-from runstore.record.process import exits, ranks
+from runstore.record.process import exits, ranks, rehearsal
 from runstore.record.request import Request, Resume
 from runstore.record.run import Run
 from runstore.storage.layout import Log
@@ -96,6 +96,9 @@ def init(
     global _is_first
     if id is None and _is_first:
         id = os.environ.get("RUNSTORE_RUN_ID") or None
+    if plan := rehearsal.plan():
+        store, remote, keep, confirm = plan.store, None, None, False
+        resume = "allow" if resume == "must" else resume
     place = ranks.place_of(rank, world_size)
     request = Request(
         root=naming.locate(store),
@@ -111,7 +114,7 @@ def init(
         fork=requests.check_fork(fork, resume),
         capture=requests.check_capture(capture),
         source_ignore=tuple(checked_texts(source_ignore, "source_ignore") or ()),
-        check_resume=check_resume and os.environ.get("RUNSTORE_CHECK_RESUME") != "0",
+        check_resume=bool(plan) or (check_resume and os.getenv("RUNSTORE_CHECK_RESUME") != "0"),
         echo=echo,
         timestamp=timestamp,
         mask=Mask.of([*(checked_texts(secrets, "secrets") or ()), *aws_credentials()]),
@@ -151,7 +154,7 @@ def prepare(
     The job opens it with `init(project, id=...)`. The arguments are as for `init`.
     """
     request = Request(
-        root=naming.locate(store),
+        root=naming.locate(plan.store if (plan := rehearsal.plan()) else store),
         run_id=requests.random_id() if id is None else naming.check_id(id),
         project=requests.check_project(project),
         resume="allow",

@@ -15,7 +15,9 @@ from runstore.errors import (
     NoFileError,
     NotFoundError,
     StorageError,
+    UnsupportedError,
     not_found,
+    type_name,
 )
 from runstore.history.checkpoints import scoring
 from runstore.history.state.reader import RunReader
@@ -23,6 +25,8 @@ from runstore.history.state.snapshot import Snapshot
 from runstore.values.scalars import as_path, as_step, checked_text
 
 if TYPE_CHECKING:
+    import polars as pl
+
     from runstore.history.checkpoints.loading import CheckpointReader
     from runstore.history.state.assembly import AssembledCheckpoint
 
@@ -69,6 +73,22 @@ class Checkpoint:
         with reading(self) as source:
             state = source.read(objects, rank=0, with_globals=False)
         state.put_back()
+
+    def diff(self, other: Checkpoint) -> pl.DataFrame:
+        """A row for each entry of the state that differs from the other checkpoint's.
+
+        The columns are `path`, `rank`, `max_difference` (of numbers and arrays) and `detail`. Each
+        rank that has a shard in both is compared. Arrays that have the same hash are not read.
+        """
+        import polars as pl
+
+        from runstore.history.checkpoints import differences
+
+        if not isinstance(other, Checkpoint):
+            raise UnsupportedError(f"diff() takes another checkpoint, not {type_name(other)}")
+        with reading(self) as own, reading(other) as others:
+            rows = list(differences.between(own, others))
+        return pl.DataFrame(rows, differences.COLUMNS, orient="row")
 
     def export(self, path: str | os.PathLike[str], only: str | None = None) -> None:
         """Write a .pt or .safetensors file, which needs no runstore to load.

@@ -57,7 +57,7 @@ class CheckpointReader:
         if only is not None and only not in names:
             raise not_found(f"{self._label} has no {only!r}, only {names}", only, names)
         wanted = names if only is None else [only]
-        return {name: self._leader.load(name, peers=self._every) for name in wanted}
+        return {name: self._leader.load(name, peers=self.manifests) for name in wanted}
 
     def read(self, objects: Mapping[str, Any], rank: int, with_globals: bool) -> ReadState:
         """Read each object's state from the rank's own shard if it is there, else the leader's."""
@@ -74,7 +74,7 @@ class CheckpointReader:
                     f"{self._label} has no state for {name!r}: it holds {saved}. To add an "
                     "object to a run, register it this once after restore()."
                 )
-            stored = source.load(name, live_objects.as_it_is(target), meshes, self._every)
+            stored = source.load(name, live_objects.as_it_is(target), meshes, self.manifests)
             read.states[name] = stored, source is mine
         if mine:
             read.unclaimed = [name for name in self._names(mine) if name not in read.objects]
@@ -88,12 +88,12 @@ class CheckpointReader:
 
     def differences(self, name: str) -> list[str]:
         """List the paths in an object's state at which the ranks differ, sharded tensors aside."""
-        first, *others = [m.trees[name] for m in self._every() if name in m.trees]
+        first, *others = [m.trees[name] for m in self.manifests() if name in m.trees]
         return per_rank.differences(self._blobs, name, first, others)
 
     def names_beyond(self, world_size: int) -> list[str]:
         """List the objects that only ranks beyond a world size have saved."""
-        by_rank = dict(zip(self.ranks, self._every(), strict=True))
+        by_rank = dict(zip(self.ranks, self.manifests(), strict=True))
         within = {name for rank in by_rank if rank < world_size for name in by_rank[rank].names}
         return sorted({name for manifest in by_rank.values() for name in manifest.names} - within)
 
@@ -101,7 +101,8 @@ class CheckpointReader:
     def _leader(self) -> Manifest:
         return Manifest(self._blobs, self._checkpoint.leader.event.state)
 
-    def _every(self) -> list[Manifest]:
+    def manifests(self) -> list[Manifest]:
+        """Return the manifest of each of `ranks`."""
         return self._manifests
 
     @cached_property

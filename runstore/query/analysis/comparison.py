@@ -1,8 +1,8 @@
-"""Comparing runs: their configs, their results over seeds, and their best steps."""
+"""Comparing runs: their configs, their curves, their results over seeds, and their best steps."""
 
 import polars as pl
 
-from runstore.errors import InvalidError
+from runstore.errors import InvalidError, warn
 from runstore.query.analysis import repeats, selection
 from runstore.query.analysis.frames import free_name
 from runstore.query.analysis.selection import Runs, Tables, Texts
@@ -25,6 +25,31 @@ def diff(store: Tables, runs: tuple[Runs, ...]) -> pl.DataFrame:
     names = ["key", *("run:key" if run_id == "key" else run_id for run_id in run_ids)]
     differing = [row for row in rows if len(set(row[1:])) > 1]
     return pl.DataFrame(differing, dict.fromkeys(names, pl.String), orient="row")
+
+
+def diverge(store: Tables, run: str, other: str) -> pl.DataFrame:
+    """Return the first point of each key at which two runs have different values."""
+    pairs = """
+        with numbered as (
+            select *, row_number() over (
+                partition by run_id, key, rank, step order by attempt, seq
+            ) as repeat
+            from metrics where run_id in ($1, $2)
+        ), pairs as (
+            select key, step, a.value, b.value as other, rank, a.attempt, a.seq
+            from (from numbered where run_id = $1) a
+            join (from numbered where run_id = $2) b using (key, rank, step, repeat)
+        )
+    """
+    first = """
+        select key, step, value, other from pairs where value != other
+        qualify row_number() over (partition by key order by step, rank, attempt, seq) = 1
+        order by step, rank, attempt, seq, key
+    """
+    rows = store.sql(pairs + first, params := [run, other])
+    if rows.is_empty() and store.sql(pairs + "from pairs limit 1", params).is_empty():
+        warn(f"runs {run!r} and {other!r} have logged no key at the same step")
+    return rows
 
 
 def seeds(

@@ -5,30 +5,26 @@ whether they are pending. It watches until the optimizer's next update, with hoo
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from runstore.errors import warn
 from runstore.record.checkpoints.omissions import is_saved, sample_of
 from runstore.values.state import shards
 from runstore.values.state.tree import Encoded
-
-_ADVICE = "so a resume from it will not be exact: make checkpoint() the last thing in its step"
 
 
 class MidStep:
     """Watches each optimizer from a checkpoint until its next update, and warns once."""
 
-    def __init__(self) -> None:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn, self._has_warned = warn, False
         self._watches: list[_Watch] = []
 
     def saved(self, step: int, optimizing: list[Any], trees: Mapping[str, Encoded]) -> None:
         """Begin to watch the optimizers among `optimizing`, which has their schedulers too."""
-        has_warned = any(watch.has_warned for watch in self._watches)
         self.stop()
-        if has_warned:
+        if self._has_warned:
             return
-        self._watches = []
         # A wrapper, such as Accelerate's, has no hooks of its own.
         for optimizer in (o for o in optimizing if "_optimizer_step_post_hooks" in vars(o)):
             behind = [
@@ -41,30 +37,49 @@ class MidStep:
             if parameter is not None and is_saved(parameter.grad, trees):
                 parameter = None
             if behind or parameter is not None:
-                self._watches.append(_Watch(step, optimizer, parameter, behind))
+                self._watches.append(_Watch(step, optimizer, parameter, behind, self._found))
 
     def stop(self) -> None:
         """Remove the hooks."""
-        for watch in self._watches:
-            watch.stop()
+        while self._watches:
+            self._watches.pop().stop()
+
+    def _found(self, step: int, when: str) -> None:
+        if self._has_warned:  # for another optimizer
+            return
+        self._has_warned = True
+        self._warn(
+            f"the checkpoint at step {step} was saved {when}, so a resume from it will not be "
+            "exact: make checkpoint() the last thing in its step"
+        )
 
 
 class _Watch:
     """Sees what becomes of one gradient, and of the schedulers that are one step behind."""
 
-    def __init__(self, step: int, optimizer: Any, parameter: Any, behind: list[Any]) -> None:
-        self._step, self._parameter, self._behind = step, parameter, behind
-        self._hooks = [optimizer.register_step_post_hook(self._updated)]
-        self._was_added_to = self.has_warned = False
+    def __init__(
+        self,
+        step: int,
+        optimizer: Any,
+        parameter: Any,
+        behind: list[Any],
+        report: Callable[[int, str], None],
+    ) -> None:
+        self._step, self._parameter, self._behind, self._report = step, parameter, behind, report
+        self._on_update, self._on_backward = optimizer.register_step_post_hook(self._updated), None
+        self._was_added_to = False
         if parameter is not None:
-            # A weak reference to it would make Module.to() fail for DTensors, which it swaps.
-            self._token = parameter.grad._runstore_token = object()
-            self._sample = sample_of(parameter.grad)
-            self._hooks.append(parameter.register_hook(self._before_adding))
+            # A mark, since a weak reference would keep Module.to() from swapping a DTensor.
+            parameter.grad._runstore_step, self._sample = step, sample_of(parameter.grad)
+            self._on_backward = parameter.register_hook(self._before_adding)
 
     def stop(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._on_update.remove()
+        self._forget()
+
+    def _forget(self) -> None:
+        if self._on_backward:
+            self._on_backward.remove()
         self._parameter, self._behind = None, []
 
     def _before_adding(self, _: Any) -> None:
@@ -73,21 +88,22 @@ class _Watch:
             if not _is_set(self._parameter.grad):
                 self._parameter = None
 
-    def _updated(self, *_: Any) -> None:
+    def _updated(self, optimizer: Any, *_: Any) -> None:
         if sys.modules["torch"].compiler.is_compiling():
             return
         gradient = None if self._parameter is None else self._parameter.grad
-        is_kept = gradient is not None and vars(gradient).get("_runstore_token") is self._token
+        is_kept = getattr(gradient, "_runstore_step", None) == self._step
         is_pending = is_kept and (self._was_added_to or sample_of(gradient) == self._sample)
         has_caught_up = any(each.last_epoch == self._step for each in self._behind)
-        self.stop()
-        self.has_warned = is_pending or has_caught_up
-        saved = f"the checkpoint at step {self._step} was saved"
-        if is_pending:
-            when = "while gradients were being accumulated" if self._was_added_to else ""
-            warn(f"{saved} {when or 'before optimizer.step()'}, with gradients pending, {_ADVICE}")
+        # torch is looping over the hooks, so only the last may be removed now.
+        is_last = next(reversed(optimizer._optimizer_step_post_hooks)) == self._on_update.id
+        (self.stop if is_last else self._forget)()
+        if is_pending and self._was_added_to:
+            self._report(self._step, "while gradients were being accumulated")
+        elif is_pending:
+            self._report(self._step, "before optimizer.step(), with gradients pending")
         elif has_caught_up:
-            warn(f"{saved} before scheduler.step(), {_ADVICE}")
+            self._report(self._step, "before scheduler.step()")
 
 
 def _with_gradient(optimizer: Any) -> Any:

@@ -10,6 +10,7 @@ from runstore.errors import warn
 from runstore.events import Checkpointed
 from runstore.record.attempt.recorder import Recorder
 from runstore.record.process import exits
+from runstore.record.process.rehearsal import Rehearsal
 
 if TYPE_CHECKING:
     from runstore.record.checkpoints.mid_step import MidStep
@@ -22,8 +23,8 @@ _AHEAD = 4  # saves: rank 0 does not get this far ahead of ranks that do save
 class MisuseChecker:
     """Watches the saves and loads of one attempt, and warns of common mistakes."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, rehearsal: Rehearsal | None) -> None:
+        self._recorder, self._rehearsal = recorder, rehearsal
         self._previous: tuple[int, list[str]] | None = None  # the last step, and its arrays
         self._saves = self._saves_of_all = 0
         self._past_is_checked = not recorder.has_past
@@ -40,7 +41,8 @@ class MisuseChecker:
             from runstore.record.checkpoints.mid_step import MidStep
             from runstore.record.checkpoints.omissions import Omissions
 
-            omissions, mid_step = self._of_torch = self._of_torch or (Omissions(), MidStep())
+            self._of_torch = self._of_torch or (Omissions(self._tell), MidStep(self._tell))
+            omissions, mid_step = self._of_torch
             omissions.look(objects, trees)
             if trees:
                 mid_step.saved(step, omissions.optimizers_and_schedulers, trees)
@@ -72,6 +74,12 @@ class MisuseChecker:
                 "no registered array has changed since the last checkpoint. If training "
                 "makes new ones, put them in the registered dict: state['params'] = params"
             )
+
+    def _tell(self, message: str) -> None:
+        """Warn that a resume will not be exact."""
+        if self._rehearsal:
+            self._rehearsal.warned(message)
+        warn(message)
 
     def _check_leader_is_there(self, event: Checkpointed) -> None:
         may_be_elsewhere = self._recorder.request.remote is not None

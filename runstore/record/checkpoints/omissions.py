@@ -9,12 +9,12 @@ import gc
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from runstore.errors import first_few, warn
+from runstore.errors import first_few
 from runstore.values.state import nodes, shards, tensors
 from runstore.values.state.tree import Encoded
 
@@ -38,7 +38,8 @@ class _Watched:
 class Omissions:
     """Looks for unsaved objects in the process, and warns of them once."""
 
-    def __init__(self) -> None:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
         self._looks = 0
         self._watched: dict[int, _Watched] = {}
         self._optimizing: list[weakref.ref[Any]] = []
@@ -68,7 +69,7 @@ class Omissions:
                 changing += [each] * (now.changes > 1)
         if trees and (unsaved := _unsaved(changing, every, registered, trees)):
             self._looks = LOOKS
-            warn(
+            self._warn(
                 f"{first_few(list(dict.fromkeys(map(_described, unsaved))), 5)} "
                 f"{'changes' if len(unsaved) == 1 else 'change'} in training, but no checkpoint "
                 "holds it, so a resume will not be exact: pass it to register(), before restore()"

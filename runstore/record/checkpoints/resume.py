@@ -10,6 +10,7 @@ from runstore.errors import (
     InvalidError,
     MismatchError,
     NotFoundError,
+    StorageError,
     check_type,
     warn,
 )
@@ -201,8 +202,12 @@ class Resumer:
         self._logger.observe_with(None)
         self._supersede(event)
         if is_resume(event) and self._recorder.request.check_resume and not self._recorder.disabled:
-            check = ResumeCheck(self._recorder)
-            self._logger.observe_with(None if check.is_done else check)
+            try:
+                check = ResumeCheck(self._recorder)
+            except StorageError as error:  # which must not keep the training from going on
+                warn(f"this resume cannot be checked: {error}")
+            else:
+                self._logger.observe_with(None if check.is_done else check)
 
     def _newest_valid(self, snapshot: Snapshot, catalog: Catalog) -> tuple[Checkpoint, ReadState]:
         errors = []

@@ -29,6 +29,7 @@ from runstore.record.checkpoints.hyperparameters import Hyperparameters
 from runstore.record.checkpoints.misuse import MisuseChecker
 from runstore.record.checkpoints.pruner import Pruner
 from runstore.record.logging.logger import Logger
+from runstore.record.process import rehearsal
 from runstore.record.process.background import BackgroundTask
 from runstore.values.scalars import as_number, checked_text
 
@@ -49,7 +50,8 @@ class Saver:
         self._busy = False
         self._in_flight = BackgroundTask(recorder.lock, "runstore-save", daemon=False)
         self._failure: Error | None = None
-        self.misuse_checker = MisuseChecker(recorder)
+        self._rehearsal = rehearsal.of(recorder.request)
+        self.misuse_checker = MisuseChecker(recorder, self._rehearsal)
         self._cached_tree_writer: TreeWriter | None = None  # it loads NumPy
         self._nearby = scoring.Nearby()
         self.carry_over = CarryOver(recorder)
@@ -109,13 +111,17 @@ class Saver:
             finally:
                 self._busy = False
         self.misuse_checker.look(objects, step, trees)
+        if self._rehearsal:
+            self.wait()
+            self._rehearsal.saved(step)
         return True
 
     def drop(self, which: Checkpoint | Which) -> None:
         """Drop a checkpoint, after the background save has ended."""
         with self._lock:
             self._in_flight.wait()
-            self._pruner.drop(which)
+            if not self._rehearsal:  # which will resume from the first
+                self._pruner.drop(which)
 
     def wait(self) -> None:
         """Wait for the background save, and raise its failure, once."""

@@ -255,3 +255,15 @@ def test_the_second_of_two_schedulers_is_missed_by_name(run):
 
     (told,) = told_by(steps)
     assert told.startswith("runstore: `forgotten` (StepLR) changes")
+
+
+def test_a_hook_of_the_scripts_own_still_runs(run):
+    (model, optimizer, _), calls = tiny(), []
+    run.register(model=model, optimizer=optimizer)
+    for step in (1, 2, 3):
+        optimizer.zero_grad()
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        run.checkpoint(step)
+        optimizer.register_step_post_hook(lambda *_, step=step: calls.append(step))
+    assert calls == [1, 1, 2]

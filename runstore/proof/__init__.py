@@ -1,0 +1,1 @@
+"""`runstore check-resume`: proof that a script resumes exactly, from running it."""
