@@ -29,14 +29,26 @@ def ls(
 @app.command(cls=Command)
 def export(
     run: RunArgument,
-    path: Annotated[str, typer.Argument(metavar="FILE", help="Ends in .pt or .safetensors.")],
+    path: Annotated[
+        str,
+        typer.Argument(
+            metavar="PATH", help="A .pt or .safetensors file, or with --format a folder."
+        ),
+    ],
     which: Annotated[str, typer.Option(help="last, best, a name or a step.")] = "last",
     only: Annotated[
         str | None, typer.Option(metavar="NAME", help="One registered object, such as model.")
     ] = None,
     store: StoreOption = None,
+    form: Annotated[
+        str | None,
+        typer.Option("--format", metavar="NAME", help="huggingface or dcp, for a folder."),
+    ] = None,
+    max_file_size: Annotated[
+        int, typer.Option(metavar="BYTES", help="In a folder. It bounds the memory too.")
+    ] = 2_000_000_000,
 ) -> None:
-    """Write a checkpoint as a file that plain torch or safetensors loads."""
+    """Write a checkpoint as files that torch, safetensors or transformers loads."""
     stored = runstore.open(store).run(run)
     try:
         checkpoint = stored.checkpoint(which)
@@ -44,5 +56,5 @@ def export(
         if not re.fullmatch(r"-?[0-9]+", which):  # digits are a step, unless they are a name
             raise
         checkpoint = stored.checkpoint(int(which))
-    checkpoint.export(path, only)
+    checkpoint.export(path, only, format=form, max_file_size=max_file_size)
     print(f"Exported step {checkpoint.step} of run {run} to {path}.")

@@ -22,7 +22,7 @@ from runstore.errors import (
 from runstore.history.checkpoints import scoring
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
-from runstore.values.scalars import as_path, as_step, checked_text
+from runstore.values.scalars import as_count, as_path, as_step, checked_text
 
 if TYPE_CHECKING:
     import polars as pl
@@ -67,7 +67,10 @@ class Checkpoint:
             return source.load()
 
     def load_into(self, **objects: Any) -> None:
-        """Load the objects named, as in `load_into(model=model)`. The others are not read."""
+        """Load the objects named, as in `load_into(model=model)`. The others are not read.
+
+        A sharded model gets its own share, however the checkpoint was sharded.
+        """
         if not objects:
             raise InvalidError("name what to load, as in load_into(model=model)")
         with reading(self) as source:
@@ -90,16 +93,33 @@ class Checkpoint:
             rows = list(differences.between(own, others))
         return pl.DataFrame(rows, differences.COLUMNS, orient="row")
 
-    def export(self, path: str | os.PathLike[str], only: str | None = None) -> None:
-        """Write a .pt or .safetensors file, which needs no runstore to load.
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        only: str | None = None,
+        *,
+        format: str | None = None,
+        max_file_size: int = 2_000_000_000,
+    ) -> None:
+        """Write a .pt or .safetensors file, or a folder, which needs no runstore to load.
 
         It holds every object's state under its name. With `only="model"` it holds that state
         alone, ready for `model.load_state_dict`.
+
+        With a `format`, `path` is a folder: "huggingface" for safetensors files with an index, or
+        "dcp" for torch.distributed.checkpoint. Then tensors are read and written `max_file_size`
+        bytes at a time, which bounds the memory. A tensor that is larger goes by itself.
         """
+        from runstore.history.checkpoints import exporting
         from runstore.values.state import exports
 
-        exports.check_target(target := as_path(path))
+        target, most = as_path(path), as_count(max_file_size, "max_file_size")
         only = None if only is None else checked_text(only, "only")
+        if format is not None:
+            with reading(self) as source:
+                exporting.write(source, target, only, checked_text(format, "format"), most)
+            return
+        exports.check_target(target)
         with reading(self) as source:
             state = source.load(only)
         exports.write(state if only is None else state[only], target)

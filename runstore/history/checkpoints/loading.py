@@ -1,6 +1,6 @@
 """Reading a checkpoint's state, all of it checked before any object is touched."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ from runstore.history.state.assembly import AssembledCheckpoint
 from runstore.storage.blobs import Blobs
 from runstore.values.state import generators, live_objects
 from runstore.values.state.manifest import Manifest
+from runstore.values.state.resharding import Tensor
 
 GLOBALS = ""  # the name under which the global generators are stored; no keyword can be it
 
@@ -53,11 +54,22 @@ class CheckpointReader:
 
     def load(self, only: str | None = None) -> dict[str, Any]:
         """Return the state of rank 0's objects by name, with their tensor shards joined."""
+        return {name: self._leader.load(name, peers=self.manifests) for name in self.chosen(only)}
+
+    def outline(self, name: str, stands_in: Callable[[Tensor], Any]) -> Any:
+        """Return an object's state, with what `stands_in` makes of each tensor in its place."""
+        return self._leader.outline(name, stands_in, self.manifests)
+
+    def load_tensors(self, name: str, wanted: Sequence[Tensor]) -> list[Any]:
+        """Load some of the tensors that `outline` has left out, whole and on the CPU."""
+        return self._leader.load_tensors(name, wanted, self.manifests)
+
+    def chosen(self, only: str | None) -> list[str]:
+        """Return all of `names`, or else the one that is asked for if it is among them."""
         names = self.names
         if only is not None and only not in names:
             raise not_found(f"{self._label} has no {only!r}, only {names}", only, names)
-        wanted = names if only is None else [only]
-        return {name: self._leader.load(name, peers=self.manifests) for name in wanted}
+        return names if only is None else [only]
 
     def read(self, objects: Mapping[str, Any], rank: int, with_globals: bool) -> ReadState:
         """Read each object's state from the rank's own shard if it is there, else the leader's."""

@@ -21,7 +21,9 @@ _MAX_RANGE = 10**7
 def check_target(path: Path) -> None:
     """Raise if state cannot be exported to a file with this suffix."""
     if path.suffix not in (*_TORCH_SUFFIXES, ".safetensors"):
-        raise InvalidError(f"cannot export to {path.name!r}: end it in .pt or .safetensors")
+        raise InvalidError(
+            f"cannot export to {path.name!r}: end it in .pt or .safetensors, or give a format"
+        )
     if path.suffix in _TORCH_SUFFIXES:
         try:
             import torch  # noqa: F401
@@ -47,39 +49,44 @@ def write(state: Any, path: Path) -> None:
         fs.sync_folder(path.parent)
 
 
+def is_array(value: object) -> bool:
+    """Whether a safetensors file holds a value as a tensor, and not in its metadata."""
+    return tensors.library_of(value) not in (None, "numpy-scalar")
+
+
 def _write_torch(state: Any, path: Path) -> None:
     try:
         with path.open("wb") as file:
-            tensors.import_torch().save(_for_torch(state), file)
+            tensors.import_torch().save(for_torch(state), file)
     except RuntimeError as error:  # which is how torch reports a full disk
         raise OSError(str(error)) from error
 
 
-def _for_torch(value: Any) -> Any:
+def for_torch(value: Any) -> Any:
     """The same data in the types that `torch.load` accepts by default."""
     torch = tensors.import_torch()
     if isinstance(value, torch.Tensor | torch.dtype | torch.device | torch.Size):
         return value
     if isinstance(value, np.generic):
-        return _for_torch(value.item())
+        return for_torch(value.item())
     if tensors.library_of(value):
         array = _as_numpy(value)
         try:
             return _as_tensor(array)
         except TypeError:  # text, dates or records
-            return _for_torch(array.tolist())
+            return for_torch(array.tolist())
     if isinstance(value, Mapping):
         kind: Any = type(value) if type(value).__name__ in ("OrderedDict", "Counter") else dict
-        result: Any = kind({_for_torch(key): _for_torch(item) for key, item in value.items()})
+        result: Any = kind({for_torch(key): for_torch(item) for key, item in value.items()})
         if isinstance(value, OrderedDict) and hasattr(value, "_metadata"):
             result._metadata = value._metadata
         return result
     if isinstance(value, tuple | frozenset):
-        return tuple(map(_for_torch, value))
+        return tuple(map(for_torch, value))
     if isinstance(value, range) and value[_MAX_RANGE:]:
         raise UnsupportedError(f"a .pt file holds a range as a list, and {value} is too long")
     if isinstance(value, list | set | deque | range):
-        return (set if isinstance(value, set) else list)(map(_for_torch, value))
+        return (set if isinstance(value, set) else list)(map(for_torch, value))
     plain = value is None or isinstance(value, int | float | complex | str | bytes | bytearray)
     return value if plain else str(value)
 
@@ -89,7 +96,7 @@ def _write_safetensors(state: Any, path: Path) -> None:
 
     arrays, others = {}, {}
     for name, value in named_leaves(state, ".").items():
-        if tensors.library_of(value) in (None, "numpy-scalar"):
+        if not is_array(value):
             others[name] = value.item() if isinstance(value, np.generic) else value
         else:
             arrays[name] = value if tensors.library_of(value) == "torch" else _as_numpy(value)
