@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ def _write_hugging_face(
     rest = {key: leaf for key, leaf in leaves.items() if not isinstance(leaf, _Unread)}
     if not (batches := list(_batches(unread, most))):
         raise InvalidError(f"{names[0]!r} has no tensors")
-    files = {}
+    files: dict[str, str] = {}
     with _staging(folder, _HUGGING_FACE_INDEX, "model*.safetensors") as staged:
         for number, batch in enumerate(batches, start=1):
             file = staged / f"model-{number:05}-of-{len(batches):05}.safetensors"
@@ -73,7 +74,7 @@ def _write_hugging_face(
 
 def _write_dcp(source: CheckpointReader, folder: Path, only: str | None, most: int) -> None:
     torch = tensors.import_torch()
-    import torch.distributed.checkpoint as dcp
+    dcp: Any = import_module("torch.distributed.checkpoint")
 
     # torch plans with tensors that have no data, and asks for each when it comes to write it.
     unread: dict[int, _Unread] = {}  # by the id of that tensor
@@ -94,7 +95,7 @@ def _write_dcp(source: CheckpointReader, folder: Path, only: str | None, most: i
     batch_of = {each: batch for batch in _batches(unread.values(), most) for each in batch}
     loaded: dict[_Unread, Any] = {}
 
-    class Planner(dcp.DefaultSavePlanner):  # type: ignore[misc,unused-ignore]
+    class Planner(dcp.DefaultSavePlanner):  # type: ignore[misc]
         def transform_object(self, write_item: Any, object: Any) -> Any:
             if each := unread.get(id(object)):
                 if each not in loaded:
@@ -137,13 +138,15 @@ def _with_lists(value: Any) -> Any:
     """Turn tuples with tensors in them into lists, since torch looks for none in a tuple."""
     if isinstance(value, Mapping):
         return {key: _with_lists(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and any(map(tensors.library_of, _leaves_of(value))):
+    if isinstance(value, list | tuple) and _has_tensors(value):
         return [_with_lists(item) for item in value]
     return value
 
 
-def _leaves_of(value: Any) -> Iterable[Any]:
-    return named_leaves(value, "\0").values()
+def _has_tensors(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_has_tensors, value.values() if isinstance(value, Mapping) else value))
+    return tensors.library_of(value) is not None
 
 
 @contextmanager

@@ -3,7 +3,8 @@
 A large array has blobs of its own, in chunks. The small arrays of one tree share *bundles*, so
 loading one tree reads no other. Those that have not changed since the last save are bundled apart
 from those that have, which makes their bundle the same blob each time. The pieces of sharded
-tensors are bundled apart too, so that what ranks have in common is stored once.
+tensors are bundled apart too, so that what ranks have in common is stored once. They are also cut
+finer, because a rank of another job may want only part of each.
 """
 
 import math
@@ -35,7 +36,8 @@ from runstore.values.state.tensors import RawBytes
 from runstore.values.state.tree import Encoded
 
 SMALL_BYTES = 1 << 20
-SHARDED_CHUNKS = 16  # at least, in a sharded tensor: other ranks may want only part of a piece
+SHARDED_CHUNKS = 16  # at least, in a sharded tensor, unless that would make them tiny
+_LEAST_CHUNK, _LEAST_SLICED = 256 << 10, 32 << 10  # bytes
 MAX_MANIFEST = 256 << 20  # bytes of a state that are not in arrays
 MAX_CHUNK = 2 * CHUNK_BYTES  # a bundle is closed once it has passed the size of a chunk
 
@@ -151,33 +153,32 @@ class TreeWriter:
         self, tree: Encoded, small: list[str], scan: Callable[[RawBytes, Array], None]
     ) -> Iterator[_Chunk]:
         """Yield a tree's chunks and bundles. `small` gets the digest of each small array."""
-        bundles: dict[tuple[int, bool, bool], _Chunk] = {}  # by width, sharded, unchanged
-        bundled: dict[tuple[str, bool], Extent] = {}
+        bundles: dict[object, _Chunk] = {}  # by width, slice, and whether they are unchanged
+        bundled: dict[object, list[Extent]] = {}
         whole_counts = _whole_counts(tree.root)
         for node, value in tree.arrays:
             raw = value.raw if isinstance(value, _Copied) else tensors.bytes_of(value, node.form)
             width, node.extents = tensors.width_of(value), []
-            sharded, most = id(node) in whole_counts, CHUNK_BYTES
-            if sharded:
-                share = whole_counts[id(node)] * value.dtype.itemsize // SHARDED_CHUNKS
-                most = min(max(share // SMALL_BYTES, 1) * SMALL_BYTES, most)
+            whole = whole_counts.get(id(node), 0) * value.dtype.itemsize  # 0 unless it is sharded
             if len(raw) >= SMALL_BYTES:
-                for chunk in _chunks(raw, most):
+                for chunk in _chunks(raw, _chunk_size(whole)):
                     node.extents.append(Extent("", 0, len(chunk)))
                     yield _Chunk(chunk, width, node.extents[-1:], node)
             elif len(raw):
                 scan(raw := tensors.in_main_memory(raw), node)
-                data = raw.data
-                small.append(digest := digest_of(data))
-                if (key := (digest, sharded)) not in bundled:
-                    kind = width, sharded, digest in self._small
-                    bundle = bundles.setdefault(kind, _Chunk(bytearray(), width, []))
-                    bundled[key] = Extent("", len(bundle.raw), len(data))
-                    bundle.extents.append(bundled[key])
-                    bundle.raw.extend(data)
-                    if len(bundle.raw) >= CHUNK_BYTES:
-                        yield _closed(bundles.pop(kind))
-                node.extents.append(bundled[key])
+                small.append(digest := digest_of(raw.data))
+                if (digest, whole) not in bundled:
+                    extents = bundled[digest, whole] = []
+                    slices = _slices(raw, width, whole)
+                    for index, data in enumerate(slices):
+                        kind = width, bool(whole), index, len(slices), digest in self._small
+                        bundle = bundles.setdefault(kind, _Chunk(bytearray(), width, []))
+                        extents.append(Extent("", len(bundle.raw), len(data)))
+                        bundle.extents.append(extents[-1])
+                        bundle.raw.extend(data.data)
+                        if len(bundle.raw) >= CHUNK_BYTES // len(slices):
+                            yield _closed(bundles.pop(kind))
+                node.extents += bundled[digest, whole]
         yield from map(_closed, bundles.values())
 
 
@@ -229,6 +230,20 @@ def _whole_counts(root: Node) -> dict[int, int]:
     """By the id of each piece of a sharded tensor, the number of elements in that tensor."""
     sharded = (node for node in walk(root) if isinstance(node, SHARDS))
     return {id(p): math.prod(shards.whole_form(n).shape) for n in sharded for p in pieces_of(n)}
+
+
+def _chunk_size(whole: int) -> int:
+    """The size of an array's chunks. `whole` is that of the tensor that it is a piece of, or 0."""
+    units = max(whole // SHARDED_CHUNKS // _LEAST_CHUNK, 1)
+    return min(units * _LEAST_CHUNK, CHUNK_BYTES) if whole else CHUNK_BYTES
+
+
+def _slices(raw: RawBytes, width: int, whole: int) -> list[RawBytes]:
+    """Cut a small piece of a sharded tensor evenly. Each slice is bundled with its like."""
+    count = max(round(SHARDED_CHUNKS * len(raw) / whole), 1) if whole else 1
+    if count == 1 or len(raw) < _LEAST_SLICED:
+        return [raw]
+    return [rows.reshape(-1) for rows in np.array_split(raw.reshape(-1, width), count)]
 
 
 def _chunks(raw: Any, most: int | None = None) -> Iterator[Any]:

@@ -123,12 +123,12 @@ class Resharder:
         indices = sharding.addressable_devices_indices_map(form.shape).values()
         regions = {shards.region_at(index, form.shape) for index in indices}
         parts = {region: self._part(node, region) for region in regions}
-
-        def part_at(index: Any) -> Any:
-            part = parts[shards.region_at(index, form.shape)]
-            return tensors.complete(part, form) if form.library == "jax-weak" else part
-
-        return lambda: sys.modules["jax"].make_array_from_callback(form.shape, sharding, part_at)
+        jax = sys.modules["jax"]
+        if form.library == "jax-weak":  # which the other way would make strong
+            return lambda: jax.device_put(tensors.complete(parts[()], form), sharding)
+        return lambda: jax.make_array_from_callback(
+            form.shape, sharding, lambda index: parts[shards.region_at(index, form.shape)]
+        )
 
     def _layout_for(self, node: Tensor, like: Any) -> tuple[Any, Placements] | None:
         """The mesh and placements that a torch tensor is to have, or None if it is to be whole."""
@@ -216,6 +216,8 @@ def _takes_sharding(form: tensors.Form, like: Any) -> bool:
         return False
     if form.shape != like.shape or not like.committed:
         return False
+    if form.library == "jax-weak" and not like.is_fully_addressable:
+        return False  # putting it on other processes' devices would be a collective call
     dtype = tensors.allocate(replace(form, shape=(0,)), 0)[0].dtype
     return bool(sys.modules["jax"].dtypes.canonicalize_dtype(dtype) == dtype)  # or it would round
 

@@ -132,18 +132,21 @@ def bytes_read(monkeypatch):
     return sizes
 
 
-def test_each_rank_reads_about_its_share_and_one_replica(job, bytes_read):
-    whole = torch.arange(4 << 20, dtype=torch.int32).reshape(-1, 1024)
+@pytest.mark.parametrize("count", [1, 16])
+def test_each_rank_reads_about_its_share_and_one_replica(job, bytes_read, count):
+    """With one tensor that has chunks of its own, and with many that share bundles."""
+    whole = torch.arange(2 << 20, dtype=torch.int32).reshape(count, -1, 1024)
     for _, run, mesh in job(2, 2):
-        run.register(state={"w": cut(whole, mesh, [Replicate(), Shard(0)])})
+        run.register(state=[cut(each, mesh, [Replicate(), Shard(0)]) for each in whole])
         run.checkpoint(1, all_ranks=True)
     for size in (3, 2):
         for _, run, mesh in job(size):
-            run.register(state=(state := {"w": cut(torch.zeros_like(whole), mesh)}))
+            run.register(state=(state := [cut(each * 0, mesh) for each in whole]))
             bytes_read.clear()
             run.restore()
-            assert state["w"].to_local().equal(cut(whole, mesh).to_local())
-            assert 1 / size - 0.01 < sum(bytes_read) / whole.nbytes < 1 / size + 0.05
+            local = torch.stack([each.to_local() for each in state])
+            assert local.equal(whole.chunk(size, 1)[mesh.get_rank()])
+            assert 1 / size - 0.02 < sum(bytes_read) / whole.nbytes < 1 / size + 0.07
 
 
 @pytest.mark.parametrize("checks_all", [True, False])
@@ -155,7 +158,7 @@ def test_no_rank_falls_back_alone(job, root, monkeypatch, checks_all, before):
         for step in (1, 2):
             state["w"] = cut(torch.arange(1 << 19).float() + step / 4, mesh)
             run.checkpoint(step, all_ranks=True)
-    last_chunk = state["w"].to_local()[-(1 << 18) :].numpy()
+    last_chunk = state["w"].to_local()[-(1 << 16) :].numpy()
     flip(blob_of(root, last_chunk), 100)  # for which rank 0 has no use
     if not checks_all:
         for rank, run, mesh in job(2):
