@@ -81,6 +81,15 @@ def test_ranks_that_now_share_a_disk_go_on_from_an_unsent_checkpoint(root, tmp_p
 
 
 @pytest.mark.slow
+def test_what_is_left_of_a_larger_job_does_not_go_on_alone(root, tmp_path):
+    """The other ranks' shards may be only at the remote, and it would start afresh."""
+    with opened(root, rank=0, world_size=2) as run:
+        run.checkpoint(1, all_ranks=True)
+    with pytest.raises(NoFileError, match="cannot open run 'r'"):
+        opened(root, remote=tmp_path / "not" / "mounted")
+
+
+@pytest.mark.slow
 def test_a_run_does_not_go_on_alone_until_a_pull_that_broke_off_is_done(
     root, tmp_path, monkeypatch
 ):
