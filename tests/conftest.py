@@ -72,6 +72,27 @@ def run(init):
 
 
 @pytest.fixture
+def resume(init):
+    """Train, save and train on. Then do the same from the checkpoint, with other fresh objects.
+
+    It returns what `train` gave in the end, for the unbroken training and for the resumed one.
+    """
+
+    def both(build, train):
+        with init() as run:
+            run.register(**(objects := build(0)))
+            train(**objects)
+            run.checkpoint(1)
+            expected = train(**objects)
+        with init() as run:
+            run.register(**(objects := build(1)))
+            assert run.restore() == 1
+            return expected, train(**objects)
+
+    return both
+
+
+@pytest.fixture
 def store(root):
     return runstore.open(root)
 

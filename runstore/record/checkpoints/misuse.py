@@ -29,6 +29,27 @@ class MisuseChecker:
         self._saves = self._saves_of_all = 0
         self._past_is_checked = not recorder.has_past
         self._of_torch: tuple[Omissions, MidStep] | None = None
+        self._classes: dict[str, set[str] | None] = {}  # that each object holds before training
+
+    def note_classes(self, objects: Mapping[str, Any]) -> None:
+        """Note which classes a restore into these objects could rebuild."""
+        if objects:
+            from runstore.values.state.live_objects import classes_in
+
+            self._classes |= {name: classes_in(value) for name, value in objects.items()}
+
+    def check_classes(self, trees: Mapping[str, Encoded]) -> None:
+        """Warn of saved values whose classes a new process would not find in its objects."""
+        for name, tree in trees.items():
+            known = self._classes.get(name)
+            for label, path in tree.classes.items():
+                if known is not None and label not in known:
+                    known.add(label)
+                    warn(
+                        f"{path} is a {label}, and {name} held none at the start. A resume takes "
+                        f"classes from live objects, so it will fail unless {name} then holds a "
+                        f"{label}: start with one, or keep a dict in its place"
+                    )
 
     def look(
         self, objects: Mapping[str, Any], step: int = 0, trees: Mapping[str, Encoded] | None = None

@@ -69,16 +69,15 @@ class Resumer:
 
     def register(self, objects: dict[str, Any]) -> None:
         """Check that objects can be saved and restored, and add them to `objects`."""
-        from runstore.values.state import live_objects, tree
+        from runstore.values.state import live_objects
 
         objects = {checked_text(k, "a name"): v for k, v in objects.items() if v is not None}
         for name, value in objects.items():
             if not name:
                 raise InvalidError("a registered object needs a name")
             live_objects.check_restorable(name, value)
-            live_objects.check_ready(name, value)
-            if live_objects.is_plain(value):  # other objects, as lazy modules, may not be ready
-                tree.encode(name, value, sharded=True)
+            live_objects.check_storable(name, value)
+        self._saver.misuse_checker.note_classes(objects)
         late = [name for name in objects if name not in self.objects and self._has_restored]
         self.objects.update(objects)
         self._hyperparameters.note(self.objects)
@@ -92,6 +91,7 @@ class Resumer:
         self._prepare_to("restore")
         self._saver.misuse_checker.look(self.objects)
         self._hyperparameters.note(self.objects, untrained=not self._logger.has_logged)
+        self._saver.misuse_checker.note_classes(self.objects)
         if not (snapshot := self._read()):
             return 0
         snapshot = self._void_what_is_pending(snapshot)

@@ -111,6 +111,7 @@ class Saver:
             finally:
                 self._busy = False
         self.misuse_checker.look(objects, step, trees)
+        self.misuse_checker.check_classes(trees)
         if self._rehearsal:
             self.wait()
             self._rehearsal.saved(step)

@@ -70,7 +70,7 @@ def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
 
 def store(value: Any, blob_writer: BlobWriter) -> str:
     """Store a tree of arrays for `decode` to read back, and return its manifest's digest."""
-    encoded = tree.encode("the value", value, devices=False)
+    encoded = tree.encode("the value", value, logged=True)
     return chunking.TreeWriter().save(blob_writer, {"array": encoded}).digest
 
 

@@ -3,14 +3,17 @@
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from runstore.errors import MismatchError, UnsupportedError, type_name, warn
 from runstore.values.config.mapping import Config
-from runstore.values.state import adapters, generators, modules, shards, tensors
-from runstore.values.state.tree import MAX_DEPTH, StateOf
+from runstore.values.state import adapters, composites, generators, modules, shards, tensors
+from runstore.values.state.tree import MAX_DEPTH, StateOf, encode
+
+_CONTAINERS = Mapping, list, tuple
 
 
 def check_restorable(name: str, value: object) -> None:
@@ -18,6 +21,11 @@ def check_restorable(name: str, value: object) -> None:
     if not (_has_own_state(value) or _is_container(value)):
         if hasattr(value, "batch_sampler"):
             raise UnsupportedError(f"{name!r} has no state: register runstore.cycle({name})")
+        if composites.is_record(value) or isinstance(value, Mapping):
+            raise UnsupportedError(
+                f"{name!r} ({type_name(value)}) cannot be changed in place: register a dict that "
+                f"holds it, such as {{{name!r}: {name}}}, and read and assign it through that dict"
+            )
         raise UnsupportedError(
             f"{name!r} ({type_name(value)}) cannot be restored in place: pass an object "
             "with state_dict() and load_state_dict(), a random generator, or a dict that holds it"
@@ -26,11 +34,19 @@ def check_restorable(name: str, value: object) -> None:
         raise UnsupportedError(f"{name!r} is an optimizer's state_dict(): pass the optimizer")
 
 
-def check_ready(name: str, value: object) -> None:
-    """Raise if an object in `value` has yet to make the variables that a resume would fill."""
+def check_storable(name: str, value: object) -> None:
+    """Raise if `value` holds what no checkpoint can, as far as that shows without disturbing it."""
     for owner in _stateful_in(value):
         if adapter := modules.adapter_of(owner):
             adapter.check_ready(name)
+    encode(name, capture(value, gently=True), sharded=True, early=not is_plain(value))
+
+
+def classes_in(value: object) -> set[str] | None:
+    """The classes of composites that a load into `value` could rebuild. None if that is unknown."""
+    if _has_own_state(value) and not hasattr(value, "param_groups"):
+        return None
+    return set(composites.Templates(value).by_label)
 
 
 def is_plain(value: object) -> bool:
@@ -38,19 +54,25 @@ def is_plain(value: object) -> bool:
     return not any(map(_has_own_state, _walk(value)))
 
 
-def capture(value: Any, depth: int = 0) -> Any:
-    """The state of `value` as a tree of plain data. Arrays are not copied."""
+def capture(value: Any, depth: int = 0, *, gently: bool = False) -> Any:
+    """The state of `value` as a tree of plain data. Arrays are not copied.
+
+    `gently`, an object has None for its state unless taking that is known to be harmless.
+    """
+    if depth > MAX_DEPTH:
+        raise UnsupportedError("cannot store a container that holds itself or nests too deep")
     access = generators.access_to(value)
     if access or _is_stateful(value):
-        state = access.get() if access else modules.state_of(value)
+        state = access.get() if access else (_gentle_state if gently else modules.state_of)(value)
+        if not access and _holds_objects(value, state):
+            state = capture(state, depth + 1, gently=gently)
         return StateOf(state, modules.copies_state(value), value) if depth else state
     if is_plain(value):
         return value
-    if depth > MAX_DEPTH:
-        raise UnsupportedError("cannot store a container that holds itself or nests too deep")
-    if isinstance(value, Mapping):
-        return {key: capture(item, depth + 1) for key, item in value.items()}
-    return [capture(item, depth + 1) for item in value]
+    if isinstance(value, list | tuple):
+        return [capture(item, depth + 1, gently=gently) for item in value]
+    entries = value if isinstance(value, Mapping) else composites.parts_of(value)
+    return {key: capture(item, depth + 1, gently=gently) for key, item in entries.items()}
 
 
 def as_it_is(target: Any) -> StateOf:
@@ -91,6 +113,8 @@ def check_fit(target: Any, state: Any, path: str, *, resuming: bool = False) -> 
     elif isinstance(target, Mapping) and isinstance(state, Mapping):
         for key in (key for key in target if key in state):
             check_fit(target[key], state[key], f"{path}[{key!r}]", resuming=resuming)
+    elif composites.is_record(target) and isinstance(state, Mapping):
+        check_fit(composites.parts_of(target), state, path, resuming=resuming)
     elif isinstance(target, list | tuple) and isinstance(state, list | tuple):
         for index, pair in enumerate(zip(target, state, strict=False)):
             check_fit(*pair, f"{path}[{index}]", resuming=resuming)
@@ -103,11 +127,14 @@ class Loader:
         self._with_generators = True
         # Memory that some other value will write, or has. Two entries may start as one array
         # (`{"w": w, "ema": w}`) and have parted by the time of the checkpoint.
-        self._taken = {
-            _address(array)
-            for owner in _stateful_in(objects)
-            for array in _arrays_in(_raw_state(owner))
-        }
+        self._taken: set[int] = set()
+        self._nesting: dict[int, Any] = {}  # the live states that hold objects, by their owner's id
+        for owner in (owners := list(_stateful_in(objects))):
+            state = _raw_state(owner)
+            self._taken.update(map(_address, _arrays_in(state)))
+            if id(owner) not in self._nesting and _holds_objects(owner, state):
+                self._nesting[id(owner)] = state
+                owners += _stateful_in(state)
 
     def load(self, target: Any, state: Any, path: str, *, with_generators: bool) -> None:
         """Put `state` into `target` in place. `path` names it in errors."""
@@ -122,6 +149,8 @@ class Loader:
         """`target` with `state` in it where that can be done in place, else a new value."""
         access = generators.access_to(target)
         if access or _is_stateful(target):
+            if id(target) in self._nesting:
+                state = self._with_live_objects(self._nesting[id(target)], state, path)
             try:
                 if not access:
                     modules.load(target, state)
@@ -142,11 +171,32 @@ class Loader:
             return self._restore_mapping(target, state, path)
         if isinstance(target, list | tuple) and isinstance(state, list | tuple):
             return self._restore_sequence(target, state, path)
+        if composites.is_record(target) and type(state) in (type(target), dict):
+            return self._restore_record(target, state, path)
         if not is_plain(target):
             raise MismatchError(f"{path} does not fit the checkpoint, which has {type_name(state)}")
         if tensors.library_of(target) in ("numpy", "torch"):
             return self._restore_array(target, state, path)
         return state
+
+    def _with_live_objects(self, live: Any, state: Any, path: str) -> Any:
+        """Restore the objects in an owner's `live` state, and return `state` with them in it."""
+        if _is_stateful(live) or not (isinstance(live, Mapping) and isinstance(state, dict)):
+            return self._restore(live, state, path)
+        for key in (key for key in live if key in state and not is_plain([live[key]])):
+            state[key] = self._restore(live[key], state[key], f"{path}[{key!r}]")
+        return state
+
+    def _restore_record(self, target: Any, state: Any, path: str) -> Any:
+        if not self._take(id(target)):
+            return state if is_plain(target) else target
+        own = composites.parts_of(target)
+        stored = state if isinstance(state, dict) else composites.parts_of(state)
+        parts = {k: self._restore(own.get(k), v, f"{path}.{k}") for k, v in stored.items()}
+        try:
+            return composites.filled(target, parts)
+        except MismatchError as error:
+            raise MismatchError(f"{path} does not fit the checkpoint: {error}") from None
 
     def _restore_mapping(
         self, target: MutableMapping[Any, Any], state: Mapping[Any, Any], path: str
@@ -183,6 +233,8 @@ class Loader:
 
     def _restore_array(self, target: Any, state: Any, path: str) -> Any:
         library = tensors.library_of(target)
+        if state is target:  # a lazy tensor, which had no values then either
+            return target
         if shards.is_distributed(target) and shards.is_distributed(state):
             local = target.detach().to_local()
             return target if self._restore_array(local, state.to_local(), path) is local else state
@@ -201,6 +253,9 @@ class Loader:
                 f"{path} is {target.dtype} of shape {tuple(target.shape)}, "
                 f"and was saved as {state.dtype} of shape {tuple(state.shape)}"
             )
+        if target.requires_grad and target.is_leaf and composites.protocol_of(target):
+            target.detach().copy_(state)
+            return target
         if not fits or not _is_dense(target) or not _is_dense(state):
             return state
         if self._take(_address(target)) or target.requires_grad:
@@ -230,6 +285,20 @@ def _raw_state(owner: Any) -> Any:
     return (adapters.adapter_of(owner) or owner).state_dict()
 
 
+def _gentle_state(owner: Any) -> Any:
+    with suppress(Exception):  # it may not be ready yet
+        return modules.state_of(owner) if modules.is_passive(owner) else None
+    return None
+
+
+def _holds_objects(owner: object, state: object) -> bool:
+    """Whether an object's state has other objects in it, as that of a warm-up scheduler may."""
+    if modules.copies_state(owner):
+        return False  # its state is large, and is data
+    # A container that has a state_dict() of its own is stored as a container here.
+    return any(_has_own_state(x) and not isinstance(x, _CONTAINERS) for x in _walk(state))
+
+
 def _has_own_state(value: object) -> bool:
     return _is_stateful(value) or generators.access_to(value) is not None
 
@@ -237,19 +306,25 @@ def _has_own_state(value: object) -> bool:
 def _is_container(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_has_own_state, value))
-    return isinstance(value, MutableMapping | list | set | deque)
+    if composites.is_record(value) and not composites.is_mutable(value):
+        parts = composites.parts_of(value).values()
+        return bool(parts) and all(map(_has_own_state, parts))
+    return isinstance(value, MutableMapping | list | set | deque) or composites.is_record(value)
 
 
 def _walk(value: Any) -> Iterator[Any]:
-    """All that is inside containers, at any depth."""
+    """All that is inside containers and records, at any depth."""
     pending, seen = [value], {}
     while pending:
         item = pending.pop()
         if type(item) in (int, float, str) or id(item) in seen:
             continue
-        if isinstance(item, Mapping | list | tuple) and not _is_stateful(item):
+        if isinstance(item, _CONTAINERS) and not _is_stateful(item):
             seen[id(item)] = item
             pending += item.values() if isinstance(item, Mapping) else item
+        elif composites.is_record(item) and not _is_stateful(item):
+            seen[id(item)] = item
+            pending += composites.parts_of(item).values()
         else:
             yield item
 
@@ -267,7 +342,7 @@ def _arrays_in(value: object) -> Iterator[Any]:
 
 def _is_dense(tensor: Any) -> bool:
     torch = tensors.import_torch()
-    if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+    if tensor.layout != torch.strided or composites.protocol_of_tensor(tensor):
         return False
     if shards.is_distributed(tensor):
         return False

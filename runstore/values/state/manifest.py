@@ -2,8 +2,8 @@
 
 import enum
 from collections import deque, namedtuple
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ import msgspec
 
 from runstore.errors import DamageError, MismatchError, decoding, from_later_version, type_name
 from runstore.storage.blobs import Blobs
-from runstore.values.state import atoms, chunking, nodes, resharding, tensors
+from runstore.values.state import atoms, chunking, composites, nodes, resharding, tensors
 from runstore.values.state.tree import COLLECTIONS, FACTORIES, MAPPINGS, StateOf
 
 _Read = TypeVar("_Read", bound=nodes.Index)
@@ -45,10 +45,10 @@ class Manifest:
     ) -> Any:
         """Build a tree. `like` is the state that it is to replace, if any.
 
-        The classes of named tuples and enums are taken from there, and an object's state needs
-        an object there to take it. Tensors are laid out as those of `like` are, from the pieces of
-        all `peers` if need be. A shard with no tensor in its place becomes a DTensor on one of
-        `meshes`. Without either, tensors are whole and on the CPU.
+        The classes of named tuples, enums and composites are taken from there, and an object's
+        state needs an object there to take it. Tensors are laid out as those of `like` are, from
+        the pieces of all `peers` if need be. A shard with no tensor in its place becomes a DTensor
+        on one of `meshes`. Without either, tensors are whole and on the CPU.
         """
         tree = nodes.Owned(self.trees[name])
         with self._decoding(name):
@@ -114,6 +114,8 @@ class _Builder:
         self._arrays = arrays  # by the id of their nodes
         self._ready = ready  # likewise, the values that need no more work
         self._moves = False  # whether tensors are moved to their devices
+        self._templates: composites.Templates | None = None
+        self._key: object = None  # of the entry that is being built, for errors
 
     def decode(self, node: nodes.Node, like: Any) -> Any:
         """Build a node's value. `like` is the value that it is to replace, if any."""
@@ -149,7 +151,7 @@ class _Builder:
             case nodes.Owned():
                 return self._owned(node, like)
             case nodes.Pairs():
-                return self._mapping(node, like if isinstance(like, Mapping) else {})
+                return self._pairs(node, like)
         return node
 
     def _owned(self, node: nodes.Owned, like: object) -> Any:
@@ -160,6 +162,7 @@ class _Builder:
                 f"{self._loading} held an object with state where it now has "
                 f"{type_name(like)}: make that object before loading"
             )
+        self._templates = self._templates or composites.Templates(like)
         outside, self._moves = self._moves, not like.copies
         state = self.decode(node.state, like.state)
         self._moves = outside
@@ -169,11 +172,32 @@ class _Builder:
         likes = like if isinstance(like, list | tuple) and like else [None]
         return [self.decode(n, likes[min(i, len(likes) - 1)]) for i, n in enumerate(items)]
 
+    def _pairs(self, node: nodes.Pairs, like: Any) -> Any:
+        """Build a mapping, or the composite that it stands for."""
+        if not self._templates:
+            return composites.without_label(self._mapping(node, {}))
+        key, label = self._key, composites.label_in(node)
+        if label is None:
+            return composites.as_class_of(like, self._mapping(node, composites.as_mapping(like)))
+        with self._naming(key):
+            template = self._templates.find(label, like)
+        stored = self._mapping(node, composites.as_mapping(template))
+        with self._naming(key):
+            return composites.rebuild(stored, template)
+
+    @contextmanager
+    def _naming(self, key: object) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            entry = "" if key is None else f"{key!r} in "
+            raise MismatchError(f"cannot load {entry}{self._loading}: {error}") from error
+
     def _mapping(self, node: nodes.Pairs, like: Mapping[Any, Any]) -> Any:
         result = MAPPINGS[node.kind]()
         like_key = next(iter(like), None)
         for key_node, value in zip(node.keys, node.values, strict=True):
-            key = self.decode(key_node, like_key)
+            key = self._key = self.decode(key_node, like_key)
             result[key] = self.decode(value, like.get(key))
         if node.kind == "defaultdict":
             result.default_factory = getattr(like, "default_factory", FACTORIES.get(node.extra))

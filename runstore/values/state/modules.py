@@ -6,41 +6,57 @@ its submodules. So a checkpoint loads whichever way the model is wrapped.
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from runstore.errors import first_lines
-from runstore.values.state import adapters
+from runstore.values.state import adapters, supplements
 
 _SHOWN = 10  # differences of each kind
 # The settings that tell one kind of optimizer from another.
 _TELLING = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "rho"}
+_STATE_HOOKS = (
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_optimizer_state_dict_pre_hooks",
+    "_optimizer_state_dict_post_hooks",
+)
 
 
 def state_of(owner: Any) -> Any:
     """An object's `state_dict()`, with no wrapper's name in a module's keys."""
     if adapter := adapter_of(owner):
         return adapter.state_dict()
+    if _is_optimizer(owner):
+        return supplements.with_dtypes(owner, owner.state_dict())
     if not _is_module(owner):
         return owner.state_dict()
     module = unwrapped(owner)
     state = module.state_dict()
-    return _renamed(state, partial(_bare, module)) if _has_wrapped_submodules(module) else state
+    if _has_wrapped_submodules(module):
+        state = _renamed(state, partial(_bare, module))
+    supplements.add_metrics(state, partial(_submodules, module))
+    return state
 
 
 def load(owner: Any, state: Any) -> None:
     """Give an object the state that `state_of` took."""
     if adapter := adapter_of(owner, state):
         adapter.load_state_dict(state)
-        return
-    if not _is_module(owner):
+    elif _is_optimizer(owner):
+        supplements.load_optimizer(owner, state)
+    elif _is_module(owner):
+        module = unwrapped(owner)
+        supplements.load_module(state, partial(_submodules, module), partial(_load_module, module))
+    else:
         owner.load_state_dict(state)
         if is_stateful_loader(owner):
             # This makes its iterator now. Made later, that would draw from restored generators.
             owner.state_dict()
-        return
-    module = unwrapped(owner)
+
+
+def _load_module(module: Any, state: Any) -> None:
     if _has_wrapped_submodules(module) and isinstance(state, Mapping):
         paths = [*module.state_dict(), *(name for name, _ in module.named_modules())]
         actual = {_bare(module, path): path for path in paths}
@@ -57,22 +73,43 @@ def adapter_of(owner: Any, stored: object = None) -> adapters.Adapter | None:
 
 def omissions(owner: Any, stored: Any) -> list[str]:
     """Name the parts that a load passes over, since the object or the stored state lacks them."""
-    adapter = adapter_of(owner, stored)
-    return adapter.omissions(stored) if adapter else []
+    if adapter := adapter_of(owner, stored):
+        return adapter.omissions(stored)
+    if _is_module(owner):
+        return supplements.metrics_left_out(stored, partial(_submodules, unwrapped(owner)))
+    return []
+
+
+def is_passive(owner: Any) -> bool:
+    """Whether taking an object's state is known to do nothing else.
+
+    Only torch's own code is known to. Any other may draw random numbers or call the other ranks.
+    """
+    members = unwrapped(owner).modules() if _is_module(owner) else [owner]
+    return all(map(_has_only_torchs_code, members))
+
+
+def _has_only_torchs_code(owner: Any) -> bool:
+    for name in ("state_dict", "_save_to_state_dict", "get_extra_state"):
+        if (method := getattr(type(owner), name, None)) or name == "state_dict":
+            home = getattr(method, "__globals__", {}).get("__name__", "")
+            if not home.startswith("torch.") or name in vars(owner):
+                return False
+    hooks = any(vars(owner).get(name) for name in _STATE_HOOKS)
+    return not (hooks or any("distributed" in kind.__module__ for kind in type(owner).__mro__))
 
 
 def differences(owner: Any, stored: Any) -> str:
     """What is known to keep a module or an optimizer from taking `stored`, a line each."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(owner, torch.optim.Optimizer) and isinstance(stored, Mapping):
-        return _of_optimizer(owner, stored.get("param_groups", ()))
     if not isinstance(stored, Mapping):
         return ""
+    if _is_optimizer(owner):
+        return _of_optimizer(owner, stored.get("param_groups", ()))
     if adapter := adapter_of(owner, stored):
         return _of_arrays(*adapter.to_compare(stored))
     if not _is_module(owner) or _adapts(unwrapped(owner)) or adapter_of(owner):
         return ""
-    return _of_arrays(state_of(owner), stored)
+    return _of_arrays(state_of(owner), supplements.without_metrics(stored))
 
 
 def _of_arrays(own: Mapping[str, Any], stored: Mapping[str, Any]) -> str:
@@ -109,8 +146,7 @@ def _of_optimizer(optimizer: Any, groups: Any) -> str:
 
 def copies_state(owner: object) -> bool:
     """Whether an object copies the tensors that it loads to its own device."""
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(owner, torch.nn.Module | torch.optim.Optimizer)
+    return _is_module(owner) or _is_optimizer(owner)
 
 
 def is_stateful_loader(value: object) -> bool:
@@ -122,6 +158,19 @@ def is_stateful_loader(value: object) -> bool:
 def _is_module(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def _is_optimizer(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.optim.Optimizer)
+
+
+def _submodules(module: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """A module and all within it, by the names that they have without wrappers."""
+    yield name, module
+    for key, child in module._modules.items():
+        if child is not None:
+            yield from _submodules(unwrapped(child), f"{name}.{key}" if name else key)
 
 
 def _inner_name(module: Any) -> str | None:

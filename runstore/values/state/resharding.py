@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from runstore.errors import MismatchError
 from runstore.storage.blobs import Blobs
-from runstore.values.state import nodes, shards, tensors
+from runstore.values.state import composites, nodes, shards, tensors
 from runstore.values.state.boxes import Gatherer
 from runstore.values.state.nodes import Array, JaxShards, Node, TensorShard
 from runstore.values.state.shards import Placements, Region
@@ -240,8 +240,7 @@ def _values_for(keys: list[Node], like: Any) -> list[Any]:
     """The live value for each key of a stored mapping."""
     if isinstance(like, _Parameter):
         return [None if key == "step" and not like.tensor.ndim else like for key in keys]
-    if not isinstance(like, Mapping):
-        return [None] * len(keys)
+    like = composites.as_mapping(like)
     # A key that is a node, such as a tuple, goes by its place.
     in_order = list(like.values()) if len(like) == len(keys) else [None] * len(keys)
     pairs = zip(keys, in_order, strict=True)

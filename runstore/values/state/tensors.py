@@ -51,8 +51,7 @@ def form_of(value: Any, library: Library) -> Form:
             raise UnsupportedError("a masked array would lose its mask")
         return Form(library, _dtype_name(value.dtype), tuple(value.shape))
     torch = import_torch()
-    overrides = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if overrides or torch.nn.parameter.is_lazy(value):
+    if wraps_others(value) or torch.nn.parameter.is_lazy(value):
         raise UnsupportedError(f"a {type_name(value)} has no plain data")
     for unusual in ("meta", "quantized", "nested"):
         if getattr(value, f"is_{unusual}"):
@@ -65,6 +64,11 @@ def form_of(value: Any, library: Library) -> Form:
         if value.permute(by_stride).is_contiguous():
             order = by_stride
     return Form("torch", torch_dtype_name(value.dtype), tuple(value.shape), order)
+
+
+def wraps_others(tensor: Any) -> bool:
+    """Whether a torch tensor's class computes with it in a way of its own."""
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
 
 
 def home_of(tensor: Any) -> str:

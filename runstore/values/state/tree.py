@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from runstore.errors import InvalidError, UnsupportedError, type_name
-from runstore.values.state import atoms, nodes, shards, tensors
+from runstore.values.state import atoms, composites, nodes, shards, tensors
 from runstore.values.state.nodes import Array, Node
 
 MAX_DEPTH = 100
@@ -32,24 +32,30 @@ class Encoded(NamedTuple):
 
     root: Node
     arrays: list[tuple[Array, Any]]
+    classes: Mapping[str, str] = {}  # that a load will need templates of, each with a path
 
 
-def encode(name: str, tree: object, *, sharded: bool = False, devices: bool = True) -> Encoded:
+def encode(
+    name: str, tree: object, *, sharded: bool = False, logged: bool = False, early: bool = False
+) -> Encoded:
     """Turn a tree into nodes, without copying its arrays.
 
-    DTensors are refused unless all ranks save their `sharded` state. With `devices`, each tensor's
-    device is noted.
+    DTensors are refused unless all ranks save their `sharded` state. A `logged` value is never
+    loaded into live objects, so it has no devices and no composites. An `early` trial passes over
+    tensors on the meta device, which may yet get their values.
     """
-    encoder = _Encoder(sharded, devices)
-    return Encoded(encoder.encode(tree, name), list(encoder.arrays.values()))
+    encoder = _Encoder(sharded, logged, early)
+    return Encoded(encoder.encode(tree, name), list(encoder.arrays.values()), encoder.classes)
 
 
 class _Encoder:
     """Turns one tree into nodes, and collects its arrays."""
 
-    def __init__(self, sharded: bool, devices: bool) -> None:
+    def __init__(self, sharded: bool, logged: bool, early: bool) -> None:
         self.arrays: dict[object, tuple[Array, Any]] = {}  # by identity
-        self._sharded, self._devices = sharded, devices
+        self.classes: dict[str, str] = {}
+        self._sharded, self._logged, self._early = sharded, logged, early
+        self._in_composite = self._in_object = False
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Node:
         """The node for a value. `path` names it in errors."""
@@ -65,8 +71,15 @@ class _Encoder:
         if depth > MAX_DEPTH:
             raise UnsupportedError(f"cannot store {path[:200]}: it holds itself or nests too deep")
         if isinstance(value, StateOf):
-            return nodes.Owned(self.encode(value.state, path, depth + 1))
+            outside, self._in_object = self._in_object, True
+            owned = nodes.Owned(self.encode(value.state, path, depth + 1))
+            self._in_object = outside
+            return owned
         if library := tensors.library_of(value):
+            if library == "torch" and (protocol := composites.protocol_of_tensor(value)):
+                return self._composite(value, protocol, path, depth + 1)
+            if self._early and getattr(value, "is_meta", False):
+                return None
             return self._array(value, library, path)
         if atom := atoms.encode(value):
             return nodes.Atom(*atom)
@@ -80,10 +93,25 @@ class _Encoder:
                 if hasattr(value, "_fields"):
                     return nodes.Named(kind.__name__, tuple(value._fields), items)
                 return nodes.Items(name, items, getattr(value, "maxlen", None))
-        raise UnsupportedError(
-            f"cannot store {path}, which is a {type_name(value)}: state holds arrays, numbers, "
-            "text and containers of them"
-        )
+        protocol = composites.protocol_of(value, with_code=self._in_composite)
+        return self._composite(value, protocol, path, depth + 1)
+
+    def _composite(
+        self, value: Any, protocol: composites.Protocol | None, path: str, depth: int
+    ) -> nodes.Pairs:
+        if protocol is None or self._logged:
+            raise UnsupportedError(
+                f"cannot store {path}, which is a {type_name(value)}: state holds arrays, numbers, "
+                "text and containers of them"
+            )
+        parts = composites.take_apart(value, protocol, path)
+        if not (protocol.label or self._in_object):
+            self.classes.setdefault(type(value).__name__, path)
+        outside, self._in_composite = self._in_composite, True
+        keys = [self.encode(key, f"a key of {path}", depth) for key in parts]
+        values = [self.encode(part, f"{path}.{key}", depth) for key, part in parts.items()]
+        self._in_composite = outside
+        return nodes.Pairs("dict", keys, values)
 
     def _mapping(self, value: Mapping[Any, Any], path: str, depth: int) -> nodes.Pairs:
         kind: Any = next((name for name, k in MAPPINGS.items() if isinstance(value, k)), "dict")
@@ -120,7 +148,7 @@ class _Encoder:
 
     def _dense(self, value: Any, library: tensors.Library) -> Array:
         form = tensors.form_of(value, library)
-        if self._devices and library == "torch":
+        if not self._logged and library == "torch":
             form = replace(form, device=tensors.home_of(value))
         return self.arrays.setdefault(tensors.identity_of(value, form), (Array(form, []), value))[0]
 
