@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import runstore
-from runstore.errors import UnsupportedError, needs_extra
+from runstore.errors import InvalidError, UnsupportedError, needs_extra
 from runstore.integrations.keras_data import Data
 from runstore.integrations.opening import LazyRun
 from runstore.values.scalars import as_count
@@ -47,6 +47,7 @@ class RunstoreCallback(keras.callbacks.Callback):
         self._save_every = None if every is None else as_count(every, "checkpoint_every")
         self._state: dict[str, Any] = {}  # registered, and filled only for a save or a restore
         self._others: list[Any] = []
+        self._fitted: tuple[Any, Any] = None, None  # the model and optimizer of the last fit
         self._step = self._epoch = self._batch = 0
         self._is_cut_short = False
         self._mid_epoch: tuple[list[tuple[Any, Any]], dict[str, Any]] | None = None
@@ -66,11 +67,17 @@ class RunstoreCallback(keras.callbacks.Callback):
             every[every.index(self)] = keras.callbacks.Callback()
             every.append(self)
             return
+        if (model := self.model) is self._fitted[0] and model.optimizer is not self._fitted[1]:
+            raise InvalidError(
+                "the model was compiled again, and a resume would undo that: give each stage of "
+                "a training a RunstoreCallback with an id of its own"
+            )
+        self._fitted = model, model.optimizer
         fit["callbacks"]._async_train = False  # or a batch could end after the next has begun
         # TensorFlow's iterators are drawn inside its graphs, where they cannot be counted.
         self._data = Data(fit["epoch_iterator"], counts=keras.backend.backend() != "tensorflow")
         self._others, self._step, self._mid_epoch = every[:-1], 0, None
-        self.run.register(model=self.model, keras=self._state)
+        self.run.register(model=model, keras=self._state)
         if hasattr(self._data.dataset, "state_dict"):
             self.run.register(data=self._data.dataset)
         fresh = self._data.random_state()

@@ -13,6 +13,7 @@ from runstore.errors import (
     NotFoundError,
     check_type,
     needs_extra,
+    warn,
 )
 from runstore.integrations import hyperparameters, stubs
 from runstore.integrations.opening import LazyRun
@@ -104,6 +105,8 @@ class RunstoreLogger(Logger):
             return
         if not hasattr(trainer, "fit_loop"):  # Fabric
             return
+        if self._state and not trainer.strategy.lightning_restore_optimizer:
+            warn("this strategy does not load through RunstoreCheckpointIO: see RunstoreCheckpoint")
         if not any(isinstance(c, _Watch) and c.logger is self for c in trainer.callbacks):
             trainer.callbacks.append(_Watch(self))
         loaded, self._loaded = self._loaded, None

@@ -5,6 +5,7 @@ step's logging, validation or plateau schedulers, which a resume then skips. So 
 methods of the loops themselves, and adds what Lightning's dict lacks.
 """
 
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -56,6 +57,7 @@ class Loops:
 
     def attach(self) -> None:
         """Start following the loops, as training starts."""
+        self._follow(self._epoch, "reset", self._reset_epoch)
         self._follow(self._epoch, "on_run_start", self._begin_epoch)
         self._follow(self._epoch, "on_advance_end", self._end_batch)
         self._follow(self._fit, "on_advance_end", self._end_epoch)
@@ -77,6 +79,14 @@ class Loops:
         method = getattr(loop, name)
         setattr(loop, name, lambda *args: hook(lambda: method(*args)))
         self._hooks.callback(delattr, loop, name)
+
+    def _reset_epoch(self, proceed: Callable[[], None]) -> None:
+        if not self._resumed:
+            proceed()
+            return
+        with warnings.catch_warnings():  # Lightning does not know that the data will go back too
+            warnings.filterwarnings("ignore", ".*your dataloader is not resumable")
+            proceed()
 
     def _begin_epoch(self, proceed: Callable[[], None]) -> None:
         if self._resumed:

@@ -29,7 +29,7 @@ def assert_same_training(store):
     "setting",
     [
         {},
-        {"every": 2, "data": "workers"},
+        {"every": 2, "data": "workers", "epochs": 2},
         {"every": 2, "data": "generator"},
         {"every": 2, "data": "stateful"},
         {"every": 1, "accumulate_grad_batches": 2, "val_check_interval": 2, "max_steps": 11},
@@ -41,7 +41,8 @@ def assert_same_training(store):
 )
 def test_a_killed_training_ends_as_an_unbroken_one(script, store, setting):
     script("fit", id="whole", **setting)
-    for batch in (3, 7, 21):  # with `every`: in the first epoch, after an epoch, in a later one
+    # With `every`, they resume in the first epoch, after an epoch, and in a later one.
+    for batch in (3, 7, 9 if "epochs" in setting else 21):
         script("fit", at=batch, ending=KILLED, **setting)
     script("fit", **setting)
     assert_same_training(store)
@@ -96,3 +97,4 @@ def test_what_is_logged_before_the_ranks_are_known_stays(script, store):
 
 def test_misuse_gets_a_clear_error(script):
     script("misuse")
+    script("fit_sharded_with_the_plugin", ranks=2)

@@ -131,7 +131,10 @@ def misuse():
     with pytest.raises(TypeError, match=r"own model\.fit"):
         RunstoreCallback().on_train_begin()
     callback = RunstoreCallback(id="r", capture=False)
-    model_of().fit(X, Y, callbacks=callback, verbose=0)
+    (model := model_of()).fit(X, Y, callbacks=callback, verbose=0)
+    model.compile(keras.optimizers.Adam(1e-5), "mse")
+    with pytest.raises(ValueError, match="compiled again"):
+        model.fit(X, Y, epochs=2, callbacks=callback, verbose=0)
     with pytest.raises(runstore.errors.MismatchError, match="had 1 batches, and now has 2"):
         model_of().fit(X, Y, batch_size=11, epochs=2, callbacks=callback, verbose=0)
 

@@ -121,6 +121,7 @@ def fit(id="r", at=None, kind="auto", every=None, data="plain", remote=None, the
     torch.manual_seed(0)
     init = {"keep": runstore.Keep(), "remote": remote} if remote else {}
     warnings.filterwarnings("ignore", "runstore: Keep removes nothing until")
+    warnings.filterwarnings("error", ".*not resumable")
     logger = RunstoreLogger(id=id, minimize="score", capture=False, **init)
     callbacks = [LearningRateMonitor(), Trouble(at, "kill")]
     if patience := options.pop("patience", None):
@@ -154,6 +155,13 @@ def fit_and_compare_at_the_start(**arguments):
 def load_the_export():
     runstore.open().run("r").checkpoint("best").export("best.pt", only="lightning")
     assert Model.load_from_checkpoint("best.pt").net[0].weight.shape == (5, 4)
+
+
+def fit_sharded_with_the_plugin():
+    logger = RunstoreLogger(id="r", capture=False)
+    trainer = trainer_of(logger, [], "fsdp2", 1, plugins=RunstoreCheckpointIO(logger))
+    with pytest.warns(runstore.RunstoreWarning, match="see RunstoreCheckpoint"):
+        trainer.fit(Model("fsdp2"), loader(), loader())
 
 
 def misuse():
