@@ -86,15 +86,20 @@ def test_a_jax_job_goes_from_2_to_3_to_1_processes(store, root):
 def test_jax_arrays_of_one_process_come_back_on_their_devices(root):
     done = python(
         """
-        import jax, jax.numpy as jnp, runstore
+        import dataclasses, jax, jax.numpy as jnp, runstore
         from jax.sharding import Mesh, NamedSharding, PartitionSpec as Spec
 
         jax.config.update("jax_num_cpu_devices", 4)
 
+        @jax.tree_util.register_dataclass
+        @dataclasses.dataclass(frozen=True)
+        class Record:
+            rows: list
+
         def state_of(seed, devices):
             rows, all = (NamedSharding(Mesh(devices, "x"), spec) for spec in (Spec("x"), Spec()))
             return {
-                "rows": [jax.device_put(jnp.arange(8, dtype=jnp.bfloat16) + seed, rows)],
+                "in": Record([jax.device_put(jnp.arange(8, dtype=jnp.bfloat16) + seed, rows)]),
                 "keys": jax.device_put(jax.random.split(jax.random.key(seed), 4), rows),
                 "weak": jax.device_put(jnp.asarray(seed + 0.5), all),
                 "on the last": jax.device_put(jnp.arange(2) + seed, devices[-1]),
