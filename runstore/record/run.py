@@ -179,9 +179,10 @@ class Run:
     def register(self, **objects: Any) -> None:
         """Name what checkpoints hold, as in `register(model=model, optimizer=optimizer)`.
 
-        Each is an object with `state_dict` and `load_state_dict`, a random generator, or a dict
-        or list of arrays, plain values and such objects. All are restored in place. None is
-        skipped. The global generators of Python, NumPy and torch are always included.
+        Each is an object with `state_dict` and `load_state_dict`, a random generator, an object of
+        Keras 3 or Flax NNX, or a dataclass, dict or list of arrays, plain values and such objects.
+        All are restored in place, so what cannot change, such as a `TrainState`, goes into a dict.
+        None is skipped. The global generators of Python, NumPy and torch are always included.
         """
         self._resumer.register(objects)
 

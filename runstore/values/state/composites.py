@@ -147,8 +147,8 @@ def protocol_of_tensor(tensor: Any) -> Protocol | None:
     """How to take a torch tensor apart, if it is a composite."""
     torch = sys.modules["torch"]
     if type(tensor) is torch.Tensor:
-        whole_bytes = torch.qint8, torch.quint8, torch.qint32
-        return _QUANTIZED if tensor.is_quantized and tensor.dtype in whole_bytes else None
+        fits = tensor.is_quantized and tensor.dtype in (torch.qint8, torch.quint8, torch.qint32)
+        return _QUANTIZED if fits else None
     if torch.nn.parameter.is_lazy(tensor):
         return _LAZY
     if tensors.wraps_others(tensor) and hasattr(tensor, "__tensor_flatten__"):

@@ -315,8 +315,11 @@ def _is_container(value: object) -> bool:
 def _walk(value: Any) -> Iterator[Any]:
     """All that is inside containers and records, at any depth."""
     pending, seen = [value], {}
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     while pending:
-        item = pending.pop()
+        if type(item := pending.pop()) is tensor:  # by far the most common
+            yield item
+            continue
         if type(item) in (int, float, str) or id(item) in seen:
             continue
         if isinstance(item, _CONTAINERS) and not _is_stateful(item):
@@ -344,7 +347,7 @@ def _is_dense(tensor: Any) -> bool:
     torch = tensors.import_torch()
     if tensor.layout != torch.strided or composites.protocol_of_tensor(tensor):
         return False
-    if shards.is_distributed(tensor):
+    if type(tensor) is not torch.Tensor and shards.is_distributed(tensor):
         return False
     return not any(n > 1 and not s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
 

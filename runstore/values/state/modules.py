@@ -73,8 +73,8 @@ def adapter_of(owner: Any, stored: object = None) -> adapters.Adapter | None:
 
 def omissions(owner: Any, stored: Any) -> list[str]:
     """Name the parts that a load passes over, since the object or the stored state lacks them."""
-    if adapter := adapter_of(owner, stored):
-        return adapter.omissions(stored)
+    if adapter := adapter_of(owner):
+        return adapter.omissions({"variables": {}} if adapters.predates_adapter(stored) else stored)
     if _is_module(owner):
         return supplements.metrics_left_out(stored, partial(_submodules, unwrapped(owner)))
     return []

@@ -92,11 +92,13 @@ def _parameters(optimizer: Any, state: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _has_other_dtype(value: Any, dtype: Any) -> bool:
-    if isinstance(value, dict):  # torch leaves the step as it is
-        return any(_has_other_dtype(item, dtype) for key, item in value.items() if key != "step")
-    if isinstance(value, list | tuple):
-        return any(_has_other_dtype(item, dtype) for item in value)
-    return bool(getattr(value, "dtype", dtype) != dtype)
+    if not isinstance(value, (dict, list, tuple)):
+        return False
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        own = dtype if key == "step" else getattr(item, "dtype", None)  # torch casts no step
+        if _has_other_dtype(item, dtype) if own is None else own != dtype:
+            return True
+    return False
 
 
 def _uncast(loaded: Any, stored: Any, dtype: Any) -> Any:

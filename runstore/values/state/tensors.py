@@ -51,11 +51,12 @@ def form_of(value: Any, library: Library) -> Form:
             raise UnsupportedError("a masked array would lose its mask")
         return Form(library, _dtype_name(value.dtype), tuple(value.shape))
     torch = import_torch()
-    if wraps_others(value) or torch.nn.parameter.is_lazy(value):
+    is_subclass = type(value) is not torch.Tensor
+    if is_subclass and (wraps_others(value) or torch.nn.parameter.is_lazy(value)):
         raise UnsupportedError(f"a {type_name(value)} has no plain data")
-    for unusual in ("meta", "quantized", "nested"):
-        if getattr(value, f"is_{unusual}"):
-            raise UnsupportedError(f"it is a {unusual} tensor")
+    if value.is_meta or value.is_quantized or value.is_nested:
+        unusual = "meta" if value.is_meta else "quantized" if value.is_quantized else "nested"
+        raise UnsupportedError(f"it is a {unusual} tensor")
     if value.layout != torch.strided:
         raise UnsupportedError(f"it has the layout {value.layout}")
     order: tuple[int, ...] = ()

@@ -113,7 +113,8 @@ def a_model_that_was_saved_as_a_torch_module_still_loads():
         run.checkpoint(1)
         keras.backend.clear_session(free_memory=False)
         run.register(model=(fresh := build(1)))
-        run.restore()
+        with pytest.warns(runstore.RunstoreWarning, match="without optimizer"):
+            run.restore()
         assert values(*fresh.weights) == values(*model.weights)
 
 
