@@ -3,15 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import runstore
-from runstore.errors import warn
+from runstore.errors import Error, warn
+from runstore.values.state.tree import check_data
 
 _HOLDERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _CLASSES = ("hparams_type", "datamodule_hparams_type")  # of OmegaConf's containers
 
 
 def storable(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Without those that need pickle. A resume does not read them, so that is no error."""
+    """Without those that need pickle. A resume does not read them, so that is no error.
+
+    Any other state that is not plain data is an error: Lightning loads from a dict, and there is no
+    live object in it to take a class from.
+    """
     kept = {key: value for key, value in checkpoint.items() if key not in _CLASSES}
     for holder in _HOLDERS:
         if isinstance(values := _unwrapped(kept.get(holder)), dict):
@@ -21,6 +25,7 @@ def storable(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
                     f"checkpoints leave out the hyperparameters {', '.join(lost)}, which are not "
                     "plain data: give them to load_from_checkpoint() yourself"
                 )
+    check_data("the checkpoint", kept)
     return kept
 
 
@@ -38,8 +43,7 @@ def _is_data(value: Any) -> bool:
     if value is None or type(value) in (bool, int, float, str):
         return True
     try:
-        with runstore.init(disabled=True) as trial:
-            trial.register(value=[value])
-    except runstore.Error:
+        check_data("a hyperparameter", value)
+    except Error:
         return False
     return True

@@ -48,6 +48,11 @@ def encode(
     return Encoded(encoder.encode(tree, name), list(encoder.arrays.values()), encoder.classes)
 
 
+def check_data(name: str, tree: object) -> None:
+    """Raise unless a tree is data alone, which loads as it was with no live object to go by."""
+    encode(name, tree, sharded=True, logged=True)
+
+
 class _Encoder:
     """Turns one tree into nodes, and collects its arrays."""
 

@@ -1,5 +1,6 @@
 """Tiny Lightning trainings: four batches an epoch, with dropout and shuffling if `noisy`."""
 
+import dataclasses
 import os
 import pickle
 import signal
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader
 
 import runstore
 import runstore.store
+from runstore.integrations.hyperparameters import storable
 from runstore.integrations.lightning import RunstoreCheckpointIO, RunstoreLogger
 from tests.system.trainings.forking import die
 
@@ -136,6 +138,11 @@ def fit_with_odd_hyperparameters():
         trainer = trainer_of(RunstoreLogger(run), epochs=1)
         with pytest.warns(runstore.RunstoreWarning, match="leave out the hyperparameters extra"):
             trainer.fit(Model(lr=0.5, extra=sys.stdout.__class__), loader())
+        settings = dataclasses.make_dataclass("Settings", ["width"])(2)
+        with pytest.warns(runstore.RunstoreWarning, match="leave out the hyperparameters extra"):
+            assert storable({"hyper_parameters": {"extra": settings}}) == {"hyper_parameters": {}}
+        with pytest.raises(TypeError, match=r"cannot store the checkpoint\['callbacks'\]"):
+            storable({"callbacks": settings})  # it would come back as a dict
         warnings.simplefilter("error", runstore.RunstoreWarning)
         trainer = trainer_of(RunstoreLogger(run), epochs=1)
         trainer.fit(Model(lr=0.5, extra=omegaconf.OmegaConf.create({"a": [1]})), loader())
