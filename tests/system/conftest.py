@@ -9,6 +9,7 @@ os.environ.update(
     COMET_START_ONLINE="false",
     DO_NOT_TRACK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",  # importing bitsandbytes would ask the hub for a kernel
     MLFLOW_DISABLE_TELEMETRY="true",
     PLOOMBER_STATS_ENABLED="false",
     PLOOMBER_VERSION_CHECK_DISABLED="true",

@@ -138,6 +138,23 @@ def test_lora_on_4_bit_layers_goes_on_bit_for_bit(resume, nested):
     assert resumed == expected
 
 
+def test_a_4_bit_layer_loads_whatever_the_length_of_its_packed_settings(run):
+    import bitsandbytes as bnb
+
+    def build(value):
+        layer = bnb.nn.Linear4bit(64, 64)
+        nn.init.constant_(layer.weight, value)
+        return nn.Sequential(layer.to("cpu"))
+
+    saved, fresh, key = build(0.1), build(0.5), "0.weight.quant_state.bitsandbytes__fp4"
+    assert saved.state_dict()[key].shape != fresh.state_dict()[key].shape
+    run.register(model=saved)
+    run.checkpoint(1)
+    run.register(model=fresh)
+    run.restore()
+    torch.testing.assert_close(fresh.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["AdamW8bit", "AdamW4bit"])
 def test_a_low_bit_optimizer_goes_on_bit_for_bit(resume, store, kind, dtype):

@@ -4,6 +4,7 @@ A torch module is stored under the names that it has without DDP or torch.compil
 its submodules. So a checkpoint loads whichever way the model is wrapped.
 """
 
+import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,8 @@ from runstore.values.state import adapters, supplements
 _SHOWN = 10  # differences of each kind
 # The settings that tell one kind of optimizer from another.
 _TELLING = {"alpha", "betas", "etas", "lambd", "lr_decay", "momentum", "rho"}
+# A module's extra state, and the text in which bitsandbytes packs a weight's settings.
+_OF_ANY_SHAPE = re.compile(r"_extra_state$|\.quant_state\.bitsandbytes__")
 _STATE_HOOKS = (
     "_state_dict_hooks",
     "_state_dict_pre_hooks",
@@ -124,7 +127,7 @@ def _of_arrays(own: Mapping[str, Any], stored: Mapping[str, Any]) -> str:
         [
             f"{name} has shape {now}, and was saved with {then}"
             for name, (now, then) in shapes.items()
-            if now != then and not name.endswith("_extra_state")
+            if now != then and not _OF_ANY_SHAPE.search(name)
         ],
     )
     lines = (line for of_kind in kinds for line in first_lines(of_kind, _SHOWN, "more like it"))
