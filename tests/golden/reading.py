@@ -46,6 +46,8 @@ def plain(value):
         return {"pixels": plain(np.asarray(value)), "caption": value.info.get("caption")}
     if hasattr(value, "detach"):
         return {"torch": str(value.dtype), "values": plain(value.double().numpy())}
+    if type(value).__module__.startswith("jax"):
+        return {"jax": plain(np.asarray(value))}
     if isinstance(value, np.ndarray):
         digest = hashlib.sha256(value.tobytes()).hexdigest()[:16]
         return f"{value.dtype}{list(value.shape)} {value.tolist() if value.size < 10 else digest}"

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import runstore
+from tests.golden.make_format_2 import GRID, Progress, objects
 from tests.golden.reading import read
 from tests.support import curve
 
@@ -16,12 +17,14 @@ TYPES_OF_FORMAT_1 = """checkpointed configured console described dropped ended f
 inspected launched media metrics restored rewound saved started system text"""
 
 
-@pytest.fixture(params=["format-1"])
+@pytest.fixture
 def expected(request, root):
-    shutil.copytree(HERE / request.param / "store", root, dirs_exist_ok=True)
+    """Copy the frozen store into `root`, and return what it read as."""
+    folder = HERE / getattr(request, "param", "format-1")
+    shutil.copytree(folder / "store", root, dirs_exist_ok=True)
     for segment in root.glob("runs/*/*.wal"):
         os.utime(segment, (0, 0))  # a checkout's time would pass for a heartbeat
-    return json.loads((HERE / request.param / "reads-as.json").read_text())
+    return json.loads((folder / "reads-as.json").read_text())
 
 
 def within(found, expected):
@@ -33,6 +36,7 @@ def within(found, expected):
     return found
 
 
+@pytest.mark.parametrize("expected", ["format-1", "format-2"], indirect=True)
 @pytest.mark.parametrize("tidied", [False, True])
 def test_it_reads_as_it_was_written(expected, store, root, tidied):
     if tidied:
@@ -71,3 +75,16 @@ def test_its_runs_go_on(expected, init, store):
     assert curve("x", "crashed") == [(2, 1.5), (3, 2.5)]
     store.undelete("deleted")
     assert store.run("deleted").results() == {"allow": 1}
+    assert (store.path / "runstore.json").read_bytes() == b'{"format":1}\n'
+
+
+@pytest.mark.parametrize("expected", ["format-2"], indirect=True)
+def test_what_format_2_adds_still_loads(expected, init, store, root):
+    assert (root / "runstore.json").read_bytes() == b'{"format":2}\n'
+    assert store.run("sharded").checkpoint().load()["state"]["grid"].tolist() == GRID.tolist()
+    with init(project="golden", id="composites") as run:
+        run.register(**(live := objects(lr=4.0)))
+        assert run.restore(new_hyperparameters=True) == 1
+    progress = live["state"]["progress"]
+    assert (type(progress), progress.epoch, progress.weights.tolist()) == (Progress, 3, [0.5, 1.5])
+    assert live["optimizer"].param_groups[0]["lr"] == 2

@@ -1,0 +1,88 @@
+"""Write a store with what format 2 adds: `python -m tests.golden.make_format_2 DIR`.
+
+It was done once. The store in `format-2` is never changed.
+"""
+
+import dataclasses
+import json
+import multiprocessing
+import os
+import socket
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from runstore.storage import host
+from tests.golden.make import init
+from tests.golden.reading import read
+
+GRID = np.arange(16, dtype=np.float32).reshape(4, 4)
+
+
+@dataclasses.dataclass
+class Progress:
+    epoch: int
+    weights: np.ndarray
+
+
+def objects(lr):
+    """What the run "composites" registers, as its script builds it."""
+    import torch
+
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr, momentum=0.5)
+    return {
+        "state": {"progress": Progress(0, np.zeros(2)), "weight": weight},
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
+    }
+
+
+def write_composites():
+    with init("composites") as run:
+        run.register(**(live := objects(1.0)))
+        live["state"]["weight"].sum().backward()
+        live["optimizer"].step()
+        live["scheduler"].step()
+        live["optimizer"].zero_grad()
+        live["state"]["progress"] = Progress(3, np.array([0.5, 1.5]))
+        run.log({"loss": 0.5}, 1)
+        run.checkpoint(1)
+
+
+def write_shard(rank, address):
+    import jax
+
+    jax.distributed.initialize(
+        address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("host",))
+    rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("host"))
+    grid = jax.make_array_from_callback(GRID.shape, rows, GRID.__getitem__)
+    with (
+        mock.patch.object(host, "name", return_value="node1"),
+        init("sharded", rank=rank, world_size=2) as run,
+    ):
+        run.register(state={"grid": grid})
+        run.log({"x": rank}, 1)
+        run.checkpoint(1, all_ranks=True)
+    jax.distributed.shutdown()
+
+
+def main(folder):
+    (root := folder / "store").mkdir(parents=True)
+    os.environ["RUNSTORE_DIR"] = str(root)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        pool.starmap(write_shard, [(0, address), (1, address)], chunksize=1)
+    with mock.patch.object(host, "name", return_value="node1"):
+        write_composites()
+    (root / ".gitignore").unlink()
+    (folder / "reads-as.json").write_text(json.dumps(read(root), indent=1, ensure_ascii=False))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).absolute())
