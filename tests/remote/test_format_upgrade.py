@@ -4,6 +4,7 @@ The first release refuses every `runstore.json` whose format is not 1. Here comp
 for the state that it cannot read.
 """
 
+import dataclasses
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,13 @@ def test_only_a_save_that_needs_it_upgrades_and_that_is_said_once(root, store, c
     store.gc()
     assert store.run("r").checkpoint(2).load()["state"]["deep"] == [{"value": NEW}]
     assert store.verify() == []
+
+
+def test_a_composite_needs_format_2_and_a_dict_of_its_parts_does_not(root):
+    save(root, {"step": 1, "complex": None})
+    assert format_at(root) == 1
+    save(root, dataclasses.make_dataclass("Best", ["step"])(1), id="other")
+    assert format_at(root) == 2
 
 
 def test_of_many_upgrades_at_once_one_says_so_and_each_returns_with_it_done(root):

@@ -16,9 +16,7 @@ from typing import Any
 
 from runstore.errors import MismatchError, UnsupportedError, type_name
 from runstore.values.state import shards, tensors
-from runstore.values.state.nodes import Pairs
-
-ABOUT = "__runstore__"
+from runstore.values.state.nodes import ABOUT, Pairs
 
 
 class Protocol:

@@ -141,16 +141,22 @@ Node = (
     | None
 )
 
-# What the readers of format 1 do not know: classes of nodes, and values of a node's `kind`. A store
-# is raised to format 2 before it gets any of them.
-FORMAT_2: set[type | str] = {JaxShards}
+ABOUT = "__runstore__"  # as the last key of a mapping, it says that this stands for a composite
+
+# What the readers of format 1 do not know: classes of nodes, values of a node's `kind`, and last
+# keys that give a mapping another meaning. A store is raised to format 2 before it gets one.
+FORMAT_2: set[type | str] = {JaxShards, ABOUT}
 
 
 def format_needed(trees: Iterable[Node]) -> int:
     """Return the lowest format of a store that may hold these trees."""
     every = (node for tree in trees for node in walk(tree) if isinstance(node, _Node))
-    is_new = any(type(n) in FORMAT_2 or getattr(n, "kind", None) in FORMAT_2 for n in every)
-    return 2 if is_new else 1
+    return 2 if any(not FORMAT_2.isdisjoint(_features_of(node)) for node in every) else 1
+
+
+def _features_of(node: _Node) -> tuple[object, ...]:
+    about = [ABOUT] if isinstance(node, Pairs) and node.keys[-1:] == [ABOUT] else []
+    return type(node), getattr(node, "kind", None), *about
 
 
 class Index(Struct):

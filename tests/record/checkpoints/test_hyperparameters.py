@@ -18,6 +18,19 @@ def warm_up(step, *, steps):
     return min(1, (step + 1) / steps)
 
 
+class Holder(schedules.LRScheduler):
+    """Its state holds another scheduler, which takes over after two steps."""
+
+    def __init__(self, optimizer, after):
+        self.after = after
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch > 2:
+            self.after.step()
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+
 # Each takes an optimizer and a number that changes its shape.
 SCHEDULES = {
     "none": lambda o, n: [],
@@ -38,6 +51,7 @@ SCHEDULES = {
     "chain": lambda o, n: [
         schedules.ChainedScheduler([schedules.StepLR(o, n), schedules.ExponentialLR(o, 0.9)])
     ],
+    "holder": lambda o, n: [Holder(o, schedules.StepLR(o, n, 0.5))],
     "plateau": lambda o, n: [schedules.ReduceLROnPlateau(o, factor=0.5, patience=n - 1)],
     "plateau and decay": lambda o, n: [
         schedules.ExponentialLR(o, 0.9),
