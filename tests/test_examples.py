@@ -18,11 +18,12 @@ def run(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
+    assert "exact" not in result.stderr
     return result.stdout
 
 
 @pytest.fixture
-def example():
+def example(checking):
     """A copy in a project of its own."""
     Path("project").mkdir()
     return lambda name: Path(shutil.copy(EXAMPLES / name, "project"))

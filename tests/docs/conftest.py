@@ -2,6 +2,11 @@ import numpy as np
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def _the_manual_is_right(checking):
+    """No example may be warned of."""
+
+
 @pytest.fixture
 def model():
     return {"w": np.zeros(2)}

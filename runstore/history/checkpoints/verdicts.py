@@ -6,7 +6,6 @@ A mistake in the resume shows at full size at once. So a difference is judged by
 
 import math
 import re
-from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
@@ -56,12 +55,12 @@ class Comparison:
         """`before` has the step, key and value of each number, in the order logged."""
         self._step = step
         self._tolerance = ACCELERATOR_TOLERANCE if accelerated else CPU_TOLERANCE
-        self._expected: dict[tuple[int, str], deque[float]] = {}
+        self._expected: dict[tuple[int, str], list[float]] = {}  # the next is last
         self._scales: dict[str, float] = {}  # by key: its first finite value's size
-        for at, key, value in before:
-            self._expected.setdefault((at, key), deque()).append(value)
+        for at, key, value in reversed(list(before)):
+            self._expected.setdefault((at, key), []).append(value)
             if math.isfinite(value):
-                self._scales.setdefault(key, abs(value))
+                self._scales[key] = abs(value)
         self.top_step = max((at for at, _ in self._expected), default=step)
         self._calls_left = 2 * len(self._expected) + 100  # some keys are never logged again
         self._of_first_step = [(at, key) for at, key in self._expected if at == step]
@@ -87,7 +86,7 @@ class Comparison:
         paired, gaps = set(), {}
         for key in sorted(numbers):
             if values := self._expected.get((step, key)):
-                before, after = values.popleft(), float(numbers[key])
+                before, after = values.pop(), float(numbers[key])
                 if not values:
                     del self._expected[step, key]
                 paired.add(key)

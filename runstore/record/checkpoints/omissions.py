@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from runstore.errors import first_few
@@ -128,8 +129,8 @@ def _in_process() -> list[Any]:
     kinds = [torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
-    known = set(map(id, kinds))
-    every = [each for each in gc.get_objects() if id(type(each)) in known]
+    known, objects = set(map(id, kinds)), gc.get_objects()  # which may be millions
+    every = compress(objects, map(known.__contains__, map(id, map(type, objects))))
     return [each for each in every if not _is_module(each) or "_modules" in vars(each)]
 
 
