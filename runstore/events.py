@@ -156,6 +156,18 @@ class System(Event, frozen=True, tag="system"):
     label: str | None = None
 
 
+class Alerted(Event, frozen=True, tag="alerted"):
+    """alert() was called when the run was at `at_step`. The key is "alert".
+
+    It is a note, so no resume supersedes it and no commit repeats it.
+    """
+
+    key: str
+    at_step: int
+    title: str
+    text: str = ""
+
+
 class Checkpointed(Event, frozen=True, tag="checkpointed"):
     """This rank's shard of a checkpoint is durable.
 

@@ -14,7 +14,7 @@ from runstore.cli.tables import cell, inert
 if TYPE_CHECKING:
     from runstore.query.runs.event_stream import Event
 
-_SHOWN = ["metrics", "console", "text", "media"]
+_SHOWN = ["metrics", "console", "text", "media", "alerted"]
 _SHOWN += ["started", "restored", "rewound", "checkpointed", "ended"]
 _MAX_CURVES = 8
 
@@ -117,6 +117,9 @@ def _described(event: Event) -> str:
             return f"{step}  {fields['key']} {fields['text']}"
         case "media":
             return f"{step}  {fields['key']} <{fields['kind']}>"
+        case "alerted":
+            said = filter(None, (fields["title"], fields.get("text")))
+            return f"-- alert at step {fields['at_step']}: {': '.join(said)}"
         case "started":
             how = next((way for way in ("queued", "attached") if fields.get(way)), "started")
             return f"-- attempt {event.attempt} {how} on {fields['process']['host']}"

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from runstore import events, printing
 from runstore.errors import Error, InvalidError, NoAttributeError, StateError, UnsupportedError
-from runstore.events import Configured, Ended, Objective
+from runstore.events import Alerted, Configured, Ended, Objective
 from runstore.history.checkpoints.catalog import Checkpoint
 from runstore.history.maintenance.editing import labels_of
 from runstore.record.attempt.recorder import Recorder
@@ -130,6 +130,12 @@ class Run:
     def log_memory(self, tag: str) -> dict[str, float]:
         """Record the memory in use under `tag`, in the view `system`, and return the readings."""
         return self._watcher.memory(checked_text(tag, "tag"))
+
+    def alert(self, title: str, text: str = "") -> None:
+        """Record an alert at the current step, for the view `alerts` and for `runstore watch`."""
+        hide = self._recorder.request.mask.text
+        title, text = hide(checked_text(title, "title")), hide(checked_text(text, "text"))
+        self._recorder.write(events.encode(Alerted(events.now(), "alert", self.step, title, text)))
 
     def meters(
         self,

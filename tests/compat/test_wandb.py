@@ -295,6 +295,11 @@ def test_an_alert_is_printed_and_kept(store, capsys):
     wandb.init(id="r").alert("Low", "acc fell", level=wandb.AlertLevel.WARN)
     assert store.run("r").load("alerts") == "WARN: Low: acc fell"
     assert "WARN: Low: acc fell" in capsys.readouterr().err
+    wandb.alert("Low", "again, too soon")
+    wandb.alert("Low", "again", wait_duration=0)
+    wandb.alert("High", "loss")
+    told = [("WARN: Low", "acc fell"), ("INFO: Low", "again"), ("INFO: High", "loss")]
+    assert store.sql("select title, text from alerts order by seq").rows() == told
 
 
 def test_a_worker_logs_to_the_run_that_it_is_sent(spawn, store):

@@ -3,14 +3,17 @@
 import atexit
 import enum
 import glob as globs
+import math
 import os
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any, Self
 
 import runstore
+from runstore.compat import api_keys
 from runstore.compat.link import Link
 from runstore.compat.unsupported import ignoring, missing_member, warn_once
 from runstore.compat.wandb import artifacts, current
@@ -64,6 +67,7 @@ class Run:
         self._owed: set[tuple[int, str]] = set()  # steps that lack one, and may yet be given it
         self._saved: dict[tuple[str, Path], dict[Path, object]] = {}  # by glob and base: stamps
         self._overlap: Overlap | None = None  # with the earlier attempts, in a resumed run
+        self._alerted_at: dict[str, float] = {}  # by title
         self._finished = False
         self.config, self.summary = Config(config, link), Summary(link, self._metrics, resumed)
         self.id, self.project, self.disabled = labels.id, link.project, link.disabled
@@ -209,10 +213,19 @@ class Run:
         self._watches.remove(None if models is None else _listed(models))
 
     def alert(self, title: str, text: str, level: Any = None, wait_duration: Any = None) -> None:
-        """Print it, and log it as text under `alerts`. Nobody is notified."""
-        line = f"{str(getattr(level, 'value', level) or 'INFO').upper()}: {title}: {text}"
-        notify(line)
-        self._live().log({"alerts": line}, self._link.run.step)
+        """Print it, log it as text under `alerts`, and record it for `runstore watch`.
+
+        As in wandb, a title alerts again only after `wait_duration`, by default a minute.
+        """
+        link, now = self._live(), time.monotonic()
+        heading = f"{str(getattr(level, 'value', level) or 'INFO').upper()}: {title}"
+        notify(line := f"{heading}: {text}")
+        link.log({"alerts": line}, link.run.step)
+        wait = 60 if wait_duration is None else wait_duration
+        seconds = wait.total_seconds() if isinstance(wait, timedelta) else float(wait)
+        if now - self._alerted_at.get(str(title), -math.inf) >= seconds:
+            self._alerted_at[str(title)] = now
+            link.run.alert(*api_keys.hidden([heading, str(text)]))
 
     def save(
         self,

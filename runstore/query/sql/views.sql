@@ -78,6 +78,16 @@ select
 from raw.events
 where type = 'console';
 
+create view alerts as
+select
+    run_id, time,
+    try_cast(try_cast(payload as json) ->> 'at_step' as bigint) as step,
+    try_cast(payload as json) ->> 'title' as title,
+    coalesce(try_cast(payload as json) ->> 'text', '') as text,
+    rank, attempt, seq
+from raw.events
+where type = 'alerted';
+
 create view system as
 select run_id, time, reading.key, reading.value, tag, rank, attempt
 from (
