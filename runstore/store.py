@@ -149,7 +149,7 @@ class Store:
 
     def seeds(
         self,
-        key: str,
+        key: Texts,
         by: Texts,
         *,
         stat: Literal["last", "min", "max"] = "last",
@@ -159,9 +159,10 @@ class Store:
         """The `mean`, `std` and `count` of a result over the runs that agree on `by`.
 
         `by` names config entries, or "group", "project" or "name". `stat` picks each run's value
-        of `key`. Runs that crashed or failed count only with `crashed=True`.
+        of `key`, unless that ends in ":last", ":min" or ":max". For a list of keys, each group has
+        a row for each `key`. Runs that crashed or failed count only with `crashed=True`.
         """
-        return comparison.seeds(self, checked_text(key, "key"), by, stat, runs, crashed)
+        return comparison.seeds(self, key, by, stat, runs, crashed)
 
     def diff(self, *runs: Runs) -> pl.DataFrame:
         """The config entries in which runs differ: `key`, and a column of text for each run."""

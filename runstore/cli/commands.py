@@ -18,7 +18,7 @@ from runstore.cli.verify import verify
 from runstore.cli.watching import plot, tail
 
 _COMMANDS: list[Callable[..., None]] = [
-    *(listing.ls, show, listing.best, listing.diff, listing.diverge, plot, tail),
+    *(listing.ls, show, listing.best, listing.seeds, listing.diff, listing.diverge, plot, tail),
     *(sql, views, programs.ui),
     *(rename, tag, edit),
     *(import_, export, source, push, pull),

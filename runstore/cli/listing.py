@@ -1,4 +1,4 @@
-"""`runstore ls`, `best`, `diff` and `diverge`: tables of runs."""
+"""`runstore ls`, `best`, `seeds`, `diff` and `diverge`: tables of runs."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import runstore
-from runstore.cli import options
-from runstore.cli.tables import Format, print_table
+from runstore.cli import options, paper
+from runstore.cli.tables import FOR_PAPER, Format, print_table
 
 if TYPE_CHECKING:
     import polars as pl
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from runstore.store import Store
 
 _LABELS = ["run_id", "project", "name", "status", "step", "attempts", "started_at"]
+_WHOLE = (Format.csv, Format.json)  # the formats that leave no column out
 _MAX_CONFIG = 6  # columns of it, in a table
 _MAX_ASKED = 20  # runs that are read for their objective
 
@@ -58,7 +59,7 @@ def ls(
     if columns is not None:
         names = ["run_id", *filter(None, map(str.strip, columns.split(",")))]
     else:
-        names = [*(_LABELS if form is Format.table else runs.columns), *filter(None, [sort])]
+        names = [*(runs.columns if form in _WHOLE else _LABELS), *filter(None, [sort])]
     print_table(listing.arranged(opened, runs, names, sort, reverse)[:limit], form)
 
 
@@ -90,14 +91,44 @@ def best(
     runs = options.chosen(opened, None, options.filters(project, tag, status, config))
     mode = mode or (Mode.min if _is_minimized(opened, key, runs) else Mode.max)
     if by:
-        table = opened.seeds(key, by, stat=mode.value, runs=runs, crashed=crashed)
+        keys = [key] if form in FOR_PAPER else key
+        table = opened.seeds(keys, by, stat=mode.value, runs=runs, crashed=crashed)
         table = listing.ordered(table, table["mean"], reverse=mode is Mode.max)
+        table = paper.condensed(table, [key]) if form in FOR_PAPER else table
     elif metrics:
         table = opened.at_best(key, mode.value, runs=runs)
     else:
         table = opened.best(key, mode.value, runs=runs)
-        table = _with_what_varies(table) if form is Format.table else table
+        table = table if form in _WHOLE else _with_what_varies(table)
     print_table(table[:limit], form)
+
+
+def seeds(
+    keys: Annotated[
+        list[str], typer.Argument(metavar="KEY...", help="Metrics, as in val/acc:max or loss.")
+    ],
+    by: options.ByOption = None,
+    crashed: options.CrashedOption = False,
+    project: options.ProjectOption = None,
+    tag: options.TagOption = None,
+    status: options.StatusOption = None,
+    config: options.ConfigOption = None,
+    store: options.StoreOption = None,
+    form: options.FormatOption = Format.table,
+) -> None:
+    """Give the mean and standard deviation of results over seeds.
+
+    val/acc is each run's last value; or say val/acc:max or val/acc:min.
+    """
+    from runstore.query.analysis import listing
+
+    if not by:
+        raise typer.BadParameter("give --by, with a config entry, group, project or name")
+    opened, keys = runstore.open(store), list(dict.fromkeys(keys))
+    listing.check_logged(opened, keys, with_stats=True)
+    runs = options.chosen(opened, None, options.filters(project, tag, status, config))
+    table = opened.seeds(keys, by, runs=runs, crashed=crashed)
+    print_table(paper.condensed(table, keys) if form in FOR_PAPER else table, form)
 
 
 def diff(

@@ -43,7 +43,7 @@ def show(run: RunArgument, store: StoreOption = None, form: FormatOption = Forma
     if form is Format.json:
         rows = {name: json_rows(section) for name, section in sections.items()}
         print_json({**json_rows(about)[0], **rows, "config": config})
-    elif form is Format.csv:
+    elif form is not Format.table:
         print_table(_as_cells({"run": about, **sections}), form)
     else:
         for field, value in about.row(0, named=True).items():

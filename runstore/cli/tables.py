@@ -11,6 +11,7 @@ from decimal import Decimal
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from runstore.cli import paper
 from runstore.errors import QueryError
 from runstore.query import strict_json
 from runstore.values import spreadsheet
@@ -32,6 +33,11 @@ class Format(enum.StrEnum):
     table = "table"
     csv = "csv"
     json = "json"
+    markdown = "markdown"
+    latex = "latex"
+
+
+FOR_PAPER = {Format.markdown: paper.markdown, Format.latex: paper.latex}
 
 
 def print_table(
@@ -43,6 +49,9 @@ def print_table(
         print_json(json_rows(frame))
     elif form is Format.csv:
         _print_csv(frame)
+    elif frame.width and form in FOR_PAPER:
+        rows = [list(map(cell, row)) for row in (frame.columns, *frame.iter_rows())]
+        print(*FOR_PAPER[form](rows, [dtype.is_numeric() for dtype in frame.dtypes]), sep="\n")
     elif frame.width:
         _print_aligned(frame, numbers or cell)
 

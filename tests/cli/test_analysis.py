@@ -10,6 +10,7 @@ import warnings
 
 import duckdb
 import pytest
+from markdown_it import MarkdownIt
 
 from runstore.cli import main
 from runstore.query.runs import recent
@@ -284,3 +285,56 @@ def test_gc_counts_off_its_runs_and_files(cli, init, monkeypatch):
     done, total = counted.pop("Removing")
     assert done == total >= 2
     assert counted == {"Looking for deleted runs": (2, 2), "Finding what runs need": (2, 2)}
+
+
+def test_seeds_for_a_paper_have_a_column_for_each_key(cli, sweep):
+    assert cli("seeds", "val/acc:max", "val/acc", "--by", "lr", "--format", "markdown") == (
+        "| lr | val/acc:max | val/acc |\n"
+        "| ---: | --- | --- |\n"
+        "| 0.001 | 0.900 (n=1) | nan (n=1) |\n"
+        "| 0.1 | 0.700 ± 0.141 (n=2) | 0.450 ± 0.071 (n=2) |\n"
+    )
+    assert cli("best", "val/acc", "--by", "lr", "--mode", "min", "--format", "latex") == (
+        "\\begin{tabular}{rl}\n\\toprule\nlr & val/acc \\\\\n\\midrule\n"
+        "0.1 & 0.350 $\\pm$ 0.212 (n=2) \\\\\n0.001 & 0.900 (n=1) \\\\\n"
+        "\\bottomrule\n\\end{tabular}\n"
+    )
+    assert "did you mean 'val/acc'" in cli("seeds", "val/ac:max", "--by", "lr", fails=True)
+    assert "give --by" in cli("seeds", "val/acc", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([1e-9, 3e-9], "2e-09 ± 1.41e-09"),
+        ([1e12, 3e12], "2e+12 ± 1.41e+12"),
+        ([1000, 3000], "2000 ± 1414"),
+        ([1, 1 + 1e-12], "1.00000 ± 0.00000"),
+        ([-1, 1], "0.0 ± 1.4"),
+        ([0.5, 0.5], "0.500 ± 0.000"),
+    ],
+)
+def test_a_result_has_the_digits_that_its_spread_calls_for(cli, init, values, expected):
+    for number, value in enumerate(values):
+        with init(id=f"r{number}") as run:
+            run.log({"x": value}, step=1)
+    assert f"| {expected} (n=2) |" in cli("seeds", "x", "--by", "project", "--format", "markdown")
+
+
+def test_text_stays_text_in_a_paper(cli, root):
+    text = r"[a](b) *c* _d_ `e` <b>&amp; ~~f~~ $g$ | \| \input{h} 5% #1 a^b --i"
+    query = ["sql", 'select ? as "a|b_c"', "--params", json.dumps([text]), "--format"]
+    tokens = MarkdownIt("gfm-like", {"linkify": False}).parse(cli(*query, "markdown"))
+    cells = [(part.type, part.content) for token in tokens for part in token.children or ()]
+    assert cells == [("text", "a|b_c"), ("text", text)]
+    assert cli(*query, "latex").splitlines()[4] == (
+        r"{[}a](b) {*}c{*} \_d\_ \textasciigrave{}e\textasciigrave{} \textless{}b\textgreater{}"
+        r"\&amp; \textasciitilde{}\textasciitilde{}f\textasciitilde{}\textasciitilde{} \$g\$ "
+        r"\textbar{} \textbackslash{}\textbar{} \textbackslash{}input\{h\} 5\% \#1 "
+        r"a\textasciicircum{}b -{}-i \\"
+    )
+
+
+def test_params_that_are_not_json_values_are_refused(cli, root):
+    assert "not JSON" in cli("sql", "select ?", "--params", "['a']", fails=True)
+    assert "a list or a dict" in cli("sql", "select ?", "--params", "1", fails=True)

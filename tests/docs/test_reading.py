@@ -1,12 +1,13 @@
 """The pages on analysis, the commands, repair and the dashboard, and the README."""
 
+import json
 import re
 
 import httpx
 import pytest
 from safetensors.numpy import load_file
 
-from tests.docs.pages import reading
+from tests.docs.pages import REPO, reading
 from tests.support import flip
 
 
@@ -74,3 +75,18 @@ def test_the_readme(store):
             else:
                 assert "first" in page.command()
     assert store.run("first").results()["val/loss"] < 0.01
+
+
+def test_a_table_for_a_paper(sweep):
+    with reading("docs/how-to/analysis.md", "A table for a paper") as page:
+        assert page.command() in (REPO / "docs/how-to/analysis.md").read_text()
+        assert r"0.01 & 0.850 $\pm$ 0.071 (n=2) \\" in page.command()
+
+
+def test_asking_from_a_script(sweep):
+    with reading("docs/how-to/scripts.md") as page:
+        assert {"name": "summary"} in json.loads(page.command())
+        assert json.loads(page.command())[0]["column_name"] == "run_id"
+        assert {"key": "val/acc", "runs": 2} in json.loads(page.command())
+        assert json.loads(page.command())["config"]["lr"] == 0.01
+        assert page.command() in (REPO / "docs/how-to/scripts.md").read_text()

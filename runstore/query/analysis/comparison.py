@@ -2,10 +2,11 @@
 
 import polars as pl
 
-from runstore.errors import InvalidError, warn
-from runstore.query.analysis import repeats, selection
+from runstore.errors import InvalidError, warn, warn_if_near
+from runstore.query.analysis import listing, repeats, selection
 from runstore.query.analysis.frames import free_name
 from runstore.query.analysis.selection import Runs, Tables, Texts
+from runstore.values.scalars import checked_texts
 
 
 def diff(store: Tables, runs: tuple[Runs, ...]) -> pl.DataFrame:
@@ -53,28 +54,32 @@ def diverge(store: Tables, run: str, other: str) -> pl.DataFrame:
 
 
 def seeds(
-    store: Tables, key: str, by: Texts, stat: str, runs: Runs | None, crashed: bool
+    store: Tables, key: Texts, by: Texts, stat: str, runs: Runs | None, crashed: bool
 ) -> pl.DataFrame:
-    """Return the mean, spread and count of `key` over each group of runs that agree on `by`."""
+    """Return the mean, spread and count of each key over each group of runs that agree on `by`."""
     if stat not in selection.STATS:
         raise InvalidError(f"stat must be 'last', 'min' or 'max', not {stat!r}")
-    results = store.sql(f"select run_id, {stat} as value from summary where key = ?", [key])
-    if results.is_empty():
-        selection.warn_if_misspelt(store, [key])
+    if not (names := checked_texts(key, "key")):
+        raise InvalidError("seeds needs a key")
     chosen = selection.seeds_among(store, runs, crashed)
     groups = selection.grouping(chosen, by)
-    values = chosen.select("run_id").join(results, "run_id", "left", maintain_order="left")
     # Under their numbers at first: Polars takes "*" and "^...$" in a name for patterns.
     numbered = pl.DataFrame({str(n): column for n, column in enumerate(groups.iter_columns())})
-    value = pl.col("value")
-    table = (
-        numbered.with_columns(values["value"])
-        .drop_nulls("value")
-        .group_by(numbered.columns)
-        .agg(mean=value.mean(), std=value.std(), count=pl.len().cast(pl.Int64))
-    )
+    known, value, tables = selection.metric_keys(store), pl.col("value"), []
+    for number, name in enumerate(names):
+        metric, own_stat = listing.key_and_stat(name, known, stat)
+        warn_if_near("no run has a metric", {metric} - known, known)
+        tables.append(
+            numbered.with_columns(value=listing.results(store, chosen, metric, own_stat))
+            .drop_nulls("value")
+            .group_by(numbered.columns)
+            .agg(mean=value.mean(), std=value.std(), count=pl.len().cast(pl.Int64))
+            .insert_column(groups.width, pl.lit(number).alias("key"))
+        )
+    table = selection.in_order(pl.concat(tables))
+    table = table.with_columns(key=pl.Series(names).gather(table["key"]))
+    table = table.drop("key") if isinstance(key, str) else table
     stats = table.columns[groups.width :]
-    table = selection.in_order(table)
     table.columns = [*(f"config.{n}" if n in stats else n for n in groups.columns), *stats]
     return table
 

@@ -26,9 +26,23 @@ def ordered(table: pl.DataFrame, by: pl.Series, reverse: bool) -> pl.DataFrame:
     return table[order["index"]]
 
 
-def check_logged(store: Views, keys: list[str]) -> None:
+def check_logged(store: Views, keys: list[str], *, with_stats: bool = False) -> None:
     """Raise `NotFoundError` for a key that is no metric of any run."""
-    check_known("no run has a metric", keys, metric_keys(store))
+    known = metric_keys(store)
+    keys = [key_and_stat(key, known, "last")[0] for key in keys] if with_stats else keys
+    check_known("no run has a metric", keys, known)
+
+
+def key_and_stat(name: str, known: set[str], default: str) -> tuple[str, str]:
+    """Split KEY:last, KEY:min or KEY:max, unless a `known` metric has that very name."""
+    key, colon, stat = name.rpartition(":")
+    return (key, stat) if colon and stat in STATS and name not in known else (name, default)
+
+
+def results(store: Views, runs: pl.DataFrame, key: str, stat: str) -> pl.Series:
+    """Return each run's last, least or greatest value of a metric, or null if it has none."""
+    values = store.sql(f"select run_id, {stat} from summary where key = ?", [key])
+    return runs.select("run_id").join(values, "run_id", "left", maintain_order="left")[stat]
 
 
 def _column(store: Views, runs: pl.DataFrame, name: str) -> pl.Series:
@@ -36,9 +50,8 @@ def _column(store: Views, runs: pl.DataFrame, name: str) -> pl.Series:
         if own in runs.columns:
             return runs[str(own)]
     known = metric_keys(store)
-    key, _, stat = (name, "", "last") if name in known else name.rpartition(":")
-    if key not in known or stat not in STATS:
+    key, stat = key_and_stat(name, known, "last")
+    if key not in known:
         choices = [*runs.columns, *known, *(f"{key}:{stat}" for key in known for stat in STATS)]
         raise not_found(f"there is no column, config entry or metric {name!r}", name, choices)
-    values = store.sql(f"select run_id, {stat} from summary where key = ?", [key])
-    return runs.select("run_id").join(values, "run_id", "left", maintain_order="left")[stat]
+    return results(store, runs, key, stat)

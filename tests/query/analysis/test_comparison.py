@@ -117,3 +117,25 @@ def test_the_direction_is_checked_against_the_ranked_runs_each_time(init, store,
     assert rank("loss", runs="plain")["run_id"].to_list() == ["plain"]
     with pytest.warns(runstore.RunstoreWarning, match="pass mode='min'"):
         assert rank("loss")["run_id"].to_list() == ["plain", "low"]
+
+
+def test_seeds_take_several_keys_each_with_its_own_stat(sweep):
+    table = sweep.seeds(["loss", "acc:max"], "lr", stat="min").drop("std")
+    assert table.columns == ["lr", "key", "mean", "count"]
+    assert table.rows() == [
+        (0.001, "loss", 8.5, 2),
+        (0.001, "acc:max", 0.7, 2),
+        (0.1, "loss", 9, 1),
+        (0.1, "acc:max", 0.3, 1),
+    ]
+    with pytest.warns(runstore.RunstoreWarning, match="did you mean 'loss'"):
+        assert set(sweep.seeds(["acc", "los:min"], "lr")["key"]) == {"acc"}
+    assert sweep.seeds(["acc"], "lr", runs=[]).is_empty()
+    with pytest.raises(ValueError, match="needs a key"):
+        sweep.seeds([], "lr")
+
+
+def test_a_metric_whose_name_ends_like_a_stat_is_itself(init, store):
+    with init() as run:
+        run.log({"a": 5, "a:max": 1}, step=1)
+    assert store.seeds("a:max", "project")["mean"].item() == 1
