@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 # Freeing has to look at every run. In a large store it goes on behind the training.
 PATIENCE = 1.0  # seconds
 CHEAP = 0.1  # seconds of CPU that deciding what to keep may take at every checkpoint
+_UNSCORED = 4  # surplus checkpoints that may wait for a first evaluation without a warning
 
 
 class Pruner:
@@ -126,8 +127,9 @@ class Pruner:
         if not (surplus := retention.surplus(keep, catalog, final=final)):
             return
         if run.metadata.objective and not catalog.ranked:
-            error = catalog.no_score("Keep removes nothing until a checkpoint has a score")
-            warn_once(self._warned, str(error))
+            if final or len(surplus) > _UNSCORED:
+                error = catalog.no_score("Keep removes nothing until a checkpoint has a score")
+                warn_once(self._warned, str(error))
             return
         spared = [self._last_with_more(catalog, surplus)]
         if self._recorder.uploads_late:

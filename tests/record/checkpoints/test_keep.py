@@ -83,8 +83,16 @@ def test_a_borrowed_score_does_not_cost_the_best(init, store):
 
 def test_an_objective_that_scores_nothing_warns_and_nothing_is_removed(train, store):
     with pytest.warns(runstore.RunstoreWarning, match="removes nothing.*did you mean 'acc'"):
-        train([1, 2, 3], keep=Keep(), maximize="ac")
+        train([1, 2, 3], keep=Keep(), maximize="ac").finish()
     assert kept(store) == [10, 20, 30]
+
+
+def test_a_few_saves_may_wait_for_the_first_evaluation_without_a_warning(init):
+    run = init(keep=Keep(), maximize="acc")
+    for step in range(1, 6):
+        run.checkpoint(step)
+    with pytest.warns(runstore.RunstoreWarning, match="removes nothing"):
+        run.checkpoint(6)
 
 
 def test_the_best_results_outlive_the_best_weights(train, maybe_compact):
@@ -316,6 +324,7 @@ def test_an_epoch_does_not_score_a_batch_that_has_no_score_of_its_own(init, mayb
             run.checkpoint(epoch * 4)
             run.log({"acc": 1 / epoch}, epoch)
             run.log({"lr": 1}, epoch)
+        run.finish()
     assert maybe_compact().sql("select score from checkpoints")["score"].to_list() == [None] * 5
 
 

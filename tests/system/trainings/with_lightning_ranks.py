@@ -120,7 +120,6 @@ def trainer_of(logger, callbacks, kind="auto", epochs=4, **options):
 def fit(id="r", at=None, kind="auto", every=None, data="plain", remote=None, then=None, **options):
     torch.manual_seed(0)
     init = {"keep": runstore.Keep(), "remote": remote} if remote else {}
-    warnings.filterwarnings("ignore", "runstore: Keep removes nothing until")
     warnings.filterwarnings("error", ".*not resumable")
     logger = RunstoreLogger(id=id, minimize="score", capture=False, **init)
     callbacks = [LearningRateMonitor(), Trouble(at, "kill")]
