@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from runstore.errors import MismatchError
-from runstore.values.state import generators
+from runstore.values.live import generators
 
 
 class Data:

@@ -18,8 +18,8 @@ from runstore.errors import (
 from runstore.integrations import hyperparameters, stubs
 from runstore.integrations.opening import LazyRun
 from runstore.integrations.stubs import Stub
+from runstore.values.live.generators import global_state, set_global_state
 from runstore.values.scalars import as_count
-from runstore.values.state.generators import global_state, set_global_state
 
 with needs_extra("lightning", "the Lightning logger"):
     import torch.distributed

@@ -15,7 +15,7 @@ from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.callbacks import EarlyStopping
 
-from runstore.values.state.generators import global_state, set_global_state
+from runstore.values.live.generators import global_state, set_global_state
 
 PLACE = "runstore"  # the key in Lightning's dict for what is added to it
 

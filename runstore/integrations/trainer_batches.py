@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runstore.values.state import generators
+from runstore.values.live import generators
 
 
 class Batches:

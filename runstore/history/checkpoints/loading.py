@@ -8,7 +8,7 @@ from runstore.errors import MismatchError, not_found
 from runstore.history.checkpoints import per_rank
 from runstore.history.state.assembly import AssembledCheckpoint
 from runstore.storage.blobs import Blobs
-from runstore.values.state import generators, live_objects
+from runstore.values.live import generators, live_objects
 from runstore.values.state.manifest import Manifest
 from runstore.values.state.resharding import Tensor
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from runstore.errors import InvalidError, MismatchError, UnsupportedError, type_name
 from runstore.record.process.preemption import shielding_children
-from runstore.values.state import generators, modules
+from runstore.values.live import generators, modules
 
 _Batch = TypeVar("_Batch")
 

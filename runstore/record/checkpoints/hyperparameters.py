@@ -177,7 +177,7 @@ class _Built:
 
         Most of torch's work out each rate from the one before, so there is no shorter way.
         """
-        from runstore.values.state import generators
+        from runstore.values.live import generators
 
         first = dict(zip(map(id, self._live.schedulers), self._steps, strict=True))
         counts = [optimizers.steps_of(vars(s)) - first[id(s)] for s in schedulers]

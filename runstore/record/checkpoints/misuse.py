@@ -34,7 +34,7 @@ class MisuseChecker:
     def note_classes(self, objects: Mapping[str, Any]) -> None:
         """Note which classes a restore into these objects could rebuild."""
         if objects:
-            from runstore.values.state.live_objects import classes_in
+            from runstore.values.live.live_objects import classes_in
 
             self._classes |= {name: classes_in(value) for name, value in objects.items()}
 

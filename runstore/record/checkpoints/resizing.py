@@ -18,7 +18,8 @@ from runstore.record.checkpoints import cycling
 from runstore.record.request import Request
 from runstore.storage.blobs import digest_of
 from runstore.storage.layout import Log
-from runstore.values.state import generators, modules, tensors, tree
+from runstore.values.live import generators, modules
+from runstore.values.state import tensors, tree
 
 _SHOWN = 5  # paths in a warning
 

@@ -69,7 +69,7 @@ class Resumer:
 
     def register(self, objects: dict[str, Any]) -> None:
         """Check that objects can be saved and restored, and add them to `objects`."""
-        from runstore.values.state import live_objects
+        from runstore.values.live import live_objects
 
         objects = {checked_text(k, "a name"): v for k, v in objects.items() if v is not None}
         for name, value in objects.items():
@@ -251,7 +251,7 @@ class Resumer:
 
     def _others_blobs(self, snapshot: Snapshot, checkpoint: Checkpoint) -> set[str] | None:
         """The blobs that other ranks load and this may not. None if they are too many to check."""
-        from runstore.values.state import live_objects
+        from runstore.values.live import live_objects
         from runstore.values.state.manifest import blobs_of
 
         shards, blobs = assembled(checkpoint).shards, snapshot.state

@@ -230,7 +230,8 @@ class Saver:
 def _encoded(objects: Mapping[str, Any], sharded: bool) -> tuple[dict[str, Encoded], bool]:
     """The trees to save, and whether the objects are plain data."""
     from runstore.history.checkpoints.loading import GLOBALS
-    from runstore.values.state import generators, live_objects, tree
+    from runstore.values.live import generators, live_objects
+    from runstore.values.state import tree
 
     states = {name: live_objects.capture(value) for name, value in objects.items()}
     states[GLOBALS] = generators.global_state()

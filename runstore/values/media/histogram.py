@@ -10,9 +10,9 @@ from runstore.errors import InvalidError, UnsupportedError, converting, type_nam
 from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.pins import BlobWriter
+from runstore.values.live import modules
 from runstore.values.media.array import as_numpy
 from runstore.values.scalars import as_step, in_seconds
-from runstore.values.state import modules
 
 MAX_BINS = 4096
 

@@ -1,1 +1,1 @@
-"""The state of live objects as trees of arrays, and those trees in blobs."""
+"""State as trees of arrays, and those trees in blobs."""

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from runstore.errors import first_lines
-from runstore.values.state import adapters, supplements
+from runstore.values.live import adapters, supplements
 
 _SHOWN = 10  # differences of each kind
 # The settings that tell one kind of optimizer from another.

@@ -10,7 +10,8 @@ import numpy as np
 
 from runstore.errors import MismatchError, UnsupportedError, type_name, warn
 from runstore.values.config.mapping import Config
-from runstore.values.state import adapters, composites, generators, modules, shards, tensors
+from runstore.values.live import adapters, generators, modules
+from runstore.values.state import composites, shards, tensors
 from runstore.values.state.tree import MAX_DEPTH, StateOf, encode
 
 _CONTAINERS = Mapping, list, tuple

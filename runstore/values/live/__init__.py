@@ -1,0 +1,1 @@
+"""Taking the state of live objects, and putting it back into them."""
