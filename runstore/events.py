@@ -256,6 +256,19 @@ class Saved(Event, frozen=True, tag="saved"):
     blobs: tuple[Digest, ...]
 
 
+class Used(Event, frozen=True, tag="used"):
+    """The run consumed an input. It is written when the name is new or its fingerprint changes.
+
+    `kind` is "file", "folder", "checkpoint" or "artifact". The last two have a source.
+    """
+
+    name: str
+    kind: str
+    fingerprint: str
+    source_run_id: str | None = None
+    source_step: int | None = None
+
+
 class Imported(Event, frozen=True, tag="imported"):
     """The log so far was made from another tool's files, which lay at `path`.
 

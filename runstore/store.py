@@ -60,7 +60,7 @@ class Store:
         """Run DuckDB SQL, with `params` for `?` or `$name`.
 
         The views are runs, attempts, provenance, params, metrics, all_metrics, summary,
-        checkpoints, resumes, texts, media, histograms, table_rows, files, console, system,
+        checkpoints, resumes, texts, media, histograms, table_rows, files, inputs, console, system,
         alerts and events.
         """
         return self._database.sql(query, params)

@@ -20,6 +20,11 @@ EXPECTED = {
     "Where a run diverged": [("c", "val/acc", 2)],
     "A moving average": [(1, 3), (2, 2.5), (3, 2)],
     "What a resume abandoned": [("d", 1, 2, 3)],
+    "Which runs used this data?": [("a", "digits.csv"), ("b", "train")],
+    "What did this model come from?": [
+        ("a", "file", "digits.csv", None, None),
+        ("c", "checkpoint", "teacher", "a", 2),
+    ],
     "What is alive, and how far it has got": [("d", 1)],
     "Why attempts failed": [("c", 1, "MemoryError: no room")],
     "Hours spent on each project": [
@@ -32,7 +37,9 @@ EXPECTED = {
 
 
 @pytest.fixture
-def sweep(init):
+def sweep(init, store, tmp_path):
+    (data := tmp_path / "digits.csv").write_text("7,1")
+
     def train(run, accs):
         for step, acc in enumerate(accs, start=1):
             run.log({"train/loss": 4 - step, "val/acc": acc}, step=step)
@@ -40,6 +47,7 @@ def sweep(init):
     for run_id, seed, accs in (("a", 0, [0.5, 0.8, 0.6]), ("b", 1, [0.4, 0.6, 0.9])):
         config = {"lr": 0.01, "seed": seed, "opt": {"name": "adam"}}
         with init(id=run_id, project="digits", config=config, maximize="val/acc") as run:
+            run.use(data, "train" if seed else None)
             train(run, accs)
             run.log({"predictions": runstore.Table({"label": [7], "guess": [1 + 6 * seed]})}, 3)
             for step in (2, 3):
@@ -48,6 +56,7 @@ def sweep(init):
 
     def fail():
         with init(id="c", project="text", config={"lr": 0.1}, capture=["console"]) as run:
+            run.use(store.run("a").checkpoint("best"), "teacher")
             train(run, [0.3, math.nan])
             print("CUDA Out of memory")
             raise MemoryError("no room")
@@ -60,6 +69,6 @@ def sweep(init):
 
 def test_each_recipe_gives_the_right_rows(sweep, store):
     page = (REPO / "docs/how-to/cookbook.md").read_text()
-    recipes = re.findall(r"^### (.*?)\n\n```sql\n(.*?)```", page, re.S | re.M)
+    recipes = re.findall(r"^### ([^\n]*)\n.*?```sql\n(.*?)```", page, re.S | re.M)
     assert len(recipes) == page.count("```sql")
     assert {title: store.sql(query).rows() for title, query in recipes} == EXPECTED

@@ -33,6 +33,7 @@ def test_what_is_stored_follows_the_schemas(init, store, root):
         run.restore()
         run.rewind(0, ["x"])
         run.save("notes.txt")
+        run.use("notes.txt")
         run.alert("Look")
     with init(id="fork", fork=store.run("r").checkpoint(), keep=runstore.Keep(best=0)) as run:
         run.checkpoint(1)

@@ -19,6 +19,7 @@ from runstore.record.attempt.recorder import Recorder
 from runstore.record.capture.watcher import Watcher
 from runstore.record.checkpoints.resume import Resumer
 from runstore.record.checkpoints.saving import Saver
+from runstore.record.logging.inputs import Inputs
 from runstore.record.logging.logger import Logger
 from runstore.record.logging.workspace import Workspace
 from runstore.record.process import exits
@@ -48,6 +49,7 @@ class Run:
         self._preemption = Preemption()
         self._owns_store = recorder.request.temporary
         self._workspace = Workspace(recorder)
+        self._inputs = Inputs(recorder)
         self._watcher = Watcher(recorder)
         exits.watch(self)
         self._watcher.start()
@@ -290,6 +292,15 @@ class Run:
         if not self._recorder.disabled:
             self._workspace.save(files.find(path, self._recorder.request.root, name))
 
+    def use(self, what: Checkpoint | str | os.PathLike[str], name: str | None = None) -> str | None:
+        """Record that the run consumes a checkpoint, a file or a folder, in the view `inputs`.
+
+        Data is fingerprinted by its content and not copied. A resume warns if the input of this
+        `name` has changed. The default name is the file's or folder's, or the checkpoint's run id.
+        Returns the fingerprint, or None if the run is disabled or rank 0 is left to read the data.
+        """
+        return self._inputs.use(what, name)
+
     def path(self, name: str | os.PathLike[str] = "") -> Path:
         """A path in the run's own folder, for a library to write to. `finish` stores what is there.
 
@@ -348,6 +359,8 @@ class Run:
         failure = self._saver.finish()
         try:
             self._workspace.finish()
+            if ended.status == "finished":
+                self._inputs.finish()
         except Error as error:
             failure = failure or error
         self._watcher.stop()
@@ -368,5 +381,6 @@ class Run:
         self._saver.after_fork()
         self._preemption.after_fork()
         self._workspace.after_fork()
+        self._inputs.after_fork()
         self._watcher.after_fork()
         self._owns_store = False

@@ -179,6 +179,11 @@ def index(root: Path) -> Path:
     return root / INDEX / "overview"
 
 
+def hashes(root: Path, digest: str) -> Path:
+    """Return the file that remembers a data set's hashes. `digest` is that of the set's path."""
+    return root / INDEX / f"{digest}.hashes"
+
+
 def pack(root: Path, digest: str) -> Path:
     """Return a pack's path. It is not *.parquet, so that a glob for parts finds no row twice."""
     return root / INDEX / f"{digest}.pack"

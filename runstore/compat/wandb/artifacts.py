@@ -19,6 +19,7 @@ from runstore.compat.names import as_name, digest
 from runstore.compat.unsupported import ignoring, missing_member, refuse, warn_once
 from runstore.compat.wandb import current
 from runstore.errors import NoFileError, NotFoundError, StateError
+from runstore.history.checkpoints import lineage
 from runstore.values import output_files
 
 _VERSIONS = r"""
@@ -230,6 +231,14 @@ def find(link: Link, address: str) -> Artifact:
             artifact._note_logged(link.store, run_id, folder)
             return artifact
     raise NotFoundError(f"no run of project {project!r} in {link.store} has logged {address!r}")
+
+
+def use(link: Link, artifact: Artifact) -> None:
+    """Record a logged artifact as an input of the run, under its name without the version."""
+    if artifact._home:
+        name = artifact.name.rpartition(":")[0]
+        used: Any = lineage.of_artifact(*artifact._home, name, artifact._references)
+        link.run.use(used)
 
 
 def _update(link: Link | None, artifact: Artifact) -> None:

@@ -290,10 +290,13 @@ class Run:
             return None
         if isinstance(artifact_or_name, Artifact):
             is_logged = artifact_or_name.version is not None
-            return artifact_or_name if is_logged else self.log_artifact(artifact_or_name)
-        artifact = artifacts.find(self._link, artifact_or_name)
-        if type not in (None, artifact.type):
-            raise InvalidError(f"{artifact.name!r} has the type {artifact.type!r}, not {type!r}")
+            artifact = artifact_or_name if is_logged else self.log_artifact(artifact_or_name)
+        else:
+            artifact = artifacts.find(self._link, artifact_or_name)
+            if type not in (None, actual := artifact.type):
+                raise InvalidError(f"{artifact.name!r} has the type {actual!r}, not {type!r}")
+        if not self._finished:
+            artifacts.use(self._link, artifact)
         return artifact
 
     def log_model(self, path: Any, name: str | None = None, aliases: Any = None) -> None:

@@ -24,6 +24,7 @@ SMALL_ROWS = 32_768  # a part with more takes longer to read than to open
 MIN_PARTS = 32  # fewer are quick enough as they are
 PACK_ROWS = 2_000_000
 VIEWS_KEPT = 7 * 86400.0  # seconds, for the files that were written for Spark
+HASHES_KEPT = 90 * 86400.0  # seconds, since a data set was last fingerprinted
 
 _MEMBERS = "runstore.parts"
 
@@ -111,7 +112,8 @@ def tidy(root: Path) -> None:
         if fs.age_of(layout.retired(path)) >= GRACE and layout.retired(path).exists():
             fs.remove(path)
             fs.remove(layout.retired(path))
-    for pattern, kept in ((".draft-*", fs.ABANDONED), ("*.view", VIEWS_KEPT)):
+    lifetimes = {".draft-*": fs.ABANDONED, "*.view": VIEWS_KEPT, "*.hashes": HASHES_KEPT}
+    for pattern, kept in lifetimes.items():
         for path in layout.index(root).parent.glob(pattern):
             if fs.age_of(path) > kept:
                 fs.remove(path)

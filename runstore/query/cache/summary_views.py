@@ -7,9 +7,10 @@ from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from runstore import events
+from runstore.history.checkpoints import lineage
 from runstore.history.checkpoints.catalog import Catalog, assembled
 from runstore.history.checkpoints.overlap import is_resume
 from runstore.history.format import columns
@@ -131,6 +132,10 @@ def _files(run: Snapshot) -> Iterator[Row]:
         yield run.run_id, path, saved.bytes, saved.time, log.rank, log.attempt
 
 
+def _inputs(run: Snapshot) -> Iterator[Row]:
+    yield from {(run.run_id, *astuple(used)[1:]): None for used in lineage.inputs(run.metadata)}
+
+
 def _minimized(run: Snapshot) -> Iterator[Row]:
     """Yield the key that the run minimizes. SQL has no such view: `best` reads it, to warn."""
     if (objective := run.metadata.objective) and objective.mode == "min":
@@ -174,6 +179,9 @@ VIEWS: dict[str, tuple[Callable[[Snapshot], Iterator[Row]], pa.Schema]] = {
         bytes=_LONG, time=_TIME, attempt=_INT, ranks=_INT,
     )),
     "files": (_files, _schema(path=_TEXT, bytes=_LONG, time=_TIME, rank=_INT, attempt=_INT)),
+    "inputs": (_inputs, _schema(
+        name=_TEXT, kind=_TEXT, fingerprint=_TEXT, source_run_id=_TEXT, source_step=_LONG,
+    )),
     "minimized": (_minimized, _schema(key=_TEXT)),
     "resumed": (_resumed, _schema()),
 }

@@ -11,6 +11,7 @@ create view summary as from raw.summary;
 create view checkpoints as from raw.checkpoints;
 create view resumes as from raw.resumes;
 create view files as from raw.files;
+create view inputs as from raw.inputs;
 
 create view metrics as
 select run_id, key, step, value, time, rank, attempt, seq
