@@ -81,7 +81,10 @@ class Entry(NamedTuple):
 
 def entries(name: str, place: str) -> Iterator[Entry]:
     module, _, defined = (place or name.removeprefix("runstore.")).rpartition(".")
-    tree = ast.parse((REPO / "runstore" / f"{module.replace('.', '/')}.py").read_text())
+    path = REPO / "runstore" / module.replace(".", "/")
+    tree = ast.parse(
+        (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
+    )
     node: Any = next(node for node in tree.body if getattr(node, "name", "") == defined)
     if isinstance(node, ast.FunctionDef):
         yield Entry(name + _arguments(node), _doc(node))

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader
 
 import runstore
 import runstore.store
-from runstore.integrations.hyperparameters import storable
 from runstore.integrations.lightning import RunstoreCheckpointIO, RunstoreLogger
+from runstore.integrations.lightning.hyperparameters import storable
 from tests.system.trainings.forking import die
 
 SCORES = [0.5, 0.2, 0.4, 0.1, 0.3, 0.6]  # by epoch

@@ -23,11 +23,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import runstore
 import runstore.store
-from runstore.integrations import lightning_shards
 from runstore.integrations.lightning import (
     RunstoreCheckpoint,
     RunstoreCheckpointIO,
     RunstoreLogger,
+    shards,
 )
 from tests.system.trainings.with_lightning import SCORES, Trouble
 
@@ -141,7 +141,7 @@ def fit(id="r", at=None, kind="auto", every=None, data="plain", remote=None, the
 def fit_and_compare_at_the_start(**arguments):
     def compare(module):
         saved = runstore.open().run("r").checkpoint().load()["lightning"]
-        live = lightning_shards.dump(module.trainer)
+        live = shards.dump(module.trainer)
         live = apply_to_collection(live, DTensor, DTensor.full_tensor)
         now, then = ((s["state_dict"], s["optimizer_states"][0]["state"]) for s in (live, saved))
         torch.testing.assert_close(now, then, rtol=0, atol=0)

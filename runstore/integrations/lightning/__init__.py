@@ -15,9 +15,9 @@ from runstore.errors import (
     needs_extra,
     warn,
 )
-from runstore.integrations import hyperparameters, stubs
+from runstore.integrations.lightning import hyperparameters, stubs
+from runstore.integrations.lightning.stubs import Stub
 from runstore.integrations.opening import LazyRun
-from runstore.integrations.stubs import Stub
 from runstore.values.live.generators import global_state, set_global_state
 from runstore.values.scalars import as_count
 
@@ -32,7 +32,7 @@ with needs_extra("lightning", "the Lightning logger"):
     from lightning.pytorch.utilities.migration import migrate_checkpoint
     from lightning.pytorch.utilities.seed import isolate_rng
 
-    from runstore.integrations import lightning_loops, lightning_shards
+    from runstore.integrations.lightning import loops, shards
 
 _STATE = "lightning"  # the name under which a checkpoint holds Lightning's dict
 
@@ -157,7 +157,7 @@ class RunstoreCheckpoint(Checkpoint):
         every, logger._saves_on_all_ranks = every_n_train_steps, True
         self._logger, self._state = logger, _State(keeps=True)
         self._every = None if every is None else as_count(every, "every_n_train_steps")
-        self._loops: lightning_loops.Loops | None = None
+        self._loops: loops.Loops | None = None
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         """Open the run on every rank, and stand in for Lightning's reading of a checkpoint."""
@@ -166,7 +166,7 @@ class RunstoreCheckpoint(Checkpoint):
                 "RunstoreCheckpoint needs its logger in Trainer(logger=...), and no "
                 "RunstoreCheckpointIO"
             )
-        lightning_shards.check_supported(trainer.strategy)
+        shards.check_supported(trainer.strategy)
         if trainer.fast_dev_run:
             return
         self._join(trainer)
@@ -206,12 +206,12 @@ class RunstoreCheckpoint(Checkpoint):
         """Load from the store what `fit` or "best" stands for. False if it has nothing for it."""
         run, is_fit, is_best = self._logger._run.get(), trainer.state.fn == "fit", path == "best"
         if is_fit:
-            self._loops = lightning_loops.Loops(trainer, self._every, partial(self._save, trainer))
+            self._loops = loops.Loops(trainer, self._every, partial(self._save, trainer))
         has_one = _named(run, "last") is not None
         if not (is_best or (is_fit and (has_one or not path))):
             return False
         self._logger._is_restored = is_fit
-        self._state.content = live = lightning_shards.layout(trainer) if has_one else {}
+        self._state.content = live = shards.layout(trainer) if has_one else {}
         before = global_state()
         try:
             if not is_fit:
@@ -222,11 +222,11 @@ class RunstoreCheckpoint(Checkpoint):
             checkpoint, self._state.content = self._state.content, {}
         if checkpoint is live:  # the run is new, or disabled
             return True
-        if self._loops and lightning_loops.PLACE in checkpoint:
+        if self._loops and loops.PLACE in checkpoint:
             # Setting up draws random numbers as it did the first time. Only then do they go on.
             self._loops.resume(checkpoint, global_state())
             set_global_state(before)
-        lightning_shards.load(trainer, checkpoint)
+        shards.load(trainer, checkpoint)
         connector = trainer._checkpoint_connector
         connector._ckpt_path = f"run {run.id}"  # which tells others that this is a resume
         connector._loaded_checkpoint = migrate_checkpoint(checkpoint)[0]
@@ -234,8 +234,8 @@ class RunstoreCheckpoint(Checkpoint):
 
     def _save(self, trainer: Any, step: int) -> None:
         assert self._loops
-        checkpoint = hyperparameters.storable(lightning_shards.dump(trainer))
-        self._state.content = checkpoint | {lightning_loops.PLACE: self._loops.state()}
+        checkpoint = hyperparameters.storable(shards.dump(trainer))
+        self._state.content = checkpoint | {loops.PLACE: self._loops.state()}
         strategy = trainer.strategy
         self._state.owners = [strategy.model, *strategy.optimizers, *strategy._lightning_optimizers]
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import runstore
 from runstore.errors import InvalidError, StateError, check_type, needs_extra
-from runstore.integrations.trainer_sums import Sums
+from runstore.integrations.transformers.sums import Sums
 
 with needs_extra("transformers", "the Trainer callback"):
     from transformers import TrainerCallback
@@ -110,10 +110,10 @@ def store_checkpoints(trainer: Any, **arguments: Any) -> runstore.Run:
     """
     from transformers import Trainer
 
-    from runstore.integrations import trainer_checkpoints
+    from runstore.integrations.transformers import checkpoints
 
     check_type(trainer, Trainer, "trainer must be a Trainer")
-    trainer_checkpoints.check(trainer)
+    checkpoints.check(trainer)
     callback, args = _callback_of(trainer), trainer.args
     lazy = callback._run
     if lazy.is_given and arguments:
@@ -129,7 +129,7 @@ def store_checkpoints(trainer: Any, **arguments: Any) -> runstore.Run:
             arguments["maximize" if args.greater_is_better else "minimize"] = key
         callback._run = lazy = prepared.SharedRun(None, arguments)
     run = prepared.open_on_every_process(lazy)
-    trainer_checkpoints.attach(trainer, run, partial(setattr, callback, "_is_restored"))
+    checkpoints.attach(trainer, run, partial(setattr, callback, "_is_restored"))
     return run
 
 

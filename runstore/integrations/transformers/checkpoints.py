@@ -1,7 +1,7 @@
 """The Hugging Face Trainer's checkpoints, in a run.
 
 The Trainer has no public way to save elsewhere than in a folder. So `InStore` goes between it and
-any subclass. All that relies on its private names is here and in `trainer_sums`.
+any subclass. All that relies on its private names is here and in `sums`.
 """
 
 import dataclasses
@@ -22,8 +22,8 @@ from transformers.trainer_utils import get_last_checkpoint
 import runstore
 from runstore.errors import DamageError, StateError, warn
 from runstore.integrations import prepared
-from runstore.integrations.trainer_batches import Batches
-from runstore.integrations.trainer_sums import Sums
+from runstore.integrations.transformers.batches import Batches
+from runstore.integrations.transformers.sums import Sums
 
 _BEST = "best_model"  # the name of the Trainer's best checkpoint, which keeps it from being freed
 _METHODS = ("_save_checkpoint", "_load_from_checkpoint", "_load_rng_state", "_run_epoch")

@@ -8,7 +8,7 @@ from typing import Any
 
 import runstore
 from runstore.errors import InvalidError, UnsupportedError, needs_extra
-from runstore.integrations.keras_data import Data
+from runstore.integrations.keras.data import Data
 from runstore.integrations.opening import LazyRun
 from runstore.values.scalars import as_count
 
