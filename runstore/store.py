@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import polars as pl
 
 from runstore.errors import NotFoundError, StateError, StorageError
+from runstore.history.checkpoints import aliases, catalog
+from runstore.history.checkpoints.catalog import Checkpoint
 from runstore.history.integrity.verification import Problem
 from runstore.history.maintenance import compaction, deletion, garbage
 from runstore.progress import each
@@ -23,6 +25,7 @@ from runstore.query.runs.stored_run import StoredRun
 from runstore.query.sql import database
 from runstore.remote.backends import address
 from runstore.storage import layout, root
+from runstore.storage.blobs import Blobs
 from runstore.values.scalars import as_path, checked_text, checked_texts
 
 if TYPE_CHECKING:
@@ -39,14 +42,14 @@ class Store:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._address = address.locate(path)
         if isinstance(self._address, Path):
-            self._root, sync, fetch = self._address, None, None
+            self._run_cache = RunCache(self._address)
         else:
             from runstore.remote.backends.cache import BucketCache
 
             cache = BucketCache(self._address)
-            self._root, sync, fetch = cache.root, cache.sync, cache.fetch_blob
+            self._run_cache = RunCache(cache.root, cache.sync, cache.fetch_blob, cache.store_log)
+        self._root = self._run_cache.root
         root.check(self._root)
-        self._run_cache = RunCache(self._root, sync, fetch)
         self._database = database.Database(self._run_cache)
 
     @property
@@ -60,8 +63,8 @@ class Store:
         """Run DuckDB SQL, with `params` for `?` or `$name`.
 
         The views are runs, attempts, provenance, params, metrics, all_metrics, summary,
-        checkpoints, resumes, texts, media, histograms, table_rows, files, inputs, console, system,
-        alerts and events.
+        checkpoints, aliases, resumes, texts, media, histograms, table_rows, files, inputs,
+        console, system, alerts and events.
         """
         return self._database.sql(query, params)
 
@@ -248,11 +251,22 @@ class Store:
         """
         return StoredRun(self._run_cache, checked_text(id, "a run id"), at)
 
+    def checkpoint(self, name: str) -> Checkpoint:
+        """The checkpoint that an alias points to now. It loads even if its run is gone."""
+        cache = self._run_cache
+        sync = None if isinstance(self._address, Path) else cache.sync
+        return catalog.aliased(cache.store_log, name, Blobs(self._root, "state", cache.fetch), sync)
+
+    def unalias(self, name: str) -> None:
+        """Remove an alias. Its moves stay in the view `aliases`. Its state can then be freed."""
+        aliases.remove(self._root, self._run_cache.store_log, aliases.checked_name(name))
+
     def du(self, *, progress: bool = False) -> pl.DataFrame:
         """The bytes of each run, most first, and in a last row those that no run needs.
 
         `bytes` is the sum of `history`, `checkpoints` and `values`. What runs share counts for
         the oldest, and `deduplicated` is what a run would take in addition if nothing were shared.
+        What only an alias keeps counts for the run that saved it, even a deleted one.
         """
         from runstore.query import usage
 

@@ -9,6 +9,7 @@ from runstore.events import EVENTS
 from runstore.history.format.commit import Commit
 from runstore.history.format.generations import GenerationPointer
 from runstore.history.format.parquet import SCHEMAS
+from runstore.history.format.store_events import STORE_EVENTS
 from runstore.values.state.nodes import Document
 
 HERE = Path(__file__).parent
@@ -17,6 +18,7 @@ HERE = Path(__file__).parent
 def generate() -> dict[str, str]:
     """The text of each file, by its path in this folder."""
     types: dict[str, object] = {f"events/{tag}": kind for tag, kind in EVENTS.items()}
+    types |= {f"store-events/{tag}": kind for tag, kind in STORE_EVENTS.items()}
     types |= {"commit": Commit, "fate": GenerationPointer, "manifest": Document}
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     documents = {name: dialect | msgspec.json.schema(kind) for name, kind in types.items()}

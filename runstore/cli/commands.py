@@ -20,7 +20,7 @@ from runstore.cli.watching import plot, tail
 _COMMANDS: list[Callable[..., None]] = [
     *(listing.ls, show, listing.best, listing.seeds, listing.diff, listing.diverge, plot, tail),
     *(sql, views, programs.ui),
-    *(rename, tag, edit),
+    *(rename, tag, edit, checkpoints.alias),
     *(import_, export, source, push, pull),
     *(du, compact, rm, undelete, gc, verify),
     *(programs.exec, programs.check_resume, programs.demo),

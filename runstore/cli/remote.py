@@ -49,8 +49,8 @@ def pull(
 def _print(verb: str, copied: "Copied") -> None:
     from rich.filesize import decimal
 
-    if not copied.runs:
+    if not copied.files:
         print("Nothing is new.")
         return
     runs, files = counted(len(copied.runs), "run"), counted(copied.files, "file")
-    print(f"{verb} {runs}: {files}, {decimal(copied.bytes)}.")
+    print(f"{verb} {runs if copied.runs else 'the store log'}: {files}, {decimal(copied.bytes)}.")

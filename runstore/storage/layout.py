@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from bisect import insort
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Literal, NamedTuple, get_args
@@ -22,7 +23,8 @@ CACHE_OF = ".cache-of"  # in place of a store, the folder is a cache of the buck
 RUNS = "runs"
 BLOBS = "blobs"
 INDEX = "index"
-TOP_LEVEL = (MARKER, GITIGNORE, RUNS, BLOBS, INDEX)
+STORE_LOG = "store-log"
+TOP_LEVEL = (MARKER, GITIGNORE, RUNS, BLOBS, INDEX, STORE_LOG)
 
 # Checkpoints lie apart from the rest, so that freeing them takes no look at logged values.
 Area = Literal["state", "values"]
@@ -47,6 +49,8 @@ _TEMP_FILE = re.compile(r"\.draft-[0-9a-f]{16}")
 _SEGMENT = re.compile(rf"{_LOG}-s{_NUMBER}\.wal")
 _COMMIT = re.compile(rf"g{_NUMBER}-c{_NUMBER}\.commit")
 _PART = re.compile(r"g(\d+)-c(\d+)-n(\d+)-[0-9a-f]{8}\.[a-z]+\.parquet")
+_EVENT_FILE = re.compile(rf"([a-z_]+)-([0-9a-f]{{16}})-c{_NUMBER}-[0-9a-f]{{16}}\.event")
+_SEEN_CLOCK = re.compile(rf"c{_NUMBER}\.seen")
 PART_PATTERN = rf"^{_PART.pattern}$"
 
 
@@ -62,6 +66,44 @@ class Origin(NamedTuple):
 
     commit: int
     logs: int
+
+
+class Subject(NamedTuple):
+    """What an event of the store log is about: its type, and a hash of its `name`."""
+
+    type: str
+    key: str
+
+
+class EventFile(NamedTuple):
+    """A file of the store log, and what its name says. Files sort by their clock."""
+
+    clock: int
+    subject: Subject
+    name: str
+
+
+def new_event_file(subject: Subject, clock: int) -> EventFile:
+    """Name a new file of the store log, as no other store or process will."""
+    name = f"{subject.type}-{subject.key}-c{clock}-{os.urandom(8).hex()}.event"
+    assert _EVENT_FILE.fullmatch(name), name
+    return EventFile(clock, subject, name)
+
+
+def event_files(names: Iterable[str]) -> list[EventFile]:
+    """List the files of the store log among these names, by ascending clock."""
+    matches = map(_EVENT_FILE.fullmatch, names)
+    return sorted(EventFile(int(m[3]), Subject(m[1], m[2]), m[0]) for m in matches if m)
+
+
+def seen_clock(clock: int) -> str:
+    """Name the flag that says that another store's log is known to have reached this clock."""
+    return f"c{clock}.seen"
+
+
+def seen_clocks(names: Iterable[str]) -> list[int]:
+    """List the clocks of the `.seen` flags among these names, ascending."""
+    return sorted(int(match[1]) for match in map(_SEEN_CLOCK.fullmatch, names) if match)
 
 
 def run_ids(root: Path) -> list[str]:

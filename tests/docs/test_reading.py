@@ -2,11 +2,13 @@
 
 import json
 import re
+from datetime import UTC, datetime
 
 import httpx
 import pytest
 from safetensors.numpy import load_file
 
+import runstore
 from tests.docs.pages import REPO, reading
 from tests.support import flip
 
@@ -90,3 +92,19 @@ def test_asking_from_a_script(sweep):
         assert {"key": "val/acc", "runs": 2} in json.loads(page.command())
         assert json.loads(page.command())["config"]["lr"] == 0.01
         assert page.command() in (REPO / "docs/how-to/scripts.md").read_text()
+
+
+def test_releasing_a_model(sweep, model, store, capsys):
+    with reading("docs/how-to/releasing.md") as page:
+        page.python(runstore=runstore)
+        page.python(model=model)
+        assert (model["w"].tolist(), capsys.readouterr().out) == ([2, 2], "a 2 0.8\n")
+        assert "step 3 of run b" in page.command()
+        page.command()
+        page.command()
+        assert re.findall(r"sentiment/\w+", page.command()) == ["sentiment/release"]
+        page.command()
+        assert load_file("model.safetensors")["w"].tolist() == [3, 3]
+        scope = page.python()
+    assert scope["then"].is_empty()
+    assert store.sql(scope["query"], [datetime.now(UTC)])["run_id"].to_list() == ["b"]

@@ -20,8 +20,8 @@ def execute(tmp_path, monkeypatch):
     return outputs_of
 
 
-def test_there_are_three_notebooks():
-    assert [path.stem for path in NOTEBOOKS] == ["resume", "sweep", "tour"]
+def test_there_are_four_notebooks():
+    assert [path.stem for path in NOTEBOOKS] == ["release", "resume", "sweep", "tour"]
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -20,7 +20,7 @@ from runstore.interchange.exports import live
 from runstore.remote.backends import cache, s3
 from tests.remote import test_format_upgrade
 from tests.remote.backends import test_backend, test_open
-from tests.remote.replicate import test_races, test_transfer
+from tests.remote.replicate import test_aliases, test_races, test_transfer
 from tests.remote.support import files, has_weights, history, opened, train, trained
 from tests.remote.sync import test_sync
 from tests.remote.sync.test_sync import old_machine  # noqa: F401
@@ -41,6 +41,10 @@ for test in (
     test_format_upgrade.test_a_buckets_cache_follows_it_and_so_does_a_fork_from_there,
     test_open.test_an_open_bucket_shows_what_is_pushed_later,
     test_open.test_blobs_are_fetched_on_demand_checked_and_kept,
+    test_aliases.test_an_alias_travels_without_its_run_and_what_it_leaves_is_freed,
+    test_aliases.test_the_destination_keeps_what_its_own_alias_points_to,
+    test_aliases.test_a_bucket_is_read_by_alias_and_forked_but_not_changed,
+    test_aliases.test_a_remote_sync_sends_moves_and_a_new_machine_can_overrule_them,
     test_races.test_the_notice_of_a_dead_collector_lapses,
     test_sync.test_a_run_that_is_alive_elsewhere_is_not_taken_over,
     test_sync.test_a_takeover_fences_the_old_machine,

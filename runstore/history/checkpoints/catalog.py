@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from runstore.errors import (
     DamageError,
@@ -28,18 +28,31 @@ if TYPE_CHECKING:
     import polars as pl
 
     from runstore.history.checkpoints.loading import CheckpointReader
+    from runstore.history.format.store_log import StoreLog
     from runstore.history.state.assembly import AssembledCheckpoint
+    from runstore.storage.blobs import Blobs
 
 Which = str | int
+Sync = Callable[[Collection[str]], None]
 RESERVED_NAMES = ("last", "best")
+
+
+class Source(NamedTuple):
+    """Where a checkpoint lies. The last two fields are for one that an alias has led to."""
+
+    run_id: str
+    generation: int
+    blobs: Blobs
+    store_log: StoreLog | None = None
+    sync: Sync | None = None  # mirrors runs of a store in a bucket
 
 
 class Checkpoint:
     """The state that a run's registered objects had at one step."""
 
-    def __init__(self, run: Snapshot, saved: AssembledCheckpoint, score: float | None) -> None:
-        self._run_id, self._generation, self._blobs = run.run_id, run.files.generation, run.state
-        self._saved, self._score = saved, score
+    def __init__(self, source: Source, saved: AssembledCheckpoint, score: float | None) -> None:
+        self._run_id, self._generation, self._blobs = source.run_id, source.generation, source.blobs
+        self._source, self._saved, self._score = source, saved, score
 
     @property
     def run_id(self) -> str:
@@ -76,6 +89,19 @@ class Checkpoint:
         with reading(self) as source:
             state = source.read(objects, rank=0, with_globals=False)
         state.put_back()
+
+    def alias(self, name: str) -> None:
+        """Give it a name in its store, such as "sentiment/release", for `Store.checkpoint`.
+
+        A name that is in use moves here. While the name points to it, its state is never freed,
+        even if its run is rewound, overwritten or deleted. All of it is read and checked first.
+        """
+        from runstore.history.checkpoints import aliases
+
+        name = aliases.checked_name(name)
+        target = aliases.target_of(self._run_id, self._generation, self._saved, self._score)
+        with reading(self):
+            aliases.point(name, target, self._blobs)
 
     def diff(self, other: Checkpoint) -> pl.DataFrame:
         """A row for each entry of the state that differs from the other checkpoint's.
@@ -152,14 +178,46 @@ def store_of(checkpoint: Checkpoint) -> Path:
     return checkpoint._blobs.root
 
 
+def aliased(log: StoreLog, name: str, blobs: Blobs, sync: Sync | None) -> Checkpoint:
+    """Return the checkpoint that an alias points to. Its run is not read, and may be gone."""
+    from runstore.history.checkpoints import aliases
+
+    target = aliases.find(log, aliases.checked_name(name))
+    source = Source(target.run_id, target.generation, blobs, log, sync)
+    return Checkpoint(source, aliases.assemble(target), target.score)
+
+
+def identity(checkpoint: Checkpoint) -> tuple[int, int, str]:
+    """Return what tells a checkpoint from all others: rank 0's time, step and manifest."""
+    event = checkpoint._saved.leader.event
+    return event.time, event.step, event.state
+
+
+def is_aliased(log: StoreLog) -> Callable[[Checkpoint], bool]:
+    """Return a test of whether some alias points to a checkpoint, as the aliases are now."""
+    from runstore.history.checkpoints import aliases
+
+    held = {
+        (to.shards[0].time, to.step, to.shards[0].state) for to in aliases.current(log).values()
+    }
+    return lambda checkpoint: identity(checkpoint) in held
+
+
 def refreshed(checkpoint: Checkpoint) -> tuple[Snapshot, Checkpoint]:
     """Read a checkpoint and its run again. Raises if the checkpoint is no longer there."""
-    blobs = checkpoint._blobs
+    blobs, source = checkpoint._blobs, checkpoint._source
+    if source.sync:
+        source.sync([checkpoint.run_id])
     reader = RunReader(blobs.root, checkpoint.run_id, checkpoint._generation, fetch=blobs.fetch)
     if run := reader.read():
         for current in Catalog(run).all:
-            if current._saved.leader.event == checkpoint._saved.leader.event:
+            if identity(current) == identity(checkpoint):
                 return run, current
+    if source.store_log and is_aliased(source.store_log)(checkpoint):
+        raise NotFoundError(
+            f"{checkpoint!r} is no longer in its run, and only its alias keeps it: it cannot be "
+            "forked, but load_into() loads it"
+        )
     raise NotFoundError(
         f"{checkpoint!r} is gone: Keep has freed it, or it was dropped, superseded or deleted"
     )
@@ -173,6 +231,8 @@ def reading(checkpoint: Checkpoint) -> Iterator[CheckpointReader]:
     try:
         yield CheckpointReader(checkpoint._blobs, checkpoint._saved, repr(checkpoint))
     except DamageError:
+        if (log := checkpoint._source.store_log) and is_aliased(log)(checkpoint):
+            raise
         run, _ = refreshed(checkpoint)
         if any(run.is_omitted(shard.event.state) for shard in checkpoint._saved.shards.values()):
             raise NoFileError(
@@ -193,7 +253,8 @@ class Catalog:
     def ever(self) -> list[Checkpoint]:
         """The whole checkpoints, dropped ones too: by step, and then in the order saved."""
         run = self._snapshot
-        return [Checkpoint(run, saved, self.scorer.score(saved)) for saved in run.assembly.whole]
+        source = Source(run.run_id, run.files.generation, run.state)
+        return [Checkpoint(source, saved, self.scorer.score(saved)) for saved in run.assembly.whole]
 
     @cached_property
     def all(self) -> list[Checkpoint]:

@@ -17,8 +17,8 @@ class Keep:
     """Which checkpoints to keep, for `init(keep=...)`. The disk that the others take is freed.
 
     The `last` with the highest steps stay, the `best` by score, and the first at or past each
-    multiple of `every` steps. So do the newest, the named, the last whose weights are finite, and
-    those that were saved for another objective.
+    multiple of `every` steps. So do the newest, the named, the aliased, the last whose weights are
+    finite, and those that were saved for another objective.
     """
 
     last: int = 1

@@ -27,12 +27,11 @@ _TRIES = 3  # of a remedy that leaves its problem there, as when a compaction go
 _GUESSED = "it is not known whether the run was deleted or brought back: its newest version counts"
 
 
-def repair(root: Path, shown: bool) -> list[Problem]:
+def repair(root: Path, verifier: Verifier) -> list[Problem]:
     """Mend what can be mended. Returns the problems that were repaired, and those that are left."""
-    with verification.verifying(root, "Repairing", shown) as verifier:
-        problems = [_mend_marker(root, problem) for problem in verification.marker_problems(root)]
-        for run_id in layout.run_ids(root):
-            problems += _repair_run(root, run_id, verifier)
+    problems = [_mend_marker(root, problem) for problem in verification.marker_problems(root)]
+    for run_id in layout.run_ids(root):
+        problems += _repair_run(root, run_id, verifier)
     return problems
 
 

@@ -28,7 +28,7 @@ from runstore.storage import root as roots
 from runstore.storage.blobs import MAX_BLOB, Blobs, digest_of
 from runstore.storage.log import frames
 from runstore.values.state.chunking import MAX_MANIFEST
-from runstore.values.state.manifest import Manifest
+from runstore.values.state.manifest import Manifest, blobs_of
 
 _LOOKS = 5
 _NAMED = 3  # of the things that a blob costs
@@ -74,11 +74,10 @@ class Finding(NamedTuple):
     note: Damage | None = None  # of the commit, which is no longer of use
 
 
-def verify(root: Path, shown: bool) -> list[Problem]:
-    """Check the store and all its runs, and return the problems."""
-    with verifying(root, "Verifying", shown) as verifier:
-        problems = [f.problem for run_id in layout.run_ids(root) for f in verifier.examine(run_id)]
-        return [*marker_problems(root), *problems]
+def verify(root: Path, verifier: "Verifier") -> list[Problem]:
+    """Check the store's marker and all its runs, and return the problems."""
+    problems = [f.problem for run_id in layout.run_ids(root) for f in verifier.examine(run_id)]
+    return [*marker_problems(root), *problems]
 
 
 @contextmanager
@@ -119,6 +118,26 @@ class Verifier:
                 break
             before = {finding.problem for finding in findings}
         return [finding for finding in findings if finding.problem not in new]
+
+    def examine_checkpoint(
+        self, blobs: Blobs, manifests: list[str], run_id: str, cost: str
+    ) -> list[Problem]:
+        """Return what is wrong with the blobs of a checkpoint, which its run may no longer have."""
+        errors: dict[str, OSError] = {}
+        digests = set[str]()
+        for manifest in manifests:
+            try:
+                Manifest(blobs, manifest)
+                digests.update(blobs_of(blobs, manifest))
+            except StorageError as error:
+                errors[manifest] = error
+
+        def check(digest: str) -> None:
+            if error := self._error_of(blobs, digest):
+                errors[digest] = error
+
+        workers.each(check, digests, alone=len(digests) < 4)
+        return [_problem(run_id, blobs.path(d), errors[d], cost) for d in sorted(errors)]
 
     def _look(self, run_id: str) -> list[Finding]:
         folder, findings = layout.run_folder(self._root, run_id), list[Finding]()

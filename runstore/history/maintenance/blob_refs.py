@@ -4,9 +4,12 @@ import json
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import msgspec
+
 from runstore import events
 from runstore.errors import DamageError, decoding
 from runstore.events import Checkpointed, Event, Inspected, Media, Saved
+from runstore.history.format.store_log import Entry
 from runstore.storage.blobs import Blobs
 from runstore.storage.layout import AREAS, DIGEST, Area
 from runstore.values.state.manifest import blobs_of
@@ -57,6 +60,15 @@ def in_body(body: bytes) -> Iterator[BlobRef]:
     """Yield the blobs that an event names, from the form that it has in a log."""
     if events.decode_head(body).type != "metrics":
         yield from in_payload(events.body_to_json(body))
+
+
+def guessed_in(entry: Entry) -> Iterator[BlobRef]:
+    """Yield what may be blobs in those fields of a store log's event that this version lacks."""
+    if entry.event and DIGEST.search(entry.body.decode("latin-1")):
+        fields, known = msgspec.msgpack.decode(entry.body), entry.event.__struct_fields__
+        unknown = {name: value for name, value in fields.items() if name not in known}
+        for digest in DIGEST.findall(events.to_json(unknown)):
+            yield from (BlobRef(area, digest, "guess") for area in AREAS)
 
 
 def of_run(run: "Snapshot", area: Area, without: Collection[str] = ()) -> Iterator[BlobRef]:

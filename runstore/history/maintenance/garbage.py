@@ -44,7 +44,8 @@ def _collect(
     root: Path, dry_run: bool, shown: bool, runs: list[str], sizes: list[int]
 ) -> list[StorageError]:
     doomed, refusals = set[tuple[str, int]](), []
-    sizes += _remove_temp_files(Contents.of(root), dry_run)
+    for folder in (root, root / layout.STORE_LOG):
+        sizes += _remove_temp_files(Contents.of(folder), dry_run)
     for run_id in progress.each("Looking for deleted runs", layout.run_ids(root), shown):
         try:
             generations = Generations.of(layout.run_folder(root, run_id))
@@ -71,7 +72,9 @@ def _collect(
             sizes += _sweep(blobs, Reachability(blobs, doomed, shown), dry_run, shown)
         except StorageError as error:
             what = "checkpoints" if area == "state" else "logged values"
-            warn(f"no blob of {what} is removed, since not all runs can be read: {error}")
+            warn(
+                f"no blob of {what} is removed, since not all that needs them can be read: {error}"
+            )
     return refusals
 
 

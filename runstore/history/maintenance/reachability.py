@@ -1,4 +1,4 @@
-"""Which blobs a store needs: those that a pin or an event names, deleted runs' included."""
+"""Which blobs a store needs: those that a pin, an alias or an event names, deleted runs' too."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from runstore import progress
 from runstore.errors import DamageError, decoding, storage_errors
+from runstore.history.checkpoints import aliases
 from runstore.history.format.generations import Generations
+from runstore.history.format.store_log import StoreLog
 from runstore.history.maintenance import blob_refs
 from runstore.history.maintenance.blob_refs import BlobRef
 from runstore.history.state.liveness import Liveness
@@ -33,16 +35,19 @@ class Reachability:
         without: Collection[tuple[str, int]] = (),
         shown: bool = False,
         refresh: Callable[[str], object] = lambda run_id: None,
+        store_log: StoreLog | None = None,
     ) -> None:
         """Look at one area. The runs and generations in `without` count as if they were purged.
 
-        `refresh` brings a run's folder up to date, if that is only a mirror.
+        If the folder is only a mirror, `refresh` brings a run up to date, and `store_log` reads
+        the store's own.
         """
-        self._refresh = refresh
+        self._refresh, self._store_log = refresh, store_log or StoreLog(blobs.root)
+        self._synced: object = None  # the store log's listing, when it was last made durable
         self._blobs, self._without, self._shown = blobs, without, shown
         self._idle: dict[str, tuple[int, _Prefixes]] = {}  # with the hash of the folder's names
         self._readers: dict[tuple[str, int], RunReader] = {}  # of runs that are being written
-        self._manifests: dict[str, _Prefixes] = {}  # of those runs
+        self._manifests: dict[str, _Prefixes] = {}  # of those runs, and of aliases
         self._earlier: dict[str, _Prefixes] = {}
 
     def among(self, digests: set[str]) -> set[str]:
@@ -53,9 +58,55 @@ class Reachability:
         for run_id in progress.each("Finding what runs need", run_ids, self._shown):
             with decoding(f"run {run_id!r}"), storage_errors(f"read run {run_id!r}"):
                 prefixes.append(self._of_readable_run(run_id))
+        prefixes += self._of_store_log()  # last, since the pins of aliases lie with the runs
         ordered = list(digests)
         is_needed = np.isin(_prefixes(ordered), _joined(prefixes))
         return {digest for digest, needed in zip(ordered, is_needed, strict=True) if needed}
+
+    def _of_store_log(self) -> list[_Prefixes]:
+        """Return what the aliases point to, and what the events of later versions may name."""
+        log = self._store_log
+        while True:
+            subjects = log.subjects()
+            entries = log.read(file for files in subjects.values() for file in files)
+            if damaged := next((e for e in entries if e.fault and not e.is_lost), None):
+                raise DamageError(
+                    f"{log.report(damaged)}. Pull from a store that has that file, or accept its "
+                    "loss with `runstore verify --repair`"
+                )
+            if subjects is not self._synced:  # or a power cut could undo the move that frees a blob
+                with suppress(FileNotFoundError):
+                    fs.sync_folder(log.folder)
+                self._synced = subjects
+            guesses = (ref for entry in entries for ref in blob_refs.guessed_in(entry))
+            pieces = [self._expanded(ref) for ref in guesses if ref.area == self._blobs.area]
+            if self._blobs.area != "state":
+                return pieces
+            try:
+                for name, target in aliases.current_among(entries).items():
+                    pieces += self._of_alias(name, aliases.manifests_of(target))
+            except DamageError:
+                if log.subjects() == subjects:  # else it may have moved, and just been freed
+                    raise
+            else:
+                return pieces
+
+    def _of_alias(self, name: str, manifests: list[str]) -> list[_Prefixes]:
+        try:
+            return [self._expanded(BlobRef("state", digest, "manifest")) for digest in manifests]
+        except DamageError as error:
+            raise DamageError(
+                f"the alias {name!r} needs a list of blobs that cannot be read: {error}. Put that "
+                "file back, or move or remove the alias"
+            ) from None
+
+    def _expanded(self, ref: BlobRef, remember: bool = True) -> _Prefixes:
+        """Return all that a reference needs. Raises for a manifest that cannot be read."""
+        if (prefixes := self._earlier.get(ref.digest)) is None:
+            prefixes = _prefixes(ref.expand(self._blobs))
+        if remember and ref.kind == "manifest":
+            self._manifests[ref.digest] = prefixes
+        return prefixes
 
     def _of_readable_run(self, run_id: str) -> _Prefixes:
         """Like `_of_run`, with a second look if a manifest is missing: it may just be freed."""
@@ -132,16 +183,11 @@ class Reachability:
                 listing[ref.digest] = ref
         yield _prefixes([*plain, *listing])
         for digest, ref in listing.items():
-            if (prefixes := self._earlier.get(digest)) is None:
-                try:
-                    prefixes = _prefixes(ref.expand(self._blobs))
-                except DamageError as error:
-                    if _may_come_back(run, ref):
-                        raise _UnreadableManifestError(digest, error) from None
-                    continue
-            if remember and ref.kind == "manifest":
-                self._manifests[digest] = prefixes
-            yield prefixes
+            try:
+                yield self._expanded(ref, remember)
+            except DamageError as error:
+                if _may_come_back(run, ref):
+                    raise _UnreadableManifestError(digest, error) from None
 
 
 class _UnreadableManifestError(Exception):

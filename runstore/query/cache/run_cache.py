@@ -25,6 +25,8 @@ from runstore.errors import (
 from runstore.history.format import parquet
 from runstore.history.format.commit import Part, Table
 from runstore.history.format.parts import PartChecker
+from runstore.history.format.store_events import Aliased
+from runstore.history.format.store_log import StoreLog
 from runstore.history.maintenance import deletion
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
@@ -54,7 +56,7 @@ class RunCache:
     """Keeps the active and idle runs of one store up to date. Threads may share it.
 
     For a store in a bucket, `sync` is called before each look, with the runs that are needed or
-    None for all, and `fetch` gets the blobs that are missing.
+    None for all, `fetch` gets the blobs that are missing, and `store_log` reads the bucket's.
     """
 
     def __init__(
@@ -62,7 +64,9 @@ class RunCache:
         root: Path,
         sync: Callable[[Collection[str] | None], None] | None = None,
         fetch: Fetch | None = None,
+        store_log: StoreLog | None = None,
     ) -> None:
+        self.fetch, self.store_log = fetch, store_log or StoreLog(root)
         self.root, self.sync = root, sync or (lambda _: None)
         self._runs = f"{root / layout.RUNS}{os.sep}"
         self._checker = PartChecker()
@@ -121,6 +125,9 @@ class RunCache:
         A summary view may also have rows of runs that are not wanted, which may be out of date.
         A run that cannot be read is left out, with a warning.
         """
+        if "aliases" in wanted:  # which are the store's, and take no look at any run
+            others = {name: runs for name, runs in wanted.items() if name != "aliases"}
+            return self.gather(others, packed=packed) | {"aliases": self._aliases()}
         every = union(*wanted.values())
         self.sync(every and frozenset(filter(naming.is_id, every)))
         with self._reporting():
@@ -300,6 +307,12 @@ class RunCache:
                     if snapshot := self._reader_of(run_id).read():
                         rows += self._resume_rows.of(snapshot)
         return summary_views.table_of("resumes", rows)
+
+    def _aliases(self) -> pa.Table:
+        entries = self.store_log.entries(Aliased)
+        with self._reporting():
+            self._warnings += (self.store_log.report(entry) for entry in entries if entry.fault)
+        return summary_views.aliases_in(entries)
 
     def _sources(self, table: Table, runs: RunIds, packed: bool) -> Sources:
         sources, idle = Sources(table), self._index.runs

@@ -10,10 +10,11 @@ import pyarrow as pa
 from msgspec.structs import asdict, astuple
 
 from runstore import events
-from runstore.history.checkpoints import lineage
+from runstore.history.checkpoints import aliases, lineage
 from runstore.history.checkpoints.catalog import Catalog, assembled
 from runstore.history.checkpoints.overlap import is_resume
 from runstore.history.format import columns
+from runstore.history.format.store_log import Entry
 from runstore.history.state.metadata import EDITS, Attempt
 from runstore.history.state.snapshot import Snapshot
 from runstore.values.config.plain import leaves
@@ -189,6 +190,9 @@ RESUMES = _schema(
     attempt=_INT, rank=_INT, step=_LONG, verdict=_TEXT, compared=_LONG, first_step=_LONG, key=_TEXT,
     before=_FLOAT, after=_FLOAT,
 )
+ALIASES = pa.schema(
+    {"name": _TEXT, "run_id": _TEXT, "step": _LONG, "time": _TIME, "is_current": pa.bool_()}
+)
 # fmt: on
 
 
@@ -202,6 +206,16 @@ def tables_of(run: Snapshot) -> dict[str, pa.Table]:
     return {name: table_of(name, rows) for name in VIEWS if (rows := rows_of(run, name))}
 
 
+def aliases_in(entries: list[Entry]) -> pa.Table:
+    """Return the view `aliases`, from the store log's entries. A removal has no run or step."""
+    rows = [
+        (move.name, to and to.run_id, to and to.step, move.time, is_last and bool(to))
+        for move, is_last in aliases.moves(entries)
+        for to in [move.target]
+    ]
+    return table_of("aliases", rows)
+
+
 def _if_a_date(time: int | None) -> int | None:
     """Python has no year past 9999, and one such time would fail a listing of all runs."""
     return time if time is not None and _FIRST_TIME <= time <= _LAST_TIME else None
@@ -209,7 +223,7 @@ def _if_a_date(time: int | None) -> int | None:
 
 def table_of(name: str, rows: list[Row]) -> pa.Table:
     """Return rows of a summary view as an Arrow table with that view's schema."""
-    schema = RESUMES if name == "resumes" else VIEWS[name][1]
+    schema = VIEWS[name][1] if name in VIEWS else {"resumes": RESUMES, "aliases": ALIASES}[name]
     if not rows:
         return pa.Table.from_batches([], schema)
     values = [

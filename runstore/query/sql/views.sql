@@ -9,6 +9,7 @@ create view provenance as from raw.provenance;
 create view params as from raw.params;
 create view summary as from raw.summary;
 create view checkpoints as from raw.checkpoints;
+create view aliases as from raw.aliases;
 create view resumes as from raw.resumes;
 create view files as from raw.files;
 create view inputs as from raw.inputs;

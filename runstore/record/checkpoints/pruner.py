@@ -12,7 +12,15 @@ from runstore import events
 from runstore.errors import DamageError, Error, InvalidError, warn_once
 from runstore.events import Dropped
 from runstore.history.checkpoints import retention
-from runstore.history.checkpoints.catalog import Catalog, Checkpoint, Which, assembled
+from runstore.history.checkpoints.catalog import (
+    Catalog,
+    Checkpoint,
+    Which,
+    assembled,
+    identity,
+    is_aliased,
+)
+from runstore.history.format.store_log import StoreLog
 from runstore.history.state.snapshot import Snapshot
 from runstore.record.attempt.recorder import Recorder
 from runstore.record.process.background import BackgroundTask
@@ -36,6 +44,7 @@ class Pruner:
         self._recorder = recorder
         self._keep = recorder.request.keep if recorder.request.rank == 0 else None
         self._blobs = Blobs(recorder.request.root, "state")
+        self._store_log = StoreLog(recorder.request.root)
         self._reachability: Reachability | None = None
         self._has_saved = False
         self._warned: set[str] = set()
@@ -81,8 +90,7 @@ class Pruner:
         if chosen.run_id != run.run_id:
             raise InvalidError(f"{chosen!r} is not a checkpoint of run {run.run_id!r}")
         # One that a later save has replaced is no longer listed, but may still take up disk.
-        saved = assembled(chosen).leader.event
-        if listed := [c for c in catalog.all if assembled(c).leader.event == saved]:
+        if listed := [c for c in catalog.all if identity(c) == identity(chosen)]:
             self._drop(listed)
         self.free(self._unneeded(self._recorder.read() or run))
         self.wait_briefly()
@@ -132,6 +140,7 @@ class Pruner:
                 warn_once(self._warned, str(error))
             return
         spared = [self._last_with_more(catalog, surplus)]
+        spared += filter(is_aliased(self._store_log), surplus)
         if self._recorder.uploads_late:
             spared += retention.last_uploaded_and_next(catalog)
         if surplus := [checkpoint for checkpoint in surplus if checkpoint not in spared]:
@@ -202,7 +211,9 @@ class Pruner:
     def _sweep(self) -> None:
         from runstore.history.maintenance.reachability import Reachability
 
-        self._reachability = self._reachability or Reachability(self._blobs)
+        self._reachability = self._reachability or Reachability(
+            self._blobs, store_log=self._store_log
+        )
         while True:
             with self._lock:
                 candidates, self._waiting = self._waiting, []

@@ -27,6 +27,7 @@ class BucketCache:
         version = endpoints.check_marker(backend)
         self._url, self._backend, self.root = url, backend, _folder_for(backend)
         self._mirror = Mirror(backend, self.root, parts=True)
+        self.store_log = endpoints.BucketStoreLog(backend, self.root)
         self._listed_at: dict[str | None, float] = {}  # None stands for all runs
         self._lock = threading.Lock()
         self._make()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from runstore.errors import NoFileError, StorageError, storage_errors
 from runstore.history.format.generations import Generations
+from runstore.history.format.store_log import StoreLog
 from runstore.history.maintenance import deletion
 from runstore.history.maintenance.reachability import Reachability
 from runstore.remote.backends import bucket_blobs
@@ -27,6 +28,7 @@ class Endpoint:
         self.backend, self.root, self.name = backend, folder, backend.name
         self._spelled_alike: set[str] = set()  # the ids whose folders have just that name
         self.fetch: Fetch | None = None
+        self.store_log = StoreLog(folder)
 
     def blobs(self, area: layout.Area) -> Blobs:
         """Return one area of its blobs, for reading."""
@@ -92,7 +94,7 @@ class Endpoint:
 
     @cached_property
     def _reachability(self) -> Reachability:
-        return Reachability(self.blobs("state"), refresh=self.look)
+        return Reachability(self.blobs("state"), refresh=self.look, store_log=self.store_log)
 
 
 class BucketEndpoint(Endpoint):
@@ -103,6 +105,7 @@ class BucketEndpoint(Endpoint):
         self._mirror = Mirror(backend, folder, parts=False)
         self._checked: dict[str, float] = {}
         self.fetch = partial(fetch_blob, backend)
+        self.store_log = BucketStoreLog(backend, folder)
 
     def check(self) -> None:
         """Raise unless the bucket has a store that this version can read."""
@@ -156,6 +159,23 @@ class BucketEndpoint(Endpoint):
             return self._reachability.among(some)
 
         return bucket_blobs.sweep(self.backend, chunks, manifests, needed)
+
+
+class BucketStoreLog(StoreLog):
+    """The store log of a bucket, which is read from there and not through the mirror."""
+
+    def __init__(self, backend: Backend, mirror: Path) -> None:
+        super().__init__(mirror)
+        self._backend, self.place = backend, f"{backend.name}/{layout.STORE_LOG}"
+
+    def names(self) -> frozenset[str]:
+        """List the bucket's files."""
+        return frozenset(self._backend.list(layout.STORE_LOG))
+
+    def content(self, file: layout.EventFile) -> bytes | None:
+        """Download a file."""
+        fetched = self._backend.get(f"{layout.STORE_LOG}/{file.name}")
+        return fetched.data if fetched else None
 
 
 def check_marker(backend: Backend) -> int:

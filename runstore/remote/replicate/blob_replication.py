@@ -91,6 +91,20 @@ class BlobReplicator:
             blob_writer.pin(digests)
         return digests
 
+    def pin_and_look(self, manifests: Collection[str]) -> bool:
+        """Pin the blobs of some checkpoints at the destination, and return whether it has all."""
+        needs = self._contents("state", of_checkpoints(manifests))
+        self._pins.callback((blob_writer := self._dest.blob_writer(self._run_id, "state")).release)
+        blob_writer.pin(digests := set().union(*needs.values()))
+        absent = set(manifests) - needs.keys()
+
+        def look(digest: str) -> None:
+            if not (absent or self._dest.backend.has(key_of("state", digest))):
+                absent.add(digest)
+
+        workers.each(look, digests, alone=len(digests) < 4)
+        return not absent
+
     def send(self, area: Area, refs: Collection[BlobRef], advance: Advance) -> None:
         """Send the blobs of one area. A manifest goes only after all that it lists."""
         has = self._source.backend.has

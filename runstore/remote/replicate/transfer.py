@@ -1,6 +1,7 @@
 """`push` and `pull`: copying the runs of one store into another."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,12 +17,13 @@ from runstore.errors import (
     not_found,
     warn,
 )
+from runstore.history.format import store_log
 from runstore.naming import StorePath
 from runstore.remote.backends import address
 from runstore.remote.backends.address import Address
 from runstore.remote.backends.backend import UnreachableError
-from runstore.remote.backends.endpoints import Endpoint, endpoint_at
-from runstore.remote.replicate import blob_replication
+from runstore.remote.backends.endpoints import BucketEndpoint, Endpoint, endpoint_at
+from runstore.remote.replicate import blob_replication, store_log_replication
 from runstore.remote.replicate.copier import Copier
 from runstore.remote.replicate.replicator import Route
 from runstore.storage import layout, workers
@@ -71,7 +73,13 @@ def _transfer(
         dest_end.create()
         chosen = blob_replication.needed_by if checkpoints else blob_replication.nothing
         route = Route(source_end, dest_end, chosen, pins_source, heals=heals)
-        return _copy(route, run_ids, revive=named is not None)
+        copied = _copy(route, run_ids, are_named=named is not None)
+        # So that the next move of an alias, in our own store, follows all that the other has.
+        own, other = (source_end, dest_end) if pins_source else (dest_end, source_end)
+        if not isinstance(own, BucketEndpoint):
+            with suppress(StorageError):  # the store may not be ours to write to
+                store_log.advance_clock(own.store_log, other.store_log.clock())
+        return copied
 
 
 def _existing(endpoint: Endpoint, named: list[str]) -> list[str]:
@@ -82,12 +90,14 @@ def _existing(endpoint: Endpoint, named: list[str]) -> list[str]:
     return sorted(set(named))
 
 
-def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
+def _copy(route: Route, run_ids: list[str], are_named: bool) -> Copied:
     dest = route.dest
     sizes: dict[str, list[int]] = {run_id: [] for run_id in run_ids}
     problems: list[tuple[str, type[Error]]] = []
     unfreed: list[str] = []
     losses: list[str] = []
+    failed: set[str] = set()
+    written: list[int] = []
 
     def copy(run_id: str) -> None:
         left = 1.0
@@ -98,11 +108,12 @@ def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
             left -= share
 
         try:
-            replicator = Copier(route, run_id, sizes[run_id].append).copy(step, revive=revive)
+            replicator = Copier(route, run_id, sizes[run_id].append).copy(step, revive=are_named)
         except UnreachableError:
             raise
         except (StorageError, ExistsError) as error:
             problems.append((f"run {run_id!r} was not copied: {error}", type(error)))
+            failed.add(run_id)
         else:
             if replicator:
                 for damage in replicator.errors:
@@ -112,6 +123,22 @@ def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
                 if replicator.has_unfreed:
                     unfreed.append(run_id)
         step(1)
+
+    def carries(run_id: str) -> bool:
+        return run_id not in failed and (run_id in sizes or not are_named)
+
+    def copy_store_log() -> None:
+        mends = not (are_named and isinstance(dest, BucketEndpoint))  # which reads all its files
+        try:
+            outcome = store_log_replication.replicate(route, carries, written.append, mends)
+        except UnreachableError:
+            raise
+        except (StorageError, ExistsError) as error:
+            problems.append((f"the store log was not copied: {error}", type(error)))
+        else:
+            problems.extend((error, DamageError) for error in outcome.errors)
+            losses.extend(outcome.warnings)
+            unfreed.extend(outcome.unfreed.difference(unfreed))
 
     def copy_one_by_one(some: list[str]) -> None:
         for run_id in some:
@@ -123,6 +150,7 @@ def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
         by_spelling.setdefault(layout.folded(run_id), []).append(run_id)
     with progress.bar(f"Copying to {dest.name}", len(run_ids), True) as advance:
         workers.each(copy_one_by_one, list(by_spelling.values()), alone=len(by_spelling) < 2)
+        copy_store_log()
         try:
             blob_replication.free(dest, unfreed)
         except StorageError as error:
@@ -132,7 +160,7 @@ def _copy(route: Route, run_ids: list[str], revive: bool) -> Copied:
     if problems:
         kinds, message = {kind for _, kind in problems}, _summary(route, [p for p, _ in problems])
         raise (kinds.pop() if len(kinds) == 1 else StorageError)(message)
-    written = [size for of_run in sizes.values() for size in of_run]
+    written += [size for of_run in sizes.values() for size in of_run]
     return Copied(tuple(run_id for run_id in run_ids if sizes[run_id]), len(written), sum(written))
 
 

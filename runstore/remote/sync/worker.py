@@ -16,13 +16,14 @@ from pathlib import Path
 from runstore import progress
 from runstore.errors import Error, ExistsError, NoFileError, StateError, StorageError
 from runstore.history.checkpoints.catalog import Catalog, assembled
+from runstore.history.format import store_log
 from runstore.history.state.assembly import Jobs
 from runstore.history.state.liveness import Liveness
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.remote.backends import address
 from runstore.remote.backends.endpoints import BucketEndpoint, Endpoint, endpoint_at
-from runstore.remote.replicate import blob_replication, log_replication
+from runstore.remote.replicate import blob_replication, log_replication, store_log_replication
 from runstore.remote.replicate.copier import Copier
 from runstore.remote.replicate.replicator import Route
 from runstore.remote.sync import ranks
@@ -54,6 +55,9 @@ def fetch(local: Endpoint, remote: Endpoint, run_id: str, rank: int, resume: str
     """Pull the run, and wait out the lease of an attempt that may be running elsewhere."""
     if _create_store(remote):
         say(note=f"{remote.name} had no store, so one was made")
+    if not rank and (clock := remote.store_log.clock()):
+        local.create()
+        store_log.advance_clock(local.store_log, clock)
     if not remote.look(run_id).top:
         return
     say(found=True)
@@ -121,12 +125,14 @@ class Pusher:
         self._local, self._remote, self._run_id, self._log = local, remote, run_id, log
         yielding = (local,) if alone else (local, remote)
         route = Route(local, remote, pins_source=True, yielding=yielding, say=_note)
+        self._route, self._unfreed = route, set[str]()  # runs with blobs to free at the remote
         self._copier = Copier(route, run_id, self._show_progress)
         self._replicator = self._copier.replicator(local.look(run_id).current)
         self._folder = layout.run_folder(local.root, run_id)
         self._is_bucket = isinstance(remote, BucketEndpoint)
         self._stop, self._is_created = threading.Event(), False
         self._pushed_at = self._shown_at = self._free_from = -float("inf")
+        self._said: set[str] = set()  # about the store log
         self._compacted_at = 0  # the remote's segments beyond its commit
 
     def follow(self) -> None:
@@ -180,7 +186,11 @@ class Pusher:
                 fence = RunFiles(self._folder, replica.files.generation).fence(self._log)
                 fs.publish(fence, [(mismatch or "").encode()])
                 self._stop.set()
-        if replicator.has_unfreed and (final or time.monotonic() >= self._free_from):
+        if replicator.has_unfreed:
+            self._unfreed.add(self._run_id)
+        if not self._log.rank:
+            self._push_store_log()
+        if self._unfreed and (final or time.monotonic() >= self._free_from):
             self._free()
         if not final:
             # This is read after the remote, so a log that lags here is written on another disk.
@@ -199,6 +209,19 @@ class Pusher:
         if self._replicator.replica and (firsts := listing.segments.get(self._log)):
             last = listing.files.segment(self._log, firsts[-1])
             self._remote.backend.touch(self._remote.key(last), time.time())
+
+    def _push_store_log(self) -> None:
+        """Send the run's aliases and the rest of the store log, and learn the remote's clock."""
+        outcome = store_log_replication.replicate(
+            self._route, lambda run_id: run_id == self._run_id, self._show_progress, mends=False
+        )
+        self._unfreed |= outcome.unfreed
+        if self._local.store_log.clock():  # else no alias is in use here, and a listing is saved
+            store_log.advance_clock(self._local.store_log, self._remote.store_log.clock())
+        for text in (*outcome.errors, *outcome.warnings):
+            if text not in self._said:
+                self._said.add(text)
+                _note(self._remote.worded(text))
 
     def _is_taken(self) -> bool:
         """Whether the remote has another process's attempt under our number."""
@@ -224,7 +247,8 @@ class Pusher:
         try:
             runs = self._remote.backend.list(layout.RUNS, MAX_FILES) if self._is_bucket else ()
             if len(runs) < MAX_FILES:
-                blob_replication.free(self._remote, [self._run_id])
+                blob_replication.free(self._remote, self._unfreed)
+            self._unfreed.clear()
         except OSError as error:
             say(warning=self._remote.worded(f"old checkpoints are not freed: {error}"))
         self._free_from = time.monotonic() + 10 * (time.monotonic() - start)

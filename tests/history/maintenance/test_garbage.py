@@ -139,7 +139,7 @@ def test_a_damaged_run_stops_gc_until_it_is_deleted(record, store, root):
     record(1)
     before = blob_files(root)
     next(root.glob("runs/r/*.commit")).write_bytes(b"damaged")
-    with pytest.warns(runstore.RunstoreWarning, match="not all runs can be read"):
+    with pytest.warns(runstore.RunstoreWarning, match="not all that needs them can be read"):
         assert store.gc().files == 0
     assert blob_files(root) == before
     store.delete("r")
