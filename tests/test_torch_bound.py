@@ -9,13 +9,16 @@ REPO = Path(__file__).parents[1]
 OLDEST = "2.4"
 # Each was looked up in that version. Do so for a new name, or raise the bound.
 NAMES = """
-Generator Size Tensor Tensor.__torch_dispatch__ backends backends.mps backends.mps.is_available cat
-cuda cuda.device_count cuda.get_rng_state_all cuda.init cuda.is_initialized cuda.set_rng_state_all
-cuda.synchronize device dtype empty equal float32 float64 from_numpy get_rng_state int32 long
-manual_seed mps mps.get_rng_state mps.set_rng_state nn nn.Module nn.parameter nn.parameter.is_lazy
-no_grad optim optim.AdamW optim.Optimizer optim.lr_scheduler optim.lr_scheduler.CosineAnnealingLR
-randperm save set_num_threads set_rng_state sparse_coo sparse_coo_tensor sparse_csc
-sparse_csc_tensor sparse_csr sparse_csr_tensor stack strided tensor xpu xpu.is_initialized
+Generator Size Tensor Tensor.__torch_dispatch__ _make_per_channel_quantized_tensor
+_make_per_tensor_quantized_tensor add backends backends.mps backends.mps.is_available cat cuda
+cuda.device_count cuda.get_rng_state_all cuda.init cuda.is_initialized cuda.set_rng_state_all
+cuda.synchronize device distributed distributed.get_world_size distributed.is_initialized dtype
+empty equal float32 float64 from_numpy get_rng_state int32 long manual_seed mps
+mps.current_allocated_memory mps.get_rng_state mps.set_rng_state nn nn.Module nn.parameter
+nn.parameter.is_lazy no_grad optim optim.AdamW optim.Optimizer optim.lr_scheduler
+optim.lr_scheduler.CosineAnnealingLR optim.lr_scheduler.LRScheduler qint32 qint8 quint8 randperm
+save set_num_threads set_rng_state sparse_coo sparse_coo_tensor sparse_csc sparse_csc_tensor
+sparse_csr sparse_csr_tensor stack strided tensor xpu xpu.is_initialized
 """
 
 

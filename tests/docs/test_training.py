@@ -68,6 +68,25 @@ def test_a_fork(trained, model, store):
     assert curve("val/acc", "tuned") == [(1, 0.5), (2, 0.8)]
 
 
+@pytest.mark.slow
+def test_another_learning_rate(init):
+    import torch
+
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+    with init() as run:
+        run.register(model=model, optimizer=optimizer)
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        run.checkpoint(1)
+    with reading("docs/how-to/resuming.md", "Another learning rate") as page, init() as run:
+        scope = page.python(torch=torch, model=model, run=run)
+    assert (scope["start"], scope["optimizer"].param_groups[0]["lr"]) == (1, 0.001)
+    moments = [each.state[model.weight]["exp_avg"] for each in (optimizer, scope["optimizer"])]
+    assert torch.equal(*moments)
+
+
 def test_preparing_a_job(store):
     with reading("docs/how-to/clusters.md", "Preparing a job") as page:
         scope = page.python(runstore=runstore, project="p", name="n", config={"lr": 0.1})

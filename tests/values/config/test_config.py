@@ -92,7 +92,7 @@ def test_updates_at_any_depth_are_events_and_survive_a_resume(init):
 
 def test_a_changed_config_warns_by_key_and_each_attempts_is_kept(init, store):
     init(config={"opt": {"lr": 1}, "seed": 0, "clip": math.nan}).finish()
-    with pytest.warns(runstore.RunstoreWarning, match=r"changed: opt\.lr\. Restored state"):
+    with pytest.warns(runstore.RunstoreWarning, match=r"changed: opt\.lr$"):
         run = init(config={"opt": {"lr": 2}, "seed": 0, "clip": math.nan, "new": 1})
     assert run.config.opt.lr == 2
     rates = store.sql("select config.opt.lr::int from attempts order by attempt")
