@@ -117,6 +117,31 @@ class Configured(Event, frozen=True, tag="configured"):
     initial: bool = False
 
 
+class ConfigCorrection(Struct, frozen=True):
+    """A new value for the config entry at `path`.
+
+    `logged` is the scripts' own value as JSON, or null if they have set none. The correction holds
+    while that stays the same. If both are null, the entry is removed.
+    """
+
+    path: tuple[str, ...]
+    value: Any
+    logged: str | None
+
+
+class Corrected(Event, frozen=True, tag="corrected"):
+    """A correction of the run's project, config or keys. It needs format 2.
+
+    `keys` has the name of each key that it affects, by the key under which records are logged.
+    Those that are also in `hidden` are not shown.
+    """
+
+    project: str | None = None
+    config: tuple[ConfigCorrection, ...] = ()
+    keys: dict[str, str] = {}
+    hidden: tuple[str, ...] = ()
+
+
 class Launched(Event, frozen=True, tag="launched"):
     """How the attempt's process was started."""
 

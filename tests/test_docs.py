@@ -37,6 +37,7 @@ def test_what_is_stored_follows_the_schemas(init, store, root):
         run.alert("Look")
     with init(id="fork", fork=store.run("r").checkpoint(), keep=runstore.Keep(best=0)) as run:
         run.checkpoint(1)
+    store.run("r").edit(project="p", config={"a": 2}, keys={"x": "y", "t": None})
     Path("old.csv").write_text("step,x\n0,1\n")
     store.import_("old.csv")
     stored = store.sql("select type, payload from events")

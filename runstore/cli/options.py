@@ -89,6 +89,12 @@ def chosen(store: "Store", named: list[str] | None, wanted: dict[str, Any]) -> l
     return [run_id for run_id in store.runs(**wanted)["run_id"] if not named or run_id in named]
 
 
+def value_of(text: str) -> Any:
+    """Return the number, list or the like that a text spells, or else the text. 007 is text."""
+    value = _readings(text)[-1]
+    return text if text.isdigit() and isinstance(value, float) else value
+
+
 def _readings(text: str) -> list[Any]:
     """The text itself, and what it means in JSON or Python."""
     spelt = {"True": "true", "False": "false", "None": "null"}.get(text, text)

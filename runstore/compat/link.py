@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -91,6 +92,18 @@ class Link:
         """Whether this process opened it, and has not finished it."""
         return self.is_open and not self._attached
 
+    @cached_property
+    def _corrected_keys(self) -> dict[str, str | None]:
+        return {} if self.disabled else runstore.open(self.store).run(self.id).corrected_keys
+
+    def shown(self, key: str) -> str | None:
+        """Return what the views call a key of the script, or None if a correction hides it."""
+        return self._corrected_keys.get(key, key)
+
+    def logged_as(self, name: str) -> list[str]:
+        """List the keys of the script that the views show under this name."""
+        return [key for key in sorted({*self._corrected_keys, name}) if self.shown(key) == name]
+
     def log(self, values: Mapping[Any, Any], step: int) -> dict[str, Any]:
         """Log values, and return them by key. What has no kind of its own is kept as text."""
         numbers, others = {}, []
@@ -113,7 +126,8 @@ class Link:
         if self.is_open or self.disabled:
             return self.run.last(key)
         with suppress(KeyError):
-            return runstore.open(self.store).run(self.id).load(key)
+            if name := self.shown(key):
+                return runstore.open(self.store).run(self.id).load(name)
         return None
 
     def numbers(self, key: str) -> list[float]:
@@ -121,7 +135,7 @@ class Link:
         if self.is_open:
             return [value for _, value in self.run.history(key) if isinstance(value, float)]
         query = "select value from metrics where run_id = ? and key = ? order by attempt, seq"
-        return [value for (value,) in self.sql(query, self.id, key)]
+        return [value for (value,) in self.sql(query, self.id, self.shown(key))]
 
     def folder(self) -> Path:
         """Return the run's own folder, which stays the same after `finish`."""

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from runstore import naming
-from runstore.errors import warn
+from runstore.errors import first_few, warn
 from runstore.events import Objective
 from runstore.history.checkpoints.catalog import Checkpoint
 from runstore.history.checkpoints.retention import Keep
 from runstore.history.checkpoints.scoring import Scorer
-from runstore.history.maintenance.editing import labels_of
-from runstore.history.state.metadata import INHERITED
+from runstore.history.maintenance.editing import check_project, labels_of
+from runstore.history.state.metadata import INHERITED, RunMetadata
 from runstore.history.state.snapshot import Snapshot
 from runstore.printing import notify
 from runstore.record import request as requests
@@ -103,7 +103,7 @@ def init(
     request = Request(
         root=naming.locate(store),
         run_id=requests.random_id() if id is None else naming.check_id(id),
-        project=requests.check_project(project),
+        project=check_project(project),
         resume=requests.check_mode(resume, id),
         rank=place.rank,
         world_size=place.world_size,
@@ -156,7 +156,7 @@ def prepare(
     request = Request(
         root=naming.locate(plan.store if (plan := rehearsal.plan()) else store),
         run_id=requests.random_id() if id is None else naming.check_id(id),
-        project=requests.check_project(project),
+        project=check_project(project),
         resume="allow",
         rank=0,
         world_size=1,
@@ -196,7 +196,7 @@ def _opened(request: Request, config: object) -> Run:
 def _started(recorder: DiskRecorder, config: object) -> Run:
     request = recorder.request
     before, now = recorder.open()
-    earlier_config = before.metadata.config if before and recorder.resumed else {}
+    earlier_config = before.metadata.logged_config if before and recorder.resumed else {}
     if request.fork and not now.metadata.forked:
         now = forks.inherit(recorder, request.fork)
     if request.fork and not recorder.resumed:
@@ -208,10 +208,12 @@ def _started(recorder: DiskRecorder, config: object) -> Run:
         notify(f"{verb} run {request.run_id}{attempt} in {where}")
     metadata = now.metadata
     given = news(before.metadata.given.get(request.rank, {}) if before else {}, request.config)
-    own_config = merged(metadata.config, given)  # ranks may differ, and keep their own
-    run = Run(recorder, metadata.name or request.run_id, own_config, metadata.objective)
+    # Ranks may differ, and keep their own. A correction must not change what the script trains.
+    own_config = merged(metadata.logged_config, given)
+    run = Run(recorder, metadata.name or request.run_id, own_config, metadata.logged_objective)
     if isinstance(config, str | os.PathLike) and not request.rank:
         run.save(config)
+    _tell_of_corrections(request, metadata)
     for message in now.damage_reports():
         warn(message)
     if before and not request.rank:
@@ -225,6 +227,22 @@ def _started(recorder: DiskRecorder, config: object) -> Run:
             )
         warn(message)
     return run
+
+
+def _tell_of_corrections(request: Request, metadata: RunMetadata) -> None:
+    names, objective = metadata.key_names, metadata.logged_objective
+    shown = names.as_shown()
+    said = [f"{key!r} is " + (f"shown as {new!r}" if new else "hidden") for key, new in shown]
+    if metadata.config_corrections:
+        changed = changed_keys(metadata.logged_config, metadata.config)
+        said += [f"run.config keeps the script's own {key!r}" for key in changed]
+    if said:
+        request.notify(f"run {request.run_id} has corrections: {first_few(said, 5)}")
+    if objective and names.of(objective.key).hidden and not request.rank:
+        warn(
+            f"the objective {objective.key!r} of run {request.run_id!r} is a hidden key, so its "
+            "values at a checkpoint's step give no score. Show it again with `runstore edit --key`."
+        )
 
 
 def _warn_of_new_objective(before: Snapshot, now: Snapshot) -> None:

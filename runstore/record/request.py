@@ -84,13 +84,6 @@ def id_from(noise: bytes) -> str:
     return "".join(_ID_LETTERS[byte % 32] for byte in noise[:10])
 
 
-def check_project(project: object) -> str:
-    """Return the project's name, or raise if it is not valid."""
-    if not (text := checked_text(project, "project")):
-        raise InvalidError("project must not be empty")
-    return text
-
-
 def check_mode(resume: Resume, run_id: object) -> Resume:
     """Return `resume`, or raise if it is unknown or lacks the id that it needs."""
     if resume not in get_args(Resume):

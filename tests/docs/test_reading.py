@@ -108,3 +108,18 @@ def test_releasing_a_model(sweep, model, store, capsys):
         scope = page.python()
     assert scope["then"].is_empty()
     assert store.sql(scope["query"], [datetime.now(UTC)])["run_id"].to_list() == ["b"]
+
+
+def test_correcting_runs(sweep, store):
+    def state(run_id):
+        run = store.run(run_id)
+        return run.project, run.config["opt"]["name"], sorted(run.results())
+
+    with reading("docs/how-to/corrections.md") as page:
+        page.python()
+        assert state("a") == ("mnist", "adamw", ["train/loss", "val/accuracy"])
+        assert (page.command(), page.command()) == ("Edited 2 runs.\n", "Edited 1 run.\n")
+        assert state("b") == ("mnist", "adamw", ["loss", "val/acc"])
+        page.python()
+        assert state("a") == ("digits", "adam", ["loss", "val/acc", "val/loss"])
+        assert "project" in page.command()

@@ -28,4 +28,7 @@ def fill(root):
     store.delete("deleted")
     run = init("open")
     train(run, range(run.restore() + 1, 4), sign=3)
+    for run_id in ("_resumed", "open"):
+        store.run(run_id).edit(keys={"损失/it's": "renamed"})
+    store.run("fork").edit(keys={"损失/it's": None})
     return run

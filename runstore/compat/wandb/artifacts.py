@@ -22,10 +22,11 @@ from runstore.errors import NoFileError, NotFoundError, StateError
 from runstore.history.checkpoints import lineage
 from runstore.values import output_files
 
+# $3 is the open run, which a correction may have moved out of its script's project.
 _VERSIONS = r"""
     select regexp_extract(path, 'v(\d+)\.json$', 1)::int as version, run_id
     from files join runs using (run_id)
-    where project = $1 and starts_with(path, $2)
+    where (project = $1 or run_id = $3) and starts_with(path, $2)
         and regexp_full_match(path[len($2) + 1:], 'v\d+\.json')
     order by version desc, time desc
 """
@@ -202,7 +203,7 @@ def store(link: Link, artifact: Artifact, aliases: Iterable[str]) -> None:
     if not artifact.is_draft():
         _update(link, artifact)
         return
-    versions = link.sql(_VERSIONS, link.project, _folder_of(artifact.name))
+    versions = link.sql(_VERSIONS, link.project, _folder_of(artifact.name), link.id)
     version = f"v{versions[0][0] + 1 if versions else 0}"
     folder = _folder_of(artifact.name) + version
     if staged := artifact._staged:
@@ -220,7 +221,8 @@ def find(link: Link, address: str) -> Artifact:
     path, _, wanted = address.partition(":")
     *_, project, name = link.project, *path.split("/")
     opened = runstore.open(link.store)
-    for number, run_id in link.sql(_VERSIONS, project, _folder_of(name)):
+    own = link.id if project == link.project else None
+    for number, run_id in link.sql(_VERSIONS, project, _folder_of(name), own):
         folder = f"{_folder_of(name)}v{number}"
         with tempfile.TemporaryDirectory(prefix="runstore-") as scratch:
             opened.run(run_id).export_file(f"{folder}.json", file := Path(scratch, "facts"))

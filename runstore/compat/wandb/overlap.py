@@ -75,7 +75,7 @@ class _Tail:
         past = sorted(dict(pair for pair in link.run.history(axis) if pair[0] < end).items())
         tail = takewhile(lambda p: isinstance(p[1], float) and p[1] >= position, reversed(past))
         self._points = list(tail)[::-1]
-        self.steps: dict[str, list[int]] = {}  # of the records in the tail, by key
+        self.steps: dict[str, list[int]] = {}  # of the records in the tail, by key as shown
         self._emptied: set[int] = set()  # steps of which some record has been superseded
         self._has_spoken = self._was_cut_short = False
         if self._points:
@@ -86,17 +86,23 @@ class _Tail:
 
     def keep_only(self, metrics: Metrics) -> None:
         """Forget the keys that are not logged along this step metric."""
-        own = (key for key in self.steps if (m := metrics.of(key)) and m.step_metric == self._axis)
-        self.steps = {key: self.steps[key] for key in own if key != self._axis}
+
+        def is_own(key: str) -> bool:
+            return bool((m := metrics.of(key)) and m.step_metric == self._axis)
+
+        own = (key for key in self.steps if any(map(is_own, self._link.logged_as(key))))
+        self.steps = {key: self.steps[key] for key in own if key != self._link.shown(self._axis)}
 
     def supersede(self, keys: list[str]) -> None:
         """Supersede these keys' records from the step metric's present value on."""
         by_first_step = defaultdict(list)
-        for key in filter(self.steps.__contains__, keys):
+        for logged in keys if self.steps else ():  # so that an empty tail opens no store
+            if (key := self._link.shown(logged)) is None or key not in self.steps:
+                continue
             again = [step for step in self.steps[key] if self._position_at(step) >= self.position]
             # After a finished attempt, a value in between may just be a late evaluation.
             if again and (self._was_cut_short or self._position_at(again[0]) == self.position):
-                by_first_step[again[0]].append(key)
+                by_first_step[again[0]].append(logged)
                 self.steps[key] = [step for step in self.steps[key] if step < again[0]]
                 self._emptied.update(again)
         for first, some in by_first_step.items():

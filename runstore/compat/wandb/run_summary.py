@@ -117,7 +117,8 @@ class Summary(MutableMapping[str, Any]):
 
     def _known(self) -> dict[str, str]:
         if self._has_past:
-            past = [key for (key,) in self._link.sql(_PAST, self._link.id)]
+            shown = self._link.sql(_PAST, self._link.id)
+            past = [key for (name,) in shown for key in self._link.logged_as(name)]
             sources = {key.removeprefix(PREFIX): key for key in past} | self._sources
             vars(self).update(_sources=sources, _has_past=False)
         return self._sources

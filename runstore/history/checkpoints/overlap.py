@@ -15,6 +15,7 @@ import numpy as np
 from runstore.events import Position, Restored, Rewound
 from runstore.history.checkpoints.verdicts import Comparison, is_of_the_machine
 from runstore.history.format.rows import Bounds, Rows, concat
+from runstore.history.state.corrections import Name
 from runstore.history.state.metadata import Attempt, RunMetadata
 from runstore.history.state.snapshot import Snapshot
 from runstore.values.config.plain import leaves, news
@@ -151,9 +152,10 @@ class Resume:
 
     def _first_numbers(self, bounds: Bounds) -> Rows:
         """Read the first numbers within the bounds, in the order logged, without the machine's."""
-        first = concat([], "metrics")
+        first, names = concat([], "metrics"), self.run.metadata.key_names
         for rows in self.run.records.numbers_within(bounds):
-            wanted = [key for key in rows.keys if not is_of_the_machine(key)]
+            called = {key: {key, *names.logged_as(Name(key))} for key in rows.keys}
+            wanted = [key for key in rows.keys if not any(map(is_of_the_machine, called[key]))]
             both = concat([first, rows.take(rows.recoded(wanted) >= 0)], "metrics")
             first = both.take(np.lexsort([both.key, both.seq])[:MAX_NUMBERS])
         return first
@@ -161,7 +163,7 @@ class Resume:
     def _config_at(self, time: int) -> dict[str, object]:
         metadata = self.run.metadata
         entries = (entry for entry, event in metadata.entries if event and event.time <= time)
-        return RunMetadata(metadata.attempts, entries, metadata).config
+        return RunMetadata(metadata.attempts, entries, metadata).logged_config
 
 
 def _numbers(rows: Rows) -> Iterator[tuple[int, str, float]]:

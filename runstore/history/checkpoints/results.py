@@ -126,11 +126,14 @@ def _peak(snapshot: Snapshot) -> tuple[Moment, float] | None:
     return None
 
 
-def left_by(snapshot: Snapshot, moment: Moment) -> Iterator[tuple[RecordTable, Rows, Mask]]:
+def left_by(
+    snapshot: Snapshot, moment: Moment, *, as_logged: bool = False
+) -> Iterator[tuple[RecordTable, Rows, Mask]]:
     """Yield the records that a restore to `moment` would leave, and which of them are *late*.
 
     A restore also leaves, to be replaced, what later training logged on a coarser axis: epoch 9
-    is below step 1000. Those late values describe other weights.
+    is below step 1000. Those late values describe other weights. With `as_logged`, no correction
+    is applied to the keys.
     """
     step, marks = moment.step, {r: _place(at.attempt, at.seq) for r, at in moment.marks.items()}
 
@@ -145,9 +148,10 @@ def left_by(snapshot: Snapshot, moment: Moment) -> Iterator[tuple[RecordTable, R
             after &= (rows.rank != rank) | (_place(rows.attempt, rows.seq) >= mark)
         return after | ~of_training(rows)
 
+    live = snapshot.records.live_as_logged if as_logged else snapshot.records.live
     moved_on: dict[int, int] = {}  # by rank: where training first went past the checkpoint
     for table in RECORD_TABLES:
-        for rows in snapshot.records.live(table):
+        for rows in live(table):
             past = rows.take(after_the_call(rows) & of_training(rows) & (rows.step > step))
             for rank in marks:
                 if len(own := past.take(past.rank == rank)):
@@ -155,7 +159,7 @@ def left_by(snapshot: Snapshot, moment: Moment) -> Iterator[tuple[RecordTable, R
                     moved_on[rank] = min(first, moved_on.get(rank, first))
 
     for table in RECORD_TABLES:
-        for rows in snapshot.records.live(table):
+        for rows in live(table):
             rows = rows.take(~after_the_call(rows) | (rows.step <= step))
             is_late = np.zeros(len(rows), bool)
             for rank, place in moved_on.items():

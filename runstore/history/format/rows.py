@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -56,6 +56,16 @@ class Rows:
         """Return each row's key as an index into other `keys`, or -1 if it is not among them."""
         index = {key: i for i, key in enumerate(keys)}
         return np.array([index.get(key, -1) for key in self.keys], np.int32)[self.key]
+
+    def renamed(self, name_of: Callable[[str], str | None]) -> Rows:
+        """Give the keys other names, and drop the rows of those that get None. It does not sort."""
+        names = [name_of(key) for key in self.keys]
+        if names == self.keys:
+            return self
+        keys = sorted({name for name in names if name is not None})
+        index: dict[str | None, int] = {key: i for i, key in enumerate(keys)}
+        key = np.array([index.get(name, -1) for name in names], np.int32)[self.key]
+        return replace(self, keys=keys, key=key).take(key >= 0)
 
     def is_of(self, log: Log) -> Mask:
         """Return which rows were written to this log."""

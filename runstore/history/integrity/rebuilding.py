@@ -141,7 +141,7 @@ def rebuild_commit(root: Path, run_id: str, lost: Path) -> None:
         new = Commit(number, (*cursors.values(),), (*made,), retired, (*damage,), control_events)
         # With no batch at all, the scores would be taken from the commit.
         scores = replace(run, commit=new, batches=(segments.Batch(Log(0, 0)),)).records.scores
-        key = metadata.objective.key if metadata.objective else None
+        key = metadata.logged_objective.key if metadata.logged_objective else None
         quarantine.add(lost)
     if listing.files.list().commit == listing.commit:  # else another repair was quicker
         compaction.publish(run, msgspec.structs.replace(new, scored_by=key, scores=scores), made)

@@ -68,7 +68,7 @@ def _archive(snapshot: Snapshot) -> bool:
             retired=old.in_grace() | dict.fromkeys(sorted(replaced), events.now()),
             damage=tuple(snapshot.damage),
             control_events=(*old.control_events, *fresh),
-            scored_by=objective.key if (objective := snapshot.metadata.objective) else None,
+            scored_by=objective.key if (objective := snapshot.metadata.logged_objective) else None,
             scores=snapshot.records.scores,
         )
     return publish(snapshot, commit, made)

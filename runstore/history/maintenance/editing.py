@@ -8,7 +8,7 @@ from random import SystemRandom
 from msgspec.structs import replace
 
 from runstore import events
-from runstore.errors import NotFoundError, storage_errors
+from runstore.errors import InvalidError, NotFoundError, storage_errors
 from runstore.events import Described, Ended, Event, Started
 from runstore.history.state.liveness import this_process
 from runstore.history.state.metadata import EDITS
@@ -35,17 +35,30 @@ def labels_of(name: object, group: object, notes: object, tags: object) -> Descr
     )
 
 
-def edit(root: Path, run_id: str, event: Event, generation: int | None = None) -> None:
-    """Add a control event to a run, in an attached attempt of its own."""
+def check_project(project: object) -> str:
+    """Return the project's name, or raise if it is not valid."""
+    if not (text := checked_text(project, "project")):
+        raise InvalidError("project must not be empty")
+    return text
+
+
+def edit(
+    root: Path, run_id: str, event: Event | list[Event], generation: int | None = None
+) -> Snapshot:
+    """Add a control event, or several at once, in an attached attempt of their own.
+
+    Returns the run as it is then, without its records.
+    """
     check_writable(root)
-    reader, now = RunReader(root, run_id, generation, control_only=True), event.time
+    added = event if isinstance(event, list) else [event]
+    reader, now = RunReader(root, run_id, generation, control_only=True), added[0].time
     while run := reader.read():
         log = Log(0, SystemRandom().choice(EDITS))
         token, project = os.urandom(8).hex(), run.metadata.project
         started = Started(now, run_id, project, token, this_process(), attached=True)
-        event = replace(event, time=run.metadata.after_labels(now))
-        if open_log(reader, run.files, log, [started, event, Ended(now, "finished", 0)]):
-            return
+        timed = [replace(each, time=run.metadata.after_labels(now)) for each in added]
+        if opened := open_log(reader, run.files, log, [started, *timed, Ended(now, "finished", 0)]):
+            return opened[1]
     raise NotFoundError(f"there is no run {run_id!r} in {root}")
 
 

@@ -20,6 +20,7 @@ from runstore.history.format.rows import RECORD_TABLES, RecordTable, Rows, conca
 from runstore.history.format.segments import Batch
 from runstore.history.maintenance import blob_refs, compaction
 from runstore.history.maintenance.blob_refs import BlobRef
+from runstore.history.state import corrections
 from runstore.history.state.metadata import INHERITED
 from runstore.history.state.snapshot import Snapshot
 from runstore.storage import root, workers
@@ -37,12 +38,13 @@ def inherit(
     """Publish all that a fork inherits in one commit. Returns False if another came first."""
     if parent.root != child.root:
         root.upgrade(child.root, root.format_of(parent.root))
-    numbering = _Numbering(parent)
+    opening = _opening(parent, checkpoint)
+    numbering = _Numbering(parent, len(opening))
     members = assembled(checkpoint).shards.values()
     state = (ref for shard in members for ref in blob_refs.in_event(shard.event))
     _adopt(state, parent.state, blob_writers["state"])
 
-    control_events = sorted(_control_events(parent, checkpoint, numbering))
+    control_events = sorted(_control_events(opening, checkpoint, numbering))
     with compaction.writing_parts(child) as made:
         for table, own in _records(parent, checkpoint, numbering):
             if table == "values":
@@ -71,13 +73,11 @@ def inherit(
 class _Numbering:
     """Lays each rank's logs end to end, after room for the events that open the fork."""
 
-    OPENING = 3
-
-    def __init__(self, parent: Snapshot) -> None:
+    def __init__(self, parent: Snapshot, room: int) -> None:
         self.starts: dict[Log, int] = {}
         self.ends: dict[int, int] = {}
         for log, cursor in sorted(parent.cursors.items()):
-            self.starts[log] = self.ends.get(log.rank, self.OPENING)
+            self.starts[log] = self.ends.get(log.rank, room)
             self.ends[log.rank] = self.starts[log] + cursor.seq
 
     def renumbered(self, rows: Rows) -> Rows:
@@ -103,7 +103,7 @@ def _records(
     """Yield the records to inherit, with their new numbers, a part at a time."""
     # Logs that are laid end to end would lose the order of a key that several logged side by side.
     mixed, apart = sorted(parent.records.mixed_keys), {t: list[Rows]() for t in RECORD_TABLES}
-    for table, rows, late in results.left_by(parent, results.Moment.of(checkpoint)):
+    for table, rows, late in results.left_by(parent, results.Moment.of(checkpoint), as_logged=True):
         is_apart = (rows.recoded(mixed) >= 0) & (rows.step <= checkpoint.step)
         apart[table].append(rows.take(is_apart & ~late))
         if len(own := rows.take(~is_apart & ~late)):
@@ -114,15 +114,23 @@ def _records(
             yield table, numbering.appended(in_order).sorted()
 
 
-def _control_events(
-    parent: Snapshot, checkpoint: Checkpoint, numbering: _Numbering
-) -> Iterator[Entry]:
-    now, objective = events.now(), parent.metadata.objective
+def _opening(parent: Snapshot, checkpoint: Checkpoint) -> list[Event]:
+    """Make a fork's first events. It inherits the originals, and their corrections as one event."""
+    now, metadata = events.now(), parent.metadata
     opening: list[Event] = [
         Forked(now, parent.run_id, checkpoint.step),
-        Described(now, objective=objective),
-        Configured(now, parent.metadata.config),
+        Described(now, objective=metadata.logged_objective),
+        Configured(now, metadata.logged_config),
     ]
+    names, config = metadata.key_names, metadata.config_corrections
+    if names or config:
+        opening.append(corrections.event_of(now, names.changed, config))
+    return opening
+
+
+def _control_events(
+    opening: list[Event], checkpoint: Checkpoint, numbering: _Numbering
+) -> Iterator[Entry]:
     for seq, event in enumerate(opening):
         yield Entry(0, INHERITED, seq, events.encode(event))
     for rank, shard in assembled(checkpoint).shards.items():

@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from runstore import events
 from runstore.events import (
     Checkpointed,
+    ConfigCorrection,
     Configured,
+    Corrected,
     Described,
     Ended,
     Event,
@@ -23,6 +25,7 @@ from runstore.events import (
     Started,
 )
 from runstore.history.format.commit import MAX_PLACE, Entry
+from runstore.history.state.corrections import KeyNames, corrected_config
 from runstore.storage.layout import Log
 from runstore.values.config.plain import merged, news
 
@@ -66,6 +69,7 @@ class RunMetadata:
         known = {entry.body: event for entry, event in earlier.entries} if earlier else {}
         self.attempts = {log: Attempt(log) for log in sorted(logs)}
         self.run_id = self.project = ""
+        self.projects: set[str] = set()  # all that it has been in
         self.name: str | None = None
         self.group: str | None = None
         self.notes: str | None = None
@@ -77,6 +81,7 @@ class RunMetadata:
         self._labelled: dict[str, tuple[int, bool]] = {}  # when, and whether attached
         self.files: dict[str, tuple[Log, Saved]] = {}
         self.forked: Forked | None = None
+        self._corrections: list[Corrected] = []
         # By rank: what rank 0 has done for it while it was absent, and after which of its attempts.
         self.in_absence: dict[int, list[tuple[int, Restored | Rewound]]] = {}
 
@@ -95,6 +100,13 @@ class RunMetadata:
             if attempt.fence is None or entry.seq < attempt.fence:
                 attempt.control_events.append((entry.seq, event))
                 self._apply(attempt, event)
+
+        # What the scripts have set. From here on, `config` and `objective` are as corrected.
+        self.logged_config, self.logged_objective = self.config, self.objective
+        self.key_names = KeyNames()
+        self.config_corrections: list[ConfigCorrection] = []
+        if self._corrections:
+            self._correct()
 
     def of_rank(self, rank: int) -> list[Attempt]:
         """List a rank's attempts, in order."""
@@ -130,14 +142,33 @@ class RunMetadata:
         return sorted({log.rank for log in self.attempts})
 
     def after_labels(self, now: int) -> int:
-        """Return a time at which new labels override the old, even if a clock has gone back."""
-        return max([now, *(then + 1 for then, _ in self._labelled.values())])
+        """Return a time at which labels and corrections override the old, whatever the clock."""
+        times = [*(t for t, _ in self._labelled.values()), *(c.time for c in self._corrections)]
+        return max([now, *(then + 1 for then in times)])
+
+    def _correct(self) -> None:
+        for correction in sorted(self._corrections, key=lambda each: each.time):
+            self.project = correction.project or self.project
+            self.projects.add(self.project)
+            self.key_names = self.key_names.after(correction)
+            self.config_corrections += correction.config
+        self.config = corrected_config(self.logged_config, self.config_corrections)
+
+        def renamed(objective: Objective | None) -> Objective | None:
+            return objective and replace(objective, key=self.key_names.of(objective.key).text)
+
+        self.objective = renamed(self.objective)
+        for attempt in self.attempts.values():
+            attempt.objective = renamed(attempt.objective)
 
     def _apply(self, attempt: Attempt, event: Event) -> None:
         match event:
             case Started():
                 attempt.started = event
                 self.run_id, self.project = event.run_id, event.project
+                self.projects.add(event.project)
+            case Corrected():
+                self._corrections.append(event)
             case Forked():
                 self.forked = event
             case Ended():

@@ -4,6 +4,9 @@ To *judge* records is to work out which of them are superseded. A commit's parts
 Only what the logs hold beyond it can supersede more, and a part is opened only if its bounds leave
 that possible. In the same way, what an earlier snapshot has judged is taken over, unless the events
 since then could supersede some of it.
+
+Corrections apply here. `stats`, `live`, `numbers_within` and what builds on them have keys as they
+are shown. Parts, pieces and deletion vectors have them as they were logged.
 """
 
 from collections import Counter
@@ -14,6 +17,7 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from runstore import events
@@ -24,6 +28,7 @@ from runstore.history.format.commit import Commit, KeyStats, Part, Score, Span
 from runstore.history.format.parts import PartChecker
 from runstore.history.format.rows import RECORD_TABLES, Bounds, Ints, RecordTable, Rows
 from runstore.history.format.segments import Batch
+from runstore.history.state.corrections import Name
 from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.resume_rules import Timeline
 from runstore.storage.layout import Log, RunFiles
@@ -67,6 +72,7 @@ class Records:
     ) -> None:
         self._files, self._commit, self.batches = files, commit, batches
         self._metadata, self._steps, self._checker = metadata, checkpoint_steps, checker
+        self._names = metadata.key_names
         self._scoring: dict[tuple[str, str], Rows] = {}  # the objective's rows, by part and key
         self._pieces: dict[RecordTable, list[Piece]] | None = None
         self._last_read: tuple[object, Rows] | None = None  # some row groups of a part
@@ -125,11 +131,12 @@ class Records:
     @cached_property
     def stats(self) -> dict[RecordTable, dict[tuple[str, int], KeyStats]]:
         """The whole run's summary in each table, by key and rank."""
-        whole = {}
-        for table in RECORD_TABLES:
-            stored = [self.deletion_vectors.get(p.name, p).stats for p in self.parts(table)]
-            whole[table] = stats.merge([*stored, *(piece.stats for piece in self.pieces[table])])
-        return whole
+        return {t: stats.merge(map(self._shown_stats, self._summaries(t))) for t in RECORD_TABLES}
+
+    @cached_property
+    def logged_keys(self) -> set[str]:
+        """The keys that have live records, as they were logged. Hidden ones are among them."""
+        return {s.key for table in RECORD_TABLES for some in self._summaries(table) for s in some}
 
     def summarise(self, rows: Rows) -> tuple[KeyStats, ...]:
         """Summarise sorted rows of this run by key, rank and stream."""
@@ -141,29 +148,31 @@ class Records:
 
     @cached_property
     def mixed_keys(self) -> set[str]:
-        """The keys that one rank has logged in more than one stream."""
+        """The logged keys that one rank has in more than one stream, with their synonyms."""
         if not self._metadata.attached:
             return set()
         every: list[Part | Piece] = [*self._commit.parts, *chain(*self.pieces.values())]
-        streams = {(s.key, s.rank, s.stream) for some in every for s in some.stats}
-        return {key for (key, _), count in Counter(s[:2] for s in streams).items() if count > 1}
+        streams = {(self._names.of(s.key), s.rank, s.stream) for some in every for s in some.stats}
+        mixed = (name for (name, _), count in Counter(s[:2] for s in streams).items() if count > 1)
+        return {key for name in mixed for key in self._names.logged_as(name)}
 
-    def top_step(self, rank: int | None = None) -> int | None:
-        """Return the highest step of a live record, of one rank or of any."""
-        every = (summary for table in self.stats.values() for summary in table.values())
+    def top_step(self, rank: int | None = None, *, as_logged: bool = False) -> int | None:
+        """Return the highest live step, of one rank or of any. `as_logged` counts hidden keys."""
+        summaries = chain(*map(self._summaries, RECORD_TABLES))
+        every = chain.from_iterable(summaries if as_logged else map(self._shown_stats, summaries))
         return max((s.top_step for s in every if rank in (None, s.rank)), default=None)
 
     @cached_property
     def scores(self) -> dict[int, Score]:
         """The objective's latest live value at each step that has a checkpoint."""
-        objective, steps = self._metadata.objective, self._steps
+        objective, steps = self._metadata.logged_objective, self._steps
         if not (objective and steps):
             return {}
         # Between an evaluator's value and the training's, earlier versions chose wrongly.
         if not self.batches and objective.key not in self.mixed_keys:
             return self._commit.scores
         scores = self.objective_at(steps)
-        if self._commit.scored_by == objective.key and (
+        if self._commit.scored_by in self._names.synonyms(objective.key) and (
             self._commit.damage or any(map(self.error_in, self.parts("metrics")))
         ):
             # What cannot be read now is no evidence against the scores that it gave.
@@ -175,7 +184,8 @@ class Records:
 
         The values are those of `rank` if it has logged the key, or else of the lowest that has.
         """
-        key = objective.key if (objective := self._metadata.objective) else None
+        objective = self._metadata.logged_objective
+        key = self._names.shown(objective.key) if objective else None
         if not (ranks := [of_rank for name, of_rank in self.stats["metrics"] if name == key]):
             return {}
         rank = rank if rank is not None and rank in ranks else min(ranks)
@@ -207,6 +217,16 @@ class Records:
         A damaged part is left out, with a warning. What is read of a key is cached in `kept`,
         unless it is large.
         """
+        for logged in [None] if key is None else self._names.logged_as(Name(key)):
+            yield from map(self._shown, self.live_as_logged(table, logged, kept))
+
+    def live_as_logged(
+        self,
+        table: RecordTable,
+        key: str | None = None,
+        kept: dict[tuple[str, str], Rows] | None = None,
+    ) -> Iterator[Rows]:
+        """Like `live`, but with the keys as they were logged, hidden ones too."""
         for part in self.parts(table):
             if not any(key in (None, summary.key) for summary in part.stats):
                 continue
@@ -241,8 +261,8 @@ class Records:
                     with storage_errors(f"read {self.path_of(part)}"):
                         rows = parquet.read_rows(self.path_of(part), "metrics", groups=groups)
                     self._last_read = (part.name, groups), rows
-                yield self._last_read[1].within(bounds)
-        yield self._logged["metrics"].within(bounds)
+                yield self._shown(self._last_read[1].within(bounds))
+        yield self._shown(self._logged["metrics"].within(bounds))
 
     def payloads(self, without: Collection[str] = ()) -> Iterator[str]:
         """Yield the JSON of every event that has a key, superseded too.
@@ -296,6 +316,19 @@ class Records:
     def error_in(self, part: Part) -> DamageError | None:
         """Return the error that says why a part cannot be read, or None if it is valid."""
         return self._checker.error_in(str(self.path_of(part)), part)
+
+    def _summaries(self, table: RecordTable) -> list[tuple[KeyStats, ...]]:
+        stored = [self.deletion_vectors.get(p.name, p).stats for p in self.parts(table)]
+        return [*stored, *(piece.stats for piece in self.pieces[table])]
+
+    def _shown(self, rows: Rows) -> Rows:
+        return rows.renamed(self._names.shown).sorted() if self._names else rows
+
+    def _shown_stats(self, some: tuple[KeyStats, ...]) -> tuple[KeyStats, ...]:
+        if not self._names:
+            return some
+        named = ((self._names.shown(summary.key), summary) for summary in some)
+        return tuple(msgspec.structs.replace(s, key=key) for key, s in named if key is not None)
 
     def _may_lose_rows(self, part: Part) -> bool:
         return bool(self.batches and part.stats) and self._may_change(part, self._newer)

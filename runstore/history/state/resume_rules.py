@@ -9,7 +9,8 @@
 5. Rewinding to S supersedes all above S, and makes the rest replaceable.
 6. Superseded is for good.
 
-A rank that a smaller job no longer has is restored and rewound along with rank 0.
+A rank that a smaller job no longer has is restored and rewound along with rank 0. Keys that a
+correction has given one name count as one key.
 
 The events that apply these rules, and the calls of the checkpoints that were restored, are
 *boundaries*, which cut one rank's history into *epochs*. The rules treat all records of an epoch
@@ -55,8 +56,9 @@ class Timeline:
         attempts = metadata.of_rank(rank)
         self._attempts = {attempt.log.attempt: attempt for attempt in attempts}
         self._boundaries = _boundaries_of(attempts, metadata.in_absence.get(rank, ()))
+        self._names = metadata.key_names
         self._keyed = [
-            frozenset(boundary.event.keys)
+            self._with_synonyms(boundary.event.keys)
             for boundary in self._boundaries
             if isinstance(boundary.event, Rewound) and boundary.event.keys is not None
         ]
@@ -74,12 +76,12 @@ class Timeline:
                 suspects = np.flatnonzero(plan.replaces[later_epoch][epoch] & ~gone)
                 suspects = suspects[keys[rows.key[suspects]]]
                 if len(suspects):
-                    gone[suspects] = _logged_again(rows.take(suspects), later)
+                    gone[suspects] = _logged_again(*map(self._joined, (rows.take(suspects), later)))
         return gone
 
     def is_like(self, other: "Timeline") -> bool:
         """Whether it judges the records of the other's attempts as the other does."""
-        return self._boundaries == other._boundaries and all(
+        return (self._boundaries, self._names) == (other._boundaries, other._names) and all(
             (own := self._attempts.get(number)) is not None
             and (own.fence, own.attached) == (attempt.fence, attempt.attached)
             for number, attempt in other._attempts.items()
@@ -110,8 +112,16 @@ class Timeline:
                 return True
         return False
 
+    def _joined(self, rows: Rows) -> Rows:
+        return rows.renamed(self._names.representative) if self._names else rows
+
+    def _with_synonyms(self, keys: Sequence[str]) -> frozenset[str]:
+        if not self._names:
+            return frozenset(keys)
+        return frozenset(synonym for key in keys for synonym in self._names.synonyms(key))
+
     def _replay(self, key: str) -> _Plan:
-        count = len(self._boundaries) + 1
+        count, synonyms = len(self._boundaries) + 1, self._with_synonyms([key])
         ceiling = np.full(count, _ABOVE_ALL)
         replaces = np.zeros((count, count), bool)
         began: dict[Position, int] = {}  # the epoch that began with a restored checkpoint's call
@@ -126,7 +136,7 @@ class Timeline:
                 began[boundary.at] = now
             elif isinstance(event, Restored) and event.checkpoint is None:  # rule 4
                 ceiling[:attempt_began] = _BELOW_ALL
-            elif isinstance(event, Restored) or event.keys is None or key in event.keys:
+            elif isinstance(event, Restored) or event.keys is None or synonyms & {*event.keys}:
                 since = 0  # rule 5
                 if isinstance(event, Restored) and event.mark in began:  # rule 3
                     since = began[event.mark]

@@ -58,8 +58,8 @@ def since(run: Snapshot, keys: list[str] | None, firsts: Mapping[Log, int]) -> I
         else:
             continue
         step, time = payload["step"], payload["time"] / 1e6
-        for key, value in values.items():
-            if keys is None or key in keys:
+        for logged, value in values.items():
+            if (key := run.metadata.key_names.shown(logged)) and (keys is None or key in keys):
                 yield Record(label_of(key, event.rank), step, time, value)
 
 

@@ -50,7 +50,7 @@ class RunFolder:
     def __init__(self, folder: Path, keys: list[str] | None, left_out: Counter[str]) -> None:
         self._folder, self._keys, self._left_out = folder, keys, left_out
         self._file: Path | None = None  # None if it is missing, or in doubt
-        self._about: object = None  # the generation and config that it was written for
+        self._about: object = None  # the generation, config and key names that it was written for
         self._ends: dict[Log, int] = {}
         self._live = self._written = 0  # records
         self._tops: dict[str, int] = {}  # by label: the highest step
@@ -60,7 +60,7 @@ class RunFolder:
     def update(self, run: Snapshot) -> int:
         """Bring the folder up to date, and return the number of records in it."""
         file, self._file = self._file, None
-        about = run.files.generation, events.to_json(run.metadata.config)
+        about = run.files.generation, events.to_json(run.metadata.config), run.metadata.key_names
         live = records.count(run, self._keys)
         with storage_errors(f"write to {self._folder}"):
             # It is empty if another export to this folder has retired it.

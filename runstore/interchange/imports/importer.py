@@ -7,10 +7,10 @@ from pathlib import Path
 
 from runstore import progress
 from runstore.errors import InvalidError, NoFileError
+from runstore.history.maintenance.editing import check_project
 from runstore.interchange.imports import finding, writing
 from runstore.interchange.imports.report import Reading, Report
 from runstore.query.cache.run_cache import RunCache
-from runstore.record.request import check_project
 from runstore.storage.root import check_writable
 from runstore.values.scalars import as_path, checked_text
 

@@ -17,7 +17,7 @@ class ResumeRows:
         """Yield a row for each resume of each rank of a run."""
         for rank in run.metadata.ranks:
             for resume in resumes_of(run, rank):
-                name = run.run_id, (rank, resume.stretch.at, resume.event)
+                name = run.run_id, (rank, resume.stretch.at, resume.event, run.metadata.key_names)
                 row, is_final = (self._final[name], True) if name in self._final else _row(resume)
                 if is_final:
                     self._final[name] = row

@@ -33,7 +33,7 @@ from runstore.history.state.snapshot import Snapshot
 from runstore.query.cache import packs, summary_index, summary_views
 from runstore.query.cache.active import ActiveRun
 from runstore.query.cache.resumes import ResumeRows
-from runstore.query.cache.sources import Sources
+from runstore.query.cache.sources import Renamed, Sources
 from runstore.query.cache.summary_index import IdleRun, SummaryIndex
 from runstore.storage import host, layout, regular, stamps, workers
 from runstore.storage.blobs import Fetch
@@ -315,6 +315,19 @@ class RunCache:
         return summary_views.aliases_in(entries)
 
     def _sources(self, table: Table, runs: RunIds, packed: bool) -> Sources:
+        idle = self._index.runs
+        wanted = idle.keys() if runs is None else runs & idle.keys()
+        renamed = {run_id: own for run_id in wanted if (own := idle[run_id].renamed)}
+        renamed |= {r: own for r, a in self._active_among(runs) if (own := _renamed(a.snapshot))}
+        if table == "events" or not renamed:
+            return self._sources_as_logged(table, runs, packed)
+        every = frozenset([*idle, *self._active]) if runs is None else runs
+        sources = self._sources_as_logged(table, every.difference(renamed), packed)
+        sources.corrected = self._sources_as_logged(table, frozenset(renamed), packed)
+        sources.renamed = renamed
+        return sources
+
+    def _sources_as_logged(self, table: Table, runs: RunIds, packed: bool) -> Sources:
         sources, idle = Sources(table), self._index.runs
         parts = {
             part.digest: (run_id, part)
@@ -364,7 +377,12 @@ def _idle(snapshot: Snapshot | None, names: str, folder: str) -> IdleRun:
         return IdleRun(names)
     commit = snapshot.files.commit(snapshot.commit.number).name
     parts = tuple(Part(p.name, p.table, p.rows, p.digest) for p in snapshot.commit.parts)
-    return IdleRun(names, commit, _file_stamp(folder, commit), parts, tuple(snapshot.damage))
+    stamp = _file_stamp(folder, commit)
+    return IdleRun(names, commit, stamp, parts, tuple(snapshot.damage), _renamed(snapshot))
+
+
+def _renamed(snapshot: Snapshot) -> Renamed:
+    return snapshot.metadata.key_names.as_shown()
 
 
 def _file_stamp(folder: str, name: str) -> tuple[int, int]:

@@ -13,6 +13,8 @@ from runstore.history.format.rows import Ints
 
 METRICS_COLUMNS = ("run_id", "key", "step", "value", "time", "rank", "attempt", "seq")
 
+Renamed = tuple[tuple[str, str | None], ...]  # logged keys and what they are shown as, if at all
+
 
 @dataclass
 class Sources:
@@ -23,6 +25,15 @@ class Sources:
     packs: dict[str, list[str]] = field(default_factory=dict)  # with the runs to leave out
     with_deletions: dict[str, Ints] = field(default_factory=dict)  # each part's deletion vector
     fresh: list[pa.Table] = field(default_factory=list)  # what is only in the logs
+    # The runs with corrected keys lie apart, so that the others cost what they would without them.
+    corrected: "Sources | None" = None
+    renamed: dict[str, Renamed] = field(default_factory=dict)  # by run
+
+    def names(self) -> pa.Table:
+        """Return the corrected keys as rows: `run_id`, `key`, and `shown`, null if hidden."""
+        rows = [(run_id, *pair) for run_id, pairs in self.renamed.items() for pair in pairs]
+        arrays = [columns.of_values(column, pa.string()) for column in zip(*rows, strict=True)]
+        return pa.Table.from_arrays(arrays, ["run_id", "key", "shown"])
 
     def logged(self) -> pa.Table:
         """Return the rows that are only in the logs, as one table."""
@@ -37,8 +48,15 @@ class Sources:
         return pa.Table.from_arrays(arrays, ["part", "number"])
 
     def scan(self) -> pl.LazyFrame:
-        """Return all the rows as a lazy frame, with `live` up to date."""
+        """Return all the rows as a lazy frame, with `live` up to date and the keys as shown."""
+        if not self.corrected:
+            return self._scan()
+        rows, names = self.corrected.scan(), pl.DataFrame(self.names()).lazy()
+        on = ["run_id", "key"]
+        renamed = rows.join(names.drop_nulls(), on).with_columns(key="shown").drop("shown")
+        return pl.concat([self._scan(), rows.join(names, on, "anti"), renamed])
 
+    def _scan(self) -> pl.LazyFrame:
         of = partial(pl.scan_parquet, glob=False, hive_partitioning=False)
 
         pieces = [of(self.files)] if self.files else []

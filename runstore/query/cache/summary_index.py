@@ -15,11 +15,12 @@ import pyarrow.compute as pc
 from runstore.history.format import columns
 from runstore.history.format.commit import Damage, Part
 from runstore.query.cache import packs
+from runstore.query.cache.sources import Renamed
 from runstore.query.cache.summary_views import VIEWS, table_of
 from runstore.storage import fs, layout, regular
 from runstore.storage.blobs import digest_of
 
-_VERSION = 3  # raise it when a change of the code gives other rows for the same events
+_VERSION = 4  # raise it when a change of the code gives other rows for the same events
 _DIGEST = 64  # bytes at the start of the file: the hash of the rest, in hex
 _MAX_WAITING = 1000  # runs whose tables have not been merged into the others yet
 
@@ -32,6 +33,7 @@ class IdleRun(msgspec.Struct, frozen=True, array_like=True, gc=False):
     stamp: tuple[int, int] = (0, 0)  # the commit's size and modification time
     parts: tuple[Part, ...] = ()
     damage: tuple[Damage, ...] = ()
+    renamed: Renamed = ()
 
 
 class _Index(msgspec.Struct):

@@ -80,7 +80,8 @@ class _Values:
             return json.loads(value.json)
         if value not in self._written:
             suffix, content = kinds.file_of(event, self._run.blobs, None)
-            name = self._free_name(f"media/{_as_folder(event.key)}/{event.step}", suffix)
+            key = self._run.metadata.key_names.of(event.key).text
+            name = self._free_name(f"media/{_as_folder(key)}/{event.step}", suffix)
             output_files.write(self._folder / name, [content])
             caption = {"caption": text} if (text := event.meta.get("caption")) else {}
             self._written[value] = {"kind": event.kind, "file": name, **caption}

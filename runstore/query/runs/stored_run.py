@@ -1,7 +1,7 @@
 """One run of a store, for reading."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -12,7 +12,7 @@ from runstore.errors import InvalidError, NotFoundError, StateError, check_known
 from runstore.history.checkpoints import results
 from runstore.history.checkpoints.catalog import Catalog, Checkpoint
 from runstore.history.checkpoints.results import LatestValue
-from runstore.history.maintenance import editing
+from runstore.history.maintenance import correcting, editing
 from runstore.history.state.snapshot import Snapshot
 from runstore.query.analysis import times
 from runstore.query.cache.run_cache import RunCache
@@ -82,6 +82,11 @@ class StoredRun:
         return (objective.key, objective.mode) if objective else None
 
     @property
+    def corrected_keys(self) -> dict[str, str | None]:
+        """The keys that `edit` has renamed or hidden, as logged, and what each is shown as."""
+        return dict(self._now().metadata.key_names.as_shown())
+
+    @property
     def status(self) -> str:
         """One of "queued", "running", "finished", "failed", "interrupted" and "crashed"."""
         return self._now().status
@@ -93,11 +98,20 @@ class StoredRun:
         tags: Iterable[str] | None = None,
         group: str | None = None,
         notes: str | None = None,
+        project: str | None = None,
+        config: object = None,
+        keys: Mapping[str, str | None] | None = None,
     ) -> None:
-        """Replace the labels that are given. The run may be running."""
+        """Replace the labels that are given, and correct the record. The run may be running.
+
+        `project` moves the run, and `config` is merged into its config. `keys={"old": "new",
+        "junk": None}` renames and hides keys, in all that was logged and all that will be. The view
+        `events` keeps the originals, and `keys={"new": "old", "junk": "junk"}` undoes it.
+        """
         if self._then:
             raise StateError(f"the past cannot be edited: use store.run({self._id!r}) without at=")
-        editing.edit(self._now().root, self._id, editing.labels_of(name, group, notes, tags))
+        labels = editing.labels_of(name, group, notes, tags)
+        correcting.apply(correcting.Edit.of(labels, project, config, keys), [self._now()])
 
     def metrics(self, keys: str | Iterable[str] | None = None) -> pl.DataFrame:
         """The run's rows of the view `metrics`: of the keys given, or of all."""
@@ -185,6 +199,11 @@ class StoredRun:
         known = {name for table in run.records.stats.values() for name, _ in table}
         check_known(f"run {self._id!r} has no key", [key], known)
         raise NotFoundError(f"run {self._id!r} has no value of {key!r} at step {step}")
+
+
+def snapshot_of(run: StoredRun) -> Snapshot:
+    """Return the snapshot that a stored run's calls would read now."""
+    return run._now()
 
 
 def _optional(number: object, what: str) -> int | None:

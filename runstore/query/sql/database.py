@@ -105,7 +105,7 @@ class Database:
 
         selects = self._selects(scope, register)
         for view in scope.views:
-            select = _RAW.sub(lambda match: f"({selects[match[1]]})", VIEWS[view])
+            select = _RAW.sub(lambda match: f"({selects[match[1]]})", definition(view, selects))
             cursor.execute(f"create temp view {view} as {select}")
         return cursor
 
@@ -121,10 +121,10 @@ class Database:
             connection.unregister("incoming")
             return f"raw._{name}"
 
-        for name, select in self._selects(scope, copy).items():
+        for name, select in (selects := self._selects(scope, copy)).items():
             connection.execute(f'create view raw."{name}" as {select}')
         for view in scope.views:
-            connection.execute(f"create view {view} as {VIEWS[view]}")
+            connection.execute(f"create view {view} as {definition(view, selects)}")
         return connection
 
     def _selects(self, scope: Scope, register: Register) -> dict[str, str]:
@@ -133,8 +133,7 @@ class Database:
         for view, runs in scope.views.items():
             for name in raw_names([view]):
                 wanted[name] = union(wanted.get(name, frozenset()), runs)
-        gathered = self.run_cache.gather(wanted)
-        return {name: select_of(name, rows, register) for name, rows in gathered.items()}
+        return selects_of(self.run_cache.gather(wanted), register)
 
 
 def raw_names(views: Iterable[str]) -> set[str]:
@@ -142,8 +141,37 @@ def raw_names(views: Iterable[str]) -> set[str]:
     return {name for view in views for name in _RAW.findall(VIEWS[view])}
 
 
-def select_of(name: str, sources: Sources | pa.Table, register: Register) -> str:
-    """Return the SELECT that `raw.NAME` stands for. Tables in memory go to `register`."""
+def selects_of(gathered: Mapping[str, Sources | pa.Table], register: Register) -> dict[str, str]:
+    """Return the SELECT that each `raw.NAME` stands for. Tables in memory go to `register`.
+
+    A table with corrected keys shows them as corrected, and `logged_NAME` has the originals.
+    """
+    selects = {}
+    for name, sources in sorted(gathered.items()):
+        selects[name] = plain = _select_of(name, sources, register)
+        if isinstance(sources, Sources) and sources.corrected:
+            rows = f"({_select_of(f'corrected_{name}', sources.corrected, register)}) r"
+            names = f"{register(f'keys_of_{name}', sources.names())} n using (run_id, key)"
+            # Two joins, since a filter on the key can pass through each, and skip row groups.
+            selects[name] = (
+                f"{plain} union all select r.* from {rows} anti join {names} "
+                f"union all select r.* replace (shown as key) from {rows} join {names} "
+                "where shown is not null"
+            )
+            selects[f"logged_{name}"] = f"{plain} union all from {rows}"
+    return selects
+
+
+def definition(view: str, selects: Mapping[str, str]) -> str:
+    """Return the SELECT of a view, given those of `raw`. Only `events` has the original keys."""
+
+    def as_logged(match: re.Match[str]) -> str:
+        return f"raw.logged_{match[1]}" if f"logged_{match[1]}" in selects else match[0]
+
+    return _RAW.sub(as_logged, VIEWS[view]) if view == "events" else VIEWS[view]
+
+
+def _select_of(name: str, sources: Sources | pa.Table, register: Register) -> str:
     if not isinstance(sources, Sources):
         typed = "* replace (config::json as config)" if "config" in sources.column_names else "*"
         return f"select {typed} from {register(name, sources)}"

@@ -40,8 +40,9 @@ def write_views(run_cache: RunCache, folder: Path) -> Path:
     def write_table(name: str, table: pa.Table) -> str:
         return database.scan_of([str(_written(folder / f"{name}.parquet", _encoded(table)))])
 
-    selects = {f'raw."{n}"': database.select_of(n, rows[n], write_table) for n in sorted(rows)}
-    views = (selects | database.VIEWS).items()
+    selects = database.selects_of(rows, write_table)
+    views = [(f'raw."{name}"', select) for name, select in selects.items()]
+    views += [(view, database.definition(view, selects)) for view in database.VIEWS]
     text = "".join(f"\ncreate or replace view {name} as\n{select};\n" for name, select in views)
     return _written(folder / "views.sql", (_HEADER + text).encode())
 
@@ -81,7 +82,13 @@ def _metrics(session: "SparkSession", sources: Sources, load: Any) -> "DataFrame
         superseded = load(sources.superseded()).join(load(pa.Table.from_pylist(known)), "part")
         left = placed.join(superseded, ["run_id", "file", "number"], "anti")
         frame = frame.unionByName(left.drop("file", "number"))
-    return frame.where("live").select(*METRICS_COLUMNS)
+    frame = frame.where("live").select(*METRICS_COLUMNS)
+    if sources.corrected:
+        rows, names = _metrics(session, sources.corrected, load), load(sources.names())
+        renamed = rows.join(names.dropna(), ["run_id", "key"]).drop("key")
+        frame = frame.unionByName(rows.join(names, ["run_id", "key"], "anti"))
+        frame = frame.unionByName(renamed.withColumnRenamed("shown", "key"))
+    return frame
 
 
 def _read(session: "SparkSession", paths: list[str]) -> "DataFrame":

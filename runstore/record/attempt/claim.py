@@ -140,7 +140,7 @@ def _starts_afresh(request: Request, run: Snapshot | None) -> bool:
             raise not_found(message, request.run_id, deletion.run_ids(request.root))
         return True
     metadata = run.metadata
-    if metadata.project not in ("", request.project):
+    if metadata.project and request.project not in metadata.projects:
         raise InvalidError(
             f"{label} belongs to project {metadata.project!r}, not {request.project!r}: "
             f"pass project={metadata.project!r}, or choose another id"

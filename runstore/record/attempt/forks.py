@@ -48,7 +48,7 @@ def inherit(recorder: DiskRecorder, fork: Checkpoint) -> Snapshot:
 def _check_is_blank(run: Snapshot) -> None:
     control_events = (e for attempt in run.metadata.opened for _, e in attempt.control_events)
     has_trained = any(isinstance(e, Checkpointed | Restored | Rewound) for e in control_events)
-    if run.records.top_step() is not None or has_trained:
+    if run.records.top_step(as_logged=True) is not None or has_trained:
         raise ExistsError(
             f"run {run.run_id!r} has a history of its own, so it cannot become a fork: "
             "choose another id, or pass resume='overwrite'"

@@ -10,6 +10,7 @@ from pathlib import Path
 from runstore import events
 from runstore.errors import Error, StateError, StorageError, storage_errors, warn
 from runstore.events import Ended, Event
+from runstore.history.state.corrections import KeyNames
 from runstore.history.state.metadata import EDITS
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
@@ -36,6 +37,7 @@ class Recorder:
     resumed = False
     uploads_late = False  # the store is on a mount that may upload files late
     has_past = False  # records from before this attempt: its own run's, or a parent's
+    key_names = KeyNames()  # as of the last time that the run was read
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -131,6 +133,7 @@ class DiskRecorder(Recorder):
         has_trained = bool(before and before.metadata.newest(log.rank))
         self.resumed = request.resume == "attach" or has_trained
         self.has_past = before is not None or request.fork is not None
+        self.key_names = after.metadata.key_names
         self.workspace = after.files.workspace()
         self.uploads_late = self._writer.uploads_late
         self.write = self._writer.append  # type: ignore[method-assign]  # a call less in log()
@@ -166,6 +169,7 @@ class DiskRecorder(Recorder):
             snapshot = self._new_reader().read()
         if snapshot is None or snapshot.files != self._files:
             raise StateError(f"run {self.request.run_id!r} was removed or overwritten")
+        self.key_names = snapshot.metadata.key_names
         return snapshot
 
     def blob_writer(self, area: Area) -> BlobWriter:

@@ -89,7 +89,7 @@ def _runs_skipped(request: Request, id_file: elastic.IdFile) -> int:
 
 def _differences(request: Request, run: Snapshot) -> int:
     """Count the config keys, and the name, that the request would change."""
-    config = run.metadata.given.get(request.rank, run.metadata.config)
+    config = run.metadata.given.get(request.rank, run.metadata.logged_config)
     name = request.labels.name
     is_renamed = name is not None and not request.timestamp and name != run.metadata.name
     return len(changed_keys(config, request.config)) + is_renamed

@@ -26,6 +26,7 @@ class ResumeCheck:
         self._recorder = recorder
         resume = self._latest()
         self._event, self._comparison = resume.event, resume.comparison()
+        self._names = resume.run.metadata.key_names
         self._began = 0  # the time of the first call
 
     @property
@@ -36,6 +37,8 @@ class ResumeCheck:
     def observe(self, step: int, numbers: Mapping[str, float]) -> None:
         """Compare one call's numbers, and give the verdict if that settles it."""
         comparison = self._comparison
+        if self._names:
+            numbers = {new: n for key, n in numbers.items() if (new := self._names.shown(key))}
         with self._recorder.lock:
             if comparison.is_done:
                 return

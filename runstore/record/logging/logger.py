@@ -2,7 +2,7 @@
 
 import struct
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from time import time_ns
 from typing import Any, Protocol
@@ -62,6 +62,7 @@ class Logger:
         self._shapes: dict[_Keys, _Shape] = {}
         self._shape = _NO_SHAPE  # the last call's
         self._latest: dict[str, Any] = {}  # a number, or a function that loads the value
+        self._loaded: dict[str, Callable[[], Any] | None] = {}  # the same, from before
         self._previous: tuple[_Keys, int] = (), 0  # the last call's keys of numbers, and its step
         self._top: int | None = None
         self._skipped: set[str] = set()
@@ -135,7 +136,8 @@ class Logger:
         from runstore.history.checkpoints.results import history
 
         key, snapshot = checked_text(key, "key"), self._recorder.read()
-        return history(snapshot, key, self._recorder.request.rank) if snapshot else []
+        shown = self._recorder.key_names.shown(key)
+        return history(snapshot, shown, self._recorder.request.rank) if snapshot and shown else []
 
     @property
     def top(self) -> int | None:
@@ -153,31 +155,44 @@ class Logger:
         key = checked_text(key, "key")
         if self._recorder.request.resume == "attach":
             self.forget()  # the training may have logged since
-        if key not in self._latest and key in self._load_past():
-            from runstore.history.checkpoints.results import latest
-
-            snapshot = self._recorder.read()
-            if snapshot and (record := latest(snapshot, key, rank=self._recorder.request.rank)):
-                self._latest.setdefault(key, partial(record.value, snapshot.blobs))
-        if key not in self._latest:
+        own = self._synonyms_among(key, self._latest)
+        value = self._latest.get(own[0]) if own else self._loaded.get(key)
+        if len(own) > 1:  # only the log knows which of them came last
+            value = self._read_last(key) or value
+        elif not own and key not in self._loaded and self._synonyms_among(key, self._load_past()):
+            value = self._loaded[key] = self._read_last(key)
+        if value is None:
             return default
-        value = self._latest[key]
         return value() if callable(value) else float(value)
 
     def last_call(self, key: str) -> tuple[object, int, float | None]:
         """Return a token for the last log() call, its step, and its number for `key`, if any."""
         keys, step = call = self._previous
-        return call, step, self.last(key, None) if key in keys else None
+        logged = self._synonyms_among(key, keys)
+        return call, step, self.last(key, None) if logged else None
 
     def forget(self) -> None:
         """Forget the step and the last values, since history has changed."""
         with self._lock:
             self._latest.clear()
+            self._loaded.clear()
             self._previous, self._top, self._past = ((), 0), None, None
 
     def after_fork(self) -> None:
         """Take a new lock: a thread of the parent may have held the old one."""
         self._lock = threading.RLock()
+
+    def _synonyms_among(self, key: str, keys: Container[str]) -> list[str]:
+        """List those of `keys` that are this key, or that a correction has made one with it."""
+        return [each for each in self._recorder.key_names.synonyms(key) if each in keys]
+
+    def _read_last(self, key: str) -> Callable[[], Any] | None:
+        from runstore.history.checkpoints.results import latest
+
+        run, rank = self._recorder.read(), self._recorder.request.rank
+        shown = self._recorder.key_names.shown(key)
+        record = latest(run, shown, rank=rank) if run and shown else None
+        return partial(record.value, run.blobs) if run and record else None
 
     def _log_numbers(self, numbers: Any, shape: _Shape, packed: bytes, step: int | None) -> None:
         with self._lock:
@@ -287,9 +302,8 @@ class Logger:
             if self._past is None:
                 past, rank = set[str](), self._recorder.request.rank
                 if snapshot := self._recorder.read():
-                    for table in snapshot.records.stats.values():
-                        past.update(key for key, of_rank in table if of_rank == rank)
-                    tops = (self._top, snapshot.records.top_step(rank))
+                    past = snapshot.records.logged_keys
+                    tops = (self._top, snapshot.records.top_step(rank, as_logged=True))
                     self._top = max((top for top in tops if top is not None), default=None)
                 self._past = past
             return self._past

@@ -58,8 +58,8 @@ def behind(replica: Snapshot | None, run: Snapshot) -> dict[Log, int]:
 def check_same(run: Snapshot, replica: Snapshot, where: str) -> None:
     """Raise unless the run and its replica agree on all the events that both have."""
     at_source, at_dest = replay.control_events(run), replay.control_events(replica)
-    projects = {run.metadata.project, replica.metadata.project} - {""}
-    what = "it belongs to another project" if len(projects) > 1 else None
+    own, other = run.metadata.projects, replica.metadata.projects
+    what = "it belongs to another project" if own and other and own.isdisjoint(other) else None
     for log in sorted(at_source.keys() & at_dest.keys(), reverse=True):
         if log.attempt == INHERITED:
             if _inheritance(run, log) != _inheritance(replica, log):
