@@ -9,9 +9,10 @@ import re
 import stat
 import time
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -28,6 +29,16 @@ _READ_BYTES = 1 << 20
 _DIGEST = 64  # bytes at the start of a cache file: the hash of the rest, in hex
 
 _Hashes = dict[bytes, tuple[Stamp, str]]  # by relative path
+
+
+class Artifact(NamedTuple):
+    """A drop-in's artifact: the files that a run has saved under a folder, and its references."""
+
+    root: Path
+    run_id: str
+    folder: str
+    name: str
+    references: Mapping[str, str]
 
 
 def of_path(path: Path, root: Path) -> str:

@@ -19,8 +19,7 @@ from runstore.compat.names import as_name, digest
 from runstore.compat.unsupported import ignoring, missing_member, refuse, warn_once
 from runstore.compat.wandb import current
 from runstore.errors import NoFileError, NotFoundError, StateError
-from runstore.history.checkpoints import lineage
-from runstore.values import output_files
+from runstore.values import fingerprints, output_files
 
 # $3 is the open run, which a correction may have moved out of its script's project.
 _VERSIONS = r"""
@@ -239,8 +238,8 @@ def use(link: Link, artifact: Artifact) -> None:
     """Record a logged artifact as an input of the run, under its name without the version."""
     if artifact._home:
         name = artifact.name.rpartition(":")[0]
-        used: Any = lineage.of_artifact(*artifact._home, name, artifact._references)
-        link.run.use(used)
+        saved: Any = fingerprints.Artifact(*artifact._home, name, artifact._references)
+        link.run.use(saved)
 
 
 def _update(link: Link | None, artifact: Artifact) -> None:

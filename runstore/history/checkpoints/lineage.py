@@ -1,7 +1,6 @@
 """What a run has consumed: the inputs that it recorded, and the checkpoint that it forked."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 
 from runstore import events
 from runstore.errors import NotFoundError
@@ -10,6 +9,7 @@ from runstore.history.checkpoints.catalog import Checkpoint, assembled
 from runstore.history.state.metadata import INHERITED, Attempt, RunMetadata
 from runstore.history.state.reader import RunReader
 from runstore.storage.blobs import digest_of
+from runstore.values import fingerprints
 
 
 def recorded(metadata: RunMetadata) -> Iterator[tuple[Attempt, Used]]:
@@ -35,12 +35,9 @@ def of_checkpoint(checkpoint: Checkpoint) -> Used:
     return Used(events.now(), run_id, "checkpoint", _of_shards(shards), run_id, checkpoint.step)
 
 
-def of_artifact(
-    root: Path, run_id: str, folder: str, name: str, references: Mapping[str, str]
-) -> Used:
-    """Describe as an input the files that a run has saved under a folder. None of them is read."""
-    from runstore.values import fingerprints
-
+def of_artifact(artifact: fingerprints.Artifact) -> Used:
+    """Describe an artifact as an input. None of its files is read."""
+    root, run_id, folder, name, references = artifact
     if not (run := RunReader(root, run_id, control_only=True).read()):
         raise NotFoundError(f"there is no run {run_id!r} in {root}")
     hashes = {

@@ -140,7 +140,8 @@ class Pruner:
                 warn_once(self._warned, str(error))
             return
         spared = [self._last_with_more(catalog, surplus)]
-        spared += filter(is_aliased(self._store_log), surplus)
+        has_alias = is_aliased(self._store_log)
+        spared += [checkpoint for checkpoint in surplus if has_alias(checkpoint)]
         if self._recorder.uploads_late:
             spared += retention.last_uploaded_and_next(catalog)
         if surplus := [checkpoint for checkpoint in surplus if checkpoint not in spared]:

@@ -15,6 +15,8 @@ from runstore.history.checkpoints import lineage
 from runstore.history.checkpoints.catalog import Checkpoint
 from runstore.history.state.metadata import Attempt
 from runstore.record.attempt.recorder import Recorder
+from runstore.values import fingerprints
+from runstore.values.fingerprints import Artifact
 from runstore.values.scalars import as_path, as_text, checked_text
 
 
@@ -28,18 +30,22 @@ class Inputs:
         self._left_to_rank_0: dict[str, Path] = {}
 
     def use(self, what: object, name: object) -> str | None:
-        """Record a checkpoint, a path or a drop-in's `Used`, and return its fingerprint."""
+        """Record a checkpoint, a path or a drop-in's artifact, and return its fingerprint."""
         self._recorder.check_open()
         rule = "use() takes a Checkpoint, or the path of a file or folder"
-        check_type(what, Checkpoint | Used | str | os.PathLike, rule)
+        check_type(what, Checkpoint | Artifact | str | os.PathLike, rule)
         if (given := None if name is None else checked_text(name, "name")) == "":
             raise InvalidError("an input's name must not be empty")
         if what == "":  # as from a variable that is not set; it would mean the working directory
             raise InvalidError("use() was given an empty path")
         if self._recorder.disabled:
             return None
-        if isinstance(what, Checkpoint | Used):
-            used = lineage.of_checkpoint(what) if isinstance(what, Checkpoint) else what
+        if isinstance(what, Checkpoint | Artifact):
+            used = (
+                lineage.of_artifact(what)
+                if isinstance(what, Artifact)
+                else lineage.of_checkpoint(what)
+            )
             return self._record(replace(used, name=given or self._name(used.fingerprint, used)))
         path = as_path(what)
         given = given or self._name(path, path)
@@ -85,8 +91,6 @@ class Inputs:
         return self._names[identity]
 
     def _use_path(self, path: Path, name: str) -> str:
-        from runstore.values import fingerprints
-
         fingerprint = fingerprints.of_path(path, self._recorder.request.root)
         kind = "folder" if path.is_dir() else "file"
         return self._record(Used(events.now(), name, kind, fingerprint))
