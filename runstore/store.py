@@ -14,7 +14,7 @@ from runstore.errors import NotFoundError, StateError, StorageError
 from runstore.history.checkpoints import aliases, catalog
 from runstore.history.checkpoints.catalog import Checkpoint
 from runstore.history.integrity.verification import Problem
-from runstore.history.maintenance import compaction, deletion, garbage
+from runstore.history.maintenance import compaction, deletion, garbage, stopping
 from runstore.progress import each
 from runstore.query.analysis import comparison, curves, frames, selection
 from runstore.query.analysis.curves import Between
@@ -349,6 +349,14 @@ class Store:
         from runstore.query import integrity
 
         return integrity.verify(self._root, repair, progress)
+
+    def stop(self, id: str, *, wait: bool = False) -> None:
+        """Ask a running run to save and end as "interrupted", at the end of its step.
+
+        It returns once the run has agreed, or with `wait` once it has ended. It raises
+        RuntimeError if the run is not running, or does not listen.
+        """
+        stopping.stop(self._run_cache.snapshot(checked_text(id, "a run id")), wait)
 
     def delete(self, id: str) -> None:
         """Take a run out of the views, and free its id. Its disk is freed by `gc`."""

@@ -7,6 +7,7 @@ import typer
 
 import runstore
 from runstore.cli import checkpoints, listing, programs
+from runstore.cli.alerts import stop
 from runstore.cli.disk import compact, du, gc, rm, undelete
 from runstore.cli.interchange import export, import_, source
 from runstore.cli.labels import edit, rename, tag
@@ -20,6 +21,7 @@ from runstore.cli.watching import plot, tail
 _COMMANDS: list[Callable[..., None]] = [
     *(listing.ls, show, listing.best, listing.seeds, listing.diff, listing.diverge, plot, tail),
     *(sql, views, programs.ui),
+    stop,
     *(rename, tag, edit, checkpoints.alias),
     *(import_, export, source, push, pull),
     *(du, compact, rm, undelete, gc, verify),

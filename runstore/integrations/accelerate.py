@@ -82,7 +82,11 @@ def store_checkpoints(accelerator: Any) -> runstore.Run:
                 "save_state(step=step)"
             )
         run.register(**prepared.objects_of(accelerator))
-        return run.checkpoint(step, **{"all_ranks": accelerator.num_processes > 1, **options})
+        options.setdefault("all_ranks", accelerator.num_processes > 1)
+        is_saved = run.checkpoint(step, **options)
+        save = run.flush if is_saved else None
+        run.exit_if_stopped(step, all_ranks=options["all_ranks"], save=save)
+        return is_saved
 
     def load_state(input_dir: object = None, **options: Any) -> int:
         if input_dir is not None:
@@ -91,7 +95,9 @@ def store_checkpoints(accelerator: Any) -> runstore.Run:
                 "run's load_state('best') loads another checkpoint for testing"
             )
         run.register(**prepared.objects_of(accelerator))
-        return run.restore(**options)
+        step = run.restore(**options)
+        run.exit_if_stopped(step, all_ranks=accelerator.num_processes > 1, save=run.flush)
+        return step
 
     accelerator.save_state, accelerator.load_state = save_state, load_state
     return run

@@ -1,7 +1,7 @@
 """`Run`, which a script writes through. It delegates to the folders of this package."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,8 @@ from runstore.record.logging.inputs import Inputs
 from runstore.record.logging.logger import Logger
 from runstore.record.logging.workspace import Workspace
 from runstore.record.process import exits
-from runstore.record.process.preemption import Preemption
+from runstore.record.process.preemption import Preemption, highest_of_all_ranks
+from runstore.record.process.ranks import process_group
 from runstore.storage import fs
 from runstore.values.config.mapping import Config
 from runstore.values.config.plain import leaves, plain_config
@@ -31,6 +32,8 @@ from runstore.values.scalars import as_count, as_path, as_step, checked_text
 
 if TYPE_CHECKING:
     from runstore.record.logging.meters import Meters
+
+_STOP = 1000  # in place of a signal's number. It is higher, so that a stopped job is not requeued
 
 
 class Run:
@@ -161,6 +164,10 @@ class Run:
         def end_of_step(step: int) -> None:
             if self._preemption.active:
                 self.exit_if_preempted(step, all_ranks=all_ranks)
+            elif every or len(self._resumer.objects) > 1:
+                self.exit_if_stopped(step, all_ranks=all_ranks)
+            else:  # from a checkpoint of the meters alone, a new model would go on at this step
+                self.exit_if_stopped(step, save=lambda: None)
 
         def say(line: str) -> None:
             if self._recorder.request.speaks:
@@ -174,6 +181,7 @@ class Run:
         restore = partial(self.restore, new_hyperparameters=new_hyperparameters)
         plan = Plan(total, as_count(log_every, "log_every"), every, restore, save, end_of_step, say)
         self.register(meters=(meters := Meters(self, plan)))
+        self._recorder.stop_listener.expect_calls()
         return meters
 
     def last(self, key: str, default: Any = None) -> Any:
@@ -242,18 +250,37 @@ class Run:
         """
         self._recorder.check_may_control("catch_preemption")
         self._preemption.catch(signals)
+        self._recorder.stop_listener.expect_calls()
 
     def exit_if_preempted(self, step: int | None = None, *, all_ranks: bool = False) -> None:
         """If a caught signal has come: checkpoint, end as "interrupted", and raise SystemExit.
 
         Call it at the end of each step. With `all_ranks` it is a collective call, which makes
-        all ranks stop at the same step.
+        all ranks stop at the same step. It also does all that `exit_if_stopped` does.
         """
-        if number := self._preemption.signal_caught(all_ranks):
-            self._saver.warn_on_failure()
-            self.checkpoint(step, all_ranks=all_ranks)
-            self._end(Ended(events.now(), "interrupted", 128 + number))
-            raise SystemExit(128 + number)
+        number, listener = self._preemption.signal_caught(), self._recorder.stop_listener
+        if all_ranks and process_group():
+            number = highest_of_all_ranks(_STOP if listener.is_requested() else number)
+        elif listener.is_due(None if step is None else as_step(step), all_ranks):
+            number = _STOP
+        if number:
+            self._exit(number, partial(self.checkpoint, step, all_ranks=all_ranks))
+
+    def exit_if_stopped(
+        self,
+        step: int | None = None,
+        *,
+        all_ranks: bool = False,
+        save: Callable[[], bool | None] | None = None,
+    ) -> None:
+        """If `Store.stop` has asked for it: checkpoint, end as "interrupted", and raise SystemExit.
+
+        Call it at the end of each step, on every rank that has opened the run. They all stop at
+        the same step, with no collective call. `all_ranks` is as for `checkpoint`. `save` is
+        called in place of `checkpoint`, and may return False to put the stop off to the next call.
+        """
+        if self._recorder.stop_listener.is_due(None if step is None else as_step(step), all_ranks):
+            self._exit(_STOP, save or partial(self.checkpoint, step, all_ranks=all_ranks))
 
     def restore(
         self, *, rewind_to: str | int | None = None, new_hyperparameters: bool = False
@@ -354,6 +381,20 @@ class Run:
         facts = {"project": request.project, "name": self._name, "step": self.step}
         config = markup.entries("config", dict(leaves(self._config)))
         return markup.card(f"Run {self.id}", facts | {"store": request.root}, config)
+
+    def _exit(self, number: int, save: Callable[[], bool | None]) -> None:
+        """Save and exit, for the signal with this number or for a request to stop."""
+        listener = self._recorder.stop_listener
+        self._saver.warn_on_failure()
+        if save() is False and not self._recorder.disabled:
+            return
+        if number == _STOP:
+            self._end(ended := listener.ending())
+            self._recorder.request.notify(f"run {self.id} was {ended.error}")
+            listener.wait_for_other_ranks()
+        else:
+            self._end(ended := Ended(events.now(), "interrupted", 128 + number))
+        raise SystemExit(ended.exit_code)
 
     def _end(self, ended: Ended) -> None:
         failure = self._saver.finish()

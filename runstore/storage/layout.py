@@ -40,6 +40,7 @@ _FORMAT_FLAG = re.compile(rf"format-{_SMALL}")
 _PACK = re.compile(r"([0-9a-f]{64})\.pack")
 _POINTER = re.compile(rf"f{_NUMBER}\.fate")
 _PIN = re.compile(rf"{_LOG}-[0-9a-f]{{16}}\.(state|values)\.pin")
+_STOP = re.compile(rf"{_LOG}(\.stop|\.reply|-{_NUMBER}\.decision)")
 _COPY_PIN = re.compile(r"copy-[0-9a-f]{16}\.(state|values)\.pin")
 _ARRIVING = re.compile(r"g(\d+)-c(\d+)\.arriving")
 _UNFREED = re.compile(r"g\d+-([0-9a-f]{64})\.unfreed")
@@ -295,6 +296,18 @@ class RunFiles:
         """Return the file that tells a log's writer to stop."""
         return self.folder / f"{self._stem(log)}.fenced"
 
+    def stop_request(self, log: Log) -> Path:
+        """Return the file that asks a log's writer to save and end."""
+        return self.folder / f"{self._stem(log)}.stop"
+
+    def stop_reply(self, log: Log) -> Path:
+        """Return the file in which a log's writer answers a request to stop."""
+        return self.folder / f"{self._stem(log)}.reply"
+
+    def stop_decision(self, leader: Log, number: int) -> Path:
+        """Return the file that says at which step all ranks stop, for the request of that round."""
+        return self.folder / f"{self._stem(leader)}-{number}.decision"
+
     def apart(self, log: Log) -> Path:
         """Return the file that says that a log was written on another disk."""
         return self.folder / f"{self._stem(log)}.apart"
@@ -353,6 +366,7 @@ class Listing:
     commits: list[int] = field(default_factory=list)  # ascending
     parts: dict[str, Origin] = field(default_factory=dict)  # by name
     pins: dict[str, tuple[Log, str]] = field(default_factory=dict)  # whose, and for which area
+    stops: dict[str, Log] = field(default_factory=dict)  # the files of requests to stop, and whose
     temp_files: list[str] = field(default_factory=list)
 
     @property
@@ -418,6 +432,8 @@ class Contents:
                 continue
             elif match := _PART.fullmatch(name):
                 listing.parts[name] = Origin(int(match[2]), int(match[3]))
+            elif match := _STOP.fullmatch(name):
+                listing.stops[name] = Log(int(match[2]), int(match[3]))
             elif match := _COMMIT.fullmatch(name):
                 insort(listing.commits, int(match[2]))
             elif match := _SEGMENT.fullmatch(name):

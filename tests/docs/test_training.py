@@ -116,6 +116,15 @@ def test_preemption(init, store):
     assert (store.run("r").status, store.run("r").checkpoint().step) == ("interrupted", 4)
 
 
+def test_stopping_a_run(init, store):
+    (run := init(id="a")).exit_if_stopped(1)
+    with reading("docs/how-to/clusters.md", "Stopping a run") as page:
+        page.command()
+    with pytest.raises(SystemExit, match="3"):
+        run.exit_if_stopped(2)
+    assert (store.run("a").status, store.run("a").checkpoint().step) == ("interrupted", 2)
+
+
 def test_an_evaluator_beside_the_training(init, model, store):
     (run := init(maximize="val/acc")).register(model={"w": np.full(2, 0.75)})
     run.checkpoint(5)

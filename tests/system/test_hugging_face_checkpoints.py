@@ -9,7 +9,7 @@ import torch
 
 import runstore
 from tests.support import blob_files, curve, flip
-from tests.system.trainings.forking import KILLED, Scripts, points
+from tests.system.trainings.forking import KILLED, STOPPED, Scripts, points
 
 
 @pytest.fixture(scope="module")
@@ -193,3 +193,22 @@ def test_a_killed_accelerate_loop_ends_as_an_unbroken_one(script, store, setting
     assert store.runs().select("project", "status").rows() == [("toy", "finished")] * 2
     store.run("r").checkpoint().export("exported.pt", only="model")
     assert_same_weights("exported.pt", "whole.pt")
+
+
+@pytest.mark.parametrize("setting", [{}, {"ranks": 2}, {"stored": False, "resume": True}], ids=str)
+def test_a_stopped_trainer_saves_at_once_and_ends_as_an_unbroken_one(script, store, setting):
+    setting |= {"eval_strategy": "epoch"}
+    script("train", id="whole", **setting | {"resume": None})
+    for step, more in ((2, {"resume": None}), (4, {})):  # the second ends an epoch
+        script("train", at=step, ending=STOPPED, **setting | more)
+        assert store.run("r").status == "interrupted"
+    script("train", **setting)
+    assert store.sql("select step from resumes where rank = 0")["step"].to_list() == [3, 5]
+    assert_same_weights("r.pt", "whole.pt")
+    assert curves("r") == curves("whole")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stopped_accelerate_loop_ends_at_its_next_save(script, store, ranks):
+    script("loop", at=4, ending=STOPPED, ranks=ranks)
+    assert (store.run("r").status, saved_steps(store)) == ("interrupted", [4, 6])

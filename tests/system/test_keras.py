@@ -6,7 +6,7 @@ import pytest
 import runstore
 from tests.docs.pages import reading
 from tests.support import curve
-from tests.system.trainings.forking import KILLED, Scripts, points
+from tests.system.trainings.forking import KILLED, STOPPED, Scripts, points
 
 
 @pytest.fixture(scope="module")
@@ -93,3 +93,13 @@ def test_the_manuals_example_runs(script):
 
 def test_misuse_gets_a_clear_error(script):
     script("misuse")
+
+
+def test_a_stopped_training_saves_at_once_and_ends_as_an_unbroken_one(script, store):
+    script("fit", id="whole")
+    for at, step in [((0, 2), 3), ((1, 5), 12)]:
+        script("fit", at=at, ending=STOPPED)
+        assert (store.run("r").status, store.run("r").checkpoint().step) == ("interrupted", step)
+    script("fit")
+    assert_same_weights_and_history()
+    assert points(store, "r") == points(store, "whole")

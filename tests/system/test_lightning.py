@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import curve
-from tests.system.trainings.forking import ERRORS, KILLED, Scripts, points
+from tests.system.trainings.forking import ERRORS, KILLED, STOPPED, Scripts, points
 
 TOP_2 = {"monitor": "score", "save_top_k": 2}
 FOLDER = Path("lightning_logs/default/r/checkpoints")
@@ -167,3 +167,12 @@ def test_the_parent_of_spawned_ranks_does_not_open_the_run(script, store):
 
 def test_misuse_gets_a_clear_error(script):
     script("misuse")
+
+
+@pytest.mark.parametrize("in_store", [True, False])
+def test_a_stopped_training_leaves_the_last_checkpoint_file(script, store, in_store):
+    setting = {"in_store": in_store, "epochs": 2, "saving": {"save_last": None}}
+    script("fit", at=5, ending=STOPPED, **setting)
+    assert store.run("r").status == "interrupted"
+    script("fit", **setting)
+    assert store.sql("select step from resumes").item() == 5

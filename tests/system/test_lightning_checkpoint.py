@@ -6,7 +6,7 @@ import torch
 
 import runstore
 from tests.support import curve
-from tests.system.trainings.forking import KILLED, Scripts, points
+from tests.system.trainings.forking import KILLED, STOPPED, Scripts, points
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +98,13 @@ def test_what_is_logged_before_the_ranks_are_known_stays(script, store):
 def test_misuse_gets_a_clear_error(script):
     script("misuse")
     script("fit_sharded_with_the_plugin", ranks=2)
+
+
+@pytest.mark.parametrize("setting", [{}, {"ranks": 2, "kind": "fsdp2"}], ids=str)
+def test_a_stopped_training_saves_at_once_and_ends_as_an_unbroken_one(script, store, setting):
+    script("fit", id="whole", epochs=2, **setting)
+    for batch in (2, 5):  # the second ends an epoch
+        script("fit", at=batch, ending=STOPPED, epochs=2, **setting)
+        assert (store.run("r").status, store.run("r").checkpoint().step) == ("interrupted", batch)
+    script("fit", epochs=2, **setting)
+    assert_same_training(store)

@@ -17,6 +17,7 @@ from runstore.history.format import commit as commits
 from runstore.history.format import parquet, rows, stats
 from runstore.history.format.commit import Commit, Part, Table
 from runstore.history.format.rows import RECORD_TABLES, RecordTable, Rows
+from runstore.history.maintenance import stopping
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.storage import fs, host, layout
@@ -174,6 +175,7 @@ def _remove_what_is_archived(snapshot: Snapshot) -> None:
                         fs.unlink(path)
         if over:
             fs.remove(files.fence(cursor.log))
+    stopping.remove_files(snapshot, listing.stops)
     wanted = commit.needs()
     for name, origin in listing.parts.items():
         if name not in wanted and origin.commit <= commit.number:  # a higher one may be on its way

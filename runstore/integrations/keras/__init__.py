@@ -114,11 +114,14 @@ class RunstoreCallback(keras.callbacks.Callback):
         if self._data.goes_on and (self._model.stop_training or is_due(self._save_every)):
             self._is_cut_short = self._model.stop_training
             self._save(in_epoch=True)
+        if self._data.goes_on:
+            self.run.exit_if_stopped(self._step, save=lambda: self._save(in_epoch=True))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._log({**(logs or {}), "epoch": epoch})
         if not self._is_cut_short:  # or else a resume would skip the rest of it
             self._save(in_epoch=False)
+        self.run.exit_if_stopped(self._step, save=lambda: None)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._model._initial_epoch = None

@@ -24,7 +24,7 @@ from runstore.values.scalars import as_count
 with needs_extra("lightning", "the Lightning logger"):
     import torch.distributed
     from lightning.pytorch import Callback
-    from lightning.pytorch.callbacks import Checkpoint
+    from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
     from lightning.pytorch.loggers import Logger
     from lightning.pytorch.plugins.io import TorchCheckpointIO
     from lightning.pytorch.utilities import rank_zero_only
@@ -206,7 +206,8 @@ class RunstoreCheckpoint(Checkpoint):
         """Load from the store what `fit` or "best" stands for. False if it has nothing for it."""
         run, is_fit, is_best = self._logger._run.get(), trainer.state.fn == "fit", path == "best"
         if is_fit:
-            self._loops = loops.Loops(trainer, self._every, partial(self._save, trainer))
+            save = partial(self._save, trainer)
+            self._loops = loops.Loops(trainer, run, self._every, save)
         has_one = _named(run, "last") is not None
         if not (is_best or (is_fit and (has_one or not path))):
             return False
@@ -343,10 +344,26 @@ class _Watch(Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self.logger._train_starts(trainer)
 
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        # With several ranks, only rank 0 has the run to hear of a request.
+        if trainer.world_size == 1 and not self.logger._saves_on_all_ranks:
+            if not trainer.fit_loop._should_accumulate():
+                self.logger.experiment.exit_if_stopped(save=partial(_save_last, trainer))
+
     def on_exception(self, trainer: Any, module: Any, error: BaseException) -> None:
         # It is a SystemExit with no code, which would count as a success.
         is_signal = isinstance(error, SIGTERMException)
         self.logger._error = KeyboardInterrupt() if is_signal else error
+
+
+def _save_last(trainer: Any) -> None:
+    """Have ModelCheckpoint, if there is one, write the file that `ckpt_path="last"` loads."""
+    if isinstance(saver := trainer.checkpoint_callback, ModelCheckpoint):
+        wanted, saver.save_last = saver.save_last, True
+        try:
+            saver._save_last_checkpoint(trainer, saver._monitor_candidates(trainer))
+        finally:
+            saver.save_last = wanted
 
 
 def _last_step(loop: Mapping[str, Any], global_step: int) -> int:

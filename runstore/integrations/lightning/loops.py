@@ -15,6 +15,7 @@ from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.callbacks import EarlyStopping
 
+import runstore
 from runstore.values.live.generators import global_state, set_global_state
 
 PLACE = "runstore"  # the key in Lightning's dict for what is added to it
@@ -23,8 +24,10 @@ PLACE = "runstore"  # the key in Lightning's dict for what is added to it
 class Loops:
     """Follows one `fit`, and calls `save` after every `every` steps and after every epoch."""
 
-    def __init__(self, trainer: Any, every: int | None, save: Callable[[int], None]) -> None:
-        self._trainer, self._every, self._save = trainer, every, save
+    def __init__(
+        self, trainer: Any, run: runstore.Run, every: int | None, save: Callable[[int], None]
+    ) -> None:
+        self._trainer, self._run, self._every, self._save = trainer, run, every, save
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._hooks = ExitStack()
         self._start: dict[str, Any] | None = (
@@ -104,11 +107,17 @@ class Loops:
         if not loop._should_accumulate() and not loop._num_ready_batches_reached():
             if loop.done or (self._every and loop._batches_that_stepped % self._every == 0):
                 self._save_once()
+            self._exit_if_stopped()
 
     def _end_epoch(self, proceed: Callable[[], None]) -> None:
         proceed()
         self._start, self._sums = None, {}
         self._save_once()  # unless a stop has cut the epoch short, which then can go on later
+        self._exit_if_stopped()
+
+    def _exit_if_stopped(self) -> None:
+        step, all_ranks = self._epoch._batches_that_stepped - 1, self._trainer.world_size > 1
+        self._run.exit_if_stopped(step, all_ranks=all_ranks, save=self._save_once)
 
     def _save_once(self) -> None:
         if (step := self._epoch._batches_that_stepped - 1) != self._saved_step and step >= 0:

@@ -1,7 +1,7 @@
 """A callback for the Hugging Face Trainer, and its checkpoints in the store."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ class RunstoreCallback(TrainerCallback):
         self._is_idle = False  # another callback records for this Trainer
         self._is_restored: bool | None = None  # known only if checkpoints are in the store
         self._sums: Sums | None = None  # only if they are in folders
+        self._epoch_ends = False  # from its last step until on_epoch_end
 
     @property
     def run(self) -> runstore.Run:
@@ -77,6 +78,16 @@ class RunstoreCallback(TrainerCallback):
     ) -> None:
         self.on_log(args, state, control, metrics)
 
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # A stop waits for the evaluation at the end of an epoch, which a resume would skip.
+        self._epoch_ends = float(state.epoch).is_integer()
+        self._exit_if_stopped(args, state, partial(_ask_for_a_save, control))
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._epoch_ends:
+            self._epoch_ends = False
+            self._exit_if_stopped(args, state, partial(_ask_for_a_save, control))
+
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._sums = None
 
@@ -85,6 +96,20 @@ class RunstoreCallback(TrainerCallback):
             self._sums.write()
         if state.is_world_process_zero:
             self.run.flush()  # or a power cut could keep the checkpoint and lose what led to it
+        self._exit_if_stopped(args, state, lambda: True)
+
+    def _exit_if_stopped(self, args: Any, state: Any, save: Callable[[], bool]) -> None:
+        # With checkpoints in folders, only the main process has the run to hear of a request.
+        all_can_hear = args.world_size == 1 or self._is_restored is not None
+        if all_can_hear and not (self._is_idle or self._epoch_ends):
+            run = self._run.get()
+            run.exit_if_stopped(state.global_step, all_ranks=args.world_size > 1, save=save)
+
+
+def _ask_for_a_save(control: Any) -> bool:
+    """Have the Trainer save next, and put the stop off until it has."""
+    control.should_save = True
+    return False
 
 
 class ReportTo(RunstoreCallback):

@@ -18,6 +18,7 @@ from runstore.record.attempt.backlog import Backlog, BufferedBlobWriter
 from runstore.record.attempt.claim import claim
 from runstore.record.attempt.compactor import Compactor
 from runstore.record.attempt.remote_sync import RemoteSync
+from runstore.record.attempt.stop_listener import StopListener
 from runstore.record.request import Request
 from runstore.storage import fs, layout
 from runstore.storage.blobs import Blobs
@@ -43,6 +44,7 @@ class Recorder:
         self.request = request
         self.attempt = 1
         self.remote_sync = RemoteSync(request)
+        self.stop_listener = StopListener(request)
         self.lock = threading.RLock()
 
     def write(self, body: bytes) -> None:
@@ -137,6 +139,8 @@ class DiskRecorder(Recorder):
         self.workspace = after.files.workspace()
         self.uploads_late = self._writer.uploads_late
         self.write = self._writer.append  # type: ignore[method-assign]  # a call less in log()
+        self.stop_listener.open(after.files, log)
+        self._writer.after_sync = self.stop_listener.look
         if not self.remote_sync.start(log.attempt):
             self._closed = True
             self._writer.close("the claim was withdrawn")
@@ -255,6 +259,7 @@ class DiskRecorder(Recorder):
         """Leave the log and the remote sync to the parent."""
         self._closed, self._reading = True, threading.Lock()
         self.remote_sync.after_fork()
+        self.stop_listener.after_fork()
         self._writer.after_fork(
             f"run {self.request.run_id!r} belongs to the parent process: in a forked child, "
             "open a run of its own, or this one with resume='attach'"

@@ -34,6 +34,17 @@ def shielding_children() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+def highest_of_all_ranks(number: int) -> int:
+    """Return the highest number that any rank of the process group gives, in a collective call."""
+    distributed = process_group()
+    # Such as "cuda:nccl" or "cpu:gloo,cuda:gloo". A bare "cuda" is the current GPU.
+    devices = [pair.partition(":")[0] for pair in distributed.get_backend_config().split(",")]
+    device = "cpu" if "cpu" in devices else devices[0]
+    highest = sys.modules["torch"].tensor(number, device=device)
+    distributed.all_reduce(highest, distributed.ReduceOp.MAX)
+    return int(highest)
+
+
 class Preemption:
     """Catches a scheduler's signals, and remembers which one came."""
 
@@ -57,18 +68,11 @@ class Preemption:
             except (OSError, TypeError, ValueError) as error:
                 raise InvalidError(f"cannot catch the signal {number!r}: {error}") from None
 
-    def signal_caught(self, all_ranks: bool) -> int:
-        """Return the signal that has come, or 0. With `all_ranks`, one that came to any rank."""
+    def signal_caught(self) -> int:
+        """Return the signal that has come, or 0."""
         if not self.active:
             raise StateError("no signal is being caught: call catch_preemption() first")
-        if not (all_ranks and (distributed := process_group())):
-            return self._caught
-        # Such as "cuda:nccl" or "cpu:gloo,cuda:gloo". A bare "cuda" is the current GPU.
-        devices = [pair.partition(":")[0] for pair in distributed.get_backend_config().split(",")]
-        device = "cpu" if "cpu" in devices else devices[0]
-        caught = sys.modules["torch"].tensor(self._caught, device=device)
-        distributed.all_reduce(caught, distributed.ReduceOp.MAX)
-        return int(caught)
+        return self._caught
 
     def release(self) -> None:
         """Put the earlier handlers back."""

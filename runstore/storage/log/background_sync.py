@@ -31,6 +31,7 @@ def _loop(writer: LogWriter, lease: Lease) -> None:
             if rested:
                 writer.roll_over_if_due()
                 writer.retry()
+            writer.after_sync()  # the check of the fence has made NFS renew the folder's names
         except StateError:
             return
         except (OSError, Warning):

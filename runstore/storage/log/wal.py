@@ -80,6 +80,7 @@ class LogWriter:
         self.uploads_late = host.may_upload_late(self.files.folder)
         self.segment = Segment(opening.path, first_seq=0, base=0)
         self.check_lease: Callable[[], None] = lambda: None  # it may call `stop_for_good`
+        self.after_sync: Callable[[], None] = lambda: None  # the owner's, for the background thread
         self._on_full = on_full
         self._closed_segments = self._closed_bytes = 0  # since `on_full` was last called
         self.next_seq = opening.next_seq

@@ -80,6 +80,45 @@ def test_a_job_that_is_killed_and_preempted_ends_as_an_unbroken_one(torchrun, st
     assert (plain(x) - x.sin().sum(1, keepdim=True)).square().mean() < 2  # untrained, about 7
 
 
+METERS = """
+import time, torch, runstore
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+torch.distributed.all_reduce = torch.distributed.barrier = None  # the script asks for neither
+
+
+class Slow:
+    def state_dict(self):
+        time.sleep(2 * (torch.distributed.get_rank() == 0))  # so that rank 1 has saved first
+        return {}
+
+    def load_state_dict(self, state): ...
+
+
+with runstore.init(id="r", capture=False) as run:
+    run.register(model=model, slow=Slow())
+    for step in (meters := run.meters(log_every=1, all_ranks=True)):
+        (loss := model(torch.ones(2)).sum()).backward()
+        meters.add({"loss": loss})
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("collective", [True, False])
+def test_a_stop_ends_both_ranks_of_torchrun_at_one_step(torchrun, store, collective):
+    Path("meters.py").write_text(METERS)
+    if collective:
+        job, code = torchrun(EXAMPLE / "train.py", "--id=r", "--steps=1000000"), 3
+    else:
+        job, code = torchrun("--max-restarts=2", "meters.py"), 0
+    wait_until(lambda: reached(store, 5))
+    store.stop("r")
+    assert bool(job.wait(HANG)) == bool(code)
+    assert store.sql("select status, exit_code from attempts").rows() == [("interrupted", code)] * 2
+    last = store.sql("select step, ranks from checkpoints where is_last").row(0)
+    assert store.sql("select max(step), 2 from metrics group by rank").rows() == [last] * 2
+
+
 def test_only_rank_0_may_call_init_and_a_process_group_alone_is_a_rendezvous(
     spawn, store, tmp_path
 ):
@@ -231,7 +270,8 @@ def test_a_world_size_of_one_opts_out(launch, store):
 
 
 @pytest.mark.slow
-def test_the_slurm_example_requeues_itself_when_it_is_warned(store, tmp_path):
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_the_slurm_example_requeues_itself_when_it_is_warned(store, tmp_path, is_stopped):
     """With shell scripts in place of srun and scontrol."""
     tools = {
         "scontrol": 'case $1 in show) echo 127.0.0.1;; *) echo "$@" >> "$0.log";; esac',
@@ -245,9 +285,13 @@ def test_the_slurm_example_requeues_itself_when_it_is_warned(store, tmp_path):
     command = ["bash", "job.sbatch", "--steps=1000000"]
     with subprocess.Popen(command, cwd=EXAMPLE, env=os.environ | LOOPBACK | env) as job:
         try:
-            wait_until(lambda: len(store.metrics()))
+            wait_until(lambda: len(store.metrics()) > 1)
+            if is_stopped:
+                store.stop("job-7")
+                job.wait(HANG)
         finally:
-            for task in psutil.Process(job.pid).children():
+            for task in psutil.Process(job.pid).children() if job.poll() is None else ():
                 task.send_signal(signal.SIGUSR1)
-    assert (job.returncode, (tmp_path / "scontrol.log").read_text()) == (138, "requeue 7\n")
+    calls = [log.read_text() for log in tmp_path.glob("scontrol.log")]
+    assert (job.returncode, calls) == ((3, []) if is_stopped else (138, ["requeue 7\n"]))
     assert runstore.open().run("job-7").status == "interrupted"

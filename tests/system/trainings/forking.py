@@ -9,10 +9,14 @@ import traceback
 import warnings
 from pathlib import Path
 
+import runstore
 from tests.support import Remote
 
 KILLED = -signal.SIGKILL
+STOPPED = 3
 ERRORS = Path("errors.txt")
+
+_stops = False
 
 
 class Scripts:
@@ -25,6 +29,7 @@ class Scripts:
 
     def __call__(self, function, ranks=1, ending=0, **arguments):
         place = {"cwd": os.getcwd(), "store": os.environ["RUNSTORE_DIR"], "ranks": ranks}
+        place["stops"] = ending == STOPPED
         call = "run_ranks(module, function, arguments, **place)"
         code = self._parent(
             call, module=self._module, function=function, arguments=arguments, place=place
@@ -40,10 +45,16 @@ def points(store, run):
 
 
 def die():
-    os.kill(os.getpid(), signal.SIGKILL)
+    """Be killed, or in a script that is to end with STOPPED, ask the run to stop."""
+    if not _stops:
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif os.environ.get("RANK", "0") == "0":
+        runstore.open().stop("r")
 
 
-def run_ranks(module, function, arguments, cwd, store, ranks):
+def run_ranks(module, function, arguments, cwd, store, ranks, stops=False):
+    global _stops
+    _stops = stops
     os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", RUNSTORE_DIR=store)
     os.chdir(cwd)
     script, children = getattr(importlib.import_module(module), function), []

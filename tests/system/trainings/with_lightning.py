@@ -74,9 +74,10 @@ class Trouble(lightning.Callback):
             if self.kind == "kill":
                 trainer.strategy.barrier()
                 die()
-            if self.kind == "error":
+            elif self.kind == "error":
                 raise ZeroDivisionError("on purpose")
-            os.kill(os.getpid(), getattr(signal, self.kind))
+            else:
+                os.kill(os.getpid(), getattr(signal, self.kind))
 
 
 def loader(noisy=False):
