@@ -12,8 +12,8 @@ from tests.support import curve, python, wait_until
     ("ending", "in_a_with_block", "at_exit"),
     [
         ("pass", ("finished", 0), ("finished", None)),
-        ("sys.exit()", ("finished", 0), ("finished", None)),
-        ("sys.exit(3)", ("failed", 3), ("finished", None)),
+        ("sys.exit()", ("finished", 0), ("finished", 0)),
+        ("sys.exit(3)", ("failed", 3), ("failed", 3)),
         ("run.finish(2)", ("failed", 2), ("failed", 2)),
         ("1 / 0", ("failed", 1), ("failed", 1)),
         ("signal.raise_signal(signal.SIGINT)", ("interrupted", 130), ("interrupted", 130)),
@@ -27,6 +27,36 @@ def test_the_status_is_true(store, root, ending, in_a_with_block, at_exit):
     found = store.sql("select status, exit_code from runs order by run_id")
     assert found.rows() == [in_a_with_block, at_exit]
     assert len(list(root.rglob("*.wal"))) == 2 * (at_exit[0] == "crashed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "code", "ending"),
+    [
+        ("sys.exit(main() or 2)", 2, ("failed", 2, None)),
+        ("main(); exit(4)", 4, ("failed", 4, None)),
+        ("main(); sys.exit('no data')", 1, ("failed", 1, "SystemExit: no data")),
+        (
+            "main()\ntry: {}['lr']\nexcept KeyError: sys.exit(1)",
+            1,
+            ("failed", 1, "KeyError: 'lr'"),
+        ),
+        ("main()\ntry: sys.exit(3)\nfinally: print()", 3, ("failed", 3, None)),
+        ("main()\ntry: sys.exit(3)\nexcept SystemExit: pass", 0, ("finished", None, None)),
+        (
+            "main()\ntry: sys.exit(3)\nexcept SystemExit as e: kept = e, pickle.dumps(e)",
+            0,
+            ("finished", None, None),
+        ),
+        ("main()\ntry: sys.exit(3)\nexcept SystemExit: sys.exit(0)", 0, ("finished", 0, None)),
+        ("main(); Thread(target=sys.exit, args=[3]).start()", 0, ("finished", None, None)),
+    ],
+)
+def test_only_an_exit_that_ends_the_process_counts(store, script, code, ending):
+    start = "import pickle, runstore, sys; from threading import Thread\n"
+    result = python(f"{start}def main(): runstore.init(quiet=True, capture=False)\n{script}")
+    assert (result.returncode, result.stderr.removeprefix("no data\n")) == (code, "")
+    assert store.sql("select status, exit_code, error from attempts").rows() == [ending]
 
 
 def test_a_run_that_is_finished_at_exit_is_compacted_without_a_word(root):
