@@ -60,6 +60,7 @@ PUBLIC = {
         "runstore.integrations.accelerate.RunstoreTracker": "",
         "runstore.integrations.accelerate.store_checkpoints": "",
         "runstore.integrations.keras.RunstoreCallback": "",
+        "runstore.integrations.optuna.optimize": "",
     },
 }
 _INTRODUCTION = """\

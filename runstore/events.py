@@ -45,6 +45,19 @@ class Objective(Struct, frozen=True):
     mode: Mode
 
 
+class HydraJob(Struct, frozen=True, omit_defaults=True):
+    """The Hydra job that has opened an attempt.
+
+    `configures` says that the attempt's config is the job's. `start` differs each time that a
+    scheduler starts the same job.
+    """
+
+    name: str
+    overrides: tuple[str, ...]
+    configures: bool = False
+    start: str | None = None
+
+
 class Event(Struct, frozen=True, tag_field="type", omit_defaults=True):
     """The base of all events. A subclass's tag is stored as its `type`."""
 
@@ -94,6 +107,7 @@ class Started(Event, frozen=True, tag="started"):
     seen: tuple[Position, ...] = ()
     fences: Position | None = None
     queued: bool = False
+    hydra: HydraJob | None = None
 
 
 class Described(Event, frozen=True, tag="described"):

@@ -4,10 +4,12 @@ import os
 import re
 from pathlib import Path
 
+from runstore import hydra_jobs
 from runstore.errors import InvalidError, UnsupportedError, check_type, type_name
 
 MAX_ID = 128
 DEFAULT_STORE = "runstore-data"
+MARKER = "runstore.json"  # the file that makes a folder a store
 
 StorePath = str | os.PathLike[str] | None
 
@@ -32,7 +34,11 @@ def is_id(text: str) -> bool:
 
 
 def locate(path: StorePath) -> Path:
-    """Return the store's absolute path, so that a later chdir does not move it."""
+    """Return the store's absolute path, so that a later chdir does not move it.
+
+    In a Hydra job's folder, a relative path starts where the command was given, unless it leads to
+    a store as it is.
+    """
     if path is None:
         path = os.environ.get("RUNSTORE_DIR") or DEFAULT_STORE
     check_type(path, str | os.PathLike, "a store's path is text or a Path")
@@ -44,7 +50,10 @@ def locate(path: StorePath) -> Path:
         )
     if not text or "\0" in text:
         raise InvalidError(f"invalid store path {text!r}: name a folder")
-    root = Path(os.path.abspath(os.path.expanduser(text)))
+    whole = os.path.expanduser(text)
+    if not os.path.isabs(whole) and not os.path.exists(os.path.join(whole, MARKER)):
+        whole = os.path.join(hydra_jobs.command_folder() or "", whole)
+    root = Path(os.path.abspath(whole))
     if os.path.exists(root) and not os.path.isdir(root):
         raise InvalidError(f"invalid store path {text!r}: it is a file, and a store is a folder")
     return root

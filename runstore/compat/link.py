@@ -77,7 +77,7 @@ class Link:
         """The open run, which is opened if need be."""
         if self._pid != os.getpid():
             self._run, self._pid, self._attached = None, os.getpid(), True
-        if self._run is None:
+        if self._run is None or not self._run.is_open:
             beside = {"resume": "attach", "capture": False} if self._attached else {}
             self._run = self._open(id=self.id, quiet=True, **beside)
         return self._run
@@ -85,7 +85,7 @@ class Link:
     @property
     def is_open(self) -> bool:
         """Whether the run is open in this process."""
-        return self._run is not None and self._pid == os.getpid()
+        return self._run is not None and self._run.is_open
 
     @property
     def is_owner(self) -> bool:

@@ -98,6 +98,9 @@ class LazyRun:
                 raise
             earlier.end()
             run = runstore.init(**arguments)
+        earlier = _holders.get(run.id)
+        if earlier and earlier.current and not earlier.current.is_open:  # init() has ended it
+            earlier.current = None
         _holders[run.id] = self
         self.began_here |= not run.resumed
         # If it is opened again, it is to go on, even if it began by overwriting.

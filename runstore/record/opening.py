@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from runstore import naming
+from runstore import hydra_jobs, naming
 from runstore.errors import first_few, warn
 from runstore.events import Objective
 from runstore.history.checkpoints.catalog import Checkpoint
@@ -15,9 +15,11 @@ from runstore.history.maintenance.editing import check_project, labels_of
 from runstore.history.state.metadata import INHERITED, RunMetadata
 from runstore.history.state.snapshot import Snapshot
 from runstore.printing import notify
+from runstore.record import hydra_runs, notebooks
 from runstore.record import request as requests
 from runstore.record.attempt import forks, shared_id
 from runstore.record.attempt.recorder import DiskRecorder, Recorder, WithdrawnError
+from runstore.record.attempt.takeover import BeingWrittenError
 from runstore.record.logging import display
 from runstore.record.process import exits, ranks, rehearsal
 from runstore.record.request import Request, Resume
@@ -60,6 +62,9 @@ def init(
     quiet: bool = False,
 ) -> Run:
     """Open a run, or a new attempt of the run that has this id.
+
+    In a Hydra job, the run takes its config, group and status from the job. In a notebook, it
+    first ends an attempt of this run that is still open, and a run that this cell opened before.
 
     Args:
         project: What the run belongs to. An id of another project raises.
@@ -119,10 +124,12 @@ def init(
         timestamp=timestamp,
         mask=Mask.of([*(checked_texts(secrets, "secrets") or ()), *aws_credentials()]),
     )
+    job = hydra_jobs.current()
     if not disabled:
         request = requests.with_remote(request, remote, id is not None, temporary)
     if confirm and not request.rank:
-        display.confirm(request.config, may_ask=request.world_size == 1)
+        shown = hydra_runs.config_of(job, request) if job and config is None else request.config
+        display.confirm(shown, may_ask=request.world_size == 1)
     if temporary and not disabled:
         import tempfile
 
@@ -130,9 +137,19 @@ def init(
         request = replace(
             request, root=folder, resume="allow", rank=0, world_size=1, temporary=True
         )
-    elif id is None and not disabled and (shared := shared_id.find(request, place)):
-        request = replace(request, run_id=shared)
-    run = _disabled(request) if disabled else _opened(request, config)
+    lacks_id = id is None and not (disabled or temporary)
+    if disabled:
+        run = _disabled(hydra_runs.with_job(request, job, config is not None) if job else request)
+    elif lacks_id and job and hydra_runs.may_be_requeued(request, place):
+        run = _opened_for_scheduler(request, config, job)
+    else:
+        if lacks_id and (shared := shared_id.find(request, place)):
+            request = replace(request, run_id=shared)
+        notebooks.end_replaced(request)
+        run = _opened(request, config, job)
+        notebooks.note(run)
+    if job and not disabled:
+        hydra_runs.end_with(job, run)
     _is_first = False
     return run
 
@@ -177,10 +194,23 @@ def _disabled(request: Request) -> Run:
     return Run(Recorder(request), name, request.config, request.labels.objective)
 
 
-def _opened(request: Request, config: object) -> Run:
+def _opened_for_scheduler(request: Request, config: object, job: hydra_jobs.Job) -> Run:
+    """Open a run under an id that the job arrives at again when it is requeued."""
+    ids = hydra_runs.ids(request, job)
+    while True:
+        try:
+            return _opened(replace(request, run_id=next(ids), has_new_id=False), config, job)
+        except BeingWrittenError:  # the job has started the same command twice at once
+            if request.world_size != 1:
+                raise
+
+
+def _opened(request: Request, config: object, job: hydra_jobs.Job | None = None) -> Run:
     while True:
         recorder = DiskRecorder(request)
         recorder.remote_sync.fetch()
+        if job:  # only now is it known what the run has
+            recorder.request = hydra_runs.with_job(request, job, config is not None)
         if request.fork:
             forks.check(request, request.fork)
         try:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from runstore import events, printing
 from runstore.errors import InvalidError, UnsupportedError, needs_extra, type_name
-from runstore.events import Described, Objective
+from runstore.events import Described, HydraJob, Objective
 from runstore.history.checkpoints.catalog import Checkpoint
 from runstore.history.checkpoints.retention import Keep
 from runstore.naming import StorePath
@@ -51,6 +51,7 @@ class Request:
     temporary: bool = False
     remote: Address | None = None
     has_new_id: bool = False  # a random one, which no store can have
+    hydra: HydraJob | None = None
     mask: Mask = field(default_factory=Mask)
 
     def __post_init__(self) -> None:

@@ -83,6 +83,11 @@ class Run:
         return self._recorder.resumed
 
     @property
+    def is_open(self) -> bool:
+        """Whether it has not ended yet. In a forked child, its parent's run is not open."""
+        return exits.is_watched(self)
+
+    @property
     def config(self) -> Config:
         """The config of all attempts, merged. Assignment and `update` are recorded."""
         return self._config
@@ -246,7 +251,8 @@ class Run:
     def catch_preemption(self, *signals: int) -> None:
         """Have SIGTERM and SIGUSR1, or the signals given, take effect in `exit_if_preempted`.
 
-        Handlers that you have installed before are still called.
+        Handlers that you have installed before are still called. Under submitit its signal is
+        caught too, and it requeues the job once the run has saved and ended.
         """
         self._recorder.check_may_control("catch_preemption")
         self._preemption.catch(signals)
@@ -389,6 +395,7 @@ class Run:
         if save() is False and not self._recorder.disabled:
             return
         if number == _STOP:
+            self._preemption.cancel_requeue()
             self._end(ended := listener.ending())
             self._recorder.request.notify(f"run {self.id} was {ended.error}")
             listener.wait_for_other_ranks()
@@ -413,6 +420,7 @@ class Run:
         if self._owns_store:
             with suppress(OSError):
                 fs.remove_tree(self._recorder.request.root)
+        self._preemption.requeue_if_due()
         if failure:
             raise failure
 

@@ -10,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Literal, NamedTuple, get_args
 from zlib import crc32
 
+from runstore import naming
 from runstore.errors import ExistsError, InvalidError
 from runstore.naming import is_id
 from runstore.storage import regular
@@ -17,7 +18,7 @@ from runstore.storage import regular
 MAX_FOLDERS = 200  # in the name of a stored file
 COPIED = 0  # in place of the count of logs, in the name of a part that a copy has brought
 
-MARKER = "runstore.json"
+MARKER = naming.MARKER
 GITIGNORE = ".gitignore"
 CACHE_OF = ".cache-of"  # in place of a store, the folder is a cache of the bucket that this names
 RUNS = "runs"

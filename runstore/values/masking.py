@@ -15,9 +15,15 @@ HIDDEN = "<hidden>"
 SHORTEST_KEY = 6  # a shorter API key is a placeholder, which would be found inside ordinary words
 
 _API_KEY = re.compile(r"api[-_]?key$|(wandb|comet)[-_.]?(key|token)$", re.I)
+_SECRET_NAME = re.compile(r"(.*[-_.+])?(api[-_]?key|access[-_]?key|secret|token|password)", re.I)
 _AWS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _SHORTEST_AWS = 16  # local servers take words such as "testing"
 _Text = TypeVar("_Text", str, str | None)
+
+
+def is_secret_name(name: str) -> bool:
+    """Whether an argument or a setting of this name is likely to hold a secret."""
+    return bool(_SECRET_NAME.fullmatch(name))
 
 
 def api_keys_in(value: Any, name: str = "") -> Iterator[str]:

@@ -2,19 +2,22 @@
 
 # ruff: noqa: F811 - fixtures of other modules
 
+import subprocess
+import sys
 from pathlib import Path
 
 import nbformat
+import optuna
 import polars as pl
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import runstore
 from tests.docs.conftest import model, trained  # noqa: F401
-from tests.docs.pages import reading
+from tests.docs.pages import REPO, reading
 from tests.docs.test_reading import runs_on_dashboard
 from tests.interchange.imports.files import event_file, history, scalar, wandb_log, write
-from tests.support import curve, wait_until
+from tests.support import HANG, curve, wait_until
 from tests.system.test_notebooks import execute  # noqa: F401
 from tests.system.test_s3 import bucket, server  # noqa: F401
 from tests.system.trainings.forking import Scripts
@@ -168,3 +171,32 @@ def test_a_synced_run_resumes_on_an_empty_disk_and_is_read_in_the_bucket(trained
         store = page.python(runstore=runstore, model=model)["store"]
     assert model["w"].tolist() == [2, 2]
     assert store.sql("select attempts, status from runs").rows() == [(2, "finished")]
+
+
+def run_python(words):
+    assert words[0] == "python"
+    command = [sys.executable, *words[1:]]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=HANG)
+    assert (result.returncode, "RunstoreWarning" in result.stderr) == (0, False), result.stderr
+
+
+def test_a_sweep_with_hydra(store, checking):
+    with reading("docs/how-to/sweeps.md", "A sweep with Hydra") as page:
+        write("config.yaml", page.take("yaml").code)
+        write("train.py", page.take("python").code)
+        run_python(page.take("sh").words)
+        assert f"```text\n{page.command()}```" in (REPO / "docs/how-to/sweeps.md").read_text()
+    assert store.runs()["run_group"].to_list() == ["sweeps/lr"] * 6
+
+
+def test_a_sweep_with_optuna(store, checking):
+    with reading("docs/how-to/sweeps.md", "A sweep with Optuna") as page:
+        write("tune.py", page.take("python").code)
+        run_python(page.take("sh").words)
+        best, pruned = (page.command().splitlines()[2:] for _ in range(2))
+    study = optuna.load_study(study_name="lr", storage="sqlite:///optuna.db")
+    assert (len(best), best[0].split()[0]) == (3, study.best_trial.user_attrs["runstore_id"])
+    assert sorted(line.split()[0] for line in pruned) == [
+        f"lr-{trial.number}" for trial in study.trials if trial.state.name == "PRUNED"
+    ]
+    assert store.runs()["run_group"].to_list() == ["lr"] * 10

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 import runstore
+from runstore import hydra_jobs
 from runstore.compat import api_keys
 from runstore.compat.link import Link
 from runstore.compat.unsupported import ignoring, missing_member, warn_once
@@ -68,7 +69,7 @@ class Run:
         self._saved: dict[tuple[str, Path], dict[Path, object]] = {}  # by glob and base: stamps
         self._overlap: Overlap | None = None  # with the earlier attempts, in a resumed run
         self._alerted_at: dict[str, float] = {}  # by title
-        self._finished = False
+        self._finished = self._is_in_job = False
         self.config, self.summary = Config(config, link), Summary(link, self._metrics, resumed)
         self.id, self.project, self.disabled = labels.id, link.project, link.disabled
         self.entity, self.group, self.job_type = labels.entity or "", labels.group, labels.job_type
@@ -402,6 +403,9 @@ class Run:
     def _catch_up_at_exit(self) -> None:
         atexit.unregister(self._catch_up)
         atexit.register(self._catch_up)  # it runs before the run's own, which came first
+        if not self._is_in_job and (job := hydra_jobs.current()):
+            self._is_in_job = True
+            job.at_end(lambda error: self._catch_up())
 
     def _catch_up(self) -> None:
         atexit.unregister(self._catch_up)

@@ -89,6 +89,7 @@ def _attempts(run: Snapshot) -> Iterator[Row]:
             *((process.host, process.pid) if process else (None, None)),
             events.to_json(attempt.config),
             ended.traceback if ended else None,
+            attempt.started.hydra.overrides if attempt.started and attempt.started.hydra else None,
         )
 
 
@@ -164,6 +165,7 @@ VIEWS: dict[str, tuple[Callable[[Snapshot], Iterator[Row]], pa.Schema]] = {
     "attempts": (_attempts, _schema(
         attempt=_INT, rank=_INT, attached=pa.bool_(), status=_TEXT, exit_code=_LONG, error=_TEXT,
         started_at=_TIME, ended_at=_TIME, host=_TEXT, pid=_LONG, config=_TEXT, traceback=_TEXT,
+        overrides=pa.list_(_TEXT),
     )),
     "provenance": (_provenance, _schema(
         attempt=_INT, rank=_INT, command=pa.list_(_TEXT), directory=_TEXT, python=_TEXT,

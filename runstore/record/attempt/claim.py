@@ -173,6 +173,7 @@ def _opening(
             seen=seen_of(before, request.rank) if before else (),
             fences=fences,
             queued=request.queued,
+            hydra=request.hydra,
         )
     ]
     labelled = before.metadata.after_labels(now) if before else now

@@ -19,6 +19,10 @@ from runstore.storage.log import background_sync, lease, wal
 writers_here: WeakValueDictionary[str, wal.LogWriter] = WeakValueDictionary()
 
 
+class BeingWrittenError(StateError):
+    """Another process, which is alive, has the run open."""
+
+
 def needs_fencing(request: Request, snapshot: Snapshot, attempt: Attempt) -> bool:
     """Return whether the attempt is only presumed dead. Raises if it is running."""
     liveness = snapshot.liveness.get(attempt.log, Liveness.DEAD)
@@ -41,7 +45,7 @@ def needs_fencing(request: Request, snapshot: Snapshot, attempt: Attempt) -> boo
             )
         if _lapses(snapshot, attempt.log):
             return True
-    raise StateError(
+    raise BeingWrittenError(
         f"{run} (rank {attempt.log.rank}) is being written by {holder}: stop it, "
         "choose another id or rank, or pass resume='attach' to add records beside it"
     )

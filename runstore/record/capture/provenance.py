@@ -15,10 +15,9 @@ from runstore.events import Inspected, Launched
 from runstore.record.attempt.recorder import Recorder
 from runstore.record.capture import git, gpu
 from runstore.values import source
-from runstore.values.masking import HIDDEN
+from runstore.values.masking import HIDDEN, is_secret_name
 from runstore.values.scalars import as_text
 
-_SECRET_NAME = re.compile(r"(.*[-_.])?(api[-_]?key|access[-_]?key|secret|token|password)", re.I)
 _METADATA = re.compile(r"([^-]+)-([^-]+?)(-py.*)?\.(dist|egg)-info")
 _MAX_LEFT_OUT = 1000
 
@@ -30,7 +29,7 @@ def launched(directory: str, arguments: list[str]) -> Launched:
     job = os.environ.get("SLURM_JOB_ID")
     return Launched(
         events.now(),
-        command=tuple(map(as_text, _without_secrets(arguments))),
+        command=tuple(map(as_text, without_secrets(arguments))),
         directory=as_text(directory),
         python=platform.python_version(),
         platform=f"{platform.system()} {platform.release()} {platform.machine()}",
@@ -80,13 +79,14 @@ def own_script(file: str | None) -> Path | None:
     return None if in_bin or {"site-packages", "dist-packages"} & set(path.parts) else path
 
 
-def _without_secrets(arguments: list[str]) -> list[str]:
+def without_secrets(arguments: list[str]) -> list[str]:
+    """Hide the values of arguments that are named as secrets, and the credentials in URLs."""
     shown = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         name, is_pair, _ = argument.partition("=")
-        if before.startswith("-") and _SECRET_NAME.fullmatch(before) and argument[:1] != "-":
+        if before.startswith("-") and is_secret_name(before) and argument[:1] != "-":
             argument = HIDDEN
-        elif is_pair and _SECRET_NAME.fullmatch(name):
+        elif is_pair and is_secret_name(name):
             argument = f"{name}={HIDDEN}"
         shown.append(git.without_credentials(argument))
     return shown

@@ -10,7 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from runstore import events
+from runstore import events, hydra_jobs
 from runstore.errors import StateError, warn
 from runstore.events import System
 from runstore.record.attempt.recorder import Recorder
@@ -38,6 +38,10 @@ class Launch(NamedTuple):
         except FileNotFoundError:
             directory = os.sep
         script = getattr(sys.modules.get("__main__"), "__file__", None)
+        if job := hydra_jobs.current():
+            from runstore.record.capture.provenance import own_script
+
+            script = script if own_script(script) else job.script
         return cls(directory, list(sys.orig_argv), script if isinstance(script, str) else None)
 
 

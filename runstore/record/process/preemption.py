@@ -45,23 +45,32 @@ def highest_of_all_ranks(number: int) -> int:
     return int(highest)
 
 
+def _requeues(number: int, handler: Any) -> bool:
+    """Whether a signal's handler is submitit's, which requeues the job and exits, or calls that."""
+    if isinstance(other := getattr(handler, "__self__", None), Preemption):
+        return _requeues(number, other._earlier.get(number))
+    return getattr(handler, "__qualname__", "") == "SignalHandler.checkpoint_and_try_requeue"
+
+
 class Preemption:
     """Catches a scheduler's signals, and remembers which one came."""
 
     def __init__(self) -> None:
         self._earlier: dict[int, Any] = {}  # the handlers that ours stands in for
         self._caught = 0
+        self._put_off = 0  # a signal whose earlier handler waits for the end of the run
         self.active = False
 
     def catch(self, signals: Sequence[Any]) -> None:
-        """Install the handler for these signals, or by default for SIGTERM and SIGUSR1."""
+        """Install the handler for these signals, or for SIGTERM, SIGUSR1 and submitit's."""
         if threading.current_thread() is not threading.main_thread():
             raise StateError("only the main thread can catch signals")
         self.active = True
         only = signals[0] if len(signals) == 1 else None
         if isinstance(only, Iterable) and not isinstance(only, str):  # they came as one list
             signals = list(only)
-        for number in signals or _DEFAULTS:
+        submitits = [n for n in signal.valid_signals() if _requeues(n, signal.getsignal(n))]
+        for number in signals or [*_DEFAULTS, *submitits]:
             try:
                 if signal.getsignal(number) != self._handle:
                     self._earlier[number] = signal.signal(number, self._handle)
@@ -80,6 +89,16 @@ class Preemption:
         for number in list(self._earlier):
             self._put_back(number)
 
+    def cancel_requeue(self) -> None:
+        """Forget that submitit's signal has come."""
+        self._put_off = 0
+
+    def requeue_if_due(self) -> None:
+        """Call submitit's handler if its signal has come, unless the script is over anyway."""
+        number, self._put_off, main = self._put_off, 0, threading.main_thread()
+        if number and threading.current_thread() is main and main.is_alive():
+            self._earlier[number](number, None)
+
     def after_fork(self) -> None:
         """Put SIGTERM's handler back: a forked worker must die when its pool terminates it."""
         if signal.SIGTERM in self._earlier:
@@ -95,7 +114,9 @@ class Preemption:
         self._caught, earlier = number, self._earlier.get(number)
         if earlier is signal.default_int_handler and self.active:
             return
-        if callable(earlier):
+        if self.active and _requeues(number, earlier):
+            self._put_off = number
+        elif callable(earlier):
             earlier(number, frame)
         elif not self.active and earlier != signal.SIG_IGN:  # `release` could not remove us
             signal.signal(number, signal.SIG_DFL)

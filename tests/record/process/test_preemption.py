@@ -85,3 +85,19 @@ def test_processes_that_a_cycle_starts_outlive_the_warning(run):
     assert next(runstore.cycle(Loader())) == 0
     run.finish()
     assert next(runstore.cycle(Loader())) == -signal.SIGUSR1
+
+
+def test_a_sigusr2_of_the_scripts_own_stops_it_only_if_asked_to(run):
+    calls = []
+    before = signal.signal(signal.SIGUSR2, lambda number, frame: calls.append(number))
+    try:
+        run.catch_preemption()
+        signal.raise_signal(signal.SIGUSR2)
+        run.exit_if_preempted()
+        run.catch_preemption(signal.SIGUSR2)
+        signal.raise_signal(signal.SIGUSR2)
+        with pytest.raises(SystemExit, match="140"):
+            run.exit_if_preempted()
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert calls == [signal.SIGUSR2] * 2
