@@ -4,6 +4,11 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
+CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
+CONTROLS |= {ord("\n"): "\\n", ord("\t"): "\\t"}
+_DIRECTIONS = (*range(0x202A, 0x202F), *range(0x2066, 0x206A))  # they reorder the rest of a line
+CONTROLS |= {code: f"\\u{code:04x}" for code in _DIRECTIONS}
+
 
 def say(text: str) -> None:
     """Print a line on stdout, or drop it if stdout is closed or broken."""
@@ -20,6 +25,11 @@ def is_terminal(stream: TextIO | None) -> bool:
     with suppress(Exception):
         return stream is not None and stream.isatty()
     return False
+
+
+def inert(text: str) -> str:
+    """Spell out control characters, so that logged text cannot drive the terminal."""
+    return text.translate(CONTROLS)
 
 
 def _print(text: str, stream: TextIO | None) -> None:

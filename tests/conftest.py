@@ -41,9 +41,10 @@ def root(tmp_path, monkeypatch):
     path.mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RUNSTORE_DIR", str(path))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     # Most tests tell attempts apart by logging other values in each.
     monkeypatch.setenv("RUNSTORE_CHECK_RESUME", "0")
-    for variable in ("RUNSTORE_RUN_ID", "RANK", "WORLD_SIZE"):
+    for variable in ("RUNSTORE_RUN_ID", "RUNSTORE_NOTIFY", "RANK", "WORLD_SIZE"):
         monkeypatch.delenv(variable, raising=False)
     yield path
     for run in list(exits._open):

@@ -8,7 +8,7 @@ import warnings
 from typing import NoReturn
 
 from runstore.errors import Error
-from runstore.printing import notify
+from runstore.printing import inert, notify
 
 
 def main() -> None:
@@ -16,7 +16,6 @@ def main() -> None:
     import typer
 
     from runstore.cli.commands import app
-    from runstore.cli.tables import inert
 
     warnings.formatwarning = lambda message, *_, **__: (
         f"warning: {inert(str(message).removeprefix('runstore: '))}\n"
@@ -47,8 +46,6 @@ def main() -> None:
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    from runstore.cli.tables import inert
-
     # DuckDB quotes the query under its message, with a caret that needs a line of its own.
     lines = re.sub(r"\n+LINE \d+:.*\n *\^+", "", message).split("\n")
     notify(inert(" ".join(filter(None, map(str.strip, lines)))))

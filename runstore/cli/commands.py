@@ -1,13 +1,13 @@
 """The subcommands, in the order that --help lists them."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import runstore
 from runstore.cli import checkpoints, listing, programs
-from runstore.cli.alerts import stop
+from runstore.cli.alerts import WATCH_SETTINGS, stop, watch
 from runstore.cli.disk import compact, du, gc, rm, undelete
 from runstore.cli.interchange import export, import_, source
 from runstore.cli.labels import edit, rename, tag
@@ -21,12 +21,17 @@ from runstore.cli.watching import plot, tail
 _COMMANDS: list[Callable[..., None]] = [
     *(listing.ls, show, listing.best, listing.seeds, listing.diff, listing.diverge, plot, tail),
     *(sql, views, programs.ui),
-    stop,
+    *(watch, stop),
     *(rename, tag, edit, checkpoints.alias),
     *(import_, export, source, push, pull),
     *(du, compact, rm, undelete, gc, verify),
     *(programs.exec, programs.check_resume, programs.demo),
 ]
+_SETTINGS: dict[object, dict[str, Any]] = {
+    programs.exec: programs.SCRIPT_SETTINGS,
+    programs.check_resume: programs.SCRIPT_SETTINGS,
+    watch: WATCH_SETTINGS,
+}
 
 app = typer.Typer(
     help="Query, plot, copy and look after recorded machine-learning runs.",
@@ -52,9 +57,6 @@ def _options(
 
 
 for command in _COMMANDS:
-    settings = (
-        programs.SCRIPT_SETTINGS if command in (programs.exec, programs.check_resume) else None
-    )
     name = command.__name__.rstrip("_").replace("_", "-")
-    app.command(name, cls=Command, context_settings=settings)(command)
+    app.command(name, cls=Command, context_settings=_SETTINGS.get(command))(command)
 app.add_typer(checkpoints.app, name="checkpoint")

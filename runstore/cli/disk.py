@@ -7,8 +7,9 @@ import typer
 
 import runstore
 from runstore.cli.options import FormatOption, RunArgument, RunsArgument, StoreOption
-from runstore.cli.tables import Format, inert, print_table
+from runstore.cli.tables import Format, print_table
 from runstore.errors import counted
+from runstore.printing import inert
 
 if TYPE_CHECKING:
     from runstore.store import Store

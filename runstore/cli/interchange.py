@@ -9,8 +9,8 @@ import typer
 import runstore
 from runstore import naming
 from runstore.cli.options import FolderArgument, RunArgument, StoreOption
-from runstore.cli.tables import inert
 from runstore.errors import InvalidError, counted
+from runstore.printing import inert
 
 _TABLES = (".csv", ".parquet", ".jsonl")
 

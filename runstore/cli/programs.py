@@ -13,8 +13,8 @@ import typer
 import runstore
 from runstore import naming
 from runstore.cli.options import StoreOption
-from runstore.cli.tables import inert
 from runstore.errors import InvalidError
+from runstore.printing import inert
 
 # All from the script's name on belongs to the script.
 SCRIPT_SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from runstore.cli import paper
 from runstore.errors import QueryError
+from runstore.printing import CONTROLS, inert
 from runstore.query import strict_json
 from runstore.values import spreadsheet
 
@@ -20,11 +21,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 _MAX_CELL = 80  # characters, on a terminal
-_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
-_CONTROLS |= {ord("\n"): "\\n", ord("\t"): "\\t"}
-_DIRECTIONS = (*range(0x202A, 0x202F), *range(0x2066, 0x206A))  # they reorder the rest of a line
-_CONTROLS |= {code: f"\\u{code:04x}" for code in _DIRECTIONS}
-_JSON_CONTROLS = {code: f"\\u{code:04x}" for code in _CONTROLS if code >= 0x20}
+_JSON_CONTROLS = {code: f"\\u{code:04x}" for code in CONTROLS if code >= 0x20}
 
 
 class Format(enum.StrEnum):
@@ -65,11 +62,6 @@ def print_json(value: object) -> None:
     """Print a value as strict JSON, with control characters escaped."""
     escaped = "utf" not in (sys.stdout.encoding or "utf").lower()  # stdout's escapes are not JSON
     print(json.dumps(_plain(value), ensure_ascii=escaped, indent=2).translate(_JSON_CONTROLS))
-
-
-def inert(text: str) -> str:
-    """Spell out control characters, so that logged text cannot drive the terminal."""
-    return text.translate(_CONTROLS)
 
 
 def cell(value: object) -> str:

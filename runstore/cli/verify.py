@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from runstore.cli.options import FormatOption, StoreOption
-from runstore.cli.tables import Format, inert, print_table
+from runstore.cli.tables import Format, print_table
+from runstore.printing import inert
 
 DAMAGED, LOST = 3, 4  # exit codes; 1 is an error and 2 a misuse, as for every command
 

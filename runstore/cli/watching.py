@@ -9,7 +9,8 @@ import typer
 
 import runstore
 from runstore.cli import options
-from runstore.cli.tables import cell, inert
+from runstore.cli.tables import cell
+from runstore.printing import inert
 
 if TYPE_CHECKING:
     from runstore.query.runs.event_stream import Event

@@ -142,7 +142,7 @@ class Run:
         return self._watcher.memory(checked_text(tag, "tag"))
 
     def alert(self, title: str, text: str = "") -> None:
-        """Record an alert at the current step, for the view `alerts`."""
+        """Record an alert at the current step, for the view `alerts` and for `runstore watch`."""
         hide = self._recorder.request.mask.text
         title, text = hide(checked_text(title, "title")), hide(checked_text(text, "text"))
         self._recorder.write(events.encode(Alerted(events.now(), "alert", self.step, title, text)))

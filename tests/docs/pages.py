@@ -23,6 +23,7 @@ NOT_RUN = {
     "make": "It sets up an environment, and runs these very tests.",
     "ssh": "It needs another machine.",
     "duckdb -init": "It needs DuckDB's shell. tests/query/test_engines.py loads the same file.",
+    "--notify": "It sends. tests/system/test_notify.py sends to servers on loopback.",
     "--to wandb": "It uploads. tests/system/test_tracker_exports.py has the client work offline.",
 }
 

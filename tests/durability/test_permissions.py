@@ -5,9 +5,11 @@ import stat
 from contextlib import contextmanager
 
 import pytest
+from typer.testing import CliRunner
 
 import runstore
 from runstore import Keep
+from runstore.cli.commands import app
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 
 ANN, BEN, GROUP = 61001, 61002, 61000
@@ -127,3 +129,25 @@ def test_a_run_that_its_owner_keeps_private_stops_no_query_and_loses_no_blob(sha
         with pytest.warns(runstore.RunstoreWarning, match="runs/a"):
             assert runstore.open(shared).gc().runs == ("gone",)
     check(Found.of(shared, "a"), Promised(True, 4, 4, last=4))
+
+
+@pytest.mark.slow
+def test_a_store_that_may_only_be_read_can_be_watched(scratch, monkeypatch):
+    def told(user):
+        (home := scratch / str(user)).mkdir()
+        home.chmod(0o777)
+        monkeypatch.setenv("XDG_STATE_HOME", str(home))
+        arguments = ["watch", "--once", "--store", str(root)]
+        with acting_as(user):
+            return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+    train(root := scratch / "store", "r", 3, finish=False).alert("Look")
+    expected, paths = told(0), [root, *root.rglob("*")]
+    scratch.chmod(0o755)
+    for path in paths:
+        path.chmod(0o555 if path.is_dir() else 0o444)
+    try:
+        assert "Run r: Look" in told(BEN) == expected
+    finally:
+        for path in paths:
+            path.chmod(0o755)

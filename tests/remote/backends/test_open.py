@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 from starlette.testclient import TestClient
+from typer.testing import CliRunner
 
 import runstore
+from runstore.cli.commands import app
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
 from runstore.dashboard.store import DashboardStore
@@ -122,6 +124,16 @@ def test_what_writes_is_refused(store, root, bucket):
     ):
         with pytest.raises(StateError, match=f"{bucket} is read-only"):
             write()
+
+
+@pytest.mark.slow
+def test_a_bucket_can_be_watched(run, store, bucket):
+    for step in (1, 2):
+        run.alert(f"Number {step}")
+        store.push(bucket)
+        told = CliRunner().invoke(app, ["watch", "--once", "--store", bucket]).stdout
+        assert told.partition(" UTC  ")[2] == f"Run r: Number {step}\n"
+        shutil.rmtree(runstore.open(bucket).path)  # what has been told outlasts the cache
 
 
 def test_a_prefix_without_a_store_is_an_error(bucket):

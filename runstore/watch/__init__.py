@@ -1,0 +1,1 @@
+"""`runstore watch`: finding the trouble of runs from outside, and telling of each once."""
