@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
@@ -17,7 +18,9 @@ MAX_FILE = 1 << 20
 MAX_TOTAL = 20 << 20
 MAX_FOLDER = 1000  # entries; of a folder with more, only code is looked at
 MAX_ENTRIES = 50_000
+MAX_ALIKE = 1000  # files with one suffix under a folder; more are a data set, unless they are code
 
+_HEAD = 4096  # bytes that show most binary files to be so
 _CODE = re.compile(r".*\.(py|pyi|pyx|sh|bash|sbatch|slurm|c|cc|cpp|cu|cuh|h|hpp|rs|jl|lua|r)", re.I)
 _SETTINGS = re.compile(r".*\.(ya?ml|toml|cfg|ini|gin|jsonnet)", re.I)
 _DATA = re.compile(r".*\.(csv|tsv|jsonl|ndjson|log|out|err|obj|ply|fasta|arff)", re.I)
@@ -50,19 +53,16 @@ class Selection:
     def read(self) -> dict[str, File]:
         """Read the chosen files: code first, and then the smallest, until the snapshot is full."""
         files, total = {}, 0
-        for _, size, name in sorted((_priority(n), size, n) for n, size in self._candidates()):
+        for _, size, name in sorted(self._sized(self._without_data_sets(self._candidates()))):
             if total + size > MAX_TOTAL:
                 self.left_out[name] = f"past the limit of {MAX_TOTAL >> 20} MiB in all"
                 continue
-            try:
-                content, mode = (self._top / name).read_bytes(), (self._top / name).stat().st_mode
-            except OSError as error:
-                self.left_out[name] = f"unreadable: {error.strerror}"
-                continue
-            if b"\0" in content:
-                self.left_out[name] = "binary"
-            else:
-                files[name], total = File(content, bool(mode & 0o100)), total + size
+            with self._unless_unreadable(name), open(self._top / name, "rb", buffering=0) as file:
+                if b"\0" in (head := file.read(_HEAD)) or b"\0" in (rest := file.read()):
+                    self.left_out[name] = "binary"
+                else:
+                    is_executable = bool(os.fstat(file.fileno()).st_mode & 0o100)
+                    files[name], total = File(head + rest, is_executable), total + size
         return files
 
     def may_show(self, name: str) -> bool:
@@ -70,18 +70,44 @@ class Selection:
         folders = PurePosixPath(name).parents[:-1]
         return not (any(self._against_folder(str(f)) for f in folders) or self._against_file(name))
 
-    def _candidates(self) -> Iterator[tuple[str, int]]:
+    @contextmanager
+    def _unless_unreadable(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.left_out[name] = f"unreadable: {error.strerror}"
+
+    def _sized(self, names: Iterable[str]) -> Iterator[tuple[int, int, str]]:
+        """Yield the priority, size and name of each file that is not too large."""
+        for name in names:
+            with self._unless_unreadable(name):
+                if (size := (self._top / name).stat().st_size) > MAX_FILE:
+                    self.left_out[name] = f"over {MAX_FILE >> 20} MiB"
+                else:
+                    yield _priority(name), size, name
+
+    def _without_data_sets(self, names: Iterable[str]) -> set[str]:
+        """Leave out data sets by their names alone, each at the deepest folder that holds it."""
+        kept, alike = set(names), defaultdict[tuple[str, str], set[str]](set)
+        for path in map(PurePosixPath, kept):
+            for parent in path.parents[:-1] if _priority(path.name) == 2 else ():
+                alike[str(parent), path.suffix].add(str(path))
+        for folder, suffix in sorted(alike, key=lambda key: -key[0].count("/")):
+            if len(data := alike[folder, suffix] & kept) > MAX_ALIKE:
+                self.left_out[f"{folder}/**/*{suffix}"] = f"data: {len(data)} such files"
+                kept -= data
+        return kept
+
+    def _candidates(self) -> Iterator[str]:
         pending, seen = deque[tuple[str, _Rules]]([("", ())]), 0
         while pending:
             folder, rules = pending.popleft()
             if seen > MAX_ENTRIES:
                 self.left_out[folder] = f"past the limit of {MAX_ENTRIES} files to look at"
                 continue
-            try:
+            entries = []
+            with self._unless_unreadable(folder or "."):
                 entries, rules = self._entries(folder), self._with_own_rules(folder, rules)
-            except OSError as error:
-                self.left_out[folder or "."] = f"unreadable: {error.strerror}"
-                continue
             seen += len(entries)
             for entry in entries:
                 name = folder + entry.name + "/" * entry.is_dir(follow_symlinks=False)
@@ -90,7 +116,7 @@ class Selection:
                 elif name.endswith("/"):
                     pending.append((name, rules))
                 else:
-                    yield name, entry.stat().st_size
+                    yield name
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
         with os.scandir(self._top / folder) as scan:
@@ -131,10 +157,7 @@ class Selection:
             is_inside = target.is_relative_to(self._top) and target.is_file()
             if not (is_inside and self.may_show(target.relative_to(self._top).as_posix())):
                 return "a link"
-        if not entry.is_file():
-            return "not a file"
-        too_large = entry.stat().st_size > MAX_FILE
-        return self._against_file(name) or (f"over {MAX_FILE >> 20} MiB" if too_large else None)
+        return self._against_file(name) if entry.is_file() else "not a file"
 
     def _against_folder(self, name: str) -> str | None:
         last = name.rpartition("/")[2]

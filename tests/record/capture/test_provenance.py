@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -142,6 +143,19 @@ def test_code_has_the_first_claim_on_a_full_snapshot(monkeypatch):
     write({"a.md": "small", "z.py": "12345678"})
     chosen = Selection(Path("project").resolve(), [], None)
     assert (list(chosen.read()), list(chosen.left_out)) == (["z.py"], ["a.md"])
+
+
+@pytest.mark.parametrize(("suffix", "content"), [(".JPEG", "\0"), (".txt", "a review")])
+def test_a_data_set_in_many_folders_is_not_opened(monkeypatch, suffix, content):
+    monkeypatch.setattr(selection, "MAX_ALIKE", 10)
+    code = dict.fromkeys(["train.py", "sets/train/0/fetch.py", "sets/train/labels.json"], "")
+    code |= {f"sets/about{suffix}": "", **{f"conf/{n}.yaml": "" for n in range(12)}}
+    write(code | {f"sets/train/{n % 4}/{n}{suffix}": content for n in range(12)})
+    monkeypatch.setattr(selection, "open", opening := Mock(wraps=open), raising=False)
+    chosen = Selection(Path("project"), [], None)
+    assert set(chosen.read()) == set(code)
+    assert opening.call_count == len(code)
+    assert chosen.left_out == {f"sets/train/**/*{suffix}": "data: 12 such files"}
 
 
 @pytest.mark.parametrize("name", ["../x", "/x", "a/../../x", "link/x", "..\\x"])
