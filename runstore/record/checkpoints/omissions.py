@@ -6,13 +6,14 @@ the first checkpoints look at every such object in the process. They only read a
 """
 
 import gc
+import operator
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 from runstore.errors import first_few
@@ -129,9 +130,28 @@ def _in_process() -> list[Any]:
     kinds = [torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
-    known, objects = set(map(id, kinds)), gc.get_objects()  # which may be millions
-    every = compress(objects, map(known.__contains__, map(id, map(type, objects))))
-    return [each for each in every if not _is_module(each) or "_modules" in vars(each)]
+    return [each for each in _instances(kinds) if not _is_module(each) or "_modules" in vars(each)]
+
+
+def _instances(classes: list[type]) -> list[Any]:
+    """Find the objects of exactly these classes, among the millions that a process may have.
+
+    The collector's list includes tuples that other threads are still filling, and a thread that
+    finds another reference to its tuple fails. So no other thread may run while that list exists.
+    It is made, searched and dropped within one call of `list`, which runs no Python code.
+    """
+    known = set(map(object.__hash__, classes))  # a metaclass may have a hash of its own
+    every: list[Any] = []
+    fill = map(every.extend, map(operator.call, [gc.get_objects]))
+    search = compress(every, map(known.__contains__, map(object.__hash__, map(type, every))))
+    drop = map(operator.call, [every.clear])
+    was_enabled = gc.isenabled()
+    gc.disable()  # a collection would run finalizers
+    try:
+        return list(chain(filter(None, fill), search, filter(None, drop)))
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _within(values: Iterable[Any], depth: int = 0) -> Iterator[Any]:
