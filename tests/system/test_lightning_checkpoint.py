@@ -33,6 +33,8 @@ def assert_same_training(store):
         {"every": 2, "data": "generator"},
         {"every": 2, "data": "stateful"},
         {"every": 1, "accumulate_grad_batches": 2, "val_check_interval": 2, "max_steps": 11},
+        {"every": 2, "averages": True},
+        {"every": 1, "accumulates": True},
         {"every": 2, "ranks": 2, "kind": "zero"},  # DDP, with its optimizer in shards
         {"every": 2, "ranks": 2, "kind": "fsdp1"},
         {"every": 2, "ranks": 2, "kind": "fsdp2", "data": "stateful"},

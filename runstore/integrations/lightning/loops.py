@@ -13,7 +13,11 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    StochasticWeightAveraging,
+)
 
 import runstore
 from runstore.values.live.generators import global_state, set_global_state
@@ -70,6 +74,8 @@ class Loops:
                 stopper.patience, 1
             ):
                 self._trainer.should_stop = True
+        if self._resumed:
+            self._set_up_callbacks()
         if self._resumed and not self._resumed[0]["start"]:
             self._go_back()
             self._forget_the_restart()
@@ -123,6 +129,22 @@ class Loops:
         if (step := self._epoch._batches_that_stepped - 1) != self._saved_step and step >= 0:
             self._saved_step = step
             self._save(step)
+
+    def _set_up_callbacks(self) -> None:
+        """Repeat what Lightning's callbacks set up as an epoch starts, which a resume may skip."""
+        trainer = self._trainer
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        settings = list(map(dict, groups))
+        for callback in trainer.callbacks:
+            is_averaging = (
+                isinstance(callback, StochasticWeightAveraging)
+                and callback._scheduler_state
+                and trainer.current_epoch <= callback.swa_end
+            )
+            if is_averaging or isinstance(callback, GradientAccumulationScheduler):
+                callback.on_train_epoch_start(trainer, trainer.lightning_module)
+        for group, restored in zip(groups, settings, strict=True):
+            group.update(restored)  # a scheduler takes a step as it is made
 
     def _go_back(self) -> None:
         """Put the data and the generators where they were."""

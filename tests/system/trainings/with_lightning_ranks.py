@@ -10,7 +10,12 @@ import pytest
 import torch
 import torch._dynamo  # which an optimizer would import in each fork
 import torch.distributed.checkpoint.state_dict
-from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    LearningRateMonitor,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
@@ -125,6 +130,10 @@ def fit(id="r", at=None, kind="auto", every=None, data="plain", remote=None, the
     callbacks = [LearningRateMonitor(), Trouble(at, "kill")]
     if patience := options.pop("patience", None):
         callbacks.append(EarlyStopping("score", patience=patience))
+    if options.pop("averages", False):
+        callbacks.append(StochasticWeightAveraging(0.05, 2, annealing_epochs=3, device=None))
+    if options.pop("accumulates", False):
+        callbacks.append(GradientAccumulationScheduler({0: 1, 1: 2}))
     if options.pop("saves", True):
         callbacks.append(RunstoreCheckpoint(logger, every_n_train_steps=every))
     else:
