@@ -175,6 +175,7 @@ class Store:
         """Where two runs' curves part: a row for each key that differs, earliest first.
 
         The columns are `key`, `step`, `value` and `other`. Only steps that both have logged count.
+        Times, speeds and memory differ from the start, so their rows come last.
         """
         self._existing(ids := [checked_text(each, "a run id") for each in (run, other)])
         return comparison.diverge(self, *ids)

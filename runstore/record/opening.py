@@ -255,7 +255,8 @@ def _started(recorder: DiskRecorder, config: object) -> Run:
                 ". A restore brings back the checkpoint's settings, such as the learning rate, "
                 "unless it is restore(new_hyperparameters=True)."
             )
-        warn(message)
+        # A fork is made to change something, and restore() warns if it undoes that.
+        (request.notify if request.fork and not recorder.resumed else warn)(message)
     return run
 
 

@@ -13,13 +13,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from runstore.errors import ExistsError, InvalidError, decoding, storage_errors
+from runstore.errors import ExistsError, InvalidError, decoding, storage_errors, warn
 from runstore.history.checkpoints.loading import CheckpointReader
 from runstore.storage import fs, layout
 from runstore.values.state import boxes, exports, shards, tensors
 from runstore.values.state.resharding import Tensor
 from runstore.values.state.tree import named_leaves
 
+_PEFT_PREFIX = "base_model.model."
 _HUGGING_FACE_INDEX, _DCP_INDEX = "model.safetensors.index.json", ".metadata"
 
 
@@ -60,6 +61,11 @@ def _write_hugging_face(
     rest = {key: leaf for key, leaf in leaves.items() if not isinstance(leaf, _Unread)}
     if not (batches := list(_batches(unread, most))):
         raise InvalidError(f"{names[0]!r} has no tensors")
+    if all(key.startswith(_PEFT_PREFIX) for key in unread.values()):
+        warn(
+            f"{names[0]!r} is a PEFT model, whose names from_pretrained does not know. Load it "
+            "with load_into(), and call its save_pretrained(), after merge_and_unload() if you like"
+        )
     files: dict[str, str] = {}
     with _staging(folder, _HUGGING_FACE_INDEX, "model*.safetensors") as staged:
         for number, batch in enumerate(batches, start=1):

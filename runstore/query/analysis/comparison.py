@@ -3,6 +3,7 @@
 import polars as pl
 
 from runstore.errors import InvalidError, warn, warn_if_near
+from runstore.history.checkpoints.verdicts import is_of_the_machine
 from runstore.query.analysis import listing, repeats, selection
 from runstore.query.analysis.frames import free_name
 from runstore.query.analysis.selection import Runs, Tables, Texts
@@ -50,7 +51,8 @@ def diverge(store: Tables, run: str, other: str) -> pl.DataFrame:
     rows = store.sql(pairs + first, params := [run, other])
     if rows.is_empty() and store.sql(pairs + "from pairs limit 1", params).is_empty():
         warn(f"runs {run!r} and {other!r} have logged no key at the same step")
-    return rows
+    is_noise = pl.Series(list(map(is_of_the_machine, rows["key"])), dtype=pl.Boolean)
+    return rows.filter(~is_noise).vstack(rows.filter(is_noise))
 
 
 def seeds(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import TYPE_CHECKING, Any
 
 from runstore.errors import warn
@@ -19,13 +19,17 @@ if TYPE_CHECKING:
 
 _AHEAD = 4  # saves: rank 0 does not get this far ahead of ranks that do save
 
+Arrays = Mapping[str, list[str]]  # the digests of each object's arrays
+
 
 class MisuseChecker:
     """Watches the saves and loads of one attempt, and warns of common mistakes."""
 
     def __init__(self, recorder: Recorder, rehearsal: Rehearsal | None) -> None:
         self._recorder, self._rehearsal = recorder, rehearsal
-        self._previous: tuple[int, list[str]] | None = None  # the last step, and its arrays
+        self._previous: tuple[int, Arrays] | None = None  # of the last save, with its step
+        self._held: set[str] = set()  # objects that the script had at restore()
+        self._let_go: set[str] = set()  # those of them that it no longer has
         self._saves = self._saves_of_all = 0
         self._past_is_checked = not recorder.has_past
         self._of_torch: tuple[Omissions, MidStep] | None = None
@@ -54,8 +58,12 @@ class MisuseChecker:
     def look(
         self, objects: Mapping[str, Any], step: int = 0, trees: Mapping[str, Encoded] | None = None
     ) -> None:
-        """Check torch's objects for what a checkpoint misses. Without `trees`, only note them."""
-        recorder = self._recorder
+        """Check the objects for what a checkpoint misses. Without `trees`, only note them."""
+        recorder, held = self._recorder, _held_elsewhere(objects)
+        if trees:
+            self._let_go = self._held - held
+        elif recorder.request.check_resume:
+            self._held = held
         # With several runs open, another's model would look like an omission.
         is_wanted = recorder.request.check_resume and not recorder.disabled and exits.count() == 1
         if is_wanted and "torch" in sys.modules:
@@ -79,21 +87,32 @@ class MisuseChecker:
         self.stop_watching()
         self._past_is_checked |= rewinds
 
-    def saved(self, event: Checkpointed, plain: bool, arrays: list[str]) -> None:
-        """Check a save. `plain` says that the registered objects are data alone."""
+    def saved(self, event: Checkpointed, plain: Set[str], arrays: Arrays) -> None:
+        """Check a save. `plain` names the registered objects that are data alone."""
         self._saves += 1
         if self._recorder.request.rank:
             self._check_leader_is_there(event)
         else:
             self._check_others_follow(event)
             self._check_is_last(event)
-        # `params = update(params)` leaves the registered dict behind, as JAX code tends to.
         earlier, self._previous = self._previous, (event.step, arrays)
-        is_same = earlier and earlier[0] != event.step and earlier[1] == arrays
-        if plain and arrays and is_same and not event.non_finite:  # NaN stays NaN
+        if earlier and earlier[0] != event.step and not event.non_finite:  # NaN stays NaN
+            self._check_left_behind({n for n in plain if earlier[1].get(n) == arrays[n]}, arrays)
+
+    def _check_left_behind(self, unchanged: set[str], arrays: Arrays) -> None:
+        """Warn if `params = update(params)` seems to have left a registered container behind."""
+        if unchanged == arrays.keys() and any(arrays.values()):
             warn(
                 "no registered array has changed since the last checkpoint. If training "
                 "makes new ones, put them in the registered dict: state['params'] = params"
+            )
+            return
+        for name in sorted(filter(arrays.get, unchanged & self._let_go)):
+            self._held.discard(name)
+            self._tell(
+                f"the script no longer has the object that it registered as {name!r}, so every "
+                f"checkpoint holds its old values. In place of `{name} = ...`, change that object "
+                f"itself, as with {name}.update(...)"
             )
 
     def _tell(self, message: str) -> None:
@@ -134,3 +153,9 @@ class MisuseChecker:
                 f"the run has a checkpoint at step {top} from before, which stays its last, and "
                 f"not this one at step {event.step}. Go on from restore(), or call rewind() first."
             )
+
+
+def _held_elsewhere(objects: Mapping[str, Any]) -> set[str]:
+    """Name the objects to which anything refers, besides this mapping."""
+    alone: dict[str, Any] = {"": []}
+    return {name for name in objects if sys.getrefcount(objects[name]) > sys.getrefcount(alone[""])}

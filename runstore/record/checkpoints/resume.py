@@ -131,6 +131,8 @@ class Resumer:
             + (f" and changed {changes}" if changes else "")
             + (f"; the steps after it, up to {top}, are superseded" if cut else "")
         )
+        if len(assembled(checkpoint).shards) < (self._recorder.request.world_size or 1):
+            self._say_that_ranks_share()
         return checkpoint.step
 
     def load_state(self, which: Which) -> int:
@@ -165,6 +167,14 @@ class Resumer:
         self._resume(Rewound(events.now(), step, None, self._seen(), accelerators.in_use() or None))
         if self._restored_step is not None:
             self._restored_step = min(self._restored_step, step)
+
+    def _say_that_ranks_share(self) -> None:
+        if not self._resize:
+            self._recorder.request.notify(
+                "not every rank saved that checkpoint. The others get rank 0's objects and no "
+                "generators, so if they draw random numbers, the resume is not exact: call "
+                "checkpoint() on every rank"
+            )
 
     def _put_back(self, state: ReadState, checkpoint: Checkpoint, new: bool) -> str | None:
         """Load the objects, and describe the `new` hyperparameters that have replaced others."""

@@ -194,7 +194,7 @@ class Saver:
 
         self._in_flight.start(work)
 
-    def _save(self, trees: Mapping[str, Encoded], event: Checkpointed, plain: bool) -> None:
+    def _save(self, trees: Mapping[str, Encoded], event: Checkpointed, plain: set[str]) -> None:
         recorder, blob_writer = self._recorder, self._recorder.blob_writer("state")
         self._pruner.make_room()
         try:
@@ -223,12 +223,12 @@ class Saver:
         finally:
             recorder.release(blob_writer)
         self._pruner.saved()
-        arrays = [digest for name in trees if name for digest in stored.arrays[name]]
+        arrays = {name: stored.arrays[name] for name in trees if name}
         self.misuse_checker.saved(event, plain, arrays)
 
 
-def _encoded(objects: Mapping[str, Any], sharded: bool) -> tuple[dict[str, Encoded], bool]:
-    """The trees to save, and whether the objects are plain data."""
+def _encoded(objects: Mapping[str, Any], sharded: bool) -> tuple[dict[str, Encoded], set[str]]:
+    """The trees to save, and the names of the objects that are plain data."""
     from runstore.history.checkpoints.loading import GLOBALS
     from runstore.values.live import generators, live_objects
     from runstore.values.state import tree
@@ -236,7 +236,7 @@ def _encoded(objects: Mapping[str, Any], sharded: bool) -> tuple[dict[str, Encod
     states = {name: live_objects.capture(value) for name, value in objects.items()}
     states[GLOBALS] = generators.global_state()
     trees = {name: tree.encode(name, state, sharded=sharded) for name, state in states.items()}
-    return trees, all(map(live_objects.is_plain, objects.values()))
+    return trees, {name for name, value in objects.items() if live_objects.is_plain(value)}
 
 
 def _retried(write: Callable[[], Any]) -> Any:

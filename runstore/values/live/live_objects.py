@@ -30,6 +30,8 @@ def check_restorable(name: str, value: object) -> None:
         raise UnsupportedError(
             f"{name!r} ({type_name(value)}) cannot be restored in place: pass an object "
             "with state_dict() and load_state_dict(), a random generator, or a dict that holds it"
+            + f". For a plain object's attributes, pass vars({name})"
+            * hasattr(value, "__dict__")
         )
     if isinstance(value, dict) and value.keys() == {"state", "param_groups"}:
         raise UnsupportedError(f"{name!r} is an optimizer's state_dict(): pass the optimizer")

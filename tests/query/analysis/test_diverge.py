@@ -27,3 +27,11 @@ def test_runs_with_nothing_in_common_do_not_pass_for_equal(init, store):
         store.diverge("a", "b")
     with pytest.raises(KeyError, match="no run 'c'"):
         store.diverge("a", "c")
+
+
+def test_times_and_speeds_come_after_what_was_trained(init, store):
+    for run_id, value in ("a", 1), ("b", 2):
+        with init(id=run_id) as run:
+            run.log({"step_time": value}, step=1)
+            run.log({"loss": value}, step=9)
+    assert store.diverge("a", "b")["key"].to_list() == ["loss", "step_time"]

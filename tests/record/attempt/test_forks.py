@@ -34,10 +34,12 @@ def check_inherited(store, state):
     assert child.load("array").tolist() == [20, 0]
 
 
-def test_a_fork_inherits_history_config_and_state_and_copies_no_blob(parent, init, store, root):
+def test_a_fork_inherits_history_config_and_state_and_copies_no_blob(
+    parent, init, store, root, capsys
+):
     before = blob_files(root), blob_files(root, "values")
-    with pytest.warns(runstore.RunstoreWarning, match="has changed: lr"):
-        run = init(fork=store.run("p").checkpoint(20), config={"lr": 5})
+    run = init(fork=store.run("p").checkpoint(20), config={"lr": 5}, quiet=False)
+    assert "has changed: lr" in capsys.readouterr().err
     assert (blob_files(root), blob_files(root, "values")) == before
     run.register(state=(state := {}))
     assert (run.restore(), run.step, run.last("acc"), run.resumed) == (20, 20, 20, False)

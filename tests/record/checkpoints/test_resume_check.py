@@ -1,5 +1,8 @@
 import math
 import random
+import sys
+import threading
+import time
 import warnings
 
 import pytest
@@ -267,3 +270,53 @@ def test_a_hook_of_the_scripts_own_still_runs(run):
         run.checkpoint(step)
         optimizer.register_step_post_hook(lambda *_, step=step: calls.append(step))
     assert calls == [1, 1, 2]
+
+
+def test_the_search_for_modules_spares_a_thread_that_is_filling_a_tuple(init):
+    def prefetch():
+        while not done.is_set():
+            tuple(time.sleep(0) for _ in range(4))
+
+    done, interval = threading.Event(), sys.getswitchinterval()
+    (thread := threading.Thread(target=prefetch)).start()
+    sys.setswitchinterval(1e-5)
+    try:
+        with init() as run:
+            run.register(model=nn.Linear(1, 1))
+            for step in range(run.restore() + 1, 4):
+                run.checkpoint(step)
+        assert thread.is_alive()
+    finally:
+        sys.setswitchinterval(interval)
+        done.set()
+        thread.join()
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_registered_dict_that_the_script_replaces_is_told(init, is_replaced):
+    def work():
+        ema, fixed = {"w": torch.zeros(1)}, {"noise": torch.ones(1)}
+        with init() as run:
+            run.register(model=nn.Identity(), ema=ema, fixed=fixed, more={"x": torch.ones(1)})
+            for step in range(run.restore() + 1, 6):
+                if is_replaced:
+                    ema = {"w": ema["w"] + 1}
+                else:
+                    ema.update(w=ema["w"] + 1)
+                run.checkpoint(step)
+
+    told = told_by(work)
+    assert len(told) == is_replaced
+    assert all("no longer has the object that it registered as 'ema'" in each for each in told)
+
+
+@pytest.mark.parametrize("savers", [1, 2])
+def test_a_restore_says_if_some_ranks_did_not_save(init, capsys, savers):
+    runs = [init(rank=rank, world_size=2) for rank in range(2)]
+    for run in runs[:savers]:
+        run.checkpoint(1)
+    for run in runs:
+        run.finish()
+    with init(rank=0, world_size=2, quiet=False) as run:
+        assert run.restore() == 1
+    assert ("not every rank saved" in capsys.readouterr().err) == (savers == 1)

@@ -117,6 +117,14 @@ def test_a_hugging_face_folder_has_files_of_a_bounded_size_and_an_index(layers):
         checkpoint.export("out", format="huggingface")
 
 
+def test_a_peft_model_is_no_folder_for_from_pretrained(init, store):
+    with init() as run:
+        run.register(model={"base_model.model.head.lora_A.default.weight": torch.ones(1)})
+        run.checkpoint(1)
+    with pytest.warns(Warning, match="is a PEFT model.*save_pretrained"):
+        store.run("r").checkpoint().export("out", format="huggingface")
+
+
 @pytest.mark.parametrize("form", ["huggingface", pytest.param("dcp", marks=pytest.mark.slow)])
 def test_a_folder_is_written_with_one_batch_in_memory(layers, monkeypatch, form):
     made, held, allocate = [], [], tensors.allocate
