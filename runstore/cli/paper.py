@@ -57,7 +57,7 @@ def condensed(means: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
     for key in keys:
         own = {g: r[1:] for g, r in zip(groups, means[:, -4:].rows(), strict=True) if r[0] == key}
         places = max((_places(mean, std) for mean, std, _ in own.values()), default=0)
-        texts = {group: _result(*result, places) for group, result in own.items()}
+        texts = {g: _result(mean, std, count, places) for g, (mean, std, count) in own.items()}
         cells = pl.Series([texts.get(groups[row]) for row in rows], dtype=pl.String)
         columns[free_name(key, "metric.", columns, ())] = cells
     return pl.DataFrame(columns)
