@@ -1,19 +1,22 @@
 """Write a store with what format 2 adds: `python -m tests.golden.make_format_2 DIR`.
 
-It was done once. The store in `format-2` is never changed.
+Once that format is released, the store in `format-2` is never changed.
 """
 
 import dataclasses
 import json
 import multiprocessing
 import os
+import shutil
 import socket
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
+import runstore
 from runstore.storage import host
 from tests.golden.make import init
 from tests.golden.reading import read
@@ -52,6 +55,45 @@ def write_composites():
         run.checkpoint(1)
 
 
+def train(run, key, scores):
+    run.register(model=(model := {"w": np.zeros(2)}))
+    for step, score in enumerate(scores, run.restore() + 1):
+        model["w"] = np.full(2, score)
+        run.log({key: score, "junk": -step, "note": f"at {step}"}, step)
+        run.checkpoint(step)
+
+
+def write_lineage(store):
+    """Inputs, alerts, corrections and aliases: in Parquet, in logs, and inherited by a fork."""
+    Path("data").mkdir()
+    Path("data/labels.csv").write_bytes(b"1,2")
+    config = {"lr": 0.1, "opt": {"name": "sgd"}}
+    with init("base", config=config, maximize="ac") as run:
+        run.use("data")
+        train(run, "ac", [0.25, 0.75])
+        run.alert("Plateau", "No gain")
+    keys = {"ac": "acc", "note": "remark", "junk": None}
+    store.run("base").edit(project="moved", config={"opt.name": "adam", "seed": 7}, keys=keys)
+    with init("base", config=config, maximize="acc") as run:
+        train(run, "acc", [0.5])
+    with init("forked", fork=store.run("base").checkpoint("best")) as run:
+        run.use("data/labels.csv", name="labels")
+        train(run, "ac", [0.875])
+    with init("gone") as run:
+        train(run, "x", [0.125])
+    with init("student") as run:
+        run.use(store.run("forked").checkpoint(), name="teacher")
+        run.log({"a": 1, "b": 2}, 1)
+    moves = [("m/release", "base"), ("trial", "base"), ("m/release", "forked"), ("kept", "gone")]
+    for name, run_id in moves:
+        store.run(run_id).checkpoint().alias(name)
+    store.unalias("trial")
+    store.delete("gone")
+    store.compact()
+    store.gc()
+    store.run("student").edit(keys={"a": "b", "b": "a"})
+
+
 def write_shard(rank, address):
     import jax
 
@@ -78,8 +120,14 @@ def main(folder):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         pool.starmap(write_shard, [(0, address), (1, address)], chunksize=1)
-    with mock.patch.object(host, "name", return_value="node1"):
+    with (
+        tempfile.TemporaryDirectory() as project,
+        mock.patch.object(host, "name", return_value="node1"),
+    ):
+        os.chdir(project)
         write_composites()
+        write_lineage(runstore.open(root))
+    shutil.rmtree(root / "index", ignore_errors=True)
     (root / ".gitignore").unlink()
     (folder / "reads-as.json").write_text(json.dumps(read(root), indent=1, ensure_ascii=False))
 

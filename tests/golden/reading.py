@@ -18,7 +18,12 @@ def read(root):
         for view in store.sql("show tables")["name"]
         for query in [f"from {view} order by all"]
     }
-    return {"views": views, "runs": {id: read_run(store, id) for id in views["runs"]["run_id"]}}
+    names = store.sql("select name from aliases where is_current order by name")["name"]
+    return {
+        "views": views,
+        "runs": {id: read_run(store, id) for id in views["runs"]["run_id"]},
+        "aliases": {name: plain(store.checkpoint(name).load()) for name in names},
+    }
 
 
 def read_run(store, run_id):

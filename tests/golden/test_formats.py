@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import runstore
-from tests.golden.make_format_2 import GRID, Progress, objects
+from tests.golden.make_format_2 import GRID, Progress, objects, train
 from tests.golden.reading import read
 from tests.support import curve
 
@@ -88,3 +88,42 @@ def test_what_format_2_adds_still_loads(expected, init, store, root):
     progress = live["state"]["progress"]
     assert (type(progress), progress.epoch, progress.weights.tolist()) == (Progress, 3, [0.5, 1.5])
     assert live["optimizer"].param_groups[0]["lr"] == 2
+
+
+@pytest.mark.parametrize("expected", ["format-2"], indirect=True)
+def test_its_aliases_inputs_and_alerts_say_what_was_done(expected, store):
+    assert store.sql("select name, run_id, step, is_current from aliases").rows() == [
+        ("m/release", "base", 3, False),
+        ("trial", "base", 3, False),
+        ("m/release", "forked", 3, True),
+        ("kept", "gone", 1, True),
+        ("trial", None, None, False),
+    ]
+    store.gc()
+    for name, weight in (("m/release", 0.875), ("kept", 0.125)):
+        assert store.checkpoint(name).load()["model"]["w"].tolist() == [weight] * 2
+    assert store.sql("select * exclude (fingerprint) from inputs order by all").rows() == [
+        ("base", "data", "folder", None, None),
+        ("forked", "base", "fork", "base", 2),
+        ("forked", "labels", "file", None, None),
+        ("student", "teacher", "checkpoint", "forked", 3),
+    ]
+    alerts = store.sql("select run_id, step, title, text from alerts")
+    assert alerts.rows() == [("base", 2, "Plateau", "No gain")]
+
+
+@pytest.mark.parametrize("expected", ["format-2"], indirect=True)
+def test_its_corrections_hold_through_a_resume_and_can_be_undone(expected, init, store):
+    base, config = store.run("base"), {"lr": 0.1, "opt": {"name": "adam"}, "seed": 7}
+    assert (base.project, base.config, base.objective) == ("moved", config, ("acc", "max"))
+    assert store.run("forked").results() == {"acc": 0.875, "remark": "at 3"}
+    assert store.run("student").results() == {"a": 2, "b": 1}
+    Path("data").mkdir()
+    Path("data/labels.csv").write_bytes(b"1,2")
+    with init(project="golden", id="base") as run:
+        run.use("data")  # which warns unless its fingerprint is the stored one
+        train(run, "ac", [1.0])
+    assert curve("acc", "base") == [(1, 0.25), (2, 0.75), (3, 0.5), (4, 1)]
+    assert base.checkpoint("best").step == 4
+    base.edit(keys={"acc": "ac", "remark": "note", "junk": "junk"})
+    assert base.results() == {"ac": 1, "note": "at 4", "junk": -4}

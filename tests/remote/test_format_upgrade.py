@@ -50,6 +50,15 @@ def test_every_node_and_atom_that_format_1_lacks_is_marked():
     assert atoms.DECODERS.keys() - nodes.FORMAT_2 <= set(ATOMS_OF_FORMAT_1.split())
 
 
+def test_alerts_and_inputs_leave_the_format_alone(init, store, root):
+    with init() as run:
+        run.alert("Look")
+        run.use(__file__)
+        run.checkpoint(1)
+        run.use(store.run("r").checkpoint())
+    assert format_at(root) == 1
+
+
 def test_only_a_save_that_needs_it_upgrades_and_that_is_said_once(root, store, capsys):
     save(root, OLD, 1)
     assert (root / "runstore.json").read_bytes() == b'{"format":1}\n'
