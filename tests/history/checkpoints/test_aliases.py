@@ -254,8 +254,12 @@ for life in itertools.count():
         for step in range(life * 4 + 1, life * 4 + 5):
             state["w"] = weights(step)
             run.checkpoint(step)
+            if step % 3 == 0:
+                run.rewind(step - 1)
     if (root.parent / "stop").exists():
         break
+    if life % 2:
+        runstore.open(root).delete("r")
 """
 COLLECT = """
 while not (root.parent / "stop").exists():
@@ -284,7 +288,7 @@ def release_often(store, name):
 
 
 @pytest.mark.slow
-def test_aliases_race_with_keep_overwrites_and_gc(spawn, store, root):
+def test_aliases_race_with_keep_rewinds_overwrites_rm_and_gc(spawn, store, root):
     trainer, collector, releasers = spawn(), spawn(), {name: spawn() for name in "ab"}
     trainer.start(TRAIN)
     collector.start(COLLECT)

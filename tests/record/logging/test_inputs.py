@@ -137,6 +137,24 @@ def test_a_checkpoint_is_the_same_input_whether_used_or_forked(init, store):
     ]
 
 
+def test_a_resume_warns_if_an_alias_has_moved_though_its_run_is_gone(init, store):
+    with init(id="base") as run:
+        for step in (1, 2):
+            run.register(model={"w": np.full(2, step)})
+            run.checkpoint(step)
+    for name, step in (("teacher", 1), ("next", 2)):
+        store.run("base").checkpoint(step).alias(name)
+    with init() as run:
+        run.use(store.run("base").checkpoint(1))
+    store.delete("base")
+    with init() as run:
+        run.use(store.checkpoint("teacher"))
+    store.checkpoint("next").alias("teacher")
+    with pytest.warns(runstore.RunstoreWarning, match="at step 1, and is .* at step 2"):
+        init().use(store.checkpoint("teacher"))
+    assert inputs(store, "source_run_id, source_step") == [("base", 1), ("base", 2)]
+
+
 def test_the_drop_ins_artifacts_are_inputs(data, store):
     with wandb.init(id="maker") as run:
         run.log_artifact(data, "digits")
