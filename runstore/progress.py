@@ -1,8 +1,9 @@
-"""Progress bars for long work. They show only on a terminal or in a notebook."""
+"""Progress bars for long work. They show only on a terminal, or in a notebook with ipywidgets."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from runstore.printing import is_terminal
@@ -14,7 +15,8 @@ _Item = TypeVar("_Item")
 def bar(doing: str, total: float | None, shown: bool) -> Iterator[Callable[[float], None]]:
     """Show a progress bar, and yield a function that advances it. Any thread may call that."""
     is_notebook = hasattr(ipython_shell(), "kernel")
-    if not (shown and (is_notebook or is_terminal(sys.stderr))):
+    # Without ipywidgets, rich draws nothing in a notebook, and warns.
+    if not (shown and (find_spec("ipywidgets") if is_notebook else is_terminal(sys.stderr))):
         yield lambda _: None
         return
     from rich.console import Console
