@@ -43,6 +43,17 @@ def test_the_details_of_a_run_that_failed_and_was_resumed(init, ask):
     assert ask("origin", run="r") == {"provenance": None, "objective": objective}
 
 
+def test_an_open_dashboard_shows_a_correction(init, store, ask):
+    with init(config={"lr": 1}) as run:
+        run.log({"old": 1, "junk": 2, "said": "hi"}, step=1)
+    assert len(ask("run", run="r")["summary"]) == 2
+    store.run("r").edit(config={"lr": 2}, keys={"old": "new", "junk": None, "said": "text"})
+    found = ask("run", run="r")
+    assert found["config"] == [{"key": "lr", "text": "2"}]
+    assert [row["key"] for row in found["summary"] + ask("media", runs=["r"])] == ["new", "text"]
+    assert ask("value", run="r", key="text", step=1)["text"] == "hi"
+
+
 def test_a_misspelt_id_suggests_the_nearest(init, client):
     init(id="baseline")
     response = client.post("/api/run", json={"run": "baselin"})

@@ -258,6 +258,17 @@ def test_a_mirror_appends_unless_something_is_superseded_or_goes_back(init, stor
     assert rewrites()
 
 
+def test_a_mirror_follows_a_correction(run, store, look):
+    run.log({"old": 1, "junk": 1}, 1)
+    look()
+    store.run("r").edit(keys={"old": "new", "junk": None})
+    for step in (2, 3):
+        run.log({"old": step, "junk": 1}, step)
+        look()
+    assert PythonLoader().tags() == {"new": "scalars"}
+    assert PythonLoader().values("new") == [(1, 1), (2, 2), (3, 3)]
+
+
 def test_a_mirror_that_cannot_write_says_so_once_and_recovers(run, look):
     run.log({"x": 0})
     Path("tb/r").touch()

@@ -165,3 +165,16 @@ def test_other_bad_arguments_are_refused(store, root):
         store.pull(None)
     with pytest.raises(UnsupportedError, match="True or False"):
         store.push("other", checkpoints="best")
+
+
+def test_an_open_bucket_shows_a_correction_that_is_pushed_later(root, store, bucket):
+    trained(root)
+    store.push(bucket)
+    there = runstore.open(bucket)
+    assert len(there.metrics("loss")) == 4
+    store.run("r").edit(project="moved", keys={"loss": "train/loss"})
+    store.push(bucket)
+    assert (there.run("r").project, len(there.metrics("train/loss"))) == ("moved", 4)
+    assert history(bucket) == history(root)
+    with pytest.raises(runstore.Error, match="read-only"):
+        there.run("r").edit(keys={"odd": None})
