@@ -67,17 +67,9 @@ def _with_floats(base: Any) -> Any:
 def _from_yaml(text: str) -> Any:
     import yaml
 
-    def as_data(loader: Any, tag: str, node: Any) -> Any:
-        """A tagged value, such as a Python object, is read as the plain data under its tag."""
-        if isinstance(node, yaml.MappingNode):
-            return loader.construct_mapping(node, deep=True)
-        if isinstance(node, yaml.SequenceNode):
-            return loader.construct_sequence(node, deep=True)
-        return node.value or tag.rpartition(":")[2]
+    from runstore.values.config.yaml_data import DataLoader
 
-    loader = _with_floats(yaml.SafeLoader)
-    loader.add_multi_constructor("", as_data)
     try:
-        return yaml.load(text, loader)
+        return yaml.load(text, _with_floats(DataLoader))
     except (yaml.YAMLError, TypeError) as error:
         raise ValueError(str(error).replace('in "<unicode string>", ', "")) from None
