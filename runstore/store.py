@@ -304,6 +304,11 @@ class Store:
         step: str | None = None,
         decimal: Literal[".", ","] | None = None,
         encoding: str | None = None,
+        dates: Literal["dmy", "mdy", "ymd"] | None = None,
+        run_columns: Texts = (),
+        config_columns: Texts = (),
+        restarts: Literal["split", "continue", "keep"] | None = None,
+        dry_run: bool = False,
     ) -> "Report":
         """Import the TensorBoard, W&B, MLflow, CSV and JSON logs at a path, or at several.
 
@@ -316,10 +321,19 @@ class Store:
             step: The column that counts a table's steps.
             decimal: A table's decimal mark, where its numbers leave that in doubt.
             encoding: Of text files that are not Unicode, such as "cp1252".
+            dates: The order of day, month and year, where a table's dates leave that in doubt.
+            run_columns: The columns that tell the runs of one table apart.
+            config_columns: The columns that are config, and no metrics.
+            restarts: If a table's steps start again: "split" it into runs, "continue" to count,
+                or "keep" the steps as they are.
+            dry_run: Write nothing. The result has the `names` and `keys` of the runs.
         """
         from runstore.interchange.imports import importer
 
-        return importer.import_into(self._root, path, project, step, decimal, encoding)
+        reading = importer.reading_of(
+            step, decimal, encoding, dates, run_columns, config_columns, restarts, dry_run
+        )
+        return importer.import_into(self._root, path, project, reading)
 
     def compact(self, *, progress: bool = False) -> int:
         """Move every run's log into Parquet, and return the number of events moved.

@@ -83,15 +83,37 @@ def import_(
         str | None, typer.Option(metavar="NAME", help="Of text that is not Unicode, as cp1252.")
     ] = None,
     store: StoreOption = None,
+    dates: Annotated[
+        str | None, typer.Option(metavar="ORDER", help="Of a table's dates: dmy, mdy or ymd.")
+    ] = None,
+    run_columns: Annotated[
+        list[str] | None,
+        typer.Option("--run-column", metavar="COLUMN", help="A run for each value. Repeatable."),
+    ] = None,
+    config_columns: Annotated[
+        list[str] | None,
+        typer.Option("--config-column", metavar="COLUMN", help="Config, not a key. Repeatable."),
+    ] = None,
+    restarts: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOW", help="If a table's steps start again: split, continue or keep."
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the runs and their keys, and write nothing.")
+    ] = False,
 ) -> None:
     """Import runs from TensorBoard, W&B, MLflow, CSV and JSON. Safe to repeat."""
-    from runstore.interchange.imports.importer import import_into
-    from runstore.interchange.imports.report import summary
+    from runstore.interchange.imports.importer import import_into, reading_of
+    from runstore.interchange.imports.report import plan, summary
 
-    report = import_into(naming.locate(store), paths, project, step, decimal, encoding)
+    columns = run_columns or (), config_columns or ()
+    reading = reading_of(step, decimal, encoding, dates, *columns, restarts, dry_run)
+    report = import_into(naming.locate(store), paths, project, reading)
     for kind, messages in (("note", report.notes), ("failed", report.failures)):
         for message in messages:
             print(f"{kind}: {inert(message)}", file=sys.stderr)
-    print(summary(report))
+    print(*map(inert, plan(report)), summary(report), sep="\n")
     if report.failures:
         raise typer.Exit(1)

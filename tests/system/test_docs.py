@@ -60,6 +60,8 @@ def test_importing(old_logs, store):
     write("lightning_logs/version_0/metrics.csv", "step,loss\n0,5\n")
     with reading("docs/how-to/importing.md") as page:
         page.command()
+        assert store.runs().is_empty()
+        page.command()
         (run_id,) = page.python(store=store)["report"].runs
     assert sorted(store.metrics("loss")["value"]) == [1, 2, 3, 4, 5]
     assert store.runs(project="digits")["run_id"].item() == run_id

@@ -1,6 +1,7 @@
 """Which run a source belongs to, and how much of it that run has."""
 
 from collections import Counter
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -13,7 +14,8 @@ from runstore.events import Imported
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.interchange.imports.points import Points
-from runstore.interchange.imports.source import Item, Source, size_of, split
+from runstore.interchange.imports.report import Reading
+from runstore.interchange.imports.source import Item, Shaped, Source, size_of, split
 from runstore.storage import layout
 from runstore.storage.layout import Log
 from runstore.values.scalars import as_text
@@ -59,19 +61,41 @@ class Place:
     progress: dict[str, Progress]  # by stream
 
 
-def place_of(root: Path, source: Source) -> Place:
-    """The run that earlier imports made of the source, or else the first free id."""
-    if (own := _place_by_id(root, source)).run:
+def sources_for(root: Path, shaped: Shaped, reading: Reading) -> list[Source]:
+    """The sources to write. Files that were imported in another shape go on in that one."""
+    if not ((root / layout.MARKER).exists() and (earlier := _by_run(root, shaped.earlier()))):
+        return shaped.sources
+    present = _by_run(root, shaped.sources)
+    if not (others := sorted(earlier.keys() - present.keys())):
+        return shaped.sources
+    reading.note(
+        shaped.sources[0].path,
+        "it was imported before in another shape, which stays: only the runs made then are added "
+        f"to. For the shape that it has now, run `runstore rm {' '.join(others)}` and import again",
+    )
+    return list((present | earlier).values())
+
+
+def place_of(root: Path, source: Source, taken: Container[str] = ()) -> Place:
+    """The run that earlier imports made of the source, or else the first id that is free."""
+    if (own := _place_by_id(root, source, taken)).run:
         return own
     earlier = (replace(source, origin=origin, run_id=run_id) for origin, run_id in source.aliases)
     return next((place for each in earlier if (place := _place_by_id(root, each)).run), own)
 
 
-def _place_by_id(root: Path, source: Source) -> Place:
+def _by_run(root: Path, sources: Iterable[Source]) -> dict[str, Source]:
+    """The sources that have a run in the store, by its id."""
+    return {place.run_id: source for source in sources if (place := place_of(root, source)).run}
+
+
+def _place_by_id(root: Path, source: Source, taken: Container[str] = ()) -> Place:
     free = None
     for number in count(1):
         run_id = source.run_id if number == 1 else f"{source.run_id}-{number}"
         if not layout.run_folder(root, run_id).exists():
+            if run_id in taken:
+                continue
             break
         if layout.other_spelling(root, run_id):
             continue
@@ -117,15 +141,17 @@ def _progress(run: Snapshot, source: Source) -> dict[str, Progress] | None:
 def _progress_of_table(imports: list[Imported], source: Source) -> dict[str, Progress] | None:
     if _has_another_source(imports, source):
         return None
-    ((name, items),) = source.attempts[0].streams.items()
-    if not (taken := next((event.taken for event in reversed(imports) if event.taken), None)):
-        return {}
-    if (progress := Progress.over(items, taken[name][0])).fingerprint == taken[name]:
-        return {name: progress}
-    stable = taken.get(name + STABLE)
-    if stable and Progress.over(items, stable[0]).fingerprint == stable:
-        return {name: Progress(outdated=True)}  # its last line was cut short
-    return None
+    latest = {name: event.taken for event in imports for name in event.taken}
+    streams, by_stream = source.attempts[0].streams, {}
+    for name in streams.keys() & latest.keys():
+        taken, items = latest[name], streams[name]
+        if (progress := Progress.over(items, taken[name][0])).fingerprint != taken[name]:
+            stable = taken.get(name + STABLE)
+            if not stable or Progress.over(items, stable[0]).fingerprint != stable:
+                return None
+            progress = Progress(outdated=True)  # as when its last line was cut short
+        by_stream[name] = progress
+    return by_stream
 
 
 def _has_another_source(imports: list[Imported], source: Source) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from runstore.errors import Error, InvalidError, counted
 
@@ -21,6 +22,9 @@ MALFORMED = (
     struct.error,
 )
 
+Restarts = Literal["split", "continue", "keep"]
+Dates = Literal["dmy", "mdy", "ymd"]
+
 _MAX_FAILURES = 10  # that are listed for one file
 _LFS = b"version https://git-lfs"
 
@@ -31,7 +35,8 @@ class Report:
 
     `runs` has the ids of the runs that were made or added to, and `unchanged` of those that were
     up to date. `points` counts the records added. `notes` tell what was passed over or assumed.
-    `failures` name each file that could not be read in full, and why.
+    `failures` name each file that could not be read in full, and why. After a `dry_run` they tell
+    what an import would do, and `names` and `keys` have those of each of `runs`.
     """
 
     runs: list[str] = field(default_factory=list)
@@ -39,16 +44,29 @@ class Report:
     points: int = 0
     notes: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
+    dry_run: bool = False
+    names: dict[str, str | None] = field(default_factory=dict)
+    keys: dict[str, list[str]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         lines = [f"note: {note}" for note in self.notes]
         lines += [f"failed: {failure}" for failure in self.failures]
-        return "\n".join([*lines, summary(self)])
+        return "\n".join([*lines, *plan(self), summary(self)])
+
+
+def plan(report: Report) -> list[str]:
+    """Two lines for each run of a dry run: its id and name, and its keys."""
+    lines = []
+    for run_id, keys in report.keys.items():
+        name = report.names[run_id]
+        lines += [f"{run_id} ({name})" if name else run_id, f"  {', '.join(keys) or 'no keys'}"]
+    return lines
 
 
 def summary(report: Report) -> str:
     """The report's totals in one line."""
-    text = f"Imported {counted(report.points, 'point')} into {counted(len(report.runs), 'run')}."
+    verb = "Would import" if report.dry_run else "Imported"
+    text = f"{verb} {counted(report.points, 'point')} into {counted(len(report.runs), 'run')}."
     if report.unchanged:
         text += f" Already up to date: {counted(len(report.unchanged), 'run')}."
     if report.failures:
@@ -63,6 +81,10 @@ class Reading:
     step: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    dates: Dates | None = None
+    run_columns: tuple[str, ...] = ()
+    config_columns: tuple[str, ...] = ()
+    restarts: Restarts | None = None
     report: Report = field(default_factory=Report)
     _failures: Counter[Path] = field(default_factory=Counter)
 

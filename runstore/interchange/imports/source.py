@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from runstore import naming
-from runstore.events import Described, Ended, Event, Metrics
+from runstore.events import Described, Ended, Event, Media, Metrics, Text
 from runstore.interchange.imports.points import Points
 from runstore.storage.blobs import digest_of
 from runstore.storage.pins import BlobWriter
@@ -39,8 +39,8 @@ class Attempt:
 
     Each of `streams` grows only at its end, so a count says how much of it has been imported.
     Its name is unique in the run, as the attempt's is. `ending` is None if the process died.
-    The one exception is a table whose last line has no end: only the first `stable` records of
-    its stream are sure to stay as they are.
+    The exceptions are in `stable`, such as a table whose last line has no end: only so many
+    records of that stream are sure to stay as they are.
     """
 
     name: str
@@ -51,7 +51,7 @@ class Attempt:
     labels: Described = field(default_factory=lambda: Described(0))
     files: dict[str, Path] = field(default_factory=dict)
     rank: int = 0
-    stable: int | None = None
+    stable: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Source:
     """One run. `origin` is the same wherever its files are moved.
 
     Where the files have no id of any kind, the run is `anonymous`: others may have its origin.
-    `aliases` are the origins and ids that it had while its first record was half written.
+    `aliases` are the origins and ids that it had before its first record was whole.
     """
 
     origin: str
@@ -70,6 +70,14 @@ class Source:
     project: str | None = None
     anonymous: bool = False
     aliases: list[tuple[str, str]] = field(default_factory=list)
+
+
+@dataclass
+class Shaped:
+    """The runs of some files, and those that an earlier import may have made of them instead."""
+
+    sources: list[Source]
+    earlier: Callable[[], Iterable[Source]] = tuple
 
 
 def id_of(name: str, origin: str) -> str:
@@ -103,6 +111,20 @@ def modified(path: Path) -> int:
 def last_time(streams: dict[str, list[Item]], began: int) -> int:
     """The time of the streams' last record, or `began` if that is later."""
     return max([began, *(items[-1].time for items in streams.values() if items)])
+
+
+def keys_of(item: Item) -> Iterable[str]:
+    """The keys of the records that an item stands for."""
+    if isinstance(item, Points):
+        return [item.keys[key] for key in set(item.rows["key"].tolist())]
+    if isinstance(item, Metrics):
+        return item.keys
+    return [item.key] if isinstance(item, Value | Text | Media) else []
+
+
+def numbers_in(event: Metrics) -> Iterator[tuple[str, float]]:
+    """The key and value of each number in an event."""
+    return zip(event.keys, struct.unpack(f"<{len(event.keys)}d", event.values), strict=True)
 
 
 def size_of(item: Item) -> int:

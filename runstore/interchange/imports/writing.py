@@ -28,6 +28,7 @@ from runstore.interchange.imports.source import (
     Item,
     Source,
     Value,
+    keys_of,
     modified,
     split,
 )
@@ -56,8 +57,9 @@ def write(root: Path, source: Source, project: str | None, reading: Reading) -> 
     report, changed = reading.report, False
     with storage_errors(f"import into {root}"):
         for _ in range(_TRIES):
-            place = place_of(root, source)
-            writer = _RunWriter(root, source, place, project, reading)
+            place = place_of(root, source, report.keys)
+            kind = _DryRunWriter if report.dry_run else _RunWriter
+            writer = kind(root, source, place, project, reading)
             try:
                 writer.write()
                 break
@@ -74,7 +76,12 @@ def write(root: Path, source: Source, project: str | None, reading: Reading) -> 
     if place.run and project not in (None, place.run.metadata.project):
         reading.note(source.path, f"its run stays in the project {place.run.metadata.project!r}")
     (report.runs if changed else report.unchanged).append(place.run_id)
-    if changed or (place.run and place.run.liveness):
+    if report.dry_run:
+        if changed:
+            items = (i for a in source.attempts for stream in a.streams.values() for i in stream)
+            report.keys[place.run_id] = sorted({key for item in items for key in keys_of(item)})
+            report.names[place.run_id] = place.run.metadata.name if place.run else source.name
+    elif changed or (place.run and place.run.liveness):
         compaction.compact(root, place.run_id)
 
 
@@ -115,11 +122,9 @@ class _RunWriter:
             segments.add(self._started(attempt.began, log))
         for event in self._settings(attempt, had):
             segments.add(event)
-        taken: dict[str, Progress] = {}
+        taken = self._rewind_if_outdated(segments, attempt, end)
         for name, items in attempt.streams.items():
             progress = self._place.progress.setdefault(name, Progress())
-            if progress.outdated:
-                segments.add(events.Rewound(end, -MAX_STEP))
             for item in split(items, progress.count)[1]:
                 self._add(segments, item, end)
                 progress.add(item)
@@ -135,6 +140,19 @@ class _RunWriter:
             segments.add(attempt.ending)
         if segments.size:
             self._publish(segments, attempt, taken)
+
+    def _rewind_if_outdated(
+        self, segments: "_Segments", attempt: Attempt, end: int
+    ) -> dict[str, Progress]:
+        """If a stream has changed, supersede all, since they may share keys. Returns them reset."""
+        if not any(progress.outdated for progress in self._place.progress.values()):
+            return {}
+        keys = {key for items in attempt.streams.values() for i in items for key in keys_of(i)}
+        # The run may have the keys of files that were not given this time.
+        is_one_file = self._source.path.is_file()
+        segments.add(events.Rewound(end, -MAX_STEP, None if is_one_file else tuple(sorted(keys))))
+        self._place.progress = {name: Progress() for name in attempt.streams}
+        return dict(self._place.progress)
 
     def _started(self, time: int, log: Log) -> Started:
         return Started(
@@ -186,8 +204,7 @@ class _RunWriter:
             return None
 
     def _saved(self, name: str, path: Path, had: metadata.Attempt) -> Saved | None:
-        earlier = [e for _, e in had.control_events if isinstance(e, Saved) and e.path == name]
-        last = earlier[-1] if earlier else None
+        last = _last_saved(name, had)
         if last and last.bytes == path.stat().st_size and modified(path) <= last.time:
             return None
         self._make_folder()
@@ -209,8 +226,8 @@ class _RunWriter:
         path, points = as_text(str(self._source.path)), segments.points
         reached = {name: progress.fingerprint for name, progress in taken.items()}
         for name, progress in taken.items():
-            if attempt.stable is not None and progress.count >= attempt.stable:
-                stable = Progress.over(attempt.streams[name], attempt.stable)
+            if name in attempt.stable and progress.count >= attempt.stable[name]:
+                stable = Progress.over(attempt.streams[name], attempt.stable[name])
                 reached[name + STABLE] = stable.fingerprint
         segments.add(Imported(segments.time, self._source.origin, path, attempt.name, reached))
         commit = self._run.commit.number if self._run else 0
@@ -223,6 +240,27 @@ class _RunWriter:
         run = RunReader(self._root, self._place.run_id, control_only=True).read()
         had = run.metadata.attempts.get(segments.log) if run and run.files == self._files else None
         return had is not None and all(pair in had.control_events for pair in segments.own_events)
+
+
+class _DryRunWriter(_RunWriter):
+    """Counts what a run lacks of its source, and writes nothing."""
+
+    def _media(self, value: Value) -> Media:
+        return Media(value.time, value.step, value.key, "", {})
+
+    def _saved(self, name: str, path: Path, had: metadata.Attempt) -> Saved | None:
+        last = _last_saved(name, had)
+        return None if last and last.bytes == path.stat().st_size else Saved(0, name, 0, ())
+
+    def _publish(self, segments: "_Segments", attempt: Attempt, taken: dict[str, Progress]) -> None:
+        self._reading.report.points += segments.points
+        self.changed = True
+        segments.start_next()
+
+
+def _last_saved(name: str, had: metadata.Attempt) -> Saved | None:
+    earlier = [e for _, e in had.control_events if isinstance(e, Saved) and e.path == name]
+    return earlier[-1] if earlier else None
 
 
 def _same(attempt: Attempt, had: metadata.Attempt) -> bool:
@@ -267,5 +305,9 @@ class _Segments:
         """Publish the segment and start the next, or raise if another writer won."""
         if not self._segment.publish(counts):
             raise _OvertakenError
+        self.start_next()
+
+    def start_next(self) -> None:
+        """Go on to the next segment."""
         self._segment, self.published = self._segment.successor(), True
         self.own_events, self.points = [], 0

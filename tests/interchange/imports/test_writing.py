@@ -1,5 +1,7 @@
 import itertools
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -171,12 +173,39 @@ def test_an_imported_run_can_be_edited_and_resumed(store, init):
         ({"project": ""}, ValueError),
         ({"decimal": ";"}, ValueError),
         ({"encoding": "rot13"}, ValueError),
+        ({"dates": "dym"}, ValueError),
+        ({"restarts": "skip"}, ValueError),
+        ({"run_columns": 3}, TypeError),
     ],
 )
 def test_bad_arguments_raise(store, arguments, kind):
     with pytest.raises(runstore.Error) as caught:
         store.import_(**{"path": ".", **arguments})
     assert isinstance(caught.value, kind)
+
+
+def test_a_dry_run_writes_nothing_and_tells_what_the_import_then_does(store, root):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in [root, *root.rglob("*")]}
+
+    restarted_run()
+    for seed in "xy":  # whose runs ask for the same id
+        write(f"a/{seed}/v/metrics.csv", "step,acc\n0,1\n")
+    for count in (3, 1, 0):
+        before, planned = files(), store.import_("a", dry_run=True)
+        assert files() == before
+        done = store.import_("a")
+        assert replace(planned, dry_run=False, keys={}, names={}) == done
+        assert len(done.runs) == count
+        write("a/x/v/metrics.csv", "step,acc\n0,1\n1,2\n")
+
+
+def test_the_command_lists_the_runs_and_keys_of_a_dry_run():
+    restarted_run()
+    result = CliRunner().invoke(app, ["import", "a", "--dry-run", "--store", "new"])
+    expected = r"a-\w{8} \(a\)\n  loss, picture\nWould import 7 points into 1 run.\n"
+    assert re.fullmatch(expected, result.stdout)
+    assert (result.exit_code, Path("new").exists()) == (0, False)
 
 
 def test_the_command_makes_the_store_and_its_exit_code_tells_of_failures():

@@ -19,7 +19,7 @@ def items_of(time: int, step: int, row: dict[str, Any], typed: Typed | None = No
     """Turn a row into records. Nested dicts flatten, but `typed` reads those with a "_type"."""
     metrics: dict[str, float] = {}
     others: list[Item] = []
-    for key, value in _leaves(row, "", typed is not None):
+    for key, value in leaves(row, "", typed is not None):
         if isinstance(value, int | float) or value in _NON_FINITE:
             if key in metrics:
                 others.append(numbers(time, step, {key: float(value)}))
@@ -37,10 +37,13 @@ def items_of(time: int, step: int, row: dict[str, Any], typed: Typed | None = No
     return [numbers(time, step, dict(sorted(metrics.items()))), *others] if metrics else others
 
 
-def _leaves(values: dict[str, Any], prefix: str, typed: bool) -> Iterator[tuple[str, Any]]:
+def leaves(
+    values: dict[str, Any], prefix: str = "", typed: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Each value that is not empty, under its key."""
     for name, value in values.items():
         key = prefix + (name if name.isascii() else as_text(name))
         if isinstance(value, dict) and not (typed and "_type" in value):
-            yield from _leaves(value, key + "/", typed)
+            yield from leaves(value, key + "/", typed)
         elif value is not None and value != []:
             yield check_key(key), value

@@ -13,16 +13,25 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from runstore.events import Ended, Media, Metrics, Rewound, Text
+from runstore.events import Ended, Rewound
 from runstore.interchange.imports.formats import configs
 from runstore.interchange.imports.formats.event_files import EventFile
 from runstore.interchange.imports.points import Points
 from runstore.interchange.imports.report import Reading
-from runstore.interchange.imports.source import Attempt, Source, Value, id_of, last_time, split
+from runstore.interchange.imports.source import (
+    Attempt,
+    Shaped,
+    Source,
+    id_of,
+    keys_of,
+    last_time,
+    split,
+)
 from runstore.values.config.plain import merged
 from runstore.values.scalars import as_text
 
 _TRAIN, _HELD_OUT = "train", ("validation", "val", "valid", "eval", "test")
+_NOT_IN_A_TAG = re.compile(r"[^-/\w.]")  # which tensorboardX replaces, but not in a folder's name
 _PEEK = 1 << 14  # bytes that show what kind of file it is
 _DEEPEST = 6  # folders between a run and what tensorboardX's add_scalars makes
 
@@ -35,6 +44,7 @@ class RunFile:
     run: Path
     prefix: str = ""
     suffix: str = ""
+    is_respelled: bool = False  # its folder has characters that its tag has lost
 
 
 def is_event_file(name: str) -> bool:
@@ -44,12 +54,33 @@ def is_event_file(name: str) -> bool:
 
 def run_files_in(folder: Path, names: list[str]) -> list[RunFile]:
     """Find the run that the event files with these names belong to."""
-    run, prefix, suffix = _owner(folder)
-    return [RunFile(folder / name, run, prefix, suffix) for name in sorted(names)]
+    owner = _owner(folder)
+    return [RunFile(folder / name, *owner) for name in sorted(names)]
 
 
-def read(run_files: list[RunFile], name: str, reading: Reading) -> Iterator[Source]:
+def has_only_tags_under(prefix: str, run_files: list[RunFile]) -> bool:
+    """Whether the tags at the start of these files all have this prefix, but for hparams'."""
+    tags = (tag for file in run_files for tag in _peek(file.path).tags)
+    return all(tag.startswith((prefix, "_hparams_/")) for tag in tags)
+
+
+def read(run_files: list[RunFile], name: str, reading: Reading) -> Iterator[Shaped]:
     """Read the event files of one run."""
+
+    def apart() -> Iterator[Source]:
+        """Stores hold runs of their own for the folders whose tags were respelled."""
+        by_run: dict[Path, list[RunFile]] = {}
+        for file in run_files:
+            file = RunFile(file.path, file.path.parent) if file.is_respelled else file
+            by_run.setdefault(file.run, []).append(file)
+        for files in by_run.values() if any(file.is_respelled for file in run_files) else ():
+            yield from _read(files, name, Reading(encoding=reading.encoding))
+
+    for source in _read(run_files, name, reading):
+        yield Shaped([source], apart)
+
+
+def _read(run_files: list[RunFile], name: str, reading: Reading) -> Iterator[Source]:
     folder, read_files = run_files[0].run, list[tuple[RunFile, EventFile]]()
     for place in run_files:
         with reading.trying(place.path):
@@ -99,12 +130,7 @@ def _limit_rewinds(files: list[tuple[RunFile, EventFile]]) -> None:
             for index, item in enumerate(file.items):
                 if isinstance(item, Rewound):
                     file.items[index] = replace(item, keys=tuple(sorted(known)))
-                elif isinstance(item, Points):
-                    known.update(item.keys[key] for key in set(item.rows["key"].tolist()))
-                elif isinstance(item, Metrics):
-                    known.update(item.keys)
-                elif isinstance(item, Value | Text | Media):
-                    known.add(item.key)
+                known.update(keys_of(item))
 
 
 def _spare_curves(files: list[EventFile]) -> None:
@@ -147,28 +173,29 @@ def _peek(path: Path, most: int = _PEEK) -> EventFile:
     return file
 
 
-def _owner(folder: Path) -> tuple[Path, str, str]:
-    """The folder of the run that this one belongs to, and its keys' prefix and suffix."""
+def _owner(folder: Path) -> tuple[Path, str, str, bool]:
+    """The folder of the run that this one belongs to, and the other fields of its `RunFile`."""
     parent, files = folder.parent, _event_files(folder)
     if not files:
-        return folder, "", ""
+        return folder, "", "", False
     if folder.name in (_TRAIN, *_HELD_OUT):
         others = _HELD_OUT if folder.name == _TRAIN else (_TRAIN,)
         is_keras = folder.name in (_TRAIN, "validation") and files[0].name.endswith(".v2")
         if is_keras or any(_event_files(parent / other) for other in others):
-            return parent, f"{folder.name}/", ""
+            return parent, f"{folder.name}/", "", False
     first = _peek(files[0])
     if len(first.tags) == 1:  # add_scalars names the folder after the tag and the curve
         (tag,) = first.tags
         for above in folder.parents[:_DEEPEST]:
             path = as_text(folder.relative_to(above).as_posix())
             for start in (tag.replace("/", "_") + "_", tag + "/"):
-                if path.startswith(start) and _event_files(above):
-                    return above, "", "/" + path.removeprefix(start)
+                if _NOT_IN_A_TAG.sub("_", path[: len(start)]) == start or path.startswith(start):
+                    if _event_files(above):
+                        return above, "", "/" + path[len(start) :], not path.startswith(start)
     if first.hparams is not None and re.fullmatch(r"\d{10}\.\d+", folder.name):
         if _is_about(parent, first):
-            return parent, "", ""
-    return folder, "", ""
+            return parent, "", "", False
+    return folder, "", "", False
 
 
 def _is_about(run: Path, trial: EventFile) -> bool:

@@ -10,9 +10,16 @@ from itertools import islice
 from pathlib import Path
 
 from runstore.errors import InvalidError, counted
-from runstore.interchange.imports.formats import configs, numerals, tables
 from runstore.interchange.imports.report import Reading, refuse_pointer
-from runstore.interchange.imports.source import Source
+from runstore.interchange.imports.tables import numerals
+from runstore.interchange.imports.tables.table import (
+    HEAD,
+    File,
+    Row,
+    Table,
+    axis_among,
+    has_the_name_of_a_log,
+)
 from runstore.values import text_files
 
 SUFFIXES = (".csv", ".tsv")
@@ -26,17 +33,33 @@ _NUMBER = 64  # characters that a cell has at most while it reads as a number
 _Line = tuple[int, list[str]]
 
 
-def read(file: tables.File, reading: Reading) -> Iterator[Source]:
-    """Read a table as one run. In a folder, one with no step column is passed over."""
-    path = file.path
-    with path.open("rb") as source:
+def head(file: File, reading: Reading) -> Table:
+    """The header of a table and its first rows. Rows that cannot be read are left out."""
+    with file.path.open("rb") as source:
         refuse_pointer(content := source.read(_PEEK))
-        if not file.named and not _is_log(path, content, reading):  # a data set may be huge
-            reading.note(path, "passed over: it has no step column; use --step, or name the file")
-            return
-        text = text_files.decode(content + source.read(), reading.encoding, "--encoding")
-    text = _mended(text)
-    if not (layout := _layout(text, reading)):
+    text = _mended(text_files.decode_start(content, reading.encoding))
+    if not (layout := _header(text, reading)):
+        return Table(file, [])
+    separator, start, names = layout
+    rows = []
+    with suppress(InvalidError):
+        lines = list(islice(_lines(text, separator), start, start + HEAD))
+        decimal = reading.decimal or "."
+        with suppress(InvalidError):
+            decimal = reading.decimal or numerals.decimal_mark(lines, separator)
+        rows = list(_rows(names, lines, decimal, reading))
+    return Table(file, rows, start=text, header=_named(names))
+
+
+def read(file: File, reading: Reading, is_log: bool) -> Table | None:
+    """Read a table. In a folder, one with no step column is passed over, unless it `is_log`."""
+    path = file.path
+    if not (is_log or file.named or _is_log(head(file, reading), reading)):  # it may be huge
+        reading.note(path, "passed over: it has no step column; use --step, or name the file")
+        return None
+    refuse_pointer(content := path.read_bytes())
+    text = _mended(text_files.decode(content, reading.encoding, "--encoding"))
+    if not (layout := _header(text, reading)):
         raise InvalidError("no row names the columns: put their names in the first line")
     separator, start, names = layout
     lines = list(islice(_lines(text, separator), start, None))
@@ -50,29 +73,26 @@ def read(file: tables.File, reading: Reading) -> Iterator[Source]:
     decimal = reading.decimal or numerals.decimal_mark(lines, separator)
     rows = list(_rows(names, lines, decimal, reading))
     _note_words(path, rows, reading)
-    config = configs.beside(path.parent, reading)
-    run = tables.source_of(file, rows, config, reading, is_open=is_open)
-    run.aliases += _aliases(file, names, lines[0], decimal, Reading(reading.step))
-    yield run
+    cut = tuple(_cut_short(names, lines[0], decimal, reading)) if lines else ()
+    return Table(file, rows, "line", is_open, cut, text[:_PEEK], _named(names))
 
 
-def _aliases(
-    file: tables.File, names: list[str], first: _Line, decimal: str, reading: Reading
-) -> Iterator[tuple[str, str]]:
-    """The origins and ids that an earlier import gave it, if it saw the first row cut short."""
+def _named(names: list[str]) -> tuple[str, ...]:
+    """The header without the empty cells that separators at the line's end leave."""
+    return (names[0], *filter(None, names[1:]))
+
+
+def _cut_short(names: list[str], first: _Line, decimal: str, reading: Reading) -> Iterator[Row]:
+    """Each way that a row may have been caught while its last cell was being written."""
     line, (*whole, last) = first
     for size in range(min(len(last), _NUMBER)):
         with suppress(InvalidError):
-            rows = list(_rows(names, [(line, [*whole, last[:size]])], decimal, reading))
-            early = tables.source_of(file, rows, {}, reading)
-            yield early.origin, early.run_id
+            yield from _rows(names, [(line, [*whole, last[:size]])], decimal, reading)
 
 
-def _is_log(path: Path, start: bytes, reading: Reading) -> bool:
-    layout = _layout(_mended(text_files.decode_start(start, reading.encoding)), reading)
-    names = layout[2] if layout else []
-    has_index = bool(names) and names[0] in _INDEX and tables.has_the_name_of_a_log(path)
-    return has_index or tables.axis_among(names, reading) is not None
+def _is_log(start: Table, reading: Reading) -> bool:
+    has_index = bool(start.header) and start.header[0] in _INDEX
+    return (has_index and has_the_name_of_a_log(start.file.path)) or start.has_steps(reading)
 
 
 def _mended(text: str) -> str:
@@ -87,14 +107,12 @@ def _mended(text: str) -> str:
     return text
 
 
-def _rows(
-    names: list[str], lines: list[_Line], decimal: str, reading: Reading
-) -> Iterator[tables.Row]:
+def _rows(names: list[str], lines: list[_Line], decimal: str, reading: Reading) -> Iterator[Row]:
     columns = _columns(names, reading)
     for line, cells in lines:
         values = [_value(cell, decimal) for cell in cells]
         is_text = all(isinstance(value, str | None) for value in values)
-        if cells == names or (is_text and tables.axis_among(cells, reading)):  # after a restart
+        if cells == names or (is_text and axis_among(cells, reading.step)):  # after a restart
             columns = _columns(cells, reading)
             continue
         if is_text and cells[0].startswith("# "):  # a remark
@@ -122,13 +140,13 @@ def _columns(names: list[str], reading: Reading) -> list[str | None]:
     """The key of each column. None is for one that only numbers rows that have a step."""
     columns: list[str | None] = list(names)
     if names[0] in _INDEX:
-        columns[0] = None if tables.axis_among(names, reading) else "step"
+        columns[0] = None if axis_among(names, reading.step) else "step"
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InvalidError(f"several columns are named {repeated[0]!r}: rename all but one")
     return columns
 
 
-def _note_words(path: Path, rows: list[tables.Row], reading: Reading) -> None:
+def _note_words(path: Path, rows: list[Row], reading: Reading) -> None:
     """Tell of the cells that are no numbers, in columns of numbers."""
     filled = Counter(name for _, row in rows for name in row)
     words: dict[str, list[tuple[int, str]]] = {}
@@ -137,7 +155,7 @@ def _note_words(path: Path, rows: list[tables.Row], reading: Reading) -> None:
             if isinstance(value, str):
                 words.setdefault(name, []).append((line, value))
     for name, cells in words.items():
-        if len(cells) < filled[name] and name != tables.axis_among(filled, reading):
+        if len(cells) < filled[name] and name != axis_among(filled, reading.step):
             line, cell = cells[0]
             which = f"{counted(len(cells), 'cell')} of {name!r}, such as {cell!r} in line {line}"
             reading.note(path, f"kept as text and not as numbers: {which}")
@@ -156,7 +174,7 @@ def _lines(text: str, separator: str) -> Iterator[_Line]:
         raise InvalidError(f"line {reader.line_num} is not CSV: {error}") from None
 
 
-def _layout(text: str, reading: Reading) -> tuple[str, int, list[str]] | None:
+def _header(text: str, reading: Reading) -> tuple[str, int, list[str]] | None:
     """The separator, the index of the first row of values, and the header's cells."""
     if not text.strip() or "\0" in text or text[0] < "\t":  # or starts with a control code
         raise InvalidError("it is not text" if text.strip() else "it is empty")
@@ -171,7 +189,7 @@ def _layout(text: str, reading: Reading) -> tuple[str, int, list[str]] | None:
         is_text = [not any(map(numerals.is_number, cells)) for cells in top]
         for index, names in enumerate(top):
             width, start = sum(map(bool, names)), index + 1
-            has_axis = width > 1 and tables.axis_among(names, reading) is not None  # or is a title
+            has_axis = width > 1 and axis_among(names, reading.step) is not None  # or is a title
             # Columns may be named by numbers, such as those of classes.
             if not (is_text[index] or (has_axis and index == 0 and len(names) > 2)):
                 continue

@@ -191,6 +191,29 @@ def test_the_config_beside_is_data_and_a_bad_one_costs_only_itself(store):
     assert not Path("made").exists()
 
 
+NUMPY = (
+    "!!python/object/apply:numpy.core.multiarray.scalar "
+    "[!!python/object/apply:numpy.dtype {args: [f8, false, true]}, !!binary AAAAAAAA4D8=]"
+)
+
+
+def test_an_odd_entry_in_a_config_costs_only_itself(store):
+    entries = {
+        "number": (NUMPY, 0.5),
+        "by_number": (f"{{? {NUMPY} : 1}}", {"0.5": 1}),
+        "by_tuple": ("{? !!python/tuple [1, 2] : 3}", {"(1, 2)": 3}),
+        "by_object": ("{? !!python/object:a.B {c: 1} : 2}", {"<the key in line 4>": 2}),
+        "date": ("2024-13-45", "2024-13-45"),
+        "sign": ("=", "="),
+        "loop": ("&a !!python/object:a.B {parent: *a}", {"parent": "<cycle>"}),
+    }
+    write("v/metrics.csv", CLEAN)
+    write("v/hparams.yaml", "".join(f"{name}: {text}\n" for name, (text, _) in entries.items()))
+    report = store.import_("v")
+    expected = {name: value for name, (_, value) in entries.items()}
+    assert (report.failures, store.run(report.runs[0]).config) == ([], expected)
+
+
 def test_a_table_that_gains_rows_and_columns_adds_only_those(store):
     runs = store.import_(write("metrics.csv", "step,loss,epoch\n0,1234.5,0\n")).runs
     report = store.import_(write("metrics.csv", CLEAN))
