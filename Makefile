@@ -16,7 +16,7 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow" --ignore tests/system
 
-test-all: test .venv/.system $(WEED) $(NEWER)
+test-all: test .venv/.system .venv/loggers $(WEED) $(NEWER)
 	$(BIN)/pytest -n auto --maxprocesses 4 -m slow --ignore tests/system
 	NEWER_PYTHON="$(abspath $(NEWER))" $(BIN)/pytest -n 2 --dist loadfile tests/system
 
@@ -51,6 +51,11 @@ fuzz: .venv/.system
 	for target in segment event commit part blob manifest value; do \
 		$(BIN)/python -m tests.fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
+
+# Apart from the rest, since they pin old versions of its packages or bring a plugin for pytest.
+.venv/loggers: tests/system/loggers.txt | $(BIN)/pip
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ --requirement $<
 
 .seaweedfs/bin/weed:
 	@command -v micromamba >/dev/null || { echo "The S3 tests need SeaweedFS: put weed on PATH, or micromamba to install it." >&2; exit 1; }
