@@ -26,6 +26,16 @@ _NON_FINITE = """
 select run_id, rank, attempt, key, min(time), arg_min(step, seq), arg_min(value, seq)
 from all_metrics where {runs} and not isfinite(value) group by all order by 5, min(seq), key
 """
+_FINITE_AGAIN = """
+select run_id, rank, attempt, key, min(time) from (
+    select *, bool_or(not isfinite(value)) over (
+        partition by run_id, rank, attempt, key order by seq
+    ) as is_after
+    from all_metrics
+    where {runs} and key in (select key from all_metrics where {runs} and not isfinite(value))
+)
+where is_after and isfinite(value) group by all
+"""
 _RESUMES = """
 select run_id, rank, attempt, step, first_step, key, before, after
 from resumes where {runs} and verdict = 'differs' order by rank
@@ -118,15 +128,29 @@ class _Rules:
             by_job.setdefault(job, {}).setdefault(key, (time, step, value))
         for job, firsts in by_job.items():
             patterns = self._settings.ignored
-            if keys := [key for key in firsts if not any(fnmatchcase(key, p) for p in patterns)]:
-                time, step, value = firsts[key := keys[0]]
-                # An alert of a key that is now ignored must not stand in for this one.
-                ignored_before = sorted(list(firsts)[: list(firsts).index(key)])
+            keys = [key for key in firsts if not any(fnmatchcase(key, p) for p in patterns)]
+            for key, *others in self._episodes(job, {key: firsts[key][0] for key in keys}):
+                time, step, value = firsts[key]
                 title = f"{key} is {'NaN' if math.isnan(value) else 'infinite'} at step {step}"
-                text = f"Also not finite: {first_few(keys[1:], 5)}." if keys[1:] else ""
-                alert = self._add(job, "nan", ignored_before, time, title, text, step)
+                text = f"Also not finite: {first_few(others, 5)}." if others else ""
+                alert = self._add(job, "nan", [key], time, title, text, step)
                 if job.having("running"):
                     self._findings[job.run.id].ongoing.add(alert.id)
+
+    def _episodes(self, job: Job, firsts: dict[str, datetime]) -> list[list[str]]:
+        """Group keys by when they were first not finite. A group ends once its first key is finite.
+
+        So an overflow that passes, as gradients have in mixed precision, hides no later NaN.
+        """
+        rows = self._of_jobs(_FINITE_AGAIN, [job.run.id]) if len(firsts) > 1 else ()
+        ends = {key: time for owner, key, time in rows if owner is job}
+        episodes: list[list[str]] = []
+        for key, time in firsts.items():
+            if episodes and ends.get(episodes[-1][0], time) >= time:
+                episodes[-1].append(key)
+            else:
+                episodes.append([key])
+        return episodes
 
     def _inexact_resumes(self) -> None:
         for job, step, first_step, key, before, after in self._of_jobs(_RESUMES):

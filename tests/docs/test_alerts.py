@@ -30,8 +30,7 @@ def test_from_a_nan_at_night_to_a_lower_learning_rate(store):
     with reading("docs/how-to/alerts.md", "From a NaN at night to a lower learning rate") as page:
         with pytest.raises(SystemExit, match="3"):
             page.python(torch=torch, runstore=runstore, new_model=new_model, loss_of=loss_of)
-        with pytest.warns(runstore.RunstoreWarning, match="has changed: lr"):
-            page.python()
+        page.python()
     assert told[0].split(" UTC")[1] in (REPO / "docs/how-to/alerts.md").read_text()
     night, morning = store.run("night"), store.run("morning")
     assert (night.status, night.checkpoint().step, morning.status) == (

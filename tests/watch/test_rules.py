@@ -88,6 +88,15 @@ def test_a_nan_is_told_once_for_an_attempt_even_if_a_resume_has_superseded_it(in
 
 
 @pytest.mark.slow
+def test_an_overflow_that_has_passed_does_not_hide_a_later_nan(run, look):
+    run.log({"grad_norm": math.inf, "loss": 1}, 1)
+    assert titles(look()) == ["Run r: grad_norm is infinite at step 1"]
+    run.log({"grad_norm": 1, "loss": 1}, 2)
+    run.log({"grad_norm": math.nan, "loss": math.nan, "ppl": math.nan}, 3)
+    run.log({"val/loss": math.nan}, 4)
+    assert titles(look()) == ["Run r: loss is NaN at step 3"]
+
+
 def test_a_key_that_is_ignored_does_not_hide_a_later_nan(run, look):
     run.log({"train/grad_norm": math.inf}, 1)
     assert len(look()) == 1
