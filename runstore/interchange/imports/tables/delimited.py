@@ -55,7 +55,8 @@ def read(file: File, reading: Reading, is_log: bool) -> Table | None:
     """Read a table. In a folder, one with no step column is passed over, unless it `is_log`."""
     path = file.path
     if not (is_log or file.named or _is_log(head(file, reading), reading)):  # it may be huge
-        reading.note(path, "passed over: it has no step column; use --step, or name the file")
+        advice = "use --step or --run-column, or name the file"
+        reading.note(path, f"passed over: it has no step column; {advice}")
         return None
     refuse_pointer(content := path.read_bytes())
     text = _mended(text_files.decode(content, reading.encoding, "--encoding"))
@@ -196,6 +197,8 @@ def _header(text: str, reading: Reading) -> tuple[str, int, list[str]] | None:
             if has_axis and start < len(top) - 1 and is_text[start]:  # a row of units
                 start += 1
             if separator == " " and not (has_axis and _is_aligned(top[start:], width)):
+                continue
+            if width == 1 and 1 < start == len(top):  # the last row, split by the wrong separator
                 continue
             if start == len(top) or not is_text[start]:
                 # Of those with an axis the first, since a restart may have written another.

@@ -33,11 +33,11 @@ class Details:
         self.config = configs.beside(folder, reading, layout.config)
         self._known: dict[str, Any] = {"config": self.config, "parent": folder.parent.name}
         if isinstance(layout.details, str):
-            self._known |= _document(folder / layout.details, reading)
+            self._known |= document_at(folder / layout.details, reading)
         elif layout.details:
             with reading.trying(folder):
                 self._known |= layout.details(folder, tables)
-        summary = _document(folder / layout.summary, reading) if layout.summary else {}
+        summary = document_at(folder / layout.summary, reading) if layout.summary else {}
         self.results = json_logs.with_numbers(summary)
         self.results.pop("step", None)
         if (result := self._get("result", {})) is not None:
@@ -92,7 +92,7 @@ class Details:
         }
 
 
-def _document(path: Path, reading: Reading) -> dict[str, Any]:
+def document_at(path: Path, reading: Reading) -> dict[str, Any]:
     """The entries of a JSON file. One that cannot be read is reported, and has none."""
     if path.is_file():
         with reading.trying(path):

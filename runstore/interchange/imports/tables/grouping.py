@@ -82,7 +82,8 @@ def read(group: Group, reading: Reading) -> Iterator[Shaped]:
     folder, layout, read_tables = group.folder, group.layout, []
     for file in group.files:
         with reading.trying(file.path):
-            if layout.is_in(folder) and not file.path.stat().st_size:  # nothing is logged yet
+            is_empty = layout.is_in(folder) and not file.path.stat().st_size  # as yet
+            if is_empty or file.path.name == layout.unparsed:
                 read_tables.append(Table(file, []))
             elif table := _read(file, reading, layout.is_a_tool):
                 read_tables.append(table)

@@ -29,6 +29,7 @@ class Layout:
     subfolder: str | None = None  # that has the parts
     summary: str | None = None  # the name of a JSON file with the latest results
     files: str | None = None  # that are stored as they are
+    unparsed: str | None = None  # the name of a part that is no table, and which `reshape` reads
     event_tags: str | None = None  # what the tags start with in event files that repeat the log
     only_given: bool = False  # otherwise naming one file imports its whole run
     are_downloads: bool = False  # the name of a run is all that identifies it

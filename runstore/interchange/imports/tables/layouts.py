@@ -22,12 +22,13 @@ LAYOUTS = (
     ),
     Layout(
         "Sacred",
-        parts=r"metrics\.json",
+        parts=r"(metrics|info)\.json",
+        unparsed="info.json",
         accepts=reshaping.has_series,
         marks=("run.json", "config.json", "cout.txt"),
         reshape=reshaping.by_series,
         zone=UTC,
-        files=r"cout\.txt",
+        files=r"cout\.txt|info\.json",
         details="run.json",
         labels={
             "group": "experiment.name",
@@ -44,6 +45,7 @@ LAYOUTS = (
         "mmengine",
         log=(r"scalars\.json", r"\d{8}_\d{6}\.json"),
         columns=("step",),
+        reshape=reshaping.with_validation_times,
         config=("config.py",),
         wrapper="vis_data",
     ),

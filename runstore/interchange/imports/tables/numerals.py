@@ -9,7 +9,7 @@ from runstore.errors import InvalidError
 
 MISSING = frozenset(["", "-", "--", "na", "n/a", "#n/a", "<na>", "null", "none"])
 
-_WORDS = {"true": 1.0, "false": 0.0}
+_WORDS = {"true": True, "false": False}
 _SPACES = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")  # between thousands
 _TENSOR = re.compile(r"(?:tensor|np\.float\d+)\(([^,()]+)(?:, \w+=.*)?\)")
 _UNMARKED = re.compile(r"[+-]?(\d+(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
@@ -32,7 +32,7 @@ def number(cell: str, decimal: str) -> int | float | None:
             pass
     if cell.endswith("%"):  # as a spreadsheet shows a fraction
         shown = number(cell.rstrip("%").rstrip(), decimal)
-        return None if shown is None else float(Decimal(repr(shown)).scaleb(-2))
+        return None if shown is None else float(Decimal(repr(+shown)).scaleb(-2))
     text = _tidied(cell)
     if _UNMARKED.fullmatch(text):
         return float(text)

@@ -1,11 +1,14 @@
 """Choosing the step of a table, and turning its rows into records."""
 
+import re
 from dataclasses import replace
+from itertools import pairwise
 
 from runstore.errors import InvalidError, counted, suggestion
 from runstore.interchange.imports.formats import rows as rows_
 from runstore.interchange.imports.report import Reading
 from runstore.interchange.imports.source import Item
+from runstore.interchange.imports.tables import numerals
 from runstore.interchange.imports.tables.table import (
     AXES,
     Table,
@@ -14,6 +17,11 @@ from runstore.interchange.imports.tables.table import (
     counters_among,
 )
 from runstore.values.scalars import MAX_STEP
+
+_COUNT = re.compile(
+    r"(?:(?:epoch|step|iter|episode|round)[ _:-]*)?\[?(\d{1,15})(?: ?/ ?\d+)?\]?", re.I
+)
+_ONE = re.compile(r"(?:tensor\(|array\()?\[([^\[\],]*\d[^\[\],]*)\](?:(?:, \w+=.*)?\))?")
 
 
 def with_step(table: Table, reading: Reading, own: str | None = None) -> Table:
@@ -40,16 +48,56 @@ def with_step(table: Table, reading: Reading, own: str | None = None) -> Table:
 
 def with_counter(table: Table, reading: Reading) -> Table:
     """Give a table that has no step one under an unusual name. Tell of a finer one than its own."""
-    rising = [c for c in counters_among(table.columns) if c != table.step and table.rises(c)]
-    if table.step is None and rising:
-        reading.note(table.file.path, f"its step is {rising[0]!r}; --step names another")
+    path, step = table.file.path, table.step
+    others = [column for column in counters_among(table.columns) if column != step]
+    rising = [column for column in others if table.rises(column) and not table.is_length(column)]
+    if not rising or (step and reading.step):
+        return table
+    if step is None or table.is_length(step):
+        cause = f", as {step!r} does not go up" if step else ""
+        reading.note(path, f"its step is {rising[0]!r}{cause}; --step names another")
         return replace(table, step=rising[0])
-    if table.step and rising and not reading.step and canonical(table.step) == "epoch":
-        epochs, finer = ({*map(repr, table.cells(c))} for c in (table.step, rising[0]))
-        if len(finer) > max(len(epochs), len(table.rows) / 2):
-            advice = f"--step {rising[0]!r} tells them apart"
-            reading.note(table.file.path, f"several rows have the same {table.step!r}; {advice}")
+    if canonical(step) == "epoch" and (flags := _flags_for(table, step, rising[0])):
+        reading.note(path, f"several rows have the same {step!r}; {flags} tells them apart")
     return table
+
+
+def _flags_for(table: Table, epoch: str, finer: str) -> str | None:
+    """The flags that give each row of an epoch a step of its own, if the finer column can."""
+    epochs, steps = ({*map(repr, table.cells(column))} for column in (epoch, finer))
+    if len(steps) > max(len(epochs), len(table.rows) / 2):
+        return f"--step {finer!r}"
+    pairs = [(row.get(epoch), row[finer]) for _, row in table.rows if row.get(finer) is not None]
+    within = sum(a[0] == b[0] and a[1] < b[1] for a, b in pairwise(pairs))
+    return f"--step {finer!r} --restarts continue" if within >= len(pairs) / 2 else None
+
+
+def with_bare_numbers(table: Table) -> Table:
+    """Read a count such as `3/10` or `Epoch 3` as 3, and a printed list such as `[0.1]` as 0.1."""
+    counters = counters_among(table.columns)
+    bare: dict[str, dict[str, float]] = {}
+    for column in table.columns:
+        pattern = _COUNT if column in counters else _ONE
+        texts = {cell for cell in table.cells(column) if isinstance(cell, str)}
+        found = {m.string: numerals.number(m[1], ".") for m in map(pattern.fullmatch, texts) if m}
+        numbers = {text: number for text, number in found.items() if number is not None}
+        if numbers and (column in counters or len(numbers) == len(texts)):  # [64], not [64, 32]
+            bare[column] = numbers
+    if not bare:
+        return table
+    rows = [
+        (
+            line,
+            row
+            | {
+                c: bare[c][row[c]]
+                for c in bare
+                if isinstance(row.get(c), str) and row[c] in bare[c]
+            },
+        )
+        for line, row in table.rows
+    ]
+    return replace(table, rows=rows)
 
 
 def items_of(table: Table, reading: Reading) -> tuple[list[Item], int]:

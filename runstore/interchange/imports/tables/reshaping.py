@@ -10,8 +10,10 @@ from runstore.errors import InvalidError
 from runstore.interchange.imports.formats.configs import unpickled
 from runstore.interchange.imports.report import Reading
 from runstore.interchange.imports.tables import splitting
+from runstore.interchange.imports.tables.details import document_at
 from runstore.interchange.imports.tables.json_logs import with_numbers
 from runstore.interchange.imports.tables.table import ROWS, Row, Table, axis_among, canonical
+from runstore.interchange.imports.tables.totals import without_totals
 
 _CURVE = re.compile(r"(?P<run>.+) - (?P<key>.+?)(?:__(?P<bound>MIN|MAX))?", re.IGNORECASE)
 _QUOTED = re.compile(r'("([^"]|"")*"[,;\t]?)+')
@@ -23,20 +25,34 @@ _ABOUT_A_RUN = (
 )
 _START = re.compile(r'"t_start"+: *([\d.]+)')
 _SERIES = re.compile(r'\s*\{\s*"[^"]*"\s*:\s*\{\s*"(steps|timestamps|values)"\s*:\s*\[')
+_INFO, _STEPS = "info.json", "_T"  # where PyMARL has Sacred keep `KEY`, with its steps in `KEY_T`
 _FAILURE = re.compile(r"^Failure # \d+ \(occurred at (\S+)\)\n", re.MULTILINE)
 
 
 def has_series(head: Table) -> bool:
     """Whether a document has lists of steps and values for each key, as Sacred's has."""
+    if head.file.path.name == _INFO:
+        return any(name + _STEPS in head.header for name in head.header)
+    if head.start.strip() == "{}":
+        return head.file.path.with_name("run.json").is_file()
     return bool(_SERIES.match(head.start))
 
 
 def by_series(tables: list[Table], reading: Reading) -> list[Table]:
     """Make a table of each key's steps, values and times."""
     result = []
+    has_metrics = any(table.columns for table in tables)  # which the info would only repeat
     for table in tables:
         result.append(replace(table, rows=[]))  # so that a run with no metric is one too
-        for key, series in table.rows[0][1].items() if table.rows else ():
+        by_key = table.rows[0][1] if table.rows else {}
+        if table.file.path.name == _INFO and not has_metrics:
+            info = document_at(table.file.path, reading)
+            by_key = {
+                key: {"steps": steps, "values": values}
+                for key, values in info.items()
+                if isinstance(values, list) and isinstance(steps := info.get(key + _STEPS), list)
+            }
+        for key, series in by_key.items():
             steps, values = unpickled(series["steps"]), unpickled(series["values"])
             times = series.get("timestamps") or [None] * len(steps)
             if not len(steps) == len(values) == len(times):
@@ -83,6 +99,17 @@ def with_seconds(tables: list[Table], reading: Reading) -> list[Table]:
     ]
 
 
+def with_validation_times(tables: list[Table], reading: Reading) -> list[Table]:
+    """Keep mmengine's times of validation off the curves of training, whose keys they share."""
+    times = {"time", "data_time"}
+
+    def renamed(row: dict[str, Any]) -> dict[str, Any]:
+        is_validation = times <= row.keys() and not {"loss", "lr"} & row.keys()
+        return splitting.prefixed(row, "val", row.keys() - times) if is_validation else row
+
+    return [replace(t, rows=[(n, renamed(row)) for n, row in t.rows]) for t in tables]
+
+
 def last_failure(folder: Path, tables: list[Table]) -> dict[str, Any]:
     """The error that ended a trial of Ray Tune. One that it was restarted after does not count."""
     if not (path := folder / "error.txt").is_file():
@@ -114,7 +141,9 @@ def by_wandb_run(tables: list[Table], reading: Reading) -> list[Table]:
             config = own[: max(turns, default=0)]
             # A list of names that W&B may not have written joins no other file's runs.
             table = replace(table, run="" if _is_surely_runs(table) else table.file.label)
-            result += splitting.by_row(table, [name], reading, config, details)
+            result += splitting.by_row(
+                without_totals(table, reading), [name], reading, config, details
+            )
     return result
 
 

@@ -116,6 +116,7 @@ def _shaped(table: Table, folder: Path, layout: Layout, reading: Reading) -> lis
         )
     if omitted := [column for column in table.columns if column in layout.omit]:
         table = replace(table, rows=[(n, splitting.without(r, omitted)) for n, r in table.rows])
+    table = records.with_bare_numbers(table)
     if table.step is None:
         table = records.with_counter(records.with_step(table, reading, layout.step), reading)
     table = replace(table, clock=dates.clock_of(table, reading, layout.zone))

@@ -1,5 +1,6 @@
 """Telling apart the runs of a table that holds several, and the keys of a column that does."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,12 +9,17 @@ from typing import Any
 from runstore.errors import InvalidError, first_lines, suggestion
 from runstore.interchange.imports.report import Reading, Restarts
 from runstore.interchange.imports.tables.table import AXES, Row, Table, canonical, counters_among
+from runstore.interchange.imports.tables.totals import without_totals
 
 # If steps repeat, these columns say why.
 _NAMES = ("run", "run_name", "run_id", "name")
-_RUNS = (*_NAMES, "experiment", "exp_name", "model", "method", "trial", "trial_id", "fold", "seed")
+_RUNS = (
+    *(*_NAMES, "experiment", "exp_name", "model", "model_name", "architecture", "arch"),
+    *("method", "algorithm", "trial", "trial_id", "fold", "seed"),
+)
 _PHASES = ("phase", "split", "mode", "stage", "set", "subset")
 _KEYS = ("key", "metric", "metric_name", "tag", "name")  # beside a column `value`
+_MANY = 100  # rows that become a run each unasked. More may well be the samples of a data set.
 _UNEXPLAINED = 0.1  # the share of repeats that may remain, as resumes leave them
 
 
@@ -22,19 +28,20 @@ def split(table: Table, restarts: Restarts, reading: Reading) -> list[Table]:
     asked = _present(reading.run_columns, table, reading)
     if not table.rows:
         return [table]
-    if asked and table.step is None and len(_groups(table.rows, asked)) == len(table.rows):
+    if table.step is None or _names_each_row(table, asked):
+        table = without_totals(table, reading)
+    if asked and table.step is None and _tell_apart(asked, table):
         return by_row(table, asked, reading)
     if table.step is None:
-        advice = "".join(
-            f", or --run-column {c!r} makes a run of each" for c in _suspects(table)[:1]
-        )
+        flags = " ".join(f"--run-column {column!r}" for column in _labels(table, asked))
+        advice = flags and f", or {flags} makes a run of each"
         reading.note(
             table.file.path,
             f"no column counts whole steps, so rows count from 0; --step names one{advice}",
         )
     if restarts == "split":
         table = _by_key(table, asked, reading)
-        table, asked = _explained(table, asked, reading)
+        table, asked = _of_single_rows(table, asked, reading) or _explained(table, asked, reading)
     pieces = _by_columns(table, asked, reading)
     return [run for piece in pieces for run in _by_restart(piece, restarts, reading)]
 
@@ -79,13 +86,57 @@ def by_row(
     return runs
 
 
+def _tell_apart(columns: list[str], table: Table) -> bool:
+    """Whether no two rows agree in these columns."""
+    return len(_groups(table.rows, columns)) == len(table.rows)
+
+
+def _names_each_row(table: Table, asked: list[str]) -> list[str]:
+    """Those that were asked for, or else a column such as `model`, if no two rows agree in them."""
+    known = [[column] for column in table.columns if canonical(column) in _RUNS]
+    for columns in [asked] if asked else known:
+        if 1 < len(table.cells(columns[0])) == len(table.rows) and _tell_apart(columns, table):
+            return columns
+    return []
+
+
+def _of_single_rows(
+    table: Table, asked: list[str], reading: Reading
+) -> tuple[Table, list[str]] | None:
+    """Find the column that names the runs, if each row has one's last or best step."""
+    if asked or table.step is None or not (columns := _names_each_row(table, [])):
+        return None
+    path, (column,) = table.file.path, columns
+    rises = table.share_of_rises(table.step)
+    # Names that differ only in their numbers may be those of one run's checkpoints.
+    stems = {re.sub(r"[-\d.]+", "", str(name)) for name in table.cells(column)}
+    if rises > 0.75 and len(stems) <= len(table.rows) / 2:
+        return None
+    if rises <= 0.75 and len(table.rows) <= _MANY:
+        reading.note(path, f"it has a run for each value of {column!r}")
+        return table, columns
+    advice = f"--run-column {column!r} makes a run of each"
+    reading.note(path, f"each row has another {column!r}, and all are one run; {advice}")
+    return replace(table, is_in_doubt=True), []
+
+
+def _labels(table: Table, asked: list[str]) -> list[str]:
+    """Columns of names and settings that tell apart the rows of a table with no step, if any."""
+    if columns := _names_each_row(table, asked):
+        return columns
+    others = [c for c in table.columns if c not in (*asked, *table.clock.columns)]
+    words = [c for c in others if all(isinstance(cell, str | bool) for cell in table.cells(c))]
+    settings = [c for c in others if table.is_whole(c) and _has_few_values(table, c)]
+    columns, count = list(asked), len(_groups(table.rows, asked))
+    for column in sorted([*words, *settings], key=lambda c: not _has_few_values(table, c)):
+        if count < (more := len(_groups(table.rows, [*columns, column]))):
+            columns, count = [*columns, column], more
+    return columns if count == len(table.rows) and {*columns} & {*asked, *words} else []
+
+
 def _suspects(table: Table) -> list[str]:
-    """The columns of which each would account for the steps that repeat, or for having none."""
-    if table.step is None:
-        texts = [c for c in table.columns if all(isinstance(v, str) for v in table.cells(c))]
-        named = [c for c in texts if c not in table.clock.columns and len(table.rows) > 1]
-        return [c for c in named if len(_groups(table.rows, [c])) == len(table.rows)]
-    if (repeats := _repeats(table, [])) < len(table.rows) / 4:
+    """The columns of which each would account for the steps that repeat."""
+    if table.step is None or (repeats := _repeats(table, [])) < len(table.rows) / 4:
         return []
     others = {table.step, *table.clock.columns, *counters_among(table.columns)}
     few = [c for c in table.columns if c not in others and _has_few_values(table, c)]

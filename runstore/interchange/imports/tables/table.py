@@ -17,11 +17,12 @@ HEAD = 32  # rows by which a file is recognised
 ROWS = "rows"  # the stream of a log that is one file
 
 # Words in the name of a column that may be the step, the finest first.
+_COARSEST = "episodes?|epochs?|ep|rounds?|generations?"
 _COUNTERS = (
     "(time)?steps?",
     "iterations?|iters?|itr|it|updates?",
     "batch(es)?|frames",
-    "episodes?|epochs?|ep|rounds?|generations?",
+    _COARSEST,
 )
 _USUAL_STEMS = ("metrics", "results", "trainer_state")
 
@@ -113,12 +114,30 @@ class Table:
         return bool(cells) and all(type(c) in (int, float) and c % 1 == 0 for c in cells)
 
     def rises(self, column: str) -> bool:
-        """Whether a column has whole numbers that go up at least every other row."""
+        """Whether a column has whole numbers that go up at least every other row, or one by one."""
         cells = self.cells(column)
         if len(cells) < max(2, len(self.rows) / 2) or not self.is_whole(column):
             return False
-        ups = sum(a < b for a, b in pairwise(cells))
-        return ups >= (len(cells) - 1) / 2 and cells[0] == min(cells)
+        if cells[0] in (0, 1) and {b - a for a, b in pairwise(cells)} == {0, 1}:
+            return True
+        return self.share_of_rises(column) >= 0.5 and cells[0] == min(cells)
+
+    def share_of_rises(self, column: str) -> float:
+        """How often a number in a column is greater than the one before, from 0 to 1."""
+        numbers = [cell for cell in self.cells(column) if isinstance(cell, int | float)]
+        return sum(a < b for a, b in pairwise(numbers)) / max(1, len(numbers) - 1)
+
+    def is_length(self, column: str) -> bool:
+        """Whether a column such as `steps` has the length of each row's episode, and no count."""
+        if len(self.cells(column)) < len(self.rows) or self.share_of_rises(column) > 0.75:
+            return False
+        coarse = counters_among(self.columns, (_COARSEST,))
+        return column not in coarse and any(
+            self.is_whole(c)
+            and len(self.cells(c)) == len(self.rows)
+            and self.share_of_rises(c) > 0.9
+            for c in coarse
+        )
 
 
 def canonical(column: str) -> str:
@@ -138,7 +157,7 @@ def axis_among(columns: Iterable[str], *asked: str | None) -> str | None:
     return None
 
 
-def counters_among(columns: Iterable[str]) -> list[str]:
+def counters_among(columns: Iterable[str], patterns: tuple[str, ...] = _COUNTERS) -> list[str]:
     """The columns with a name such as `num_updates` or `Epoch #`, the finest first."""
     ranks = {}
     for column in columns:
@@ -146,7 +165,7 @@ def counters_among(columns: Iterable[str]) -> list[str]:
         while words and words[-1].lower() in ("num", "number", "no", "idx", "index", "total"):
             words.pop()
         if words and "per" not in map(str.lower, words):
-            for rank, pattern in enumerate(_COUNTERS):
+            for rank, pattern in enumerate(patterns):
                 if re.fullmatch(pattern, words[-1].lower()):
                     ranks[column] = rank
     return sorted(ranks, key=ranks.__getitem__)

@@ -127,6 +127,28 @@ def test_a_run_of_sacred_from_its_start_to_its_failure(store):
     assert sorted(store.sql("select path from files")["path"]) == ["cout.txt", "model.pt"]
 
 
+@pytest.mark.parametrize("metrics", [None, "{}", LOGS["sacred"]["metrics.json"]])
+def test_the_curves_in_sacreds_info_are_read_unless_its_metrics_have_some(store, metrics):
+    info = {"won": [0.5, 1], "won_T": [40, 90], "ret": [3], "ret_T": [40], "sizes": [1, 2, 3]}
+    write("logs/sacred/info.json", json.dumps(info))
+    write("logs/sacred/run.json", '{"status": "COMPLETED"}')
+    if metrics:
+        write("logs/sacred/metrics.json", metrics)
+    report = store.import_("logs")
+    own = {"sacred": {"won": [(40, 0.5), (90, 1)], "ret": [(40, 3)]}}
+    expected = own if metrics in (None, "{}") else SHAPES["sacred"]
+    assert (report.failures, report.notes, shape(store)) == ([], [], expected)
+    assert store.import_("logs").unchanged == report.runs
+
+
+def test_mmengines_times_of_validation_have_curves_of_their_own(store):
+    rows = [{"loss": 1, "step": 69}, {"top1": 40, "step": 1}]
+    write("a/scalars.json", lines(*(row | {"time": 2, "data_time": 1} for row in rows)))
+    store.import_("a")
+    curves = shape(store)["a"]
+    assert [curves[key] for key in ("time", "val/time", "top1")] == [[(69, 2)], [(1, 2)], [(1, 40)]]
+
+
 @pytest.mark.parametrize(("second", "status"), [(1, "finished"), (2, "failed")])
 def test_a_trial_of_ray_has_failed_unless_it_went_on_after_its_error(store, second, status):
     write("sweep/a/result.json", lines(ray_row(1), ray_row(2)))
