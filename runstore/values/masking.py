@@ -15,7 +15,11 @@ HIDDEN = "<hidden>"
 SHORTEST_KEY = 6  # a shorter API key is a placeholder, which would be found inside ordinary words
 
 _API_KEY = re.compile(r"api[-_]?key$|(wandb|comet)[-_.]?(key|token)$", re.I)
-_SECRET_NAME = re.compile(r"(.*[-_.+])?(api[-_]?key|access[-_]?key|secret|token|password)", re.I)
+_SECRET_NAME = re.compile(
+    r"(?!(.*[-_.+])?(pad|[be]os|unk|sep|cls|mask)[-_]token$)"  # a tokenizer's are no secrets
+    r"(.*[-_.+])?(api[-_]?key|access[-_]?key|secret|token|password)",
+    re.I,
+)
 _AWS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _SHORTEST_AWS = 16  # local servers take words such as "testing"
 _Text = TypeVar("_Text", str, str | None)

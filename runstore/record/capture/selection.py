@@ -4,10 +4,11 @@ import os
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
+import psutil
 from pathspec import GitIgnoreSpec
 
 from runstore.storage import layout
@@ -24,6 +25,8 @@ _HEAD = 4096  # bytes that show most binary files to be so
 _CODE = re.compile(r".*\.(py|pyi|pyx|sh|bash|sbatch|slurm|c|cc|cpp|cu|cuh|h|hpp|rs|jl|lua|r)", re.I)
 _SETTINGS = re.compile(r".*\.(ya?ml|toml|cfg|ini|gin|jsonnet)", re.I)
 _DATA = re.compile(r".*\.(csv|tsv|jsonl|ndjson|log|out|err|obj|ply|fasta|arff)", re.I)
+# Closing a file ends all POSIX locks that the process has on it, and SQLite relies on those.
+_LOCKED = re.compile(r".*\.((db|sqlite)3?(-wal|-shm|-journal)?|duckdb|mdb|lck)", re.I)
 _DATA_FOLDERS = {"data", "dataset", "datasets", "outputs", "logs", "checkpoints"}
 _TOOL_FOLDERS = {"node_modules", "site-packages", "wandb", "mlruns", "lightning_logs"}
 _NOISE = re.compile(
@@ -53,9 +56,15 @@ class Selection:
     def read(self) -> dict[str, File]:
         """Read the chosen files: code first, and then the smallest, until the snapshot is full."""
         files, total = {}, 0
+        in_use = set[str]()
+        with suppress(psutil.Error, OSError):  # as for a handle that has gone stale on NFS
+            in_use = {file.path for file in psutil.Process().open_files()}
         for _, size, name in sorted(self._sized(self._without_data_sets(self._candidates()))):
             if total + size > MAX_TOTAL:
                 self.left_out[name] = f"past the limit of {MAX_TOTAL >> 20} MiB in all"
+                continue
+            if _priority(name) == 2 and os.path.realpath(self._top / name) in in_use:
+                self.left_out[name] = "open in the script, which may have a lock on it"
                 continue
             with self._unless_unreadable(name), open(self._top / name, "rb", buffering=0) as file:
                 if b"\0" in (head := file.read(_HEAD)) or b"\0" in (rest := file.read()):
@@ -172,6 +181,8 @@ class Selection:
             return "in source_ignore"
         if _SECRET.fullmatch(last):
             return "may hold secrets"
+        if _LOCKED.fullmatch(last):
+            return "a database"
         among_data = _DATA_FOLDERS.intersection(folders) and _priority(last) == 2
         return "data" if among_data or _DATA.fullmatch(last) else None
 

@@ -1,6 +1,8 @@
 import os
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -12,7 +14,7 @@ from runstore.record.capture import gpu, selection, watcher
 from runstore.record.capture.selection import Selection
 from runstore.storage.blobs import Blobs
 from runstore.values import source
-from tests.support import blob_files, wait_until
+from tests.support import blob_files, python, wait_until
 
 SCRIPT = "import runstore; runstore.init(id=__import__('sys').argv[1], source_ignore=['notes/'])\n"
 
@@ -101,6 +103,7 @@ def test_provenance_is_recorded_without_any_secret(project, store, root):
         "db.password=hunter2",
         "--max-tokens",
         "5",
+        "pad_token=<pad>",
         SLURM_JOB_ID="7",
         KEY="hunter2",
     )
@@ -112,6 +115,7 @@ def test_provenance_is_recorded_without_any_secret(project, store, root):
         "db.password=<hidden>",
         "--max-tokens",
         "5",
+        "pad_token=<pad>",
     ]
     assert (found["packages"]["msgspec"], "+# edited" in found["git_diff"]) == (
         msgspec.__version__,
@@ -156,6 +160,16 @@ def test_a_data_set_in_many_folders_is_not_opened(monkeypatch, suffix, content):
     assert set(chosen.read()) == set(code)
     assert opening.call_count == len(code)
     assert chosen.left_out == {f"sets/train/**/*{suffix}": "data: 12 such files"}
+
+
+@pytest.mark.parametrize("name", ["optuna.db", "trials"])
+def test_the_snapshot_leaves_the_scripts_locks_alone(name):
+    write({"train.py": ""})
+    with closing(sqlite3.connect(path := f"project/{name}")) as database:
+        database.execute("begin exclusive")
+        assert list(Selection(Path("project"), [], None).read()) == ["train.py"]
+        other = python(f"import sqlite3; sqlite3.connect({path!r}, 0).execute('begin exclusive')")
+    assert "database is locked" in other.stderr
 
 
 @pytest.mark.parametrize("name", ["../x", "/x", "a/../../x", "link/x", "..\\x"])
