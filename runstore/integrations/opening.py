@@ -18,6 +18,12 @@ _holders: dict[str, "LazyRun"] = {}
 _ALONE: dict[str, Any] = {"rank": 0, "world_size": 1}
 
 
+def check_arguments(arguments: dict[str, Any]) -> None:
+    """Raise for a name that `init` does not take."""
+    known = inspect.signature(runstore.init).parameters
+    check_known("init() has no argument", arguments, known, UnsupportedError)
+
+
 class LazyRun:
     """Opens a run on first use, since only then is it known which process is the main one."""
 
@@ -29,8 +35,7 @@ class LazyRun:
             )
         if given is not None and arguments:
             raise InvalidError(f"the run is open already: pass {', '.join(arguments)} to init()")
-        known = inspect.signature(runstore.init).parameters
-        check_known("init() has no argument", arguments, known, UnsupportedError)
+        check_arguments(arguments)
         self.arguments = arguments
         self.current, self.is_given = given, given is not None
         self._idle: runstore.Run | None = None

@@ -15,6 +15,7 @@ from typing import Any
 
 import runstore
 from runstore.errors import InvalidError, StateError, UnsupportedError, needs_extra, warn
+from runstore.integrations.opening import check_arguments
 from runstore.values.scalars import as_count
 
 with needs_extra("optuna", "runstore.integrations.optuna"):
@@ -53,22 +54,47 @@ def optimize(
     """
     if given := sorted({"id", "resume", "rank", "world_size"} & arguments.keys()):
         raise InvalidError(f"each trial has a run of its own, so optimize() takes no {given[0]}")
-    if "n_jobs" in arguments:
+    if arguments.pop("n_jobs", 1) != 1:
         raise UnsupportedError(
             "optimize() takes no n_jobs, since threads share the random generators that a "
             "checkpoint restores: start the script several times"
         )
+    check_arguments(arguments)  # now, or a trial would be used up
     wanted = None if n_trials is None else as_count(n_trials, "n_trials", least=0)
     catch, callbacks = tuple(catch) if isinstance(catch, Iterable) else (catch,), list(callbacks)
     began, is_stopped = time.monotonic(), False
+    repeat_check = _RepeatCheck(study.get_trials(deepcopy=False))
     while timeout is None or time.monotonic() - began < timeout:
         _retry_dead_trials(study, arguments)
         trials = study.get_trials(deepcopy=False)
         has_retry = any(t.state == TrialState.WAITING and _run_id(t) for t in trials)
         if not has_retry and (is_stopped or (wanted is not None and _count(trials) >= wanted)):
             return
-        _Turn(study, objective, arguments).take(catch, callbacks)
+        _Turn(study, objective, arguments).take(catch, [repeat_check, *callbacks])
         is_stopped = is_stopped or study._stop_flag  # by study.stop(), as at the end of a grid
+
+
+class _RepeatCheck:
+    """Warns if the first trial that is sampled repeats an earlier one, as with a fixed seed."""
+
+    def __init__(self, earlier: list[FrozenTrial]) -> None:
+        self._earlier = list(earlier)
+
+    def __call__(self, study: optuna.Study, trial: FrozenTrial) -> None:
+        if trial.system_attrs.keys() & {"failed_trial", "fixed_params", "grid_id"}:
+            return
+        earlier, self._earlier = self._earlier, []
+        is_no_chance = any(
+            space.step is None and space.low < trial.params[name] < space.high
+            for name, space in trial.distributions.items()
+            if isinstance(space, optuna.distributions.FloatDistribution)
+        )
+        if is_no_chance and (same := [t.number for t in earlier if t.params == trial.params]):
+            warn(
+                f"trial {trial.number} has the parameters of trial {same[0]}. Optuna does not "
+                "store a sampler's state, so one with a fixed seed starts over: add "
+                "len(study.trials) to the seed"
+            )
 
 
 class _Taken(BaseException):
@@ -111,7 +137,7 @@ class _Turn:
 
     def _open(self, trial: optuna.Trial) -> runstore.Run:
         name = self._study.study_name
-        if earlier := _run_id(trial):
+        if earlier := _is_retry(trial._cached_frozen_trial) and _RUN in trial.user_attrs:
             labels = {}
         else:  # not from the study's name, which a new study with other parameters may have too
             trial.set_user_attr(_RUN, f"trial-{trial.number}-{os.urandom(4).hex()}")
@@ -157,12 +183,15 @@ class _Trial(optuna.Trial):
         return copy.copy, (self._plain,)  # a run cannot go to another process
 
 
-def _run_id(trial: FrozenTrial | optuna.Trial) -> str | None:
+def _is_retry(trial: FrozenTrial) -> bool:
+    return "failed_trial" in trial.system_attrs
+
+
+def _run_id(trial: FrozenTrial) -> str | None:
     """Return the id of a trial's run. One that was copied by hand does not count."""
-    frozen = trial._cached_frozen_trial if isinstance(trial, optuna.Trial) else trial
-    run_id: str | None = frozen.user_attrs.get(_RUN)
-    is_own = str(run_id).startswith(f"trial-{frozen.number}-")
-    return run_id if is_own or "failed_trial" in frozen.system_attrs else None
+    run_id: str | None = trial.user_attrs.get(_RUN)
+    is_own = str(run_id).startswith(f"trial-{trial.number}-") and trial.state != TrialState.WAITING
+    return run_id if is_own or _is_retry(trial) else None
 
 
 def _count(trials: list[FrozenTrial]) -> int:

@@ -250,7 +250,9 @@ def _started(recorder: DiskRecorder, config: object) -> Run:
         _warn_of_new_objective(before, now)
     if not request.rank and (changed := changed_keys(earlier_config, given)):
         message = f"the config of run {run.id!r} has changed: {', '.join(changed)}"
-        if now.assembly.loadable:
+        if recorder.resumed and (job := hydra_jobs.current()) and job.sweep:
+            message += ". If the jobs of a sweep share this id, give each its own, or none."
+        elif now.assembly.loadable:
             message += (
                 ". A restore brings back the checkpoint's settings, such as the learning rate, "
                 "unless it is restore(new_hyperparameters=True)."

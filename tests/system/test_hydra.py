@@ -16,6 +16,7 @@ lr: 0.1
 opt: {rate: '${lr}', home: '${oc.env:HOME}', data: '???'}
 hub_token: abcdefgh
 """
+AS_PLAIN_TEXT = "import warnings; warnings.formatwarning = lambda message, *_: str(message)"
 SUBMITIT = "hydra/launcher=submitit_local"
 RUNS = "select config.lr::double as lr, * from runs order by lr, started_at"
 
@@ -85,6 +86,11 @@ def test_what_the_script_passes_wins_and_an_evaluator_changes_nothing(store):
     launch("runstore.init(id='r', config={'lr': 5}, group='mine')", "-m")
     launch("runstore.init(id='r'); runstore.init(id='r', resume='attach')", "-m", "lr=7")
     assert (store.run("r").config, store.run("r").group) == ({"lr": 5}, "mine")
+
+
+def test_jobs_that_share_an_id_are_told_so():
+    result = launch("runstore.init(id='a').finish()", "-m", "lr=1,2", before=AS_PLAIN_TEXT)
+    assert "has changed: lr, opt.rate. If the jobs of a sweep share this id" in result.stderr
 
 
 def test_a_run_in_a_global_variable_outlives_its_job(store):

@@ -108,6 +108,32 @@ def test_a_wrong_argument_raises_and_is_not_tried_again_and_again(study, argumen
     assert len(study.trials) <= 1
 
 
+def test_a_misspelt_argument_uses_up_no_trial(study):
+    with pytest.raises(TypeError, match="no argument 'show_progress_bar'"):
+        optimize(study, lambda trial, run: 0, 1, n_jobs=1, show_progress_bar=True)
+    assert study.trials == []
+
+
+def test_a_trial_that_is_copied_into_another_study_gets_a_run_of_its_own(study, store):
+    optimize(study, lambda trial, run: trial.suggest_float("x", 0, 1), 1, **QUIET)
+    warm = optuna.create_study(study_name="warm")
+    warm.enqueue_trial(study.best_params, user_attrs=study.best_trial.user_attrs)
+    optimize(warm, lambda trial, run: trial.suggest_float("x", 0, 1), 1, **QUIET)
+    runs = store.runs().select("name", "run_group").rows()
+    assert sorted(runs) == [("s-0", "s"), ("warm-0", "warm")]
+
+
+def test_a_seeded_sampler_that_starts_over_gets_a_warning(study):
+    def objective(trial, run):
+        return trial.suggest_float("x", 0, 1)
+
+    optimize(study, objective, 1, **QUIET)
+    optimize(study, objective, 2, **QUIET)
+    study.sampler = optuna.samplers.RandomSampler(0)
+    with pytest.warns(runstore.RunstoreWarning, match="trial 2 has the parameters of trial 0"):
+        optimize(study, objective, 3, **QUIET)
+
+
 @pytest.mark.parametrize(
     ("number", "ending", "status", "resumed_at"),
     [

@@ -320,3 +320,16 @@ def test_a_restore_says_if_some_ranks_did_not_save(init, capsys, savers):
     with init(rank=0, world_size=2, quiet=False) as run:
         assert run.restore() == 1
     assert ("not every rank saved" in capsys.readouterr().err) == (savers == 1)
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_loop_that_starts_again_with_trained_objects_and_no_checkpoint_is_told(init, is_new):
+    with init() as run:
+        run.register(model=(model := {"w": torch.ones(1)}))
+        assert told_by(lambda: (run.restore(), run.restore())) == []
+        run.log({"loss": 1}, step=3)
+        run.register(model=dict(model) if is_new else model)
+        told = told_by(run.restore)
+    assert ["model stays as it was trained up to step 3" in each for each in told] == (
+        [] if is_new else [True]
+    )
