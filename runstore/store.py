@@ -49,7 +49,7 @@ class Store:
             cache = BucketCache(self._address)
             self._run_cache = RunCache(cache.root, cache.sync, cache.fetch_blob, cache.store_log)
         self._root = self._run_cache.root
-        root.check(self._root)
+        self._check()
         self._database = database.Database(self._run_cache)
 
     @property
@@ -168,7 +168,10 @@ class Store:
         return comparison.seeds(self, key, by, stat, runs, crashed)
 
     def diff(self, *runs: Runs) -> pl.DataFrame:
-        """The config entries in which runs differ: `key`, and a column of text for each run."""
+        """The config entries in which runs differ: `key`, and a column of text for each run.
+
+        In a row that has both strings and other values, as "32" and 32, the strings are in quotes.
+        """
         return comparison.diff(self, runs)
 
     def diverge(self, run: str, other: str) -> pl.DataFrame:
@@ -192,12 +195,14 @@ class Store:
         by: Texts | None = None,
         crashed: bool = False,
         superseded: bool = False,
+        expressions: Texts | None = None,
     ) -> pl.DataFrame:
         """Points for a chart, as `run_id, key, x, value`. Each key is from its lowest rank.
 
         Args:
             x: "step", "time", "elapsed" (seconds since the run first started), or a metric, which
-                gives each point its latest value at or before that step.
+                gives each point its latest value at or before that step. "metric.time" is a
+                metric that is named "time", and so for the other two.
             smooth: The weight of a moving average, from 0 to below 1. It adds the column `raw`.
             points: Thins each curve to that many numbers, keeping spikes, gaps and both ends.
             between: The least and the most `x`. Either may be None.
@@ -205,8 +210,10 @@ class Store:
                 runs that logged each step.
             crashed: With `by`, counts the runs that crashed or failed too.
             superseded: Adds what resumes abandoned, and the columns `live` and `attempt`.
+            expressions: More curves, such as `'"val/loss" - "train/loss"'`, at the steps that
+                have all of an expression's metrics. Its text is its `key`.
         """
-        request = curves.request_for(keys, x, smooth, points, between, superseded)
+        request = curves.request_for(keys, x, smooth, points, between, superseded, expressions)
         if by is None:
             return curves.of_runs(self, request, runs)
         return curves.of_groups(self, request, runs, by, crashed)
@@ -219,6 +226,7 @@ class Store:
 
         names = checked_texts(keys, "keys") or []
         frame = self.curves(names, runs, points=points, **options)
+        names = [*names, *(checked_texts(options.get("expressions"), "expressions") or ())]
         return figure(frame, names, options.get("x", "step"))
 
     def follow(
@@ -429,6 +437,9 @@ class Store:
 
     def _repr_html_(self) -> str:
         return cards.of_store(self, str(self._address))
+
+    def _check(self) -> None:
+        root.check(self._root)
 
     def _existing(self, runs: Runs | None) -> list[str] | None:
         """Return the ids in `runs`. A misspelt one is an error, not an empty table."""

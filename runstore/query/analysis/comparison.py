@@ -1,36 +1,59 @@
 """Comparing runs: their configs, their curves, their results over seeds, and their best steps."""
 
+import json
+from typing import Any
+
 import polars as pl
 
+from runstore import events
 from runstore.errors import InvalidError, warn, warn_if_near
 from runstore.history.checkpoints.verdicts import is_of_the_machine
 from runstore.query.analysis import listing, repeats, selection
 from runstore.query.analysis.frames import free_name
 from runstore.query.analysis.selection import Runs, Tables, Texts
+from runstore.values.config.plain import leaves
 from runstore.values.scalars import checked_texts
 
 
 def diff(store: Tables, runs: tuple[Runs, ...]) -> pl.DataFrame:
-    """Return the config entries in which runs differ, with a column of text for each run."""
+    """Return the config entries in which runs differ, with a column of text for each run.
+
+    In a row with both strings and other values, the strings are in quotes.
+    """
     given = [run_id for some in runs for run_id in selection.ids_in(some) or ()]
     run_ids = selection.known_ids(store, given) or []
     if len(run_ids) < 2:
         raise InvalidError("diff needs two different runs, or more")
     test, params = selection.where(run_id=run_ids)
-    query = f"select key, run_id, coalesce(text, 'null') from params where {test} order by all"
-    entries: dict[str, dict[str, str]] = {}
-    for key, run_id, text in store.sql(query, params).iter_rows():
-        own = entries.setdefault(key, {})
-        # Two entries may flatten to one key, as in {"a.b": 1, "a": {"b": 2}}.
-        own[run_id] = f"{own[run_id]}, {text}" if run_id in own else text
-    rows = [(key, *map(own.get, run_ids)) for key, own in entries.items()]
+    configs = store.sql(f"select run_id, config from runs where {test}", params)
+    entries: dict[str, dict[str, list[Any]]] = {}
+    for run_id, config in configs.iter_rows():
+        for key, value in leaves(json.loads(config)):
+            # Two entries may flatten to one key, as in {"a.b": 1, "a": {"b": 2}}.
+            entries.setdefault(key, {}).setdefault(run_id, []).append(value)
+    rows = [(key, *map(_as_texts(entries[key]).get, run_ids)) for key in sorted(entries)]
     names = ["key", *("run:key" if run_id == "key" else run_id for run_id in run_ids)]
     differing = [row for row in rows if len(set(row[1:])) > 1]
     return pl.DataFrame(differing, dict.fromkeys(names, pl.String), orient="row")
 
 
+def _as_texts(entry: dict[str, list[Any]]) -> dict[str, str]:
+    """Each run's values of one entry, as text that tells "32" from 32."""
+    are_strings = all(isinstance(value, str) for values in entry.values() for value in values)
+    written = str if are_strings else events.to_json
+    return {run_id: ", ".join(sorted(map(written, values))) for run_id, values in entry.items()}
+
+
 def diverge(store: Tables, run: str, other: str) -> pl.DataFrame:
     """Return the first point of each key at which two runs have different values."""
+    rows, overlap = first_differences(store, run, other)
+    if not overlap:
+        warn(f"runs {run!r} and {other!r} have logged no key at the same step")
+    return rows
+
+
+def first_differences(store: Tables, run: str, other: str) -> tuple[pl.DataFrame, bool]:
+    """Return what `diverge` does, and whether the runs have logged any key at the same step."""
     pairs = """
         with numbered as (
             select *, row_number() over (
@@ -49,10 +72,9 @@ def diverge(store: Tables, run: str, other: str) -> pl.DataFrame:
         order by step, rank, attempt, seq, key
     """
     rows = store.sql(pairs + first, params := [run, other])
-    if rows.is_empty() and store.sql(pairs + "from pairs limit 1", params).is_empty():
-        warn(f"runs {run!r} and {other!r} have logged no key at the same step")
+    overlap = bool(len(rows) or len(store.sql(pairs + "from pairs limit 1", params)))
     is_noise = pl.Series(list(map(is_of_the_machine, rows["key"])), dtype=pl.Boolean)
-    return rows.filter(~is_noise).vstack(rows.filter(is_noise))
+    return rows.filter(~is_noise).vstack(rows.filter(is_noise)), overlap
 
 
 def seeds(

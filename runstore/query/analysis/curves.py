@@ -1,8 +1,10 @@
 """Curves for charts: along any axis, smoothed, thinned, and averaged over seeds."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import polars as pl
 from runstore.errors import InvalidError
 from runstore.history.format import order
 from runstore.query.analysis import repeats, selection, thinning, times
+from runstore.query.analysis.expressions import Expression
 from runstore.query.analysis.selection import Runs, Tables, Texts
 from runstore.query.analysis.thinning import Numbers
 from runstore.values.scalars import as_count, as_number, checked_text, checked_texts
@@ -23,6 +26,7 @@ BATCH_ROWS = 2_500_000  # fetched at once, give or take a run. More is slower, a
 # A number for each row's series, at half the cost of its texts or of a join.
 _SERIES = "hash(run_id, key, rank::int) as series"
 _CLOCKS = ("time", "elapsed")
+_SHADOWED = re.compile(r"(metric\.)+(step|time|elapsed)")  # metrics that are named as an axis is
 _TIME = pl.Datetime("us", "UTC")
 
 
@@ -53,14 +57,29 @@ class Request:
     points: int | None
     between: tuple[float | None, float | None]
     superseded: bool
+    expressions: list[Expression]
+    # Keeps the points just outside `between`, so that lines cross it, and adds the column `total`,
+    # with the number of a curve's points before thinning.
+    for_drawing: bool
 
     @property
     def x_is_metric(self) -> bool:
         return self.x not in ("step", *_CLOCKS)
 
+    @property
+    def x_key(self) -> str:
+        return self.x.removeprefix("metric.") if _SHADOWED.fullmatch(self.x) else self.x
+
 
 def request_for(
-    keys: Texts, x: str, smooth: object, points: object, between: object, superseded: bool
+    keys: Texts,
+    x: str,
+    smooth: object,
+    points: object,
+    between: object,
+    superseded: bool,
+    expressions: Texts | None,
+    for_drawing: bool = False,
 ) -> Request:
     """Check the arguments of `Store.curves`, and return them as a `Request`."""
     if (names := checked_texts(keys, "keys")) is None:
@@ -73,7 +92,9 @@ def request_for(
     if not (isinstance(between, tuple | list) and len(between) == 2):
         raise InvalidError(f"between must be a pair (low, high), not {between!r}")
     low, high = (None if end is None else _bound(end, x) for end in between)
-    return Request(names, checked_text(x, "x"), weight, most, (low, high), superseded)
+    parsed = [Expression(text) for text in checked_texts(expressions, "expressions") or ()]
+    x = checked_text(x, "x")
+    return Request(names, x, weight, most, (low, high), superseded, parsed, for_drawing)
 
 
 def of_runs(store: Tables, request: Request, runs: Runs | None) -> pl.DataFrame:
@@ -83,7 +104,7 @@ def of_runs(store: Tables, request: Request, runs: Runs | None) -> pl.DataFrame:
     schema |= {"live": pl.Boolean, "attempt": pl.Int32} if request.superseded else {}
     curves = _of_runs(store, request, selection.ids_in(runs))
     shown = [_shown(curve, request, "raw" if request.smooth else "value") for curve in curves]
-    return _frame(shown, "run_id", request.x, schema)
+    return _frame(shown, "run_id", request, schema)
 
 
 def of_groups(
@@ -92,20 +113,31 @@ def of_groups(
     """Return a mean curve for each key and each group of runs that agree on `by`."""
     if request.superseded:
         raise InvalidError("superseded records are nobody's result: leave out by or superseded")
-    seeds = selection.seeds_among(store, runs, crashed)
-    groups = selection.grouping(seeds, by)
-    labels = dict(zip(seeds["run_id"], map(_label, groups.iter_rows(named=True)), strict=True))
+    labels = labels_of(selection.seeds_among(store, runs, crashed), by)
+    keys = [*request.keys, *(expression.text for expression in request.expressions)]
     members: dict[tuple[str, str], list[_Curve]] = {
-        (_label(group), key): []
-        for group in selection.in_order(groups).iter_rows(named=True)
-        for key in request.keys
+        (label, key): [] for label in labels.values() for key in keys
     }
     for curve in _of_runs(store, request, list(labels)):
         members[labels[curve.owner], curve.key].append(curve)
     means = (_Curve(*name, _averaged(own, request)) for name, own in members.items() if own)
     schema = {"mean": pl.Float64, "std": pl.Float64, "count": pl.Int64}
-    frame = _frame([_shown(mean, request, "mean") for mean in means], "group", request.x, schema)
+    frame = _frame([_shown(mean, request, "mean") for mean in means], "group", request, schema)
     return frame.with_columns(std=pl.when(pl.col("count") > 1).then(pl.col("std")))
+
+
+def labels_of(runs: pl.DataFrame, by: Texts) -> dict[str, str]:
+    """Return the label of each run's group by the run's id, in the order of the groups."""
+    groups = selection.grouping(runs, by)
+    ordered = map(label_of, selection.in_order(groups).iter_rows(named=True))
+    places = {label: place for place, label in enumerate(ordered)}
+    labels = zip(runs["run_id"], map(label_of, groups.iter_rows(named=True)), strict=True)
+    return dict(sorted(labels, key=lambda pair: places[pair[1]]))
+
+
+def label_of(group: dict[str, Any]) -> str:
+    """Return what a group is called, from the values on which its runs agree."""
+    return ", ".join(f"{name}={value}" for name, value in group.items())
 
 
 def _bound(end: object, x: str) -> float:
@@ -122,16 +154,38 @@ def _of_runs(store: Tables, request: Request, run_ids: list[str] | None) -> Iter
     listed = listed.with_columns(batch=pl.col("count").cum_sum() // BATCH_ROWS)
     for batch in listed.with_columns(pl.col("batch").min().over("run_id")).partition_by("batch"):
         fetched = _fetched(store, request, batch)
-        for run_id, key, started in batch.select("run_id", "key", "started").iter_rows():
-            if key in request.keys and (run_id, key) in fetched:
-                axis = fetched.get((run_id, request.x))
-                for curve in _branches(fetched[run_id, key]):
-                    yield _smoothed(_along(curve, request, axis, started or 0), request.smooth)
+        for run_id, started in dict(batch.select("run_id", "started").iter_rows()).items():
+            own = [fetched.get((run_id, key)) for key in dict.fromkeys(request.keys)]
+            own += [_computed(expression, run_id, fetched) for expression in request.expressions]
+            axis = fetched.get((run_id, request.x_key))
+            for curve in (branch for whole in own if whole for branch in _branches(whole)):
+                yield _smoothed(_along(curve, request, axis, started or 0), request.smooth)
+
+
+def _computed(
+    expression: Expression, run_id: str, fetched: dict[tuple[str, str], _Curve]
+) -> _Curve | None:
+    """An expression's curve, at the steps at which each of its keys has a live value."""
+    if any((run_id, key) not in fetched for key in expression.keys):
+        return None
+    operands = [_latest(next(_branches(fetched[run_id, key]))) for key in expression.keys]
+    steps = reduce(np.intersect1d, (operand.columns["step"] for operand in operands))
+    shared = [each.take(np.searchsorted(each.columns["step"], steps)) for each in operands]
+    value = expression.at(steps, {each.key: each.columns["value"] for each in shared})
+    return replace(shared[0], key=expression.text).adding(value=value)
+
+
+def _latest(curve: _Curve) -> _Curve:
+    """A curve by step, with only the latest of its repeats at each."""
+    steps = curve.columns["step"]
+    rising = np.argsort(steps, kind="stable")
+    return curve.take(rising[np.diff(steps[rising], append=steps[rising][-1:] + 1) != 0])
 
 
 def _listed(store: Tables, request: Request, run_ids: list[str] | None) -> pl.DataFrame:
     """The series to fetch, in the order of the runs and then of the keys."""
-    keys = [*request.keys, request.x] if request.x_is_metric else request.keys
+    keys = [*request.keys, *(key for expression in request.expressions for key in expression.keys)]
+    keys += [request.x_key] * request.x_is_metric
     test, params = selection.where(run_id=run_ids, key=keys)
     series = f"select run_id, key, rank, count from summary where {test}"
     if request.superseded:  # a key with no live record has no summary
@@ -162,7 +216,7 @@ def _fetched(
     That order is a third of the cost and seldom needed, so it is fetched only on a second try.
     """
     test, params = selection.where(**{c: sorted(set(series[c])) for c in ("run_id", "key", "rank")})
-    if request.x == "step" and not request.smooth:  # else earlier points count too
+    if request.x == "step" and not (request.smooth or request.for_drawing):  # else others count too
         for sign, end in zip((">=", "<="), request.between, strict=True):
             if end is not None and abs(end) < 2**53:
                 test += f" and step {sign} {int(end)}"
@@ -236,17 +290,9 @@ def _smoothed(curve: _Curve, weight: float) -> _Curve:
     return curve.adding(raw=raw, value=thinning.smoothed(raw, weight)) if weight else curve
 
 
-def _label(group: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in group.items())
-
-
 def _averaged(seeds: list[_Curve], request: Request) -> dict[str, Numbers]:
     """Average seeds at equal steps. Of a seed's repeats at one step, the latest counts."""
-    lasts = []
-    for seed in seeds:
-        steps = seed.columns["step"]
-        rising = np.argsort(steps, kind="stable")
-        lasts.append(seed.take(rising[np.diff(steps[rising], append=steps[rising][-1:] + 1) != 0]))
+    lasts = [_latest(seed) for seed in seeds]
     step, x, value = (np.concatenate([s.columns[c] for s in lasts]) for c in ("step", "x", "value"))
     steps, index, count = np.unique(step, return_inverse=True, return_counts=True)
     with np.errstate(all="ignore"):
@@ -262,15 +308,23 @@ def _shown(curve: _Curve, request: Request, spiky: str) -> _Curve:
     """Cut a curve to `between`, and thin it so that the spikes in the column `spiky` stay."""
     for passes, end in zip((np.greater_equal, np.less_equal), request.between, strict=True):
         if end is not None:
-            curve = curve.take(passes(curve.columns["x"], end))
-    if request.points is None:
-        return curve
+            inside = passes(curve.columns["x"], end)
+            if request.for_drawing and len(inside):
+                inside = inside | np.r_[inside[1:], False] | np.r_[False, inside[:-1]]
+            curve = curve.take(inside)
     places = curve.columns["step" if request.x_is_metric else "x"]
-    return curve.take(thinning.outline(places, curve.columns[spiky], request.points))
+    if request.points is not None:
+        curve = curve.take(thinning.outline(places, curve.columns[spiky], request.points))
+    if request.for_drawing:
+        curve = curve.adding(total=np.full(len(curve.columns["x"]), len(places)))
+    return curve
 
 
-def _frame(curves: list[_Curve], owner: str, x: str, values: dict[str, Any]) -> pl.DataFrame:
-    schema = {"x": {"step": pl.Int64, "time": _TIME}.get(x, pl.Float64), **values}
+def _frame(
+    curves: list[_Curve], owner: str, request: Request, values: dict[str, Any]
+) -> pl.DataFrame:
+    schema = {"x": {"step": pl.Int64, "time": _TIME}.get(request.x, pl.Float64), **values}
+    schema |= {"total": pl.Int64} if request.for_drawing else {}
     if not curves:
         return pl.DataFrame(schema={owner: pl.String, "key": pl.String, **schema})
     index = np.repeat(np.arange(len(curves)), [len(curve.columns["x"]) for curve in curves])

@@ -6,10 +6,13 @@ There are two defences: the parsed statement is checked, and the connection is l
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import duckdb
+import polars as pl
 
 from runstore.errors import QueryError, suggestion
 
@@ -17,6 +20,7 @@ MAX_ROWS = 1000
 MAX_SECONDS = 10.0
 MAX_CELL = 2000  # characters
 _MEMORY = "1GB"
+_BATCH = 10_000  # rows
 
 _QUERIES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE"}
 _TABLE_FUNCTIONS = {"generate_series", "json_each", "json_tree", "range", "unnest"}
@@ -42,10 +46,30 @@ class Answer:
 
 def ask(connection: duckdb.DuckDBPyConnection, query: str) -> Answer:
     """Run `query` on a connection of a store, and lock that connection down for good."""
+    with _running(connection, query) as relation:
+        return _fetch(relation)
+
+
+def whole(connection: duckdb.DuckDBPyConnection, query: str) -> Iterator[pl.DataFrame]:
+    """Like `ask`, but yield every row in batches, with whole cells of text."""
+    with _running(connection, query) as relation:
+        names: list[str] = []
+        for name in relation.columns:
+            names.append(f"{name}:{len(names) + 1}" if name in names else name)
+        texts = relation.project(", ".join(f"#{n + 1}::varchar" for n in range(len(names))))
+        yield pl.DataFrame(schema=dict.fromkeys(names, pl.String))  # in case there is no row
+        for batch in texts.to_arrow_reader(_BATCH):
+            yield pl.DataFrame(dict(zip(names, map(pl.Series, batch.columns), strict=True)))
+
+
+@contextmanager
+def _running(
+    connection: duckdb.DuckDBPyConnection, query: str
+) -> Iterator[duckdb.DuckDBPyRelation]:
     try:
         lock_down(connection)
         check(connection, query)
-        return _fetch(connection.sql(_without_semicolons(query)))
+        yield connection.sql(_without_semicolons(query))
     except duckdb.InterruptException:
         raise QueryError(f"the query was stopped after {MAX_SECONDS:g} seconds") from None
     except duckdb.OutOfMemoryException:
@@ -102,12 +126,20 @@ def check(connection: duckdb.DuckDBPyConnection, query: str) -> None:
         parsed = json.loads(tree)
         if parsed["error"]:
             is_syntax = parsed["error_type"] == "parser"
-            raise QueryError(parsed["error_message"] if is_syntax else _ONE_SELECT)
+            raise QueryError(_with_position(parsed, query) if is_syntax else _ONE_SELECT)
         if len(parsed["statements"]) != 1:
             raise QueryError(_ONE_SELECT if parsed["statements"] else "the query is empty")
         _walk(parsed["statements"], views)
     except RecursionError:
         raise QueryError("the query nests too deep") from None
+
+
+def _with_position(error: dict[str, Any], query: str) -> str:
+    """Return a syntax error's message, with its line and column where the parser gives them."""
+    if "position" not in error:
+        return str(error["error_message"])
+    lines = query.encode()[: int(error["position"])].decode(errors="ignore").split("\n")
+    return f"{error['error_message']} (line {len(lines)}, column {len(lines[-1]) + 1})"
 
 
 def _walk(node: Any, tables: frozenset[str]) -> None:

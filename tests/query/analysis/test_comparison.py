@@ -94,6 +94,17 @@ def test_diff_shows_only_what_differs(sweep):
         sweep.diff("a", "a")
 
 
+def test_diff_tells_text_from_other_values(init, store):
+    init(id="a", config={"amp": "false", "bs": "32", "ckpt": "null", "opt": "sgd", "x": math.nan})
+    init(id="b", config={"amp": False, "bs": 32, "ckpt": None, "opt": "adam", "x": math.nan})
+    assert store.diff("a", "b").rows() == [
+        ("amp", '"false"', "false"),
+        ("bs", '"32"', "32"),
+        ("ckpt", '"null"', "null"),
+        ("opt", "sgd", "adam"),
+    ]
+
+
 @pytest.mark.parametrize("method", ["best", "at_best"])
 def test_ranking_a_minimized_key_by_default_warns(init, store, method):
     for run_id, value in (("low", 1), ("high", 2)):
