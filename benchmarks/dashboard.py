@@ -1,9 +1,8 @@
 """How long `runstore ui` takes in Chromium.
 
-It shows a store of 100 runs of 100,000 steps, and one of 10,000 runs. Chromium runs headless, on
-the same cores. A chart is first drawn as plain SVG, with its real lines and axes, and then by
-plotly.js, which adds zoom and tooltips: both are timed. Chromium keeps plotly.js compiled only
-after a second visit. A new server is first visited a second after it has printed its address.
+It shows a store of 100 runs of 100,000 steps, one of 10,000 runs, and one of 2,000 metrics.
+Chromium runs headless, on the same cores. A chart has its zoom and tooltips as soon as it is drawn.
+A new server is first visited a second after it has printed its address.
 """
 
 import random
@@ -25,8 +24,7 @@ from tests.system.browser import chromium, dashboard
 
 REPEATS = 5
 ROW = ".runs tbody tr"
-PLOTLY = ".card .scatterlayer .js-line"
-LINES = f'.card .sketch .curve[d*="L"], {PLOTLY}'
+CHART = '.card[data-points]:not([data-points="0"])'
 
 Timings = Iterator[tuple[str, list[float]]]
 
@@ -38,6 +36,10 @@ window.appears = (selector) => new Promise((resolve) => {
     : requestAnimationFrame(look);
   requestAnimationFrame(look);
 });
+window.longest = 0;
+new PerformanceObserver((tasks) => {
+  for (const { duration } of tasks.getEntries()) longest = Math.max(longest, duration / 1000);
+}).observe({ type: "longtask" });
 """
 
 
@@ -61,12 +63,7 @@ def load(page: Page, address: str, selector: str) -> float:
 
 
 def first_chart(page: Page, address: str, case: str, repeats: int) -> Timings:
-    lines, plotly = [], []
-    for _ in range(repeats):
-        lines.append(load(page, address, LINES))
-        plotly.append(until(page, PLOTLY, page.evaluate("performance.timeOrigin") / 1000))
-    yield f"First chart's lines and axes, {case}", lines
-    yield f"The same with zoom and tooltips, {case}", plotly
+    yield f"First chart, {case}", [load(page, address, CHART) for _ in range(repeats)]
 
 
 def charts(browser: BrowserContext, folder: str) -> Timings:
@@ -92,12 +89,32 @@ def table(browser: BrowserContext, folder: str) -> Timings:
         yield "Sorting it by a metric", times
 
 
+def wide(browser: BrowserContext) -> Timings:
+    """Chromium reports only tasks of 50 ms or more, so 0 means that there was none."""
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(10):
+            with runstore.init(store=folder, quiet=True, capture=False) as run:
+                for _ in range(50):
+                    run.log({f"layer{n // 20}/w{n}": random.random() for n in range(2000)})
+        with dashboard(folder) as address, new_page(browser) as page:
+            times = []
+            for _ in range(REPEATS):
+                load(page, address, CHART)
+                for _ in range(5):
+                    page.evaluate("document.querySelector('.content').scrollBy(0, 1e5)")
+                    time.sleep(1)
+                page.evaluate("location.hash = 'find=w1999'")
+                until(page, f'{CHART}[data-key$="w1999"]', 0)
+                times.append(page.evaluate("longest"))
+            yield "Longest block of the page: load, scroll and search 2,000 metrics", times
+
+
 def live(browser: BrowserContext) -> Timings:
     with tempfile.TemporaryDirectory() as folder, runstore.init(store=folder, quiet=True) as run:
         for _ in range(2):
             run.log({"loss": 1.0})
         with dashboard(folder) as address, new_page(browser) as page:
-            load(page, address, PLOTLY)
+            load(page, address, CHART)
             times = []
             for points in range(3, 3 + 4 * REPEATS):
                 time.sleep(random.random())  # so that it falls anywhere between two polls
@@ -108,9 +125,9 @@ def live(browser: BrowserContext) -> Timings:
 
 
 def main(long: str, many: str) -> None:
-    print_machine("plotly")
+    print_machine()
     with tempfile.TemporaryDirectory() as profile, chromium(profile) as browser:
-        timings = [*charts(browser, long), *table(browser, many), *live(browser)]
+        timings = [*charts(browser, long), *table(browser, many), *wide(browser), *live(browser)]
     rows = [(name, statistics.median(times), max(times)) for name, times in timings]
     print_table(["", "Median, s", "Slowest, s"], rows)
 

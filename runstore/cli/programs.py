@@ -96,13 +96,16 @@ def ui(
     ] = "",
     store: StoreOption = None,
 ) -> None:
-    """Serve the dashboard, until Ctrl-C. It only reads the store."""
+    """Serve the dashboard, until Ctrl-C. It writes nothing to the store but named views."""
     from runstore.dashboard.server import Server
     from runstore.dashboard.store import DashboardStore
+    from runstore.printing import notify
 
     opened = DashboardStore(store)
     server = Server(opened, host, port, token=token, names=allow_host or (), prefix=prefix)
     print(f"The dashboard is at {server.url}", flush=True)
+    if not opened.path.exists():
+        notify(f"there is no store at {opened.path} yet: the page waits for its first run")
     with suppress(KeyboardInterrupt):
         server.run()
 

@@ -1,9 +1,12 @@
-"""The page's own files, and plotly.js from the installed Plotly package."""
+"""The page's own files, and plotly.js, for 3D, from the installed Plotly package."""
 
 import gzip
 import hashlib
+import re
+from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -13,6 +16,7 @@ from starlette.responses import Response
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _TYPES[".svg"] = "image/svg+xml"
+_STYLE_IDS = re.compile(rb'getElementById\("([0-9a-f]{32,})"\)')
 
 
 class _Asset(NamedTuple):
@@ -41,17 +45,23 @@ async def serve(request: Request) -> Response:
 @cache
 def load() -> dict[str, _Asset]:
     """Read and compress every static file, once."""
-    own = sorted(files(__package__).joinpath("static").iterdir(), key=lambda file: file.name)
-    plotly = files("plotly").joinpath("package_data").joinpath("plotly.min.js")
+    own = dict(_files_in(files(__package__).joinpath("static")))
+    plotly = files("plotly").joinpath("package_data").joinpath("plotly.min.js").read_bytes()
     # Or else the browser would learn of the modules in five round trips, one import at a time.
-    scripts = (file.name for file in own if file.name.endswith(".js"))
-    links = "".join(f'<link rel="modulepreload" href="static/{name}">' for name in scripts)
+    head = [f'<link rel="modulepreload" href="static/{n}">' for n in own if n.endswith(".js")]
+    # plotly.js adds the styles of its maps, which the policy refuses, unless their ids are taken.
+    head += [f'<meta id="{name.decode()}">' for name in _STYLE_IDS.findall(plotly)]
+    own["index.html"] = own["index.html"].replace(b"</head>", f"{''.join(head)}</head>".encode())
     assets = {}
-    for file in (*own, plotly):
-        if PurePosixPath(file.name).suffix in _TYPES:
-            content = file.read_bytes()
-            if file.name == "index.html":
-                content = content.replace(b"</head>", f"{links}</head>".encode())
-            tag = f'W/"{hashlib.sha256(content).hexdigest()[:16]}"'
-            assets[file.name] = _Asset(content, gzip.compress(content, 3), tag)
+    for name, content in (own | {"plotly.min.js": plotly}).items():
+        tag = f'W/"{hashlib.sha256(content).hexdigest()[:16]}"'
+        assets[name] = _Asset(content, gzip.compress(content, 3), tag)
     return assets
+
+
+def _files_in(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, bytes]]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir():
+            yield from _files_in(entry, f"{prefix}{entry.name}/")
+        elif PurePosixPath(entry.name).suffix in _TYPES:
+            yield prefix + entry.name, entry.read_bytes()

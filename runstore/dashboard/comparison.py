@@ -1,15 +1,24 @@
-"""What differs between two runs: config, results, packages and source."""
+"""What differs between some runs and a baseline: config, results, curves, packages and source."""
 
 import difflib
+import json
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
-from runstore.dashboard.questions import Question
+from msgspec import Meta
+
+from runstore.dashboard import details
+from runstore.dashboard.questions import Question, RunIds
+from runstore.dashboard.store import DashboardStore
 from runstore.errors import NotFoundError
+from runstore.history.checkpoints.results import LatestValue
+from runstore.query.analysis.comparison import first_differences
 from runstore.query.runs.stored_run import StoredRun
+from runstore.storage.blobs import digest_of
 from runstore.store import Store
 
 MAX_LINES = 2000  # of one file's diff
+MAX_TEXT = 2000  # characters of a logged text
 
 _FACTS = ("command", "git_commit", "git_branch", "git_dirty", "python", "platform", "host", "gpus")
 
@@ -21,30 +30,73 @@ class Pair(Question):
     b: str
 
 
-def config(store: Store, pair: Pair) -> dict[str, Any]:
-    """Return the config entries that differ and all last values, as rows of a key, a and b."""
-    query = """
-        select key, any_value(last) filter (run_id = $a), any_value(last) filter (run_id = $b)
-        from summary where run_id in ($a, $b) group by key order by key
+class Against(Question):
+    """A request to compare one run or several, `b`, with the baseline `a`."""
+
+    a: str
+    b: str | RunIds
+    limit: Annotated[int, Meta(ge=1)] = 100  # of the results
+
+    @property
+    def run_ids(self) -> list[str]:
+        """The baseline, and then the others."""
+        return [self.a, *([self.b] if isinstance(self.b, str) else self.b)]
+
+
+def config(store: DashboardStore, asked: Against) -> dict[str, Any]:
+    """Return the config entries and last values that differ, as a key and a cell for each run.
+
+    It also gives the numbers of the keys that are `differing` and the `same`.
     """
-    results = store.sql(query, {"a": pair.a, "b": pair.b})
-    return {"config": store.diff(pair.a, pair.b).rows(), "results": results.rows()}
+    entries = store.diff(asked.run_ids).rows()
+    lasts = [store.last_values(run_id) for run_id in asked.run_ids]
+    keys, results = sorted({key for own in lasts for key in own}), []
+    for key in keys:
+        cells = [_result(own[key]) if key in own else None for own in lasts]
+        if len({cell and cell.pop("identity") for cell in cells}) > 1:
+            results.append([key, *cells])
+    counts = {"differing": len(results), "same": len(keys) - len(results)}
+    return {"config": entries, "results": results[: asked.limit], **counts}
+
+
+def parting(store: Store, pair: Pair) -> dict[str, Any]:
+    """Return the `first` point at which two runs' curves differ, and of how many `keys` they do."""
+    rows, overlap = first_differences(store, pair.a, pair.b)
+    return {"first": next(rows.iter_rows(named=True), None), "keys": len(rows), "overlap": overlap}
+
+
+def environment(store: Store, asked: Against) -> dict[str, Any]:
+    """Return the facts that differ among the `runs` that have a provenance."""
+    known = {run_id: own for run_id in asked.run_ids if (own := _environment(store, run_id))}
+    names = dict.fromkeys(name for own in known.values() for name in own)
+    rows = [(name, *(own.get(name) for own in known.values())) for name in names]
+    return {"runs": list(known), "rows": [r for r in rows if any(c != r[1] for c in r[2:])]}
 
 
 def code(store: Store, pair: Pair) -> dict[str, Any]:
-    """Return what differs in the environment and the source, and the runs `without` a source."""
+    """Return the source files that differ, and the runs `without` a source."""
     runs = store.run(pair.a), store.run(pair.b)
-    a, b = map(_environment, runs)
-    facts = [(name, a.get(name), b.get(name)) for name in a | b if a.get(name) != b.get(name)]
     old, new = map(_source, runs)
     without = [run.id for run, source in zip(runs, (old, new), strict=True) if source is None]
-    files = [] if old is None or new is None else _diffs(old, new)
-    return {"environment": facts if a and b else None, "files": files, "without": without}
+    return {"files": [] if old is None or new is None else _diffs(old, new), "without": without}
 
 
-def _environment(run: StoredRun) -> dict[str, Any]:
+def _result(last: LatestValue) -> dict[str, Any]:
+    """A number, a text or the kind of another value, with its step and what makes it equal."""
+    cell = {"step": last.stats.last_step}
+    if not last.payload:
+        return cell | {"value": last.stats.last, "identity": repr(last.stats.last)}
+    event = json.loads(last.payload.json)
+    content = [event.get(name) for name in ("text", "kind", "meta", "blob")]
+    identity, text = digest_of(json.dumps(content).encode()), content[0]
+    if text is None:
+        return cell | {"kind": content[1], "hash": identity[:6], "identity": identity}
+    return cell | {"text": text[:MAX_TEXT], "length": len(text), "identity": identity}
+
+
+def _environment(store: Store, run_id: str) -> dict[str, Any]:
     with suppress(NotFoundError):
-        facts = run.provenance()
+        facts = details.provenance_of(store, run_id)
         packages = {f"package {name}": v for name, v in facts.get("packages", {}).items()}
         return {name: facts.get(name) for name in _FACTS} | packages
     return {}

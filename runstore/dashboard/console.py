@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+from runstore.dashboard import downloads
 from runstore.dashboard.questions import Question
 from runstore.dashboard.store import DashboardStore
 from runstore.query.sql import sandbox
@@ -17,10 +18,16 @@ class Query(Question):
     sql: str
 
 
-def ask(store: DashboardStore, query: Query) -> sandbox.Answer:
-    """Run a query in the sandbox, one at a time."""
+def ask(store: DashboardStore, query: Query) -> dict[str, Any]:
+    """Run a query in the sandbox, one at a time. A cell of the `longest` size may have been cut."""
     with _lock, store.connect_for(query.sql) as connection:
-        return sandbox.ask(connection, query.sql)
+        return vars(sandbox.ask(connection, query.sql)) | {"longest": sandbox.MAX_CELL}
+
+
+def csv(store: DashboardStore, query: Query) -> downloads.Attachment:
+    """Send every row of a query, with its cells whole."""
+    with _lock, store.connect_for(query.sql) as connection:
+        return downloads.csv(sandbox.whole(connection, query.sql))
 
 
 def views(store: Store, _: Question) -> dict[str, Any]:

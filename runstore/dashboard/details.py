@@ -1,27 +1,39 @@
 """One run's page, but for its curves and logged values."""
 
+import json
+import shlex
 from contextlib import suppress
 from typing import Annotated, Any
 
 from msgspec import Meta
 
+from runstore import events
 from runstore.dashboard import listing
 from runstore.dashboard.questions import OfRun
-from runstore.errors import NotFoundError
+from runstore.errors import NotFoundError, StorageError
 from runstore.store import Store
+from runstore.values.config.plain import leaves
 
+_MAX_ALERTS = 200
 _BUCKETS = 300  # of a system curve, each of which keeps its extremes
 
 _SECTIONS = {
-    "facts": "select * exclude (config) from runs where run_id = $run",
-    "config": "select key, text from params where run_id = $run order by key",
+    "facts": "from runs where run_id = $run",
     "summary": "from summary where run_id = $run order by key",
     "attempts": "select * exclude (config) from attempts where run_id = $run "
     "order by attempt, rank",
     "resumes": "from resumes where run_id = $run order by attempt, rank",
     "checkpoints": "from checkpoints where run_id = $run order by step desc, time desc",
     "files": "from files where run_id = $run order by path",
+    "aliases": "from aliases where run_id = $run order by is_current desc, time desc",
+    "inputs": "from inputs where run_id = $run order by name",
 }
+
+
+class OfAttempt(OfRun):
+    """A request about one attempt, or about the latest."""
+
+    attempt: int | None = None
 
 
 class Lines(OfRun):
@@ -32,21 +44,46 @@ class Lines(OfRun):
 
 
 def run(store: Store, asked: OfRun) -> dict[str, Any]:
-    """Return a run's facts, config, summary, attempts, resumes, checkpoints and files."""
+    """Return a run's facts, config as JSON texts, and its rows of the summary views."""
     store.run(asked.run)  # an unknown id is an error, with a suggestion
     lists = (f'array(select s from ({query}) s) as "{name}"' for name, query in _SECTIONS.items())
     sections = store.sql(f"select {', '.join(lists)}", {"run": asked.run}).row(0, named=True)
     if not sections["facts"]:
-        raise NotFoundError(f"run {asked.run!r} cannot be read")
-    return sections | {"facts": sections["facts"][0]}
+        raise StorageError(f"run {asked.run!r} cannot be read")
+    (facts,) = sections["facts"]
+    entries = sorted(leaves(json.loads(facts.pop("config"))), key=lambda entry: entry[0])
+    config = [{"key": key, "text": events.to_json(value)} for key, value in entries]
+    return sections | {"facts": facts, "config": config}
 
 
-def origin(store: Store, asked: OfRun) -> dict[str, Any]:
-    """Return the provenance and the objective, which change only with a new attempt."""
+def origin(store: Store, asked: OfAttempt) -> dict[str, Any]:
+    """Return an attempt's provenance, with its command as a shell takes it, and the objective."""
     provenance = None
     with suppress(NotFoundError):
-        provenance = store.run(asked.run).provenance()
+        provenance = provenance_of(store, asked.run, asked.attempt)
     return {"provenance": provenance, "objective": listing.objective(store, asked.run)}
+
+
+def provenance_of(store: Store, run_id: str, attempt: int | None = None) -> dict[str, Any]:
+    """Return `StoredRun.provenance`, with the command as one line of a POSIX shell."""
+    facts = store.run(run_id).provenance(attempt)
+    return facts | {"command": shlex.join(facts.get("command") or ())}
+
+
+def alerts(store: Store, asked: OfRun) -> dict[str, Any]:
+    """Return a run's latest alerts, and their `total`."""
+    query = f"""
+        select time, step, title, text, rank, count(*) over () as total
+        from alerts where run_id = ? order by time desc, seq desc limit {_MAX_ALERTS}
+    """
+    rows = store.sql(query, [asked.run])
+    return {"total": rows["total"].max() or 0, "alerts": rows.drop("total")}
+
+
+def consumers(store: Store, asked: OfRun) -> Any:
+    """Return what other runs have consumed of this one. That takes a look at every run."""
+    query = "from inputs where source_run_id = $run and run_id != $run order by all"
+    return store.sql(query, {"run": asked.run})
 
 
 def console(store: Store, asked: Lines) -> dict[str, Any]:
@@ -61,7 +98,10 @@ def console(store: Store, asked: Lines) -> dict[str, Any]:
 
 
 def system(store: Store, asked: OfRun) -> Any:
-    """Return a curve of system readings for each key and rank, over milliseconds since 1970."""
+    """Return a curve of system readings for each key and rank, over milliseconds since 1970.
+
+    A curve's `total` is the number of its readings before thinning.
+    """
     query = f"""
         with readings as (
             select
@@ -77,7 +117,9 @@ def system(store: Store, asked: OfRun) -> Any:
                 from readings group by key, rank, bucket
             )
         )
-        select key, rank, list(x order by x, y) as x, list(y order by x, y) as y
+        select
+            key, rank, list(x order by x, y) as x, list(y order by x, y) as y,
+            (select count(*) from readings r where (r.key, r.rank) = (kept.key, kept.rank)) as total
         from kept group by key, rank order by key, rank
     """
     return store.sql(query, [asked.run])

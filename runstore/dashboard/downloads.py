@@ -2,12 +2,12 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 import msgspec
 import PIL.Image
+import polars as pl
 from starlette.responses import FileResponse
 from starlette.types import Receive, Scope, Send
 
@@ -15,7 +15,10 @@ from runstore.dashboard.media import AtStep
 from runstore.dashboard.questions import OfRun, Step
 from runstore.dashboard.store import DashboardStore
 from runstore.errors import InvalidError, NotFoundError, storage_errors
+from runstore.events import Text
 from runstore.store import Store
+from runstore.values import output_files, spreadsheet
+from runstore.values.media import kinds
 from runstore.values.media.pixels import viewable
 
 # Only for files that runstore encoded itself. All others are plain bytes.
@@ -28,7 +31,7 @@ class File(OfRun):
     path: str
 
 
-class Value(AtStep):
+class Value(AtStep, kw_only=True):
     """A request for a logged value, as the kind of file that `suffix` says."""
 
     suffix: str
@@ -70,21 +73,22 @@ def file(store: Store, query: Mapping[str, str]) -> Attachment:
     return Attachment(PurePosixPath(asked.path).name, lambda to: run.export_file(asked.path, to))
 
 
-def value(store: Store, query: Mapping[str, str]) -> Attachment:
+def value(store: DashboardStore, query: Mapping[str, str]) -> Attachment:
     """Send a logged value as a file."""
     asked = msgspec.convert(query, Value, strict=False)
-    run, name = store.run(asked.run), f"{asked.run}-{asked.key}-{asked.step}{asked.suffix}"
-    write = partial(run.export_value, asked.key, step=asked.step)
+    event, blobs, _ = store.logged(asked.run, asked.key, asked.step, asked.number)
+    _, content = kinds.file_of(event, blobs, asked.suffix)
     # Text is exported under any suffix, so that alone does not make a file a picture.
-    is_media = asked.suffix in _TYPES and not isinstance(run.load(asked.key, asked.step), str)
-    return Attachment(name, write, _TYPES[asked.suffix] if is_media else None)
+    kind = None if isinstance(event, Text) else _TYPES.get(asked.suffix)
+    name = f"{asked.run}-{asked.key}-{asked.step}{asked.suffix}"
+    return Attachment(name, lambda to: output_files.write(to, [content]), kind)
 
 
-def preview(store: Store, query: Mapping[str, str]) -> Attachment:
-    """Send an image as a PNG. It is for those stored as TIFF, which browsers do not show."""
+def preview(store: DashboardStore, query: Mapping[str, str]) -> Attachment:
+    """Send an image as a PNG of bytes. Browsers show no TIFF, and most 16-bit images as black."""
     asked = msgspec.convert(query, AtStep, strict=False)
-    picture = store.run(asked.run).load(asked.key, asked.step)
-    if not isinstance(picture, PIL.Image.Image):
+    event, blobs, _ = store.logged(asked.run, asked.key, asked.step, asked.number)
+    if not isinstance(picture := kinds.value_of(event, blobs), PIL.Image.Image):
         raise InvalidError(f"{asked.key!r} is not an image")
     return Attachment("preview.png", viewable(picture).save, _TYPES[".png"])
 
@@ -98,3 +102,23 @@ def checkpoint(store: DashboardStore, query: Mapping[str, str]) -> Attachment:
         if (saved.step, saved.name) == (asked.step, asked.name):
             return Attachment(f"{asked.run}-{label}{asked.suffix}", saved.export)
     raise NotFoundError(f"run {asked.run!r} has no checkpoint {label}: it may have been freed")
+
+
+def csv(frames: Iterable[pl.DataFrame]) -> Attachment:
+    """Send frames as one CSV file, with no text that a spreadsheet would run."""
+
+    def write(path: Path) -> None:
+        with storage_errors("write a temporary file"), path.open("wb") as target:
+            for number, frame in enumerate(frames):
+                safe = pl.DataFrame([_guarded(column) for column in frame.iter_columns()])
+                safe.write_csv(target, include_header=not number, quote_style="non_numeric")
+
+    return Attachment("data.csv", write)
+
+
+def _guarded(column: pl.Series) -> pl.Series:
+    if column.dtype == pl.String:
+        texts = column.unique().drop_nulls()
+        changed = {text: safe for text in texts if (safe := spreadsheet.guarded(text)) != text}
+        column = column.replace(changed) if changed else column
+    return column.alias(spreadsheet.guarded(column.name))

@@ -15,8 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from runstore.errors import InvalidError
 
-# plotly.js adds an empty style element, and fills it through the object model. The styles of its
-# maps are refused, which does no harm.
+# plotly.js adds an empty style element, and fills it through the object model.
 _EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
 _POLICY = (
     f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY_STYLE}; "
@@ -89,6 +88,10 @@ class Guard:
         is_link = is_home and headers.get("sec-fetch-dest") == "document"
         if _is_foreign(headers) and not (is_link and request.method == "GET"):
             return PlainTextResponse("The dashboard does not answer other sites.", 403)
+        if self._home and request.scope["path"] == self._home:
+            # First to the folder, or a cookie would be set on its parent.
+            query = f"?{request.url.query}" if request.url.query else ""
+            return RedirectResponse(f"./{self._home.rpartition('/')[2]}/{query}")
         return _sign_in(request, self._access.token) if self._access.token else None
 
 
@@ -103,9 +106,10 @@ def _is_foreign(headers: Headers) -> bool:
 def _sign_in(request: Request, token: str) -> Response | None:
     # Cookies ignore ports, so each dashboard on a host needs a name of its own.
     cookie = f"runstore-{hashlib.sha256(token.encode()).hexdigest()[:8]}"
-    if _same(request.cookies.get(cookie, ""), token):
+    is_known = _same(request.cookies.get(cookie, ""), token)
+    if is_known and not (request.method == "GET" and "token" in request.query_params):
         return None
-    if _same(request.query_params.get("token", ""), token):
+    if is_known or _same(request.query_params.get("token", ""), token):
         page = "" if request.scope["path"].endswith("/") else request.scope["path"].split("/")[-1]
         answer = RedirectResponse(f"./{page}", 303)
         # With no path, it goes only to the folder that the browser sees, under a shared proxy too.

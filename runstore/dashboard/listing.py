@@ -3,19 +3,24 @@
 A field is `run:COLUMN`, `config:KEY`, or `last:KEY`, `min:KEY` or `max:KEY` of a metric.
 """
 
+import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from runstore.dashboard.questions import MAX_RUNS, Question
+from runstore.dashboard.questions import MAX_RUNS, Question, RunIds
 from runstore.dashboard.store import DashboardStore
-from runstore.errors import InvalidError
+from runstore.errors import InvalidError, QueryError
 from runstore.query.cache.summary_views import number_in
 from runstore.store import Store
 
 MAX_SWEEP = 2000  # lines in the parallel coordinates
 MAX_REPORTS = 50  # of damage
+MAX_SUGGESTIONS = 100  # values of a field
 
+_PATTERN = re.compile(r"[|*+?^$[({\\]")  # with any of these, a word may be a regular expression
+_SPELLINGS = {"true": "true", "false": "false", "none": None, "null": None}
 _DURATION = "epoch(coalesce(ended_at, now()) - started_at)"
 _COLUMNS = {  # as a number and as text
     "name": ("null", "name"),
@@ -57,9 +62,44 @@ class Page(Matching):
     limit: Annotated[int, Meta(ge=1, le=MAX_RUNS)] = 50
 
 
+class Chosen(Matching, kw_only=True):
+    """A request about the runs that are ticked, whether or not they match."""
+
+    runs: RunIds
+
+
+class OfField(InProject, kw_only=True):
+    """A request about one field."""
+
+    field: str
+
+
 def runs(store: Store, page: Page) -> dict[str, Any]:
     """Return a page of the table, and the number of runs that match."""
     return _select(store, page, page.offset, page.limit)
+
+
+def chosen(store: Store, asked: Chosen) -> list[dict[str, Any]]:
+    """Return those of some runs that exist, and whether each `matches`."""
+    return list(_select(store, asked, 0, MAX_RUNS, asked.runs)["runs"])
+
+
+def suggestions(store: Store, asked: OfField) -> list[str]:
+    """Return the commonest values of a field, to suggest them for a filter."""
+    sql = _Query(store)
+    kind, _, key = asked.field.partition(":")
+    if kind == "config":
+        texts = "select run_id, coalesce(text, 'null') as text from params"
+        texts += f" where key = {sql.bind(key)}"
+    else:
+        text = "unnest(tags)" if asked.field == "run:tags" else sql.text(asked.field)
+        texts = f"select run_id, {text} as text from runs r"
+    query = f"""
+        select text from ({texts}) join runs using (run_id)
+        where text is not null and project = coalesce({sql.bind(asked.project)}, project)
+        group by text order by count(*) desc, text limit {MAX_SUGGESTIONS}
+    """
+    return store.sql(query, sql.params)["text"].to_list()
 
 
 def sweep(store: Store, matching: Matching) -> dict[str, Any]:
@@ -87,7 +127,8 @@ def fields(store: Store, asked: InProject) -> dict[str, Any]:
     row = store.sql(query, [asked.project]).row(0, named=True)
     newest = row.pop("newest")
     lists = {name: entries or [] for name, entries in row.items()}
-    return lists | {"store": store.path.name, "objective": newest and objective(store, newest)}
+    place = {"store": store.path.name, "absent": not store.path.exists() and str(store.path)}
+    return lists | place | {"objective": newest and objective(store, newest)}
 
 
 def damage(store: DashboardStore, _: Question) -> dict[str, Any]:
@@ -105,7 +146,8 @@ def objective(store: Store, run_id: str) -> dict[str, str] | None:
 class _Query:
     """Pieces of SQL over `runs r`, with every value from the page as a parameter."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self.params: dict[str, Any] = {}
 
     def bind(self, value: object) -> str:
@@ -116,29 +158,58 @@ class _Query:
     def _number(self, field: str) -> str:
         return f"({self._value(field, 0)})::double"
 
-    def _text(self, field: str) -> str:
+    def text(self, field: str) -> str:
+        """Return the SQL of a field as text."""
         return f"({self._value(field, 1)})::varchar"
 
     def test(self, field: str, operator: str, wanted: str) -> str:
         """Return the SQL of one filter."""
         if operator == "has":
-            return f"contains(lower({self._text(field)}), lower({self.bind(wanted)}))"
+            return f"contains(lower({self.text(field)}), lower({self.bind(wanted)}))"
         if operator == "!=":  # which a run without the field passes
             return f"({self.test(field, '=', wanted)}) is not true"
         if field == "run:tags" and operator == "=":
             return f"list_contains(tags, {self.bind(wanted)})"
+        kind, _, key = field.partition(":")
+        if kind == "config" and operator == "=" and wanted.lower() in _SPELLINGS:
+            texts = f"v.text is not distinct from {self.bind(_SPELLINGS[wanted.lower()])}"
+            own = f"v.run_id = r.run_id and v.key = {self.bind(key)}"
+            return (
+                f"exists (from params v where {own} and ({texts} or v.text = {self.bind(wanted)}))"
+            )
         number = number_in(wanted)
+        if number is None and self._needs_number(field, operator):
+            raise InvalidError(f"{key} is a number, and {wanted!r} is not: write it as in 0.001")
         if number is not None and operator != "=":
             return f"{self._ordinary(field)} {operator} {self.bind(number)}"
-        as_text = f"{self._text(field)} {operator} {self.bind(wanted)}"
+        as_text = f"{self.text(field)} {operator} {self.bind(wanted)}"
         if number is None or abs(number) >= 2**53:  # where floats no longer tell integers apart
             return as_text
         return f"({as_text} or {self._number(field)} = {self.bind(number)})"
 
+    def found(self, word: str) -> str:
+        """Return the SQL for a word of a search, taken as it is or as a regular expression."""
+        labels = "list_concat([r.run_id, name, run_group], tags)"
+        test = f"contains(lower(label), lower({self.bind(word)}))"
+        if _PATTERN.search(word):
+            with suppress(QueryError):
+                self._store.sql("select regexp_matches('', ?)", [word])
+                test += f" or regexp_matches(label, {self.bind(word)}, 'i')"
+        return f"len(list_filter({labels}, lambda label: {test})) > 0"
+
+    def _needs_number(self, field: str, operator: str) -> bool:
+        """Say whether comparing a field with text could only give a false answer."""
+        kind, _, key = field.partition(":")
+        if kind != "config":
+            return self._value(field, 1) == "null"
+        query = "select count(number), count(text) from params where key = ?"
+        numbers, texts = self._store.sql(query, [key]).row(0)
+        return bool(numbers and (operator != "=" or numbers == texts))
+
     def order(self, field: str, descending: bool) -> str:
         """Return the ORDER BY terms for a field: by number, then by text."""
         way = "desc nulls last" if descending else "asc nulls last"
-        return f"{self._ordinary(field)} {way}, {self._text(field)} {way}, r.run_id"
+        return f"{self._ordinary(field)} {way}, {self.text(field)} {way}, r.run_id"
 
     def _ordinary(self, field: str) -> str:
         """Return a field's number, with null for NaN, which DuckDB sorts above all."""
@@ -160,20 +231,24 @@ class _Query:
         return f"select any_value(v.{column}) from {view} v where {own}"
 
 
-def _select(store: Store, asked: Matching, offset: int, limit: int) -> dict[str, Any]:
-    sql = _Query()
+def _select(
+    store: Store, asked: Matching, offset: int, limit: int, run_ids: list[str] | None = None
+) -> dict[str, Any]:
+    """The runs that match, or else those of `run_ids`."""
+    sql = _Query(store)
     tests = [f"project = coalesce({sql.bind(asked.project)}, project)"]
     tests += [sql.test(*each) for each in asked.filters]
-    labels = "lower(concat_ws(' ', r.run_id, name, run_group, array_to_string(tags, ' ')))"
-    tests += [f"contains({labels}, lower({sql.bind(word)}))" for word in asked.search.split()]
+    matches = " and ".join([*tests, *map(sql.found, asked.search.split())])
+    among = f"run_id in ({', '.join(map(sql.bind, run_ids))})" if run_ids else matches
     keys = sql.bind([field.partition(":")[2] for field in asked.columns])
     query = f"""
         with page as (
             select
                 run_id, name, project, run_group, tags, status, step, attempts, started_at,
                 {_DURATION} as duration, count(*) over () as total,
+                {f"({matches}) is true" if run_ids else "true"} as matches,
                 row_number() over (order by {sql.order(asked.sort, asked.descending)}) as place
-            from runs r where {" and ".join(tests)}
+            from runs r where {among}
             order by place limit {limit} offset {offset}
         )
         select

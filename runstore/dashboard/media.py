@@ -1,99 +1,101 @@
 """The logged values that are not numbers, in forms that the page can draw."""
 
-import math
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import PIL.Image
+from msgspec import Meta
 
-from runstore.dashboard.questions import OfRun, OfRuns, Step
-from runstore.query.analysis import repeats
+from runstore import events
+from runstore.dashboard.questions import OfKey, OfRuns, Step
+from runstore.dashboard.store import DashboardStore
 from runstore.query.analysis.selection import where
 from runstore.store import Store
+from runstore.values.media import kinds
 from runstore.values.media.animation import Animation
 from runstore.values.media.array import as_numpy
 from runstore.values.media.audio import Audio
 from runstore.values.media.geometry import Mesh, PointCloud
 from runstore.values.media.histogram import Histogram
+from runstore.values.media.pixels import finite_range, is_deep
 from runstore.values.media.table import Table
 from runstore.values.state.tensors import library_of
 from runstore.values.state.tree import named_leaves
 
-MAX_ROWS = 500  # of a table
 MAX_TEXT = 100_000  # characters
 MAX_POINTS = 200_000  # of a point cloud, and of a mesh that is drawn with its faces
-_STEPS, _BINS = 200, 64  # of a heat map
-
-
-class OfKey(OfRun):
-    """A request about one key of a run."""
-
-    key: str
 
 
 class AtStep(OfKey):
-    """A request for a key's value at one step."""
+    """A request for a key's value at one step, or for the one with a `number` among several."""
 
     step: Step
+    number: Annotated[int, Meta(ge=0)] | None = None
+    version: int = 0  # of the step's records. It only keeps a browser from reusing an old picture.
 
 
 def index(store: Store, asked: OfRuns) -> Any:
-    """Return the steps at which each run logged each key, and its latest value's kind."""
+    """Return the steps at which each run logged each key, and its latest value's kind.
+
+    Each step has a count of its records, and a version that changes whenever they do.
+    """
     own, ids = where(run_id=asked.runs)
     query = f"""
         select
-            key, run_id, arg_max(kind, time) as kind, max(time) as time,
-            list(distinct step order by step) as steps
+            key, run_id, arg_max(kind, time) as kind, list(step order by step) as steps,
+            list(records order by step) as counts, list(version order by step) as versions
         from (
-            select key, run_id, kind, step, time from media where {own}
-            union all
-            select key, run_id, 'text', step, time from texts where {own}
+            select
+                key, run_id, step, arg_max(kind, time) as kind, max(time) as time,
+                count(*) as records, bit_xor(hash(rank, attempt, seq, time)) % 1000000 as version
+            from (
+                select key, run_id, kind, step, time, rank, attempt, seq from media where {own}
+                union all
+                select key, run_id, 'text', step, time, rank, attempt, seq from texts where {own}
+            )
+            group by key, run_id, step
         )
         group by key, run_id order by key, run_id
     """
     return store.sql(query, ids * 2)
 
 
-def value(store: Store, asked: AtStep) -> dict[str, Any]:
+def value(store: DashboardStore, asked: AtStep) -> dict[str, Any]:
     """Return a logged value. Pictures and sound are only described: the page downloads them."""
-    match logged := store.run(asked.run).load(asked.key, asked.step):
-        case str() | float():
-            return {"kind": "text", "text": str(logged)[:MAX_TEXT], "length": len(str(logged))}
+    event, blobs, rank = store.logged(asked.run, asked.key, asked.step, asked.number)
+    return _described(kinds.value_of(event, blobs)) | {"rank": rank}
+
+
+def _described(logged: Any) -> dict[str, Any]:
+    match logged:
+        case str():
+            return {"kind": "text", "text": logged[:MAX_TEXT], "length": len(logged)}
         case PIL.Image.Image():
             suffix = ".tiff" if logged.format == "TIFF" else ".png"
-            return _picture(logged.size, logged.info.get("caption")) | {"suffix": suffix}
+            ends = finite_range(np.asarray(logged)) if is_deep(logged) else None
+            more = {"suffix": suffix, "levels": ends and [float(end) for end in ends]}
+            return _picture(logged.size, logged.info.get("caption")) | more
         case Animation():
             return _picture(logged.frames[0].size, logged.caption) | {"suffix": ".gif"}
         case Audio():
             return {"kind": "audio", "caption": logged.caption, "suffix": ".wav"}
         case Table():
-            table = {"columns": logged.columns, "rows": logged.rows[:MAX_ROWS]}
-            return {"kind": "table", "length": len(logged.rows), "suffix": ".csv", **table}
+            rows = [[_whole(cell) for cell in row] for row in logged.rows]
+            return {"kind": "table", "suffix": ".csv", "columns": logged.columns, "rows": rows}
         case Histogram():
             return {"kind": "histogram", "suffix": ".json", **vars(logged)}
         case Mesh():
             return _shape(logged.vertices, logged.faces, logged.colors, logged.caption)
         case PointCloud():
             return _shape(logged.points, None, logged.colors, logged.caption)
-    text = _arrays_as_text(logged)[:MAX_TEXT]
-    return {"kind": "text", "text": text, "length": len(text), "suffix": ".npz"}
+    text = _arrays_as_text(logged)
+    return {"kind": "array", "text": text[:MAX_TEXT], "length": len(text), "suffix": ".npz"}
 
 
-def histograms(store: Store, asked: OfKey) -> dict[str, Any]:
-    """Return a key's histograms on one grid of bins, each as shares of its fullest bin."""
-    rows, params = "from histograms where run_id = ? and key = ?", [asked.run, asked.key]
-    every = repeats.latest(store, rows, params, "{'edges': edges, 'counts': counts}").sort("step")
-    shown = every.reverse().gather_every(math.ceil(len(every) / _STEPS) or 1).reverse()
-    logged = shown.select("step", "value").unnest("value").rows()
-    low = min((edges[0] for _, edges, _ in logged), default=0.0)
-    high = max((edges[-1] for _, edges, _ in logged), default=1.0)
-    share = np.linspace(0, 1, _BINS + 1)
-    grid = low * (1 - share) + high * share  # high - low may overflow
-    columns = []
-    for _, edges, counts in logged:
-        binned = np.diff(np.interp(grid, edges, np.cumsum([0, *counts])))
-        columns.append((binned / (binned.max() or 1)).round(3))
-    return {"steps": [step for step, _, _ in logged], "edges": grid, "shares": columns}
+def _whole(cell: Any) -> Any:
+    """A cell in a form that loses no digit in JavaScript, whose numbers are all floats."""
+    is_long = isinstance(cell, int) and abs(cell) >= 2**53
+    return events.to_json(cell) if is_long or isinstance(cell, list | dict) else cell
 
 
 def _picture(size: tuple[int, int], caption: str | None) -> dict[str, Any]:

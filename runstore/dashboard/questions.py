@@ -20,6 +20,12 @@ class OfRun(Question):
     run: str
 
 
+class OfKey(OfRun):
+    """A request about one key of a run."""
+
+    key: str
+
+
 class OfRuns(Question):
     """A request about the runs that are ticked."""
 

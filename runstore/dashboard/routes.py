@@ -14,7 +14,7 @@ from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, RedirectResponse, Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
@@ -25,8 +25,11 @@ from runstore.dashboard import (
     console,
     details,
     downloads,
+    histograms,
+    influence,
     listing,
     media,
+    named_views,
 )
 from runstore.dashboard.guard import Access, Guard
 from runstore.dashboard.store import DashboardStore
@@ -44,21 +47,37 @@ _API: dict[str, Answerer] = {
     "fields": listing.fields,
     "damage": listing.damage,
     "runs": listing.runs,
+    "chosen": listing.chosen,
+    "suggestions": listing.suggestions,
     "sweep": listing.sweep,
+    "influence": influence.ranked,
     "outline": charts.outline,
     "curves": charts.curves,
     "marks": charts.marks,
+    "groups": charts.groups,
+    "operands": charts.operands,
+    "curves-call": charts.call,
+    "curves-csv": charts.csv,
     "config-diff": comparison.config,
     "code-diff": comparison.code,
+    "environment-diff": comparison.environment,
+    "parting": comparison.parting,
     "run": details.run,
     "origin": details.origin,
+    "alerts": details.alerts,
+    "consumers": details.consumers,
     "console": details.console,
     "system": details.system,
     "media": media.index,
     "value": media.value,
-    "histograms": media.histograms,
+    "histograms": histograms.heat_map,
     "sql": console.ask,
+    "sql-csv": console.csv,
     "views": console.views,
+    "named-views": named_views.every,
+    "named-view": named_views.find,
+    "save-view": named_views.save,
+    "remove-view": named_views.remove,
 }
 _DOWNLOADS: dict[str, Sender] = {
     "file": downloads.file,
@@ -76,12 +95,10 @@ def create_app(store: DashboardStore, access: Access, prefix: str = "") -> ASGIA
     home = home_of(prefix)
     routes = [
         Route(f"{home}/", assets.serve),
-        Route(f"{home}/static/{{name}}", assets.serve),
+        Route(f"{home}/static/{{name:path}}", assets.serve),
         *(_asking(f"{home}/api/{name}", store, each) for name, each in _API.items()),
         *(_sending(f"{home}/download/{name}", store, each) for name, each in _DOWNLOADS.items()),
     ]
-    if home:
-        routes.append(Route(home, lambda _: RedirectResponse(f"./{home.split('/')[-1]}/")))
     expected = dict.fromkeys((Error, msgspec.ValidationError, ClientDisconnect), _refusal)
     app = Starlette(routes=routes, exception_handlers=expected)
     app.router.redirect_slashes = False  # it would name a host that only the proxy knows
@@ -103,7 +120,9 @@ def _asking(path: str, store: DashboardStore, answerer: Answerer) -> Route:
             asked = msgspec.json.decode(body, type=question)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise InvalidError(f"the request is malformed: {error}") from None
-        content = msgspec.json.encode(strict_json.plain(answerer(store, asked), _for_json))
+        if isinstance(result := answerer(store, asked), Response):
+            return result
+        content = msgspec.json.encode(strict_json.plain(result, _for_json))
         if may_zip and len(content) >= _ZIP_FROM:
             zipped = {"content-encoding": "gzip"}
             return Response(gzip.compress(content, 1), 200, zipped, "application/json")

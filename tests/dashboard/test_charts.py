@@ -1,3 +1,4 @@
+import csv
 import math
 import subprocess
 import sys
@@ -79,13 +80,34 @@ def test_bands_join_the_runs_that_differ_only_in_their_seed(init, ask):
     assert [band[3] for band in bands("run:group")] == [3]
 
 
+def test_a_charts_call_and_its_csv_give_every_point(run, ask, client, store):
+    for step in range(50):
+        run.log({"a": step, "=b": 2 * step}, step=step)
+    chart = {"runs": ["r"], "key": ["=b"], "expressions": ['"=b" - a'], "between": [5, 44]}
+    frame = eval(ask("curves-call", **chart, points=4), {"store": store})
+    assert frame["value"].to_list() == [*range(10, 90, 2), *range(5, 45)]
+    rows = list(csv.reader(client.post("/api/curves-csv", json=chart).text.splitlines()))
+    assert rows[:2] == [["run_id", "key", "x", "value"], ["r", "'=b", "5", "10.0"]]
+    assert len(rows) == 81
+
+
+def test_an_outline_leaves_out_the_keys_that_the_page_has(run, ask):
+    run.log({"a": 1})
+    known = {"r": ask("outline", runs=["r"])[0]["version"]}
+    assert ask("outline", runs=["r"], known=known)[0]["keys"] is None
+    run.log({"a": 2})
+    assert ask("outline", runs=["r"], known=known)[0]["keys"][0]["last"] == 2
+
+
 def test_two_runs_are_compared_by_config_and_results(init, ask, client):
     init(id="a", config={"lr": 1, "same": 0}).log({"acc": 0.5})
     init(id="b", config={"lr": 2, "same": 0, "new": "x"}).log({"acc": 0.7, "loss": 1})
-    assert ask("config-diff", a="a", b="b") == {
-        "config": [["lr", "1", "2"], ["new", None, "x"]],
-        "results": [["acc", 0.5, 0.7], ["loss", None, 1]],
-    }
+    found = ask("config-diff", a="a", b="b")
+    assert found["config"] == [["lr", "1", "2"], ["new", None, "x"]]
+    assert found["results"] == [
+        ["acc", {"value": 0.5, "step": 0}, {"value": 0.7, "step": 0}],
+        ["loss", None, {"value": 1, "step": 0}],
+    ]
     assert ask("code-diff", a="a", b="b")["without"] == ["a", "b"]
     assert client.post("/api/config-diff", json={"a": "a", "b": "c"}).status_code == 404
 
@@ -104,4 +126,4 @@ def test_two_runs_are_compared_by_code(ask):
     changes = [(file["path"], file["change"]) for file in found["files"]]
     assert changes == [("model.py", "changed"), ("new.py", "added"), ("old.py", "removed")]
     assert found["files"][0]["lines"][1:] == [" depth = 2", "-name = 'a'", "+name = 'b'"]
-    assert [name for name, *_ in found["environment"]] == ["command"]
+    assert [name for name, *_ in ask("environment-diff", a="a", b="b")["rows"]] == ["command"]

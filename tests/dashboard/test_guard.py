@@ -91,6 +91,8 @@ def test_a_token_can_be_asked_for_on_loopback(connect):
     assert client.get("/runs/").status_code == 401
     assert client.get("/runs", params={"token": "a b;c"}).url.path == "/runs/"
     assert client.get("/runs/").status_code == 200
+    assert [cookie.path for cookie in client.cookies.jar] == ["/runs"]
+    assert client.get("/runs/", params={"token": "a b;c"}).url.query == b""
     with pytest.raises(InvalidError, match="not empty"):
         Access(PUBLIC, token="")
 
@@ -118,7 +120,7 @@ def test_only_the_pages_own_files_are_served(client):
 
 
 def test_the_page_parses_no_markup_and_names_no_other_host():
-    for file in (files("runstore.dashboard") / "static").iterdir():
+    for file in (files("runstore.dashboard") / "static").rglob("*.*"):
         text = file.read_text().replace("http://www.w3.org/2000/svg", "")
         assert not re.search(r"https?://|(inner|outer|Adjacent)HTML|[\"`]/(api|static)", text), file
 

@@ -65,6 +65,9 @@ def test_numbers_sort_as_numbers_and_nan_and_gaps_come_last(ids, sort, descendin
         (["config:opt.name", "!=", "adam"], "dcb"),
         (["config:opt.name", "has", "DA"], "a"),
         (["config:it's", "=", "true"], "a"),
+        (["config:it's", "=", "True"], "a"),
+        (["config:it's", "!=", "True"], "dcb"),
+        (["config:it's", "=", "None"], ""),
         (["config:seed", "=", str(2**60 + 1)], "b"),
         (["config:seed", "=", str(2**60 + 2)], ""),
         (["last:val/acc", ">", "0.55"], "b"),
@@ -81,6 +84,8 @@ def test_a_filter(ids, test, passing):
 def test_the_project_the_search_and_the_filters_all_hold(ids):
     assert ids(project="p") == "cba"
     assert ids(search="RUN tag-b") == "b"
+    assert ids(search="^tag-[ac]$ run") == "ca"
+    assert ids(search="tag-(") == ""
     assert ids(project="p", search="all", filters=[["config:lr", ">", "0.01"]]) == "ca"
 
 
@@ -114,6 +119,8 @@ def test_a_sweep_has_every_run_that_passes(ask):
         (b"{", "malformed"),
         (b'{"search": "\xff"}', "malformed"),
         (b'{"limit": 0}', "limit"),
+        (b'{"filters": [["config:lr", ">", "0,001"]]}', "0.001"),
+        (b'{"filters": [["last:val/acc", "=", "high"]]}', "is a number"),
         (b'{"colour": 1}', "colour"),
         (b'{"sort": "run:config; drop"}', "no field"),
         (b'{"filters": [["run:name", "like", "a"]]}', "like"),

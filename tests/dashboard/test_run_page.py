@@ -81,10 +81,10 @@ def test_system_curves_are_thinned(run, ask, monkeypatch):
         run.log_memory("now")
     (curve,) = ask("system", run="r")
     assert curve["y"] == [5, 1, 6, 99]
+    assert curve["total"] == 10
 
 
 def test_each_kind_of_value_is_described(run, ask, monkeypatch):
-    monkeypatch.setattr("runstore.dashboard.media.MAX_ROWS", 1)
     monkeypatch.setattr("runstore.dashboard.media.MAX_POINTS", 3)
     picture = Image.new("RGB", (3, 2))
     values = {
@@ -92,7 +92,7 @@ def test_each_kind_of_value_is_described(run, ask, monkeypatch):
         "clip": [picture, picture],
         "sound": runstore.Audio(np.zeros(8), 8000),
         "text": PAGE,
-        "table": runstore.Table({"a": [float("nan"), 2]}),
+        "table": runstore.Table({"a": [float("nan"), 2], "b": [[2**60 + 1], 2**60 + 1]}),
         "mesh": runstore.Mesh(np.eye(3), [[0, 1, 2]], [255, 0, 0]),
         "cloud": runstore.PointCloud(np.arange(18).reshape(6, 3)),
         "array": np.arange(3, dtype=np.int8),
@@ -105,19 +105,34 @@ def test_each_kind_of_value_is_described(run, ask, monkeypatch):
     assert (found["image"]["width"], found["image"]["caption"]) == (3, "dark")
     assert [found[key]["suffix"] for key in ("image", "clip", "sound")] == [".png", ".gif", ".wav"]
     assert found["text"]["text"] == PAGE
-    assert (found["table"]["rows"], found["table"]["length"]) == ([["NaN"]], 2)
+    assert found["table"]["rows"] == [["NaN", "[1152921504606846977]"], [2, "1152921504606846977"]]
     assert (found["mesh"]["faces"], found["mesh"]["colors"][0]) == ([[0], [1], [2]], [255, 0, 0])
     assert (found["cloud"]["points"][0], found["cloud"]["length"]) == ([0, 6, 12], 6)
     assert found["array"]["text"] == "value: int8 [3]\n[0 1 2]"
 
 
-def test_histograms_share_one_grid_and_the_last_is_always_there(run, ask, monkeypatch):
-    monkeypatch.setattr("runstore.dashboard.media._STEPS", 3)
-    for step in range(6):
-        run.log({"w": runstore.Histogram([step, step + 1], bins=1)}, step=step)
+def test_thinned_histograms_share_one_grid_and_keep_each_kind_of_extreme(run, ask, monkeypatch):
+    monkeypatch.setattr("runstore.dashboard.histograms._STEPS", 4)
+    odd = {3: [-5, 1], 5: [0, 9], 7: [0, 1, np.inf]}
+    for step in range(10):
+        run.log({"w": runstore.Histogram(odd.get(step, [0, 1]), bins=1)}, step=step)
     found = ask("histograms", run="r", key="w")
-    assert (found["steps"], found["edges"][0], found["edges"][-1]) == ([1, 3, 5], 1, 6)
-    assert [(column[0], column[-1]) for column in found["shares"]] == [(1, 0), (0, 0), (0, 1)]
+    assert (found["steps"], found["edges"][0], found["edges"][-1]) == ([0, 3, 5, 7, 9], -5, 9)
+    assert [(column[0], column[-1]) for column in found["shares"][:3]] == [(0, 0), (1, 0), (0, 1)]
+    assert (found["total"], found["non_finite"]) == (10, 1)
+    assert ask("histograms", run="r", key="w", between=[1, 2])["steps"] == [1, 2]
+    assert ask("histograms", run="r", key="w", between=[20, 30])["steps"] == []
+
+
+def test_each_value_of_one_step_has_a_number(run, ask, client, maybe_compact):
+    for text in "abc":
+        run.log({"t": text}, step=1)
+    maybe_compact()
+    assert ask("media", runs=["r"])[0]["counts"] == [3]
+    texts = [ask("value", run="r", key="t", step=1, number=n)["text"] for n in (0, 1, 2, None)]
+    assert texts == list("abcc")
+    address = "/download/value?run=r&key=t&step=1&suffix=.txt&number="
+    assert (client.get(f"{address}1").text, client.get(f"{address}3").status_code) == ("b", 404)
 
 
 def test_a_stored_page_is_sent_as_bytes_that_no_browser_runs(run, client, scratch):
@@ -181,6 +196,15 @@ def test_each_checkpoint_of_one_step_downloads_its_own_state(run, client):
         assert file in response.headers["content-disposition"]
         assert safetensors.numpy.load(response.content)["model.w"].tolist() == [value]
     assert client.get(f"{address}&name=moved").status_code == 404
+
+
+def test_a_download_of_a_query_is_whole_and_as_confined_as_the_query(client, scratch):
+    sql = "select range - 1 as n, repeat('x', 3000 * (range = 0)::int) as n from range(10001)"
+    lines = client.post("/api/sql-csv", json={"sql": sql}).text.splitlines()
+    assert (lines[0], lines[1], len(lines)) == ('"n","n:2"', f'"-1","{"x" * 3000}"', 10002)
+    Path("own.csv").write_text("a\n1\n")
+    assert client.post("/api/sql-csv", json={"sql": "from 'own.csv'"}).status_code == 400
+    assert not list(scratch.iterdir())
 
 
 def test_the_sql_console_answers_and_leaves_the_store_usable(run, ask, client, store):

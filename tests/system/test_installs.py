@@ -95,6 +95,7 @@ def test_it_logs_resumes_queries_and_serves(python, source, arrays, wheel, tmp_p
     assert "extra 'ui'" in run("bin/runstore", "ui", cwd=home, code=1)
 
     install("ui")
-    static = [f"static/{path.name}" for path in (REPO / "runstore/dashboard/static").iterdir()]
+    page = REPO / "runstore/dashboard"
+    static = [path.relative_to(page).as_posix() for path in page.glob("static/**/*.*")]
     run("bin/python", "-c", BROWSING, "", "static/plotly.min.js", *static, cwd=home)
     shutil.rmtree(home)

@@ -1,18 +1,18 @@
 // The page's frame, and the loop that keeps the current view up to date.
 
-import { polled } from "./api.js";
-import { compareView } from "./compare.js";
-import { changes, fill, h, iconButton, select } from "./dom.js";
-import { count, plural } from "./format.js";
-import * as listing from "./listing.js";
-import { collect, hideTip } from "./plot.js";
-import { runView } from "./run.js";
+import { polled } from "./core/api.js";
+import { changes, fill, h, iconButton, select } from "./core/dom.js";
+import { count, plural } from "./core/format.js";
+import * as listing from "./runs/listing.js";
+import { forgetRemoved } from "./core/pointing.js";
+import { runView } from "./run/run.js";
 import { sqlView } from "./sql.js";
-import * as state from "./state.js";
-import { sweepView } from "./sweep.js";
-import { tableView } from "./table.js";
-import * as theme from "./theme.js";
-import { chartsView, mediaView } from "./workspace.js";
+import * as state from "./core/state.js";
+import { sweepView } from "./sweep/sweep.js";
+import { tableView } from "./runs/table.js";
+import * as theme from "./core/theme.js";
+import { chartsView, compareView, mediaView } from "./runs/workspace.js";
+import { openNamed, viewsMenu } from "./views.js";
 
 const PAUSE = 400; // milliseconds between one refresh and the next
 
@@ -25,6 +25,7 @@ const VIEWS = new Map([
   ["compare", ["Compare", compareView]],
   ["sql", ["SQL", sqlView]],
   ["run", [null, runView]],
+  ["named", [null, () => ({ node: h("main"), refresh: openNamed })]],
 ]);
 
 const [nav, place, holder] = [h("nav"), h(".group"), h(".view")];
@@ -35,14 +36,15 @@ const [viewChanged, navChanged, placeChanged] = [changes(), changes(), changes()
 let [view, timer, busy, again] = [null, null, null, false];
 
 function showView() {
-  const name = VIEWS.has(state.get("view")) ? state.get("view") : "";
+  const wanted = state.has("named") ? "named" : state.get("view");
+  const name = VIEWS.has(wanted) ? wanted : "";
   if (navChanged(state.text())) {
     const link = ([key, [caption]]) =>
       caption &&
       h(
         "a",
         {
-          href: state.link({ view: key, run: null, tab: null }),
+          href: state.link({ ...listing.OFF_RUN, named: null, view: key }),
           "aria-current": key === name && "page",
         },
         caption,
@@ -51,11 +53,12 @@ function showView() {
   }
   if (!viewChanged(name, name === "run" && state.get("run"))) return;
   const [caption, make] = VIEWS.get(name);
-  document.title = `${caption ?? state.get("run")} · runstore`;
+  document.title = `${caption ?? state.get(name)} · runstore`;
   view = make();
   fill(holder, view.node);
   banner.hidden = true;
-  hideTip();
+  holder.classList.remove("stale");
+  forgetRemoved();
 }
 
 async function showPlace() {
@@ -93,6 +96,7 @@ async function showDamage() {
 
 /** Refreshes of one view never overlap, so an old answer cannot overwrite a newer one. */
 async function refresh() {
+  if (document.hidden) return;
   showView();
   again = busy === view;
   if (again) return;
@@ -102,11 +106,12 @@ async function refresh() {
   if (mine !== view) return;
   const failure = outcomes.find((outcome) => outcome.status === "rejected")?.reason;
   banner.hidden = !failure;
+  holder.classList.toggle("stale", outcomes[0].status === "rejected");
   if (failure && banner.textContent !== failure.message) banner.textContent = failure.message;
-  collect();
+  forgetRemoved();
   busy = null;
   if (again) refresh();
-  else if (!document.hidden) timer = setTimeout(refresh, failure ? 5 * PAUSE : PAUSE);
+  else timer = setTimeout(refresh, failure ? 5 * PAUSE : PAUSE);
 }
 
 const brand = h(
@@ -117,11 +122,12 @@ const brand = h(
 );
 const switchTheme = iconButton("theme", "Switch between light and dark", theme.start(refresh));
 document.body.append(
-  h("header.top", brand, nav, h("span.spacer"), place, switchTheme),
+  h("header.top", brand, nav, h("span.spacer"), place, viewsMenu(), switchTheme),
   banner,
   damage,
   holder,
 );
 document.addEventListener("visibilitychange", refresh);
+addEventListener("popstate", () => document.querySelector("dialog")?.close());
 state.onChange(refresh);
 refresh();

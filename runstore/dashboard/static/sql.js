@@ -1,9 +1,10 @@
 // The SQL console.
 
-import { ask } from "./api.js";
-import { fill, grid, h, note } from "./dom.js";
-import * as format from "./format.js";
-import * as state from "./state.js";
+import { ask, askForFile } from "./core/api.js";
+import { copy, save } from "./core/files.js";
+import { actionButton, fill, grid, h, note } from "./core/dom.js";
+import * as format from "./core/format.js";
+import * as state from "./core/state.js";
 
 const EXAMPLES = [
   [
@@ -31,18 +32,54 @@ order by ended_at desc`,
 ];
 const NUMERIC = /^(U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(.*\))$/;
 
+/** What was typed over a query and not run. It lasts as long as the tab. */
+const draftName = (sql) => `runstore-draft:${sql}`;
+
+/** As tab-separated text, with nothing that a spreadsheet would run. */
+function forPasting(rows) {
+  const field = (cell) => {
+    const text =
+      /^\s*[=+\-@]|^[\t\r]/.test(cell) && Number.isNaN(Number(cell)) ? `'${cell}` : (cell ?? "");
+    return /["\t\r\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
+  };
+  return rows.map((row) => row.map(field).join("\t")).join("\n");
+}
+
+/** The line that a syntax error names, with a mark under its column. */
+function pointedAt(sql, message) {
+  const [, line, column] = message.match(/\(line (\d+), column (\d+)\)$/) ?? [];
+  const text = sql.split("\n")[line - 1];
+  return (
+    text != null &&
+    `\n\n${text}\n${[...text]
+      .slice(0, column - 1)
+      .join("")
+      .replace(/[^\t]/gu, " ")}^`
+  );
+}
+
 export function sqlView() {
   const onkeydown = (event) =>
     event.key === "Enter" && (event.ctrlKey || event.metaKey) && submit();
-  const editor = h("textarea", { rows: 7, spellcheck: "false", "aria-label": "Query", onkeydown });
+  const current = () => state.get("sql", EXAMPLES[0][1]);
+  const oninput = () => sessionStorage.setItem(draftName(current()), editor.value);
+  const editor = h("textarea", {
+    rows: 7,
+    spellcheck: "false",
+    "aria-label": "Query",
+    onkeydown,
+    oninput,
+  });
   const [views, outcome, summary] = [
     h(".views"),
     h("section.panel.answer", { hidden: true }),
     h("span.muted"),
   ];
+  const whole = h(".group");
   let ran = null;
 
   function submit() {
+    for (const sql of [current(), editor.value]) sessionStorage.removeItem(draftName(sql));
     ran = null;
     state.set({ sql: editor.value });
   }
@@ -50,19 +87,34 @@ export function sqlView() {
   async function run(sql) {
     const started = performance.now();
     summary.textContent = "Running…";
+    fill(whole);
     const answer = await ask("sql", { sql }).catch((error) => error);
     if (ran !== sql) return;
     outcome.hidden = false;
     if (answer instanceof Error) {
       summary.textContent = "";
-      return fill(outcome, h("pre.error", answer.message));
+      return fill(outcome, h("pre.error", answer.message, pointedAt(sql, answer.message)));
     }
-    const { columns, types, rows, more } = answer;
+    const { columns, types, rows, more, longest } = answer;
     const heads = columns.map((name, at) => ({
       label: [h("small", types[at].toLowerCase()), name],
       number: NUMERIC.test(types[at]),
     }));
-    const cells = rows.map((row) => row.map((cell) => cell ?? h("span.muted", "null")));
+    const isCut = (cell) => cell?.length >= longest;
+    const shown = (cell) =>
+      isCut(cell) ? [cell, h("span.muted", "… the download has all")] : cell;
+    const cells = rows.map((row) => row.map((cell) => shown(cell) ?? h("span.muted", "null")));
+    const said = h("span.muted", { role: "status" });
+    const download = async () => save("query.csv", await askForFile("sql-csv", { sql }));
+    const isPart = more || rows.some((row) => row.some(isCut));
+    fill(
+      whole,
+      actionButton("Download all", said, download),
+      actionButton(isPart ? "Copy what is shown" : "Copy", said, () =>
+        copy(forPasting([columns, ...rows])),
+      ),
+      said,
+    );
     const size = (more ? "The first " : "") + format.plural(rows.length, "row");
     summary.textContent = `${size}, ${Math.round(performance.now() - started)} ms`;
     fill(outcome, grid(heads, cells), !rows.length && note("No rows."));
@@ -80,6 +132,7 @@ export function sqlView() {
     ".group",
     h("button.primary", { onclick: submit, title: "Ctrl+Enter" }, "Run"),
     summary,
+    whole,
     h("span.spacer"),
     examples,
   );
@@ -90,8 +143,11 @@ export function sqlView() {
       h("main.sql", editor, controls, outcome),
     ),
     async refresh() {
-      const sql = state.get("sql", EXAMPLES[0][1]);
-      if (sql !== ran) run((editor.value = ran = sql));
+      const sql = current();
+      if (sql !== ran) {
+        editor.value = sessionStorage.getItem(draftName(sql)) ?? sql;
+        run((ran = sql));
+      }
       if (!views.children.length) await listViews();
     },
   };

@@ -46,6 +46,12 @@ class Aliased(StoreEvent, frozen=True, tag="aliased"):
     target: Target | None = None
 
 
+class ViewSaved(StoreEvent, frozen=True, tag="view_saved"):
+    """The dashboard's view `name` has this `address` from now on. Without one, it is removed."""
+
+    address: Annotated[str, Meta(description="what follows the # in the page's URL")] | None = None
+
+
 def type_of(kind: type[StoreEvent]) -> str:
     """Return the `type` under which events of this class are stored."""
     return str(kind.__struct_config__.tag)

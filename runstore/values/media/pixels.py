@@ -131,9 +131,14 @@ def alike(pictures: list[Image.Image]) -> list[Image.Image]:
     return padded
 
 
+def is_deep(picture: Image.Image) -> bool:
+    """Whether its levels take more than a byte, as those of a depth map do."""
+    return picture.mode == "F" or picture.mode.startswith("I")
+
+
 def viewable(picture: Image.Image) -> Image.Image:
     """Convert to RGBA. Levels of more than a byte go from black at the least to white."""
-    if picture.mode == "F" or picture.mode.startswith("I"):
+    if is_deep(picture):
         levels = np.asarray(picture, np.float64)
         least, most = finite_range(levels)
         levels = np.nan_to_num(levels, nan=least, posinf=most, neginf=least)

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import runstore
 from runstore.cli.commands import app
+from runstore.dashboard import named_views
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
 from runstore.dashboard.store import DashboardStore
@@ -107,6 +108,12 @@ def test_the_dashboard_reads_a_bucket(store, root, bucket):
     assert answer.json()["rows"] == [["0.5"]]
     assert client.post("/api/value", json={"run": "r", "key": "row", "step": 2}).status_code == 200
     assert blob_files(runstore.open(bucket).path, "values")
+    view = {"name": "mine", "address": "log=1"}
+    assert "read-only" in client.post("/api/save-view", json=view).text
+    named_views.save(DashboardStore(root), named_views.Saving(**view))
+    store.push(bucket)
+    client = TestClient(create_app(DashboardStore(bucket), Access(), ""), "http://localhost")
+    assert client.post("/api/named-view", json={"name": "mine"}).json() == "log=1"
 
 
 def test_what_writes_is_refused(store, root, bucket):
