@@ -81,6 +81,6 @@ def stop(
     opened = runstore.open(store)
     opened.stop(run, wait=wait)
     if (status := opened.run(run).status) == "running":
-        print(f"Run {run} has agreed to save and end.")
+        print(f"Run {run} has agreed to stop.")
     else:
         print(f"Run {run} has ended: its status is {status}.")

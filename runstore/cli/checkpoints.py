@@ -111,21 +111,25 @@ def alias(
 
 def _chosen(store: "Store", named: str, which: str | None, is_alias: bool) -> "Checkpoint":
     """Return the checkpoint of a run or an alias. A name that could be either is refused."""
-    if is_alias and which is not None:
-        raise typer.BadParameter("an alias points to one checkpoint, so it takes no --which")
-    if is_alias:
+
+    def by_alias() -> "Checkpoint":
+        if which is not None:
+            raise typer.BadParameter("an alias points to one checkpoint, so it takes no --which")
         return store.checkpoint(named)
+
+    if is_alias:
+        return by_alias()
     query = "select name, bool_or(is_current) from aliases group by name"
-    aliases: dict[str, bool] = dict(store.sql(query).rows()) if which is None else {}
+    aliases: dict[str, bool] = dict(store.sql(query).rows())
     try:
         stored = store.run(named)
     except NotFoundError as error:
         if named in aliases:
-            return store.checkpoint(named)
+            return by_alias()
         if hint := suggestion(named, filter(aliases.get, aliases)):
             raise NotFoundError(f"there is no run or alias {named!r}{hint}") from error
         raise
-    if aliases.get(named):
+    if aliases.get(named) and which is None:
         raise InvalidError(f"{named!r} is both a run and an alias: add --which last, or --alias")
     try:
         return stored.checkpoint("last" if which is None else which)

@@ -172,7 +172,7 @@ class Run:
             elif every or len(self._resumer.objects) > 1:
                 self.exit_if_stopped(step, all_ranks=all_ranks)
             else:  # from a checkpoint of the meters alone, a new model would go on at this step
-                self.exit_if_stopped(step, save=lambda: None)
+                self.exit_if_stopped(step, save=self._say_if_nothing_to_save)
 
         def say(line: str) -> None:
             if self._recorder.request.speaks:
@@ -270,7 +270,7 @@ class Run:
         elif listener.is_due(None if step is None else as_step(step), all_ranks):
             number = _STOP
         if number:
-            self._exit(number, partial(self.checkpoint, step, all_ranks=all_ranks))
+            self._exit(number, partial(self._save_to_exit, step, all_ranks))
 
     def exit_if_stopped(
         self,
@@ -286,7 +286,7 @@ class Run:
         called in place of `checkpoint`, and may return False to put the stop off to the next call.
         """
         if self._recorder.stop_listener.is_due(None if step is None else as_step(step), all_ranks):
-            self._exit(_STOP, save or partial(self.checkpoint, step, all_ranks=all_ranks))
+            self._exit(_STOP, save or partial(self._save_to_exit, step, all_ranks))
 
     def restore(
         self, *, rewind_to: str | int | None = None, new_hyperparameters: bool = False
@@ -387,6 +387,14 @@ class Run:
         facts = {"project": request.project, "name": self._name, "step": self.step}
         config = markup.entries("config", dict(leaves(self._config)))
         return markup.card(f"Run {self.id}", facts | {"store": request.root}, config)
+
+    def _save_to_exit(self, step: int | None, all_ranks: bool) -> None:
+        self._say_if_nothing_to_save()
+        self.checkpoint(step, all_ranks=all_ranks)
+
+    def _say_if_nothing_to_save(self) -> None:
+        if self._resumer.objects.keys() <= {"meters"}:
+            self._recorder.request.notify("nothing is registered, so no model is saved")
 
     def _exit(self, number: int, save: Callable[[], bool | None]) -> None:
         """Save and exit, for the signal with this number or for a request to stop."""

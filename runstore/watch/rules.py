@@ -24,7 +24,9 @@ _AT_ONCE = 200  # runs in one query
 _ATTEMPTS = f"select run_id, {', '.join(Attempt._fields)} from attempts where {{runs}}"
 _NON_FINITE = """
 select run_id, rank, attempt, key, min(time), arg_min(step, seq), arg_min(value, seq)
-from all_metrics where {runs} and not isfinite(value) group by all order by 5, min(seq), key
+from all_metrics where {runs} and not isfinite(value)
+and not (isinf(value) and (key ilike '%best%' or key like 'summary/%'))  -- no result yet
+group by all order by 5, min(seq), key
 """
 _FINITE_AGAIN = """
 select run_id, rank, attempt, key, min(time) from (

@@ -108,6 +108,10 @@ def test_jax_arrays_of_one_process_come_back_on_their_devices(root):
 
         with runstore.init(capture=False) as run:
             run.register(state=(state := state_of(1, jax.devices())))
+            record = state.pop("in")
+            run.checkpoint(0)
+            print((run.store_path / "runstore.json").read_text())
+            state["in"] = record
             run.checkpoint(1)
             state.update(state_of(2, jax.devices()[1:3]))
             run.restore()
@@ -118,7 +122,8 @@ def test_jax_arrays_of_one_process_come_back_on_their_devices(root):
         """
     )
     assert done.returncode == 0, done.stderr
-    assert json.loads((root / "runstore.json").read_text())["format"] == 1
+    markers = done.stdout, (root / "runstore.json").read_text()
+    assert [json.loads(each)["format"] for each in markers] == [1, 2], "only the dataclass needs 2"
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -89,6 +89,7 @@ def test_a_nan_is_told_once_for_an_attempt_even_if_a_resume_has_superseded_it(in
 
 @pytest.mark.slow
 def test_an_overflow_that_has_passed_does_not_hide_a_later_nan(run, look):
+    run.log({"best_loss": math.inf, "summary/lowest": math.inf}, 0)
     run.log({"grad_norm": math.inf, "loss": 1}, 1)
     assert titles(look()) == ["Run r: grad_norm is infinite at step 1"]
     run.log({"grad_norm": 1, "loss": 1}, 2)

@@ -10,7 +10,7 @@
 5. A config entry stays corrected while the scripts' own value is the one that was corrected.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -59,6 +59,16 @@ class KeyNames:
     def representative(self, key: str) -> str:
         """Return the one logged key that stands for all synonyms of this one."""
         return self.synonyms(key)[0] if self.changed else key
+
+    def surprises(self, keys: Iterable[str]) -> Iterator[str]:
+        """Yield a warning for each of one call's keys that will not show as its script expects."""
+        firsts: dict[Name, str] = {}
+        for key in keys:
+            name = self.of(key)
+            if (first := firsts.setdefault(name, key)) != key:
+                yield f"a correction has made {first!r} and {key!r} one key, so they share a curve"
+            if name.hidden and (others := self._keys.get(Name(key))):
+                yield f"a correction hides what is logged as {key!r}: to go on, log {others[0]!r}"
 
     def after(self, correction: Corrected) -> "KeyNames":
         """Return the names as they are after a correction."""

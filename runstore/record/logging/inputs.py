@@ -1,6 +1,7 @@
 """Recording what a run consumes, once, and warning if a resume finds it changed."""
 
 import os
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import count
@@ -102,15 +103,40 @@ class Inputs:
             last = before.fingerprint
             is_resume = attempt.log.rank == request.rank and not request.attached
             # A run that loads what it has saved itself finds something newer each time.
-            if last != used.fingerprint and is_resume and used.source_run_id != request.run_id:
+            is_other = last != used.fingerprint and used.source_run_id != request.run_id
+            if is_other and is_resume and not self._was_a_namesake(used):
                 warn(
                     f"the input {used.name!r} of run {request.run_id!r} has changed since attempt "
                     f"{attempt.log.attempt}: it was {_worded(before)}, and is {_worded(used)}"
                 )
+        elif last is None and not request.attached:
+            self._tell_if_in_place_of_another(used)
         if last != used.fingerprint:
             self._recorder.write_control(used)
         self._used[used.name] = used.fingerprint
         return used.fingerprint
+
+    def _was_a_namesake(self, used: Used) -> bool:
+        """Whether only the order has changed, in which inputs of one default name are numbered."""
+        return any(
+            before.fingerprint == used.fingerprint and _stem(name) == _stem(used.name)
+            for name, (_, before) in self._earlier.items()
+        )
+
+    def _tell_if_in_place_of_another(self, used: Used) -> None:
+        """Tell of a new input that comes before an earlier one. It may only be the next shard."""
+        for name, (attempt, before) in self._earlier.items():
+            if name not in self._used and before.kind == used.kind:
+                if before.fingerprint != used.fingerprint:
+                    self._recorder.request.notify(
+                        f"the input {used.name!r} is new: attempt {attempt.log.attempt} used "
+                        f"{name!r}"
+                    )
+                return
+
+
+def _stem(name: str) -> str:
+    return re.sub(r" \(\d+\)$", "", name)
 
 
 def _worded(used: Used) -> str:

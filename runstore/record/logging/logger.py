@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from msgspec import Raw
 
 from runstore import events
-from runstore.errors import InvalidError
+from runstore.errors import InvalidError, warn_once
 from runstore.events import Media, Metrics, Text
 from runstore.printing import say
 from runstore.record.attempt.backlog import BufferedBlobWriter
@@ -67,6 +67,7 @@ class Logger:
         self._top: int | None = None
         self._skipped: set[str] = set()
         self._rounded: set[str] = set()
+        self._warned: set[str] = set()
         self.echoes = recorder.request.echo and recorder.request.speaks
         # The keys with live records from before; None until somebody needs to know.
         self._past: set[str] | None = None if recorder.has_past else set()
@@ -123,6 +124,10 @@ class Logger:
             say(display.echo(self._previous[1], call.numbers, call.others))
         try:
             call.report(self._skipped if skip_invalid else None, self._rounded)
+            if recorder.key_names:
+                keys = [*call.numbers, *(key for key, _ in call.others)]
+                for message in recorder.key_names.surprises(keys):
+                    warn_once(self._warned, message)
         finally:
             self._tell_observer(self._previous[1], call.numbers)
 

@@ -107,6 +107,7 @@ class _Copy:
         if other and last.file in lacking:
             if counts:
                 self._flag_unfreed(other)
+                self._tell_of_move(last, other)
             if other.file not in files or not counts:
                 self._warn_if_overruled(last, other, counts)
 
@@ -124,7 +125,7 @@ class _Copy:
         if is_bucket or not may_send:  # sending would read each blob back from the bucket
             if not (is_there := blobs.pin_and_look(manifests)) and not may_send:
                 if last.file not in self._present:
-                    self._route.say(f"{_label(last)} is left out, as its checkpoint is")
+                    self._route.say(f"{_label(last)} is not copied without its checkpoint")
                 return False
             if is_there and is_bucket:
                 return True
@@ -154,6 +155,11 @@ class _Copy:
             for manifest in aliases.manifests_of(old):
                 self._dest.backend.put(self._dest.key(files.unfreed(manifest)), b"")
             self.outcome.unfreed.add(old.run_id)
+
+    def _tell_of_move(self, last: Entry, replaced: Entry) -> None:
+        if (old := _target_of(replaced)) and (new := _target_of(last)) != old:
+            now = f"points to step {new.step} of run {new.run_id!r}" if new else "is removed"
+            self._route.say(f"in {self._dest.name}, {_label(last)} now {now}")
 
     def _warn_if_overruled(self, last: Entry, other: Entry, counts: bool) -> None:
         """Warn if a move loses to one that seems earlier, and that was made without knowing it."""

@@ -358,3 +358,18 @@ def test_a_wandb_script_goes_on_in_a_corrected_run(store):
     store.run("r").edit(project="second", keys={"loss": "train/loss"})
     assert script([2, 3]) == (12, "v1")
     assert [value for _, value in curve("train/loss")] == [11, 22, 23]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"old": "new", "new": None}, "hides what is logged as 'new': to go on, log 'old'"),
+        ({"old": "more"}, "has made 'old' and 'more' one key"),
+    ],
+)
+def test_logging_what_a_correction_would_hide_or_merge_gets_a_warning(init, store, change, message):
+    with init() as run:
+        run.log({"old": 1, "new": 2})
+    store.run("r").edit(keys=change)
+    with init() as run, pytest.warns(runstore.RunstoreWarning, match=message):
+        run.log({"old": 1, "new": 2, "more": 3})

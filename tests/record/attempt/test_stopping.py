@@ -49,7 +49,7 @@ def leftovers(root):
 def test_a_run_saves_and_ends_and_its_history_says_who_asked(run, store, root):
     run.register(state=(state := {"n": 1}))
     run.exit_if_stopped(1)
-    assert CliRunner().invoke(app, ["stop", "r"]).stdout == "Run r has agreed to save and end.\n"
+    assert CliRunner().invoke(app, ["stop", "r"]).stdout == "Run r has agreed to stop.\n"
     state["n"] = 2
     assert exit_code_of(run.exit_if_stopped, 2) == 3
     assert store.sql(ENDINGS).rows() == [("interrupted", 3)]
@@ -76,9 +76,9 @@ def test_under_a_torchrun_that_restarts_failures_the_code_is_0(run, store, monke
 
 
 @pytest.mark.parametrize("has_state", [True, False])
-def test_meters_stop_and_save_only_if_there_is_something_to_resume(init, store, has_state):
+def test_meters_stop_and_save_only_if_there_is_something_to_resume(init, store, has_state, capsys):
     def train(stop_at=None):
-        with init() as run:
+        with init(quiet=False) as run:
             run.register(state={} if has_state else None)
             steps = []
             for step in run.meters(5):
@@ -88,6 +88,7 @@ def test_meters_stop_and_save_only_if_there_is_something_to_resume(init, store, 
             return steps
 
     assert exit_code_of(train, 3) == 3
+    assert ("no model is saved" in capsys.readouterr().err) != has_state
     assert train() == ([4, 5] if has_state else [1, 2, 3, 4, 5])
 
 

@@ -112,6 +112,20 @@ def test_namesakes_and_an_evaluators_data_raise_no_false_alarm(init, data, store
     assert written(store) == 3
 
 
+def test_another_order_is_no_change_and_another_file_is_told(init, capsys):
+    for path in map(Path, ["a/train", "b/train", "v2.csv"]):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(str(path))
+    for paths in ["a/train", "b/train"], ["b/train", "a/train"]:
+        with init(quiet=False) as run:
+            for path in paths:
+                run.use(path)
+    assert "input" not in capsys.readouterr().err
+    with init(quiet=False) as run:
+        run.use("v2.csv")
+    assert "the input 'v2.csv' is new: attempt 2 used 'train'" in capsys.readouterr().err
+
+
 def test_only_rank_0_reads_shared_data_and_a_ranks_own_is_not_lost(init, data, reads, store):
     Path("shard").write_text("of rank 2")
     ranks = [init(rank=rank, world_size=3) for rank in range(3)]

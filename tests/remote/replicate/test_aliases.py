@@ -107,7 +107,7 @@ def test_without_checkpoints_only_those_travel_that_need_none(root, store, dest,
     for name, step in [("old", 2), ("new", 4)]:
         point(store, name, step)
     store.push(dest, checkpoints=False)
-    assert "the alias 'new' is left out" in capsys.readouterr().err
+    assert "the alias 'new' is not copied" in capsys.readouterr().err
     assert (current(dest), has_blob(dest, 4)) == ({"old": 2}, False)
     store.push(dest)
     assert current(dest) == {"old": 2, "new": 4}
@@ -120,6 +120,14 @@ def test_the_alias_of_a_run_in_conflict_stays_behind(root, store, tmp_path):
     with pytest.raises(ExistsError, match="run 'r' was not copied"):
         store.push(dest)
     assert current(dest) == {}
+
+
+def test_a_copy_that_moves_an_alias_says_so(root, store, tmp_path, capsys):
+    trained(root, 4)
+    for step in (2, 4):
+        point(store, "release", step)
+        store.push(tmp_path / "dest")
+    assert capsys.readouterr().err.count("the alias 'release' now points to step 4 of run 'r'") == 1
 
 
 @pytest.mark.parametrize("first", ["push", "pull"])
