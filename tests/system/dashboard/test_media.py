@@ -11,6 +11,7 @@ from tests.system.dashboard.pages import (
     RESUMED,
     boxes_of,
     card,
+    downloaded,
     drag,
     drawn,
 )
@@ -63,6 +64,9 @@ def test_histograms_zoom_in_value_and_show_each_step_as_logged(page, own, run):
     assert np.ptp(np.diff(drawn(uneven, "xs"))) < 1
     assert drawn(uneven, "x.ticks.map((tick) => tick.label)") == ["0", "0.001", "1", "1000"]
     expect(uneven).to_contain_text("uneven bins")
+    uneven.get_by_role("button", name="Save").click()
+    assert "uneven bins" in downloaded(page, page.get_by_role("button", name="SVG")).read_text()
+    assert "[5, 6, 7]" in downloaded(page, page.get_by_role("button", name="CSV")).read_text()
 
 
 def test_all_values_of_one_step_show_and_a_superseded_one_goes(page, own, init):

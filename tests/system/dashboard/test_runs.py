@@ -20,6 +20,7 @@ def test_the_table_sorts_filters_and_leads_to_a_run(page, sweep):
     rows = page.locator(".runs tbody tr")
     page.get_by_role("button", name="val/accuracy").first.click()
     expect(rows.first).to_contain_text("adamw-lr0.001-s0")
+    expect(page.locator("footer")).to_contain_text("Under Columns: 2 more")
     add_filter(page, "config:optimizer", "=", "sgd")
     expect(rows).to_have_count(9)
     page.get_by_label("Search runs").fill("baseline s2")

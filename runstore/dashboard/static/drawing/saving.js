@@ -85,9 +85,9 @@ export function saveMenu(current) {
       message,
       h(
         "p.muted",
-        "The CSV has every point. With ",
+        "The CSV is not thinned. This call gives the same data, after ",
         h("code", "store = runstore.open()"),
-        ", so has:",
+        ":",
       ),
       code,
     );

@@ -15,8 +15,12 @@ const MAX_EDGES = 6; // labels under uneven bins
 
 const percent = (share) => `${format.number(100 * share, 3)}%`;
 
+const queryOf = (run, key) =>
+  "select step, edges, counts, non_finite from histograms " +
+  `where run_id = ${format.literal(run)} and key = ${format.literal(key)}`;
+
 /** Uneven bins are drawn equally wide, or a narrow one would be a spike and a wide one a floor. */
-export function asLogged({ edges, counts, non_finite }, url, { key, step }) {
+export function asLogged({ edges, counts, non_finite }, url, { run, key, step }) {
   const [size, widths] = [counts.length, counts.map((_, at) => edges[at + 1] - edges[at])];
   const isEven = widths.every((width) => Math.abs(width - widths[0]) <= 1e-3 * widths[0]);
   const every = Math.ceil(edges.length / MAX_EDGES);
@@ -28,8 +32,8 @@ export function asLogged({ edges, counts, non_finite }, url, { key, step }) {
   function picture(sheet) {
     const axes = frame(
       sheet,
-      isEven ? { range: [edges[0], edges.at(-1)], spare: 0.02 } : { scale: byBin },
-      { range: [0, Math.max(1, ...counts)], unit: "step" },
+      { title: key, range: [edges[0], edges.at(-1)], spare: 0.02, scale: !isEven && byBin },
+      { title: "count", range: [0, Math.max(1, ...counts)], unit: "step" },
     );
     const xs = edges.map((edge, at) => axes.x.place(isEven ? edge : at));
     const foot = axes.y.place(0);
@@ -56,15 +60,17 @@ export function asLogged({ edges, counts, non_finite }, url, { key, step }) {
   drawing.show(picture);
   const total = counts.reduce((sum, count) => sum + count, non_finite);
   const lost = `${format.count(non_finite)} NaN or infinite (${percent(non_finite / total)})`;
-  return [
-    drawing.node,
-    h(
-      "p.remarks",
-      `Step ${format.count(step)}: ${format.plural(total, "value")}`,
-      non_finite > 0 && [", ", h("span.error", lost)],
-      !isEven && " · uneven bins, drawn equally wide",
-    ),
-  ];
+  const remarks = h(
+    "p.remarks",
+    `Step ${format.count(step)}: ${format.plural(total, "value")}`,
+    non_finite > 0 && [", ", h("span.error", lost)],
+    !isEven && " · uneven bins, drawn equally wide",
+  );
+  const saving = saveMenu(() => ({
+    ...{ name: `${run}-${key}-${step}`, picture, remarks: [remarks.textContent] },
+    ...fromSql(`${queryOf(run, key)} and step = ${step}`),
+  }));
+  return [drawing.node, h(".group.end", remarks, saving)];
 }
 
 function heat(key, { steps, edges, shares, low, high, lost }, between, current) {
@@ -130,7 +136,7 @@ export function heatMap(run, key) {
     changes(),
   ];
   const reset = h("button.plain", { onclick: () => setZoom(null), hidden: true }, "Reset zoom");
-  const sql = `select step, edges, counts, non_finite from histograms where run_id = ${format.literal(run)} and key = ${format.literal(key)} order by step`;
+  const sql = `${queryOf(run, key)} order by step`;
   let [held, serial, saved] = [null, 0, {}];
   const saving = saveMenu(() => ({ name: `${run}-${key}`, ...fromSql(sql), ...saved }));
   drawing.node.classList.add("heat");

@@ -61,7 +61,8 @@ export async function render(value, where) {
     h(
       "figcaption",
       h("span", said.filter(Boolean).join(" ")),
-      downloadLink("a.plain", "value", query, names, icon("download")),
+      value.kind !== "histogram" && // which has a menu for that
+        downloadLink("a.plain", "value", query, names, icon("download")),
     ),
   );
 }

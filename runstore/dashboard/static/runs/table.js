@@ -42,6 +42,10 @@ export function tableView() {
       "run:project": fields.projects.length < 2 || state.has("project"),
       "run:tags": page.runs.every((run) => !run.tags.length),
     };
+    const left =
+      fields.config.length +
+      fields.metrics.length -
+      new Set(shown.map((field) => field.replace(/^(min|max):/, "last:"))).size;
     const fixed = FIXED.filter(([field]) => !hidden[field]);
     const numeric = shown.map(
       (field, at) =>
@@ -77,6 +81,7 @@ export function tableView() {
         { href: state.link({ view: null }) },
         `Chart ${format.plural(page.chosen.size, "run")}`,
       ),
+      left > 0 && h("span.muted", `Under Columns: ${format.count(left)} more`),
       strays(page),
       pager(page),
     );
