@@ -20,11 +20,12 @@ _STYLE_IDS = re.compile(rb'getElementById\("([0-9a-f]{32,})"\)')
 
 
 class _Asset(NamedTuple):
-    """A static file, plain and compressed, with its ETag."""
+    """A static file, plain and compressed, with its ETag and its Cache-Control."""
 
     content: bytes
     zipped: bytes
     tag: str
+    caching: str = "private, no-cache"
 
 
 async def serve(request: Request) -> Response:
@@ -33,7 +34,7 @@ async def serve(request: Request) -> Response:
     if name not in (assets := load()):
         raise HTTPException(404)
     asset = assets[name]
-    headers = {"etag": asset.tag, "cache-control": "private, no-cache", "vary": "accept-encoding"}
+    headers = {"etag": asset.tag, "cache-control": asset.caching, "vary": "accept-encoding"}
     if request.headers.get("if-none-match") == asset.tag:
         return Response(None, 304, headers)
     kind = _TYPES[PurePosixPath(name).suffix]
@@ -44,19 +45,26 @@ async def serve(request: Request) -> Response:
 
 @cache
 def load() -> dict[str, _Asset]:
-    """Read and compress every static file, once."""
+    """Read and compress every static file, once.
+
+    The page names its files in a folder that is called after their content. So a browser keeps
+    them, and need not ask after each of some fifty at every visit.
+    """
     own = dict(_files_in(files(__package__).joinpath("static")))
     plotly = files("plotly").joinpath("package_data").joinpath("plotly.min.js").read_bytes()
     # Or else the browser would learn of the modules in five round trips, one import at a time.
     head = [f'<link rel="modulepreload" href="static/{n}">' for n in own if n.endswith(".js")]
     # plotly.js adds the styles of its maps, which the policy refuses, unless their ids are taken.
     head += [f'<meta id="{name.decode()}">' for name in _STYLE_IDS.findall(plotly)]
-    own["index.html"] = own["index.html"].replace(b"</head>", f"{''.join(head)}</head>".encode())
+    folder = hashlib.sha256(repr(own).encode()).hexdigest()[:16]
+    page = own["index.html"].decode().replace("</head>", f"{''.join(head)}</head>")
+    own["index.html"] = page.replace('="static/', f'="static/{folder}/').encode()
     assets = {}
     for name, content in (own | {"plotly.min.js": plotly}).items():
         tag = f'W/"{hashlib.sha256(content).hexdigest()[:16]}"'
         assets[name] = _Asset(content, gzip.compress(content, 3), tag)
-    return assets
+    kept = "private, max-age=31536000, immutable"
+    return assets | {f"{folder}/{name}": assets[name]._replace(caching=kept) for name in own}
 
 
 def _files_in(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, bytes]]:

@@ -35,7 +35,8 @@ class Against(Question):
 
     a: str
     b: str | RunIds
-    limit: Annotated[int, Meta(ge=1)] = 100  # of the results
+    offset: Annotated[int, Meta(ge=0)] = 0  # among the last values that differ
+    limit: Annotated[int, Meta(ge=1)] = 100
 
     @property
     def run_ids(self) -> list[str]:
@@ -56,7 +57,7 @@ def config(store: DashboardStore, asked: Against) -> dict[str, Any]:
         if len({cell and cell.pop("identity") for cell in cells}) > 1:
             results.append([key, *cells])
     counts = {"differing": len(results), "same": len(keys) - len(results)}
-    return {"config": entries, "results": results[: asked.limit], **counts}
+    return {"config": entries, "results": results[asked.offset :][: asked.limit], **counts}
 
 
 def parting(store: Store, pair: Pair) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from importlib.resources import files
 
 import pytest
 
+from runstore.dashboard import assets
 from runstore.dashboard.guard import Access
 from runstore.dashboard.server import Server
 from runstore.errors import InvalidError, MissingError
@@ -111,6 +112,16 @@ def test_plotly_comes_from_its_package_and_is_not_sent_twice(client):
     assert first.content == (files("plotly") / "package_data/plotly.min.js").read_bytes()
     again = client.get("/static/plotly.min.js", headers={"if-none-match": first.headers["etag"]})
     assert again.status_code == 304
+
+
+def test_a_browser_keeps_the_pages_files_until_one_of_them_changes(client, monkeypatch):
+    page = client.get("/")
+    (script,) = re.findall(r'src="(static/.*main\.js)"', page.text)
+    assert "no-cache" in page.headers["cache-control"]
+    assert "immutable" in client.get(f"/{script}").headers["cache-control"]
+    changed = dict(assets._files_in(files("runstore.dashboard") / "static")) | {"sql.js": b""}
+    monkeypatch.setattr(assets, "_files_in", lambda _: changed.items())
+    assert script.removeprefix("static/") not in assets.load.__wrapped__()
 
 
 def test_only_the_pages_own_files_are_served(client):

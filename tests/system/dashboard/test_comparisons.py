@@ -52,6 +52,18 @@ def test_several_runs_are_compared_with_a_baseline_down_to_where_their_curves_pa
     expect(rows_of(page, "Config")).to_have_text(["parts_at99997"])
 
 
+def test_many_values_come_in_pages(page, own, init):
+    for sign, run_id in ((1, "a"), (-1, "b")):
+        init(id=run_id).log({f"m{n:03}": sign * (n + 1) for n in range(200)})
+    page.goto(f"{own}#view=compare")
+    page.get_by_label("Next values").click()
+    expect(rows_of(page, "Last values")).to_have_count(50)
+    expect(rows_of(page, "Last values").first).to_contain_text("m150")
+    page.goto(f"{own}#view=run&run=a")
+    page.get_by_label("Next metrics").click()
+    expect(rows_of(page, "Metrics").first).to_contain_text("m030")
+
+
 def test_the_source_of_two_runs_is_compared(page, sweep):
     page.goto(f"{sweep}#view=compare&a={RESUMED}&b=sgd-lr0.001-s0")
     expect(rows_of(page, "Config").locator(".mark")).to_have_text(["adamw", "sgd", "2", "0"])

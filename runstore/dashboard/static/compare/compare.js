@@ -10,6 +10,7 @@ import {
   h,
   note,
   numbers,
+  pages,
   part,
   select,
   swatch,
@@ -20,7 +21,7 @@ import { empty } from "../runs/empty.js";
 import * as listing from "../runs/listing.js";
 import { code } from "./code.js";
 
-const RESULTS_AT_FIRST = 100;
+const CELLS = 300; // on a page of last values, so that thousands never hold up the page
 const REST = 10_000; // milliseconds, at least, before the curves are compared again
 
 const named = ({ id, name, color }) =>
@@ -66,16 +67,12 @@ function result({ value, text, length, kind, hash, step }, base) {
   ];
 }
 
-function results(runs, { results, differing, same }) {
-  const all = h(
-    "button",
-    { onclick: () => state.set({ results: "all" }) },
-    `Show all ${format.count(differing)}`,
-  );
+function results(runs, { results, differing, same }, page, size) {
+  const go = (results) => state.set({ results });
   const identity = (cell) => JSON.stringify({ ...cell, step: null });
   return [
     results.length > 0 && against(runs, results, result, identity),
-    differing > results.length && note(all),
+    differing > results.length && h("footer", pages(page, size, differing, go, "values")),
     same > 0 &&
       note(
         `${format.plural(same, "key")} with the same last value in all ${same > 1 ? "are" : "is"} left out.`,
@@ -227,9 +224,12 @@ export function comparison() {
         );
         fill(codeBar, h(".field.roomy", "The baseline's code against that of", choice));
       }
-      const limit = state.has("results") ? 2 ** 31 : RESULTS_AT_FIRST;
-      const values = await askValues({ a, b: others, limit });
-      const [settings, lasts] = [parts[0](runs, values.config), parts[1](runs, values)];
+      const [page, limit] = [state.pageOf("results"), Math.max(5, Math.floor(CELLS / runs.length))];
+      const values = await askValues({ a, b: others, offset: page * limit, limit });
+      const [settings, lasts] = [
+        parts[0](runs, values.config),
+        parts[1](runs, values, page, limit),
+      ];
       const show = (...more) =>
         arrange(content, [settings, parts[2](runs, parted([a, ...others])), lasts, ...more]);
       if (pairChanged(a, others, b)) show();

@@ -249,6 +249,17 @@ export function grid(columns, rows) {
   return h(".scroll", h("table", h("thead", head), h("tbody", body)));
 }
 
+/** The place of a page of `size` among a `total`, and buttons that call `go` with another page. */
+export function pages(page, size, total, go, noun = "page") {
+  const [first, last] = [page * size + 1, Math.min(total, (page + 1) * size)];
+  return h(
+    ".pager",
+    h("span", first <= last ? `${count(first)}–${count(last)} of ${count(total)}` : "None"),
+    iconButton("left", `Previous ${noun}`, () => go(page - 1), !page),
+    iconButton("right", `Next ${noun}`, () => go(page + 1), last >= total),
+  );
+}
+
 /** Pairs of a name and a value. Those with no value are left out. */
 export function facts(pairs) {
   const given = pairs.filter(([, value]) => value != null && value !== false && value !== "");

@@ -17,6 +17,8 @@ export function numberOf(name, otherwise = 0) {
   return Number.isFinite(value) ? value : otherwise;
 }
 
+export const pageOf = (name) => Math.max(0, Math.floor(numberOf(name)));
+
 /** Entries that are JSON arrays of one length. Others are passed over: a link may have been cut. */
 export function tuples(name, length) {
   return list(name).flatMap((text) => {

@@ -10,6 +10,7 @@ import {
   h,
   note,
   numbers,
+  pages,
   part,
   select,
   status,
@@ -19,7 +20,7 @@ import * as format from "../core/format.js";
 import * as state from "../core/state.js";
 import * as listing from "../runs/listing.js";
 
-const METRICS_AT_FIRST = 12;
+const METRICS = 30; // on a page
 const LAST_LINES = 8; // of the output of a run that crashed
 const REASONS = {
   failed: "It failed",
@@ -85,7 +86,7 @@ const config = (entries) =>
     ? facts(entries.map(({ key, text }) => [key, h("code", text)]))
     : note("It has no config.");
 
-function summary(rows, isWhole) {
+function summary(rows, page) {
   const at = (value, step) => [
     h("span", { title: value }, format.number(value)),
     h("span.muted", format.count(step)),
@@ -98,13 +99,12 @@ function summary(rows, isWhole) {
     format.count(s.count),
   ];
   const columns = ["Last", "Min", "Max"].flatMap((label) => [...numbers(label), "at step"]);
-  const shown = isWhole ? rows : rows.slice(0, METRICS_AT_FIRST);
-  const all = () => state.set({ metrics: "all" });
+  const shown = rows.slice(page * METRICS, (page + 1) * METRICS);
+  const go = (metrics) => state.set({ metrics });
   if (!rows.length) return note("It has logged no numbers.");
   return [
     grid(["Key", ...columns, ...numbers("Points")], shown.map(row)),
-    shown.length < rows.length &&
-      note(h("button", { onclick: all }, `Show all ${format.count(rows.length)}`)),
+    shown.length < rows.length && h("footer", pages(page, METRICS, rows.length, go, "metrics")),
   ];
 }
 
@@ -271,7 +271,7 @@ export function overviewTab() {
       place(right, [
         raised.total && parts.alerts(raised),
         details.resumes.length && parts.resumes(details.resumes),
-        parts.metrics(details.summary, state.has("metrics")),
+        parts.metrics(details.summary, state.pageOf("metrics")),
         inputs.length + consumers.length && parts.lineage(inputs, consumers),
         parts.attempts(details.attempts),
         parts.attempt(number, details.attempts, origin.provenance),

@@ -8,11 +8,12 @@ import {
   icon,
   iconButton,
   menu,
+  pages,
   searchBox,
   searchable,
   select,
 } from "../core/dom.js";
-import { count, label, plural } from "../core/format.js";
+import { label, plural } from "../core/format.js";
 import * as listing from "./listing.js";
 import * as state from "../core/state.js";
 
@@ -157,20 +158,8 @@ export function fieldPicker(text, name, current) {
   });
 }
 
-export function pager({ total, offset, runs }) {
-  const go = (by) => () => state.set({ page: listing.pageNumber() + by || null });
-  return h(
-    ".pager",
-    h(
-      "span",
-      runs.length
-        ? `${count(offset + 1)}–${count(offset + runs.length)} of ${count(total)}`
-        : "No runs",
-    ),
-    iconButton("left", "Previous page", go(-1), offset === 0),
-    iconButton("right", "Next page", go(1), offset + runs.length >= total),
-  );
-}
+export const pager = ({ total }) =>
+  pages(listing.pageNumber(), listing.PAGE, total, (page) => state.set({ page: page || null }));
 
 export function checkbox(run, chosen, colored = true) {
   const onchange = () =>

@@ -30,7 +30,7 @@ export function matching() {
   };
 }
 
-export const pageNumber = () => Math.max(0, Math.floor(state.numberOf("page")));
+export const pageNumber = () => state.pageOf("page");
 
 /**
  * One page of runs, and the `chosen` ones by id. Until some are picked, they are the first. Of the
