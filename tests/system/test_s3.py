@@ -80,6 +80,11 @@ def dest(bucket):
 
 
 @pytest.fixture
+def remote(bucket):
+    return bucket
+
+
+@pytest.fixture
 def backend(bucket):
     return s3.S3(bucket)
 

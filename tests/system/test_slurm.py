@@ -80,7 +80,8 @@ def test_jobs_are_warned_requeued_and_resumed_or_hit_their_time_limit(slurm, sto
     for job in (warned, jobs["requeued"]):
         wait_until(lambda: slurm.state(job) == "PENDING")  # noqa: B023
         slurm.update(job, "TimeLimit=60")
-        slurm.update(job, "StartTime=now")  # in place of two minutes from now
+        # In place of two minutes from now. At once, its new credential might count as revoked.
+        slurm.update(job, "StartTime=now+5")
     wait_until(lambda: f"job-{warned}" in logging(2))
     slurm("scancel", warned)
     wait_until(lambda: (slurm.state(warned), slurm.state(unwarned)) == ("CANCELLED", "TIMEOUT"))
