@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import signal
@@ -32,6 +33,11 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     BOTO_CONFIG=os.devnull,
 )
+
+
+def pytest_collection_finish():
+    """Spare the collector, and the search for unregistered modules, all that has been imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

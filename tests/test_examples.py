@@ -29,6 +29,7 @@ def example(checking):
     return lambda name: Path(shutil.copy(EXAMPLES / name, "project"))
 
 
+@pytest.mark.slow
 def test_the_cluster_job_runs_the_code_as_it_was_submitted(example, store):
     script = example("cluster_job.py")
     run_id = run(script, "submit").strip()
@@ -44,6 +45,7 @@ def test_the_cluster_job_runs_the_code_as_it_was_submitted(example, store):
     assert store.sql("select count(distinct payload -> 'source') from events").item() == 1
 
 
+@pytest.mark.slow
 def test_the_step_meter(example, store):
     lines = run(example("step_meter.py")).splitlines()
     assert lines[0] == "steps  250"
@@ -74,6 +76,7 @@ def test_the_jax_experiment_needs_no_torch(example, store):
     assert len(store.sql("from system where tag = 'after training'"))
 
 
+@pytest.mark.slow
 def test_last_and_best_and_their_export(example, store):
     script = example("last_and_best.py")
     said = run(script)
@@ -103,6 +106,7 @@ def test_last_and_best_and_their_export(example, store):
     )
 
 
+@pytest.mark.slow
 def test_the_3d_logger(example, store):
     run(example("vision_3d.py"))
     kinds = dict(store.sql("select kind, count(*) from media where step = 40 group by all").rows())

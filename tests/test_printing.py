@@ -53,6 +53,7 @@ def test_a_closed_or_broken_stream_is_passed_over(init, monkeypatch, stream):
     talk(init)
 
 
+@pytest.mark.slow
 def test_a_warning_on_a_closed_stderr_does_not_raise():
     result = python("""
         import sys, runstore

@@ -41,6 +41,7 @@ def test_ls_in_each_format(logged, root, monkeypatch):
         assert (row["name"], float(row["lr"])) == ('a\x1b[31m, "b"', 0.1)
 
 
+@pytest.mark.slow
 def test_show_in_each_format(logged):
     table = cli("show", "r").stdout
     assert "\x1b" not in table
@@ -50,6 +51,7 @@ def test_show_in_each_format(logged):
     assert "run,0,status,finished" in cli("show", "r", "--format", "csv").stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_sql_gives_exact_numbers_and_strict_json(logged):
     query = "select value from metrics order by key"
     assert cli("sql", query, "--format", "csv").stdout == f"value\n{0.1 + 1e-12}\nNaN\n"
@@ -57,12 +59,14 @@ def test_sql_gives_exact_numbers_and_strict_json(logged):
     assert found == [{"value": 0.1 + 1e-12}, {"value": "NaN"}]
 
 
+@pytest.mark.slow
 def test_compact_says_what_it_did(spawn, root):
     spawn(id="r").kill()
     assert cli("compact").stdout == "Compacted 1 event.\n"
     assert not list(root.rglob("*.wal"))
 
 
+@pytest.mark.slow
 def test_an_empty_store_lists_its_header():
     assert cli("ls").stdout.split()[:2] == ["run_id", "project"]
 
@@ -88,6 +92,7 @@ def test_bad_input_names_its_cause_in_one_line(arguments, cause):
     assert result.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly():
     command = [*COMMAND, "sql", "from range(200000)", "--format", "csv"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -96,6 +101,7 @@ def test_a_closed_pipe_ends_quietly():
         assert process.stderr.read() == b""
 
 
+@pytest.mark.slow
 def test_checkpoints_are_listed_and_exported(init):
     with init() as run:
         run.register(params=(params := {}))
@@ -110,6 +116,7 @@ def test_checkpoints_are_listed_and_exported(init):
     assert "no run 'x'" in cli("checkpoint", "ls", "x").stderr
 
 
+@pytest.mark.slow
 def test_rm_undelete_and_gc(logged, store):
     for command, left in (("rm", 0), ("undelete", 1), ("rm", 0)):
         assert (cli(command, "r").returncode, len(store.runs())) == (0, left)
@@ -144,6 +151,7 @@ def test_exec_says_that_it_takes_no_program():
     assert (result.returncode, "exec takes what would follow python" in result.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_json_is_valid_on_an_ascii_stdout(init, monkeypatch):
     name = "\N{LATIN SMALL LETTER E WITH ACUTE}\N{GREEK SMALL LETTER ALPHA}\N{ROCKET}"
     init(name=name).finish()

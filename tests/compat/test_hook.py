@@ -50,6 +50,7 @@ def test_install_gives_each_way_of_importing_the_drop_ins_and_loads_nothing_heav
     assert result.stderr.count("wandb was imported before install()") == 1
 
 
+@pytest.mark.slow
 def test_exec_runs_a_script_as_python_would_and_its_children_get_the_drop_ins(tmp_path):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("theirs = True")

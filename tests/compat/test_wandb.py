@@ -80,6 +80,7 @@ def test_auto_resumes_only_a_run_that_did_not_finish():
     assert wandb.init(resume="auto").id != first.id
 
 
+@pytest.mark.slow
 def test_ids_that_only_wandb_allows_lead_to_runs_of_their_own(store):
     for project, run_id in [("p", "r"), ("q", "r"), ("p", "a b"), ("p", "a=b"), (None, "r")] * 2:
         with wandb.init(project=project, id=run_id, resume="allow") as run:

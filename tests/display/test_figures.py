@@ -8,6 +8,7 @@ import runstore
 from runstore.display.terminal import chart
 
 
+@pytest.mark.slow
 def test_each_key_has_a_panel_and_each_run_one_colour_and_legend_entry(init, store):
     for run_id in "ab":
         run = init(id=run_id)

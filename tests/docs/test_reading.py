@@ -27,6 +27,7 @@ def runs_on_dashboard(page):
     return answer.raise_for_status().text
 
 
+@pytest.mark.slow
 def test_from_a_sweep_to_its_best_weights(sweep):
     with reading("docs/how-to/analysis.md", "Analysis") as page:
         assert page.python()["ranked"]["run_id"].to_list() == ["b", "a"]
@@ -46,6 +47,7 @@ def test_following(run, store, capsys):
     assert capsys.readouterr().out == "r 7 {'loss': 0.5}\n"
 
 
+@pytest.mark.slow
 def test_the_commands(sweep):
     with reading("docs/reference/commands.md") as page:
         assert re.search(r"^b .* 0\.9\s+a .* 0\.8", page.command(), re.M)
@@ -54,6 +56,7 @@ def test_the_commands(sweep):
         assert "finished" in page.command()
 
 
+@pytest.mark.slow
 def test_verify_and_repair(sweep, root, store):
     flip(next(root.glob("runs/a/*.commit")), 40)
     with reading("docs/how-to/repair.md") as page:
@@ -79,12 +82,14 @@ def test_the_readme(store):
     assert store.run("first").results()["val/loss"] < 0.01
 
 
+@pytest.mark.slow
 def test_a_table_for_a_paper(sweep):
     with reading("docs/how-to/analysis.md", "A table for a paper") as page:
         assert page.command() in (REPO / "docs/how-to/analysis.md").read_text()
         assert r"0.01 & 0.850 $\pm$ 0.071 (n=2) \\" in page.command()
 
 
+@pytest.mark.slow
 def test_asking_from_a_script(sweep):
     with reading("docs/how-to/scripts.md") as page:
         assert {"name": "summary"} in json.loads(page.command())
@@ -94,6 +99,7 @@ def test_asking_from_a_script(sweep):
         assert page.command() in (REPO / "docs/how-to/scripts.md").read_text()
 
 
+@pytest.mark.slow
 def test_releasing_a_model(sweep, model, store, capsys):
     with reading("docs/how-to/releasing.md") as page:
         page.python(runstore=runstore)
@@ -110,6 +116,7 @@ def test_releasing_a_model(sweep, model, store, capsys):
     assert store.sql(scope["query"], [datetime.now(UTC)])["run_id"].to_list() == ["b"]
 
 
+@pytest.mark.slow
 def test_correcting_runs(sweep, store):
     def state(run_id):
         run = store.run(run_id)

@@ -15,6 +15,7 @@ def first_weight(model):
     return model["w"][0]
 
 
+@pytest.mark.slow
 def test_meters(init, model, store, capsys):
     with reading("docs/reference/recording.md", "Meters") as page, init(quiet=False) as run:
         page.python(run=run, model=model, optimizer={}, loss=0.2113, accuracy=0.942, batch=[0, 0])
@@ -60,6 +61,7 @@ def test_scoring_the_best_checkpoint(trained, init, model, store):
     assert store.run("r").results("best")["test/acc"] == 2
 
 
+@pytest.mark.slow
 def test_a_fork(trained, model, store):
     trained("base")
     with reading("docs/how-to/resuming.md", "Forks") as page:

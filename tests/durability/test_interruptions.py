@@ -135,6 +135,7 @@ def test_a_warning_that_is_raised_in_init_does_not_leave_the_run_open(init, stor
     init(config={"lr": 2}).finish()
 
 
+@pytest.mark.slow
 @every_few(1500)
 def test_after_ctrl_c_in_checkpoint_the_run_ends_with_a_whole_one(root, stride):
     for point in itertools.count(0, stride):

@@ -198,6 +198,7 @@ def test_reading_writes_nothing(init, root):
     assert {p: p.stat().st_mtime_ns for p in root.rglob("*") if p.suffix != ".wal"} == before
 
 
+@pytest.mark.slow
 def test_many_more_runs_than_open_files(init):
     for number in range(100):
         with init(id=str(number)) as run:

@@ -15,6 +15,7 @@ def labels(store):
     return store.sql("select name, tags, run_group, notes, status, attempts from runs").row(0)
 
 
+@pytest.mark.slow
 def test_labels_are_edited_from_inside_and_outside_and_the_latest_wins(run, maybe_compact):
     run.edit(name="one", tags=["a"])
     maybe_compact().run("r").edit(name="two", group="g", notes="n")

@@ -80,6 +80,7 @@ def test_overwriting_starts_empty_and_keeps_the_old_files(init, store, root):
     assert old < set(root.glob("runs/r/*"))
 
 
+@pytest.mark.slow
 def test_the_environments_id_serves_the_first_run_only(monkeypatch):
     monkeypatch.setenv("RUNSTORE_RUN_ID", "job-7")
     result = python("import runstore; print(runstore.init().id, runstore.init(quiet=True).id)")
@@ -121,6 +122,7 @@ def test_ranks_that_overwrite_one_after_the_other_make_one_run(init, store, worl
     assert store.metrics().select("rank", "value").rows() == [(0, 1), (1, 1)]
 
 
+@pytest.mark.slow
 def test_a_script_that_replaces_itself_reopens_its_run(store):
     result = python("""
         import os, sys, runstore
@@ -152,6 +154,7 @@ def test_of_several_that_open_one_id_at_once_exactly_one_wins(spawn, store, root
     assert store.runs()["attempts"].to_list() == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resume", ["allow", "never", "overwrite"])
 def test_four_ranks_that_start_at_once_make_one_store_and_one_run(spawn, root, resume):
     processes, path = [spawn() for _ in range(4)], root / "new" / "store"

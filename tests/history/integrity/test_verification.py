@@ -25,6 +25,7 @@ def test_a_valid_store_has_no_problem_and_verifying_writes_nothing(store, root, 
     assert {path: path.stat().st_mtime_ns for path in (root, *root.rglob("*"))} == before
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_any_file_is_found_in_that_file_alone(store, root, spawn):
     busy_store(spawn)
     suffixes = set()

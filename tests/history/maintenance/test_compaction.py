@@ -77,6 +77,7 @@ class Died(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_compaction_that_dies_at_any_point_loses_nothing_and_the_next_tidies_up(
     spawn, tmp_path, monkeypatch
 ):
@@ -149,6 +150,7 @@ def test_a_held_connection_works_for_the_grace_period_and_then_names_the_file(
     assert len(curve("x")) == 3
 
 
+@pytest.mark.slow
 def test_a_reader_sees_each_row_once_while_others_log_and_compact(spawn, store):
     writer, compactor = spawn(id="r"), spawn()
     writer.start("""

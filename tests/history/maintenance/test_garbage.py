@@ -261,6 +261,7 @@ CHURN = """
 """
 
 
+@pytest.mark.slow
 def test_writers_that_free_and_want_the_same_blobs_race_gc_and_lose_none(spawn, store, root):
     writers, until = [spawn() for _ in range(3)], time.time() + 4
     for number, writer in enumerate(writers):

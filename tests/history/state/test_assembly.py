@@ -38,6 +38,7 @@ def steps(store):
     return store.sql("select step from checkpoints")["step"].to_list()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 @pytest.mark.parametrize("landed", [0, 1])
 def test_it_is_whole_only_with_every_shard_and_all_restore_the_same(
@@ -161,6 +162,7 @@ def test_an_init_checkpoint_by_a_rank_that_is_early_harms_no_other(init, store, 
         assert start(rank)[1:] == ({"rank": rank, "trained": True}, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::runstore.RunstoreWarning")
 def test_no_save_ever_takes_a_whole_checkpoint_away_or_mixes_jobs(init, store):
     draw, states = random.Random(0), [{}, {}]

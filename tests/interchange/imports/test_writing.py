@@ -76,6 +76,7 @@ def test_a_run_that_grows_between_pushes_arrives_whole(store):
     assert everything(runstore.open("copy")) == at_once("w")
 
 
+@pytest.mark.slow
 def test_an_import_that_is_cut_short_anywhere_is_completed_by_the_next(monkeypatch):
     restarted_run()
     expected, link = at_once("a"), fs.link

@@ -60,6 +60,7 @@ def test_one_spike_in_a_million_points_and_both_ends_show():
     assert {0, 77, 654_321, 999_999} <= set(kept.tolist())
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(-(2**62), 2**62), st.floats()), min_size=1), st.integers(4, 9)
 )

@@ -36,6 +36,7 @@ def test_asking_again_reads_and_converts_only_the_new_events(init, store, monkey
     assert max(sizes) < 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_it_answers_as_a_new_store_does(seed, init, store):
     draw, run, beside = random.Random(seed), init(maximize="a"), init(resume="attach")

@@ -67,6 +67,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_stale_index_gives_no_stale_answer(change, init, store, root, tmp_path, monkeypatch):
     for path in [root / "runs", *root.glob("runs/*")]:

@@ -1,10 +1,13 @@
 import json
 
+import pytest
+
 import runstore
 from tests.query import varied
 from tests.support import python
 
 
+@pytest.mark.slow
 def test_bare_duckdb_gets_the_same_views(tmp_path):
     varied.fill(root := tmp_path / "it's [a] store*")
     store = runstore.open(root)

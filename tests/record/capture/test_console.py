@@ -120,6 +120,7 @@ def test_a_terminal_stays_one_and_pdb_works(store):
     assert lines(store)[-1].endswith("on")
 
 
+@pytest.mark.slow
 def test_a_notebooks_output_stays_in_its_cells(store, monkeypatch, tmp_path):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     manager, client = start_new_kernel()

@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import runstore
 
 SCRIPT = """
@@ -13,6 +15,7 @@ raise ValueError("hunter22 was refused")
 """
 
 
+@pytest.mark.slow
 def test_secrets_are_hidden_in_all_that_is_recorded_unasked(root):
     Path("project").mkdir()
     Path("project/train.py").write_text("")

@@ -132,6 +132,7 @@ def test_provenance_is_recorded_without_any_secret(project, store, root):
     )
 
 
+@pytest.mark.slow
 def test_a_second_run_shares_the_snapshot_and_an_edit_costs_one_pack(store, root):
     write({"train.py": SCRIPT} | {f"m{n}.py": f"# {n}\n" * 20_000 for n in range(40)})
     counts = []

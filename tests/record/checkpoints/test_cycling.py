@@ -88,6 +88,7 @@ def train(init, make, run_id, stop):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_resume_from_any_step_gets_the_unbroken_batches(init, kind):
     unbroken = train(init, LOADERS[kind], "unbroken", 11)

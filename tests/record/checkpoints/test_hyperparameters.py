@@ -127,6 +127,7 @@ def test_the_schedule_is_the_scripts_and_the_moments_the_checkpoints(session, sc
         script.train(1), expected.train(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_restarts_of_a_fork_stay_exact(checking, session, store, schedule):
     session(Script(schedule), 5, id="parent")

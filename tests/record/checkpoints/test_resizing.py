@@ -86,6 +86,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", ["two three", "two columns", "plain two", "hybrid plain", "three grid"]
 )

@@ -200,6 +200,7 @@ def test_bad_arguments_change_nothing(run, store, call, kind, cause):
     assert store.sql("from events").equals(before)
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_and_never_to_a_fresh_start(init, root):
     with init() as run:
         state, blobs = {}, []

@@ -151,6 +151,7 @@ def test_what_cannot_be_stored_is_refused_by_the_call_itself(run):
         run.checkpoint(1, background=True)
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_in_mid_save_completes_it(store):
     result = python("""
         import numpy as np, runstore

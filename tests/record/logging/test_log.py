@@ -220,6 +220,7 @@ def test_a_signal_handler_may_log_and_flush_in_the_middle_of_a_log(store):
     assert counts == {"signal": 500, "x": int(result.stdout)}
 
 
+@pytest.mark.slow
 def test_a_signal_handler_and_another_thread_do_not_deadlock(store):
     result = python("""
         import runstore, signal, threading
@@ -260,6 +261,7 @@ def test_opening_resuming_and_logging_numbers_load_nothing_heavy(init):
     assert (result.stdout, result.returncode) == ("\nnumpy\n", 5)
 
 
+@pytest.mark.slow
 def test_nothing_draws_from_the_scripts_generators(store):
     result = python("""
         import random, numpy.random, torch

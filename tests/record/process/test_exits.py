@@ -8,6 +8,7 @@ import pytest
 from tests.support import curve, python, wait_until
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "in_a_with_block", "at_exit"),
     [
@@ -80,6 +81,7 @@ def test_a_finished_run_takes_nothing_more_and_may_be_finished_again(run, store)
     assert (run.last("x"), run.config, store.run("r").status) == (1, {}, "finished")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_kill_at_a_random_moment_loses_no_step_that_log_had_returned_from(
     spawn, store, tmp_path, seed
@@ -122,6 +124,7 @@ def test_a_killed_writer_is_crashed_though_its_forked_worker_lives_on(spawn, sto
         os.kill(worker, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_child_forked_during_a_flush_neither_hangs_nor_harms_the_run(store):
     result = python("""
         import gc, os, sys, threading, runstore

@@ -8,6 +8,7 @@ import runstore
 from tests.support import python
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_saves_at_the_end_of_the_step_and_the_users_handler_runs(store, number):
     script = """

@@ -119,6 +119,7 @@ def test_a_stop_ends_both_ranks_of_torchrun_at_one_step(torchrun, store, collect
     assert store.sql("select max(step), 2 from metrics group by rank").rows() == [last] * 2
 
 
+@pytest.mark.slow
 def test_only_rank_0_may_call_init_and_a_process_group_alone_is_a_rendezvous(
     spawn, store, tmp_path
 ):

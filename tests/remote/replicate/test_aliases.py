@@ -100,6 +100,7 @@ def test_with_some_runs_only_their_aliases_travel(root, store, dest):
     assert moves(runstore.open(dest)) == moves(store)
 
 
+@pytest.mark.slow
 def test_without_checkpoints_only_those_travel_that_need_none(root, store, dest, capsys):
     trained(root, 2)
     store.push(dest)

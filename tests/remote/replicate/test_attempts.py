@@ -143,6 +143,7 @@ def test_gc_keeps_the_files_that_a_fenced_attempt_saved(store, root, dest, tmp_p
     assert history(dest) == history(new.path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backlog", ["long", "of two attempts"])
 def test_a_push_that_is_cut_never_leaves_a_last_checkpoint_that_was_freed_unsent(
     store, root, tmp_path, monkeypatch, backlog

@@ -51,6 +51,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_an_empty_disk(root, remote, spawn, tmp_path):
     job = spawn(id="r", remote=remote, keep=Keep(last=2))
     job(TRAIN, last=7)

@@ -31,6 +31,7 @@ def test_flush_syncs_before_it_returns(init, monkeypatch):
     assert sizes == [run._recorder._writer.segment.path.stat().st_size]
 
 
+@pytest.mark.slow
 def test_events_wait_out_a_full_disk_and_nothing_claims_success_meanwhile(run, monkeypatch):
     run.log({"x": 0})
     run.flush()

@@ -43,6 +43,7 @@ SCHEDULERS = {
 OPTIMIZERS = ["SGD", "AdamW", "Adafactor", "Adagrad", "ASGD", "NAdam", "RMSprop", "LBFGS"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "scheduler", "dtype"),
     [

@@ -65,6 +65,7 @@ def test_an_integer_too_long_to_print_is_kept(round_trip):
     assert round_trip(10**5000) == 10**5000
 
 
+@pytest.mark.slow
 @given(
     st.recursive(
         st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary(),
