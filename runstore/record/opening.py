@@ -147,9 +147,6 @@ def init(
             request = replace(request, run_id=shared)
         notebooks.end_replaced(request)
         run = _opened(request, config, job)
-        notebooks.note(run)
-    if job and not disabled:
-        hydra_runs.end_with(job, run)
     _is_first = False
     return run
 
@@ -214,7 +211,12 @@ def _opened(request: Request, config: object, job: hydra_jobs.Job | None = None)
         if request.fork:
             forks.check(request, request.fork)
         try:
-            return _started(recorder, config)
+            run = _started(recorder, config)
+            if not request.queued:
+                notebooks.note(run)
+            if job:
+                hydra_runs.end_with(job, run)
+            return run
         except WithdrawnError:
             continue
         except BaseException as error:
