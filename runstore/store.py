@@ -22,7 +22,7 @@ from runstore.query.analysis.selection import Runs, Texts
 from runstore.query.cache.run_cache import RunCache
 from runstore.query.runs import cards
 from runstore.query.runs.stored_run import StoredRun
-from runstore.query.sql import database
+from runstore.query.sql import connections, database
 from runstore.remote.backends import address
 from runstore.storage import layout, root
 from runstore.storage.blobs import Blobs
@@ -68,7 +68,7 @@ class Store:
         """
         return self._database.sql(query, params)
 
-    def duckdb(self) -> database.Connection:
+    def duckdb(self) -> connections.Connection:
         """A DuckDB connection of your own, with the views as they are now.
 
         It keeps working for an hour after a compaction replaces a file that it reads. After

@@ -9,7 +9,7 @@ from runstore.history.checkpoints.catalog import Catalog, Checkpoint
 from runstore.history.format import order
 from runstore.history.format.rows import concat
 from runstore.history.format.store_log import StoreLog
-from runstore.query.sql import database
+from runstore.query.sql.connections import Connection
 from runstore.storage.blobs import Blobs
 from runstore.store import Store
 
@@ -58,7 +58,7 @@ class DashboardStore(Store):
         """Return the damage that the queries so far have warned of."""
         return self._run_cache.reported()
 
-    def connect_for(self, query: str) -> database.Connection:
+    def connect_for(self, query: str) -> Connection:
         """Return a new connection with only the rows that `query` reads, for the sandbox."""
         return self._database.connect_for(query)
 

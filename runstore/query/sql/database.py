@@ -5,13 +5,11 @@ Each query gets only the views that it names, over only the runs that it can rea
 
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from importlib.resources import files
 from itertools import chain, count
-from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -21,10 +19,10 @@ import pyarrow as pa
 from runstore.errors import QueryError, check_type
 from runstore.query.cache.run_cache import RunCache, RunIds, union
 from runstore.query.cache.sources import Sources
+from runstore.query.sql.connections import Connection, new_database
 from runstore.query.sql.partition_pruning import Scope, scope_of
 from runstore.values.scalars import as_text, item_of
 
-Connection = duckdb.DuckDBPyConnection
 Register = Callable[[str, pa.Table], str]  # gives DuckDB a table, and returns its SQL
 
 _JSON_HINT = "\nText in a JSON column is read with ->>, as in (config ->> '$.name') = 'adam'."
@@ -49,6 +47,7 @@ class Database:
     def __init__(self, run_cache: RunCache) -> None:
         self.run_cache = run_cache
         self._tree = lru_cache(256)(self._parse)
+        self._database_of = lru_cache(1)(lambda pid: new_database())
 
     def sql(self, query: str, params: Any = None) -> pl.DataFrame:
         """Run a query, with `params` for its placeholders, and return the result."""
@@ -77,9 +76,9 @@ class Database:
             empty: dict[str, RunIds] = dict.fromkeys(VIEWS, frozenset())
             return self._copy_of(Scope(empty | scope.views))
 
-    @cached_property
+    @property
     def _shared(self) -> Connection:
-        return _new_database()
+        return self._database_of(os.getpid())  # a forked child would wait for its parent's threads
 
     def _run(self, query: str, params: Any, scope: Scope) -> pl.DataFrame:
         # Anything but a plain SELECT gets a database of its own, so it cannot harm the next query.
@@ -111,7 +110,7 @@ class Database:
 
     def _copy_of(self, scope: Scope) -> Connection:
         """Return a new database, into which the tables that are in memory are copied."""
-        connection = _new_database()
+        connection = new_database()
         connection.execute("create schema raw")
 
         def copy(name: str, table: pa.Table) -> str:
@@ -216,15 +215,6 @@ class _Stream:
 def _tree_of(connection: Connection, query: str) -> str:
     as_tree = "select json_serialize_sql(?, skip_null := true, skip_empty := true)"
     return str(connection.execute(as_tree, [query]).fetchall()[0][0])
-
-
-def _new_database() -> Connection:
-    spill = Path(tempfile.gettempdir(), f"runstore-{os.urandom(8).hex()}")
-    connection = duckdb.connect(
-        config={"autoinstall_known_extensions": False, "temp_directory": str(spill)}
-    )
-    connection.execute("set global TimeZone = 'UTC'; set global parquet_metadata_cache = true")
-    return connection
 
 
 @contextmanager
