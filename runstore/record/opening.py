@@ -211,7 +211,7 @@ def _opened(request: Request, config: object, job: hydra_jobs.Job | None = None)
         if request.fork:
             forks.check(request, request.fork)
         try:
-            run = _started(recorder, config)
+            run = _started(recorder, config, job)
             if not request.queued:
                 notebooks.note(run)
             if job:
@@ -225,7 +225,7 @@ def _opened(request: Request, config: object, job: hydra_jobs.Job | None = None)
             raise
 
 
-def _started(recorder: DiskRecorder, config: object) -> Run:
+def _started(recorder: DiskRecorder, config: object, job: hydra_jobs.Job | None) -> Run:
     request = recorder.request
     before, now = recorder.open()
     earlier_config = before.metadata.logged_config if before and recorder.resumed else {}
@@ -252,7 +252,7 @@ def _started(recorder: DiskRecorder, config: object) -> Run:
         _warn_of_new_objective(before, now)
     if not request.rank and (changed := changed_keys(earlier_config, given)):
         message = f"the config of run {run.id!r} has changed: {', '.join(changed)}"
-        if recorder.resumed and (job := hydra_jobs.current()) and job.sweep:
+        if recorder.resumed and job and job.sweep:
             message += ". If the jobs of a sweep share this id, give each its own, or none."
         elif now.assembly.loadable:
             message += (

@@ -19,12 +19,12 @@ from runstore.record.attempt.recorder import Recorder
 from runstore.record.capture.watcher import Watcher
 from runstore.record.checkpoints.resume import Resumer
 from runstore.record.checkpoints.saving import Saver
+from runstore.record.early_exit import EarlyExit
 from runstore.record.logging.inputs import Inputs
 from runstore.record.logging.logger import Logger
 from runstore.record.logging.workspace import Workspace
 from runstore.record.process import exits
-from runstore.record.process.preemption import Preemption, highest_of_all_ranks
-from runstore.record.process.ranks import process_group
+from runstore.record.process.preemption import Preemption
 from runstore.storage import fs
 from runstore.values.config.mapping import Config
 from runstore.values.config.plain import leaves, plain_config
@@ -32,8 +32,6 @@ from runstore.values.scalars import as_count, as_path, as_step, checked_text
 
 if TYPE_CHECKING:
     from runstore.record.logging.meters import Meters
-
-_STOP = 1000  # in place of a signal's number. It is higher, so that a stopped job is not requeued
 
 
 class Run:
@@ -50,6 +48,9 @@ class Run:
         self._saver = Saver(recorder, self._logger, objective)
         self._resumer = Resumer(recorder, self._logger, self._saver)
         self._preemption = Preemption()
+        self._early_exit = EarlyExit(
+            recorder, self._preemption, self._saver, self._resumer, self.checkpoint, self._end
+        )
         self._owns_store = recorder.request.temporary
         self._workspace = Workspace(recorder)
         self._inputs = Inputs(recorder)
@@ -166,14 +167,6 @@ class Run:
         """
         from runstore.record.logging.meters import Meters, Plan
 
-        def end_of_step(step: int) -> None:
-            if self._preemption.active:
-                self.exit_if_preempted(step, all_ranks=all_ranks)
-            elif every or len(self._resumer.objects) > 1:
-                self.exit_if_stopped(step, all_ranks=all_ranks)
-            else:  # from a checkpoint of the meters alone, a new model would go on at this step
-                self.exit_if_stopped(step, save=self._say_if_nothing_to_save)
-
         def say(line: str) -> None:
             if self._recorder.request.speaks:
                 printing.say(line)
@@ -184,6 +177,9 @@ class Run:
         every = None if checkpoint_every is None else as_count(checkpoint_every, "checkpoint_every")
         save = partial(self.checkpoint, background=background, all_ranks=all_ranks)
         restore = partial(self.restore, new_hyperparameters=new_hyperparameters)
+        end_of_step = partial(
+            self._early_exit.after_meters, all_ranks=all_ranks, has_checkpoints=bool(every)
+        )
         plan = Plan(total, as_count(log_every, "log_every"), every, restore, save, end_of_step, say)
         self.register(meters=(meters := Meters(self, plan)))
         self._recorder.stop_listener.expect_calls()
@@ -264,13 +260,7 @@ class Run:
         Call it at the end of each step. With `all_ranks` it is a collective call, which makes
         all ranks stop at the same step. It also does all that `exit_if_stopped` does.
         """
-        number, listener = self._preemption.signal_caught(), self._recorder.stop_listener
-        if all_ranks and process_group():
-            number = highest_of_all_ranks(_STOP if listener.is_requested() else number)
-        elif listener.is_due(None if step is None else as_step(step), all_ranks):
-            number = _STOP
-        if number:
-            self._exit(number, partial(self._save_to_exit, step, all_ranks))
+        self._early_exit.if_preempted(step, all_ranks)
 
     def exit_if_stopped(
         self,
@@ -285,8 +275,7 @@ class Run:
         the same step, with no collective call. `all_ranks` is as for `checkpoint`. `save` is
         called in place of `checkpoint`, and may return False to put the stop off to the next call.
         """
-        if self._recorder.stop_listener.is_due(None if step is None else as_step(step), all_ranks):
-            self._exit(_STOP, save or partial(self._save_to_exit, step, all_ranks))
+        self._early_exit.if_stopped(step, all_ranks, save)
 
     def restore(
         self, *, rewind_to: str | int | None = None, new_hyperparameters: bool = False
@@ -387,29 +376,6 @@ class Run:
         facts = {"project": request.project, "name": self._name, "step": self.step}
         config = markup.entries("config", dict(leaves(self._config)))
         return markup.card(f"Run {self.id}", facts | {"store": request.root}, config)
-
-    def _save_to_exit(self, step: int | None, all_ranks: bool) -> None:
-        self._say_if_nothing_to_save()
-        self.checkpoint(step, all_ranks=all_ranks)
-
-    def _say_if_nothing_to_save(self) -> None:
-        if self._resumer.objects.keys() <= {"meters"}:
-            self._recorder.request.notify("nothing is registered, so no model is saved")
-
-    def _exit(self, number: int, save: Callable[[], bool | None]) -> None:
-        """Save and exit, for the signal with this number or for a request to stop."""
-        listener = self._recorder.stop_listener
-        self._saver.warn_on_failure()
-        if save() is False and not self._recorder.disabled:
-            return
-        if number == _STOP:
-            self._preemption.cancel_requeue()
-            self._end(ended := listener.ending())
-            self._recorder.request.notify(f"run {self.id} was {ended.error}")
-            listener.wait_for_other_ranks()
-        else:
-            self._end(ended := Ended(events.now(), "interrupted", 128 + number))
-        raise SystemExit(ended.exit_code)
 
     def _end(self, ended: Ended) -> None:
         failure = self._saver.finish()

@@ -48,7 +48,8 @@ class Resumer:
         self._restored_step: int | None = None
         self._has_restored = False
         # Of the last restore that found no checkpoint: the top step, and the objects not replaced.
-        self._untrained: tuple[int | None, set[str]] = None, set()
+        self._top_at_start: int | None = None
+        self._same_since_start: set[str] = set()
         self._resize: Resize | None = None  # of the last read, if the world size has changed
         self._step_at_load: int | None = None  # the run's, at the last load_state()
 
@@ -81,7 +82,7 @@ class Resumer:
             live_objects.check_storable(name, value)
         self._saver.misuse_checker.note_classes(objects)
         late = [name for name in objects if name not in self.objects and self._has_restored]
-        self._untrained[1].difference_update(
+        self._same_since_start.difference_update(
             name for name, value in objects.items() if value is not self.objects.get(name)
         )
         self.objects.update(objects)
@@ -104,7 +105,7 @@ class Resumer:
         if rewind_to in (None, "last") and not catalog.all:
             self._warn_if_trained(top)
             self._resume(Restored(events.now(), 0, seen=self._seen()))
-            self._untrained = self._logger.top, set(self.objects)
+            self._top_at_start, self._same_since_start = self._logger.top, set(self.objects)
             self._has_restored = True
             if top is not None and self._recorder.resumed:
                 self._recorder.request.notify(
@@ -177,8 +178,7 @@ class Resumer:
 
     def _warn_if_trained(self, top: int | None) -> None:
         """Warn if a loop starts again from 0, as in a notebook, with what it has trained."""
-        top_before, names = self._untrained
-        if names and top != top_before:
+        if (names := self._same_since_start) and top != self._top_at_start:
             warn(
                 f"there is no checkpoint to go back to, so {', '.join(sorted(names))} stays as it "
                 f"was trained up to step {top}, though restore() returns 0. To start over, make "

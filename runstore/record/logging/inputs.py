@@ -87,8 +87,7 @@ class Inputs:
         if identity not in self._names:
             stem = as_text(what.name) or "data"
             taken = {*self._names.values(), *self._used, *self._left_to_rank_0}
-            names = (f"{stem} ({number})" if number > 1 else stem for number in count(1))
-            self._names[identity] = next(name for name in names if name not in taken)
+            self._names[identity] = next(name for name in _numbered(stem) if name not in taken)
         return self._names[identity]
 
     def _use_path(self, path: Path, name: str) -> str:
@@ -135,7 +134,12 @@ class Inputs:
                 return
 
 
+def _numbered(stem: str) -> Iterator[str]:
+    return (f"{stem} ({number})" if number > 1 else stem for number in count(1))
+
+
 def _stem(name: str) -> str:
+    """Undo `_numbered`."""
     return re.sub(r" \(\d+\)$", "", name)
 
 
