@@ -445,3 +445,14 @@ class Store:
         """Return the ids in `runs`. A misspelt one is an error, not an empty table."""
         self._run_cache.check_exist((run_ids := selection.ids_in(runs)) or ())
         return run_ids
+
+
+class PolledStore(Store):
+    """A `Store` for the dashboard and `watch`, which ask at least every `pause` seconds.
+
+    On a network file system it spares the server, and so may see a change late.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, pause: float = 2.0) -> None:
+        super().__init__(path)
+        self._run_cache.keep_pace(pause)

@@ -50,6 +50,7 @@ def watch(
     Each alert is told once, also across restarts. The first start looks back 24 hours. Without
     --notify or --exec, alerts are printed.
     """
+    from runstore.store import PolledStore
     from runstore.watch.destinations import Command, Destination, Service, Terminal
     from runstore.watch.rules import Settings
     from runstore.watch.watcher import Watcher
@@ -65,7 +66,7 @@ def watch(
         *(Command(line, number) for number, line in enumerate(commands or (), start=1)),
     ]
     settings = Settings(None if stall is None else timedelta(minutes=stall), ignore or ())
-    opened = runstore.open(store)
+    opened = PolledStore(store, every)
     watcher = Watcher(opened, destinations or [Terminal()], settings, when or (), project or ())
     if not once:
         watcher.forever(every)

@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from runstore.dashboard.questions import MAX_RUNS, Question, RunIds
 from runstore.dashboard.store import DashboardStore
-from runstore.errors import InvalidError, QueryError
+from runstore.errors import InvalidError, NotFoundError, QueryError
 from runstore.query.cache.summary_views import number_in
 from runstore.store import Store
 
@@ -74,9 +74,17 @@ class OfField(InProject, kw_only=True):
     field: str
 
 
-def runs(store: Store, page: Page) -> dict[str, Any]:
+class Staleness(Question):
+    """A request for how old the answers may be. With `renew`, every run is looked at first."""
+
+    renew: bool = False
+
+
+def runs(store: DashboardStore, page: Page) -> dict[str, Any]:
     """Return a page of the table, and the number of runs that match."""
-    return _select(store, page, page.offset, page.limit)
+    table = _select(store, page, page.offset, page.limit)
+    store.show([run["run_id"] for run in table["runs"]])
+    return table
 
 
 def chosen(store: Store, asked: Chosen) -> list[dict[str, Any]]:
@@ -128,13 +136,20 @@ def fields(store: Store, asked: InProject) -> dict[str, Any]:
     newest = row.pop("newest")
     lists = {name: entries or [] for name, entries in row.items()}
     place = {"store": store.path.name, "absent": not store.path.exists() and str(store.path)}
-    return lists | place | {"objective": newest and objective(store, newest)}
+    with suppress(NotFoundError):  # it has just been deleted
+        return lists | place | {"objective": newest and objective(store, newest)}
+    return lists | place | {"objective": None}
 
 
 def damage(store: DashboardStore, _: Question) -> dict[str, Any]:
     """Return the damage because of which the answers so far have left something out."""
     reports = store.damage_reports()
     return {"total": len(reports), "reports": reports[:MAX_REPORTS]}
+
+
+def staleness(store: DashboardStore, asked: Staleness) -> float | None:
+    """Return by how many seconds the answers may be out of date, or None if they never are."""
+    return store.staleness(renew=asked.renew)
 
 
 def objective(store: Store, run_id: str) -> dict[str, str] | None:

@@ -46,6 +46,7 @@ Sender = Callable[[DashboardStore, Mapping[str, str]], Response]
 _API: dict[str, Answerer] = {
     "fields": listing.fields,
     "damage": listing.damage,
+    "staleness": listing.staleness,
     "runs": listing.runs,
     "chosen": listing.chosen,
     "suggestions": listing.suggestions,

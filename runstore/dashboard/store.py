@@ -1,5 +1,6 @@
 """The store as the dashboard uses it."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from runstore import events
@@ -11,7 +12,7 @@ from runstore.history.format.rows import concat
 from runstore.history.format.store_log import StoreLog
 from runstore.query.sql.connections import Connection
 from runstore.storage.blobs import Blobs
-from runstore.store import Store
+from runstore.store import PolledStore
 
 
 class Logged(NamedTuple):
@@ -22,7 +23,7 @@ class Logged(NamedTuple):
     rank: int
 
 
-class DashboardStore(Store):
+class DashboardStore(PolledStore):
     """A `Store` with some calls that are not public. Its folder need not exist yet."""
 
     @property
@@ -57,6 +58,17 @@ class DashboardStore(Store):
     def damage_reports(self) -> list[str]:
         """Return the damage that the queries so far have warned of."""
         return self._run_cache.reported()
+
+    def show(self, run_ids: Collection[str]) -> None:
+        """Note that these runs are on screen, though no query names them."""
+        self._run_cache.show(run_ids)
+
+    def staleness(self, *, renew: bool = False) -> float | None:
+        """Return by how many seconds answers may be out of date, or None if they never are.
+
+        With `renew`, it first looks at every run.
+        """
+        return self._run_cache.staleness(renew=renew)
 
     def connect_for(self, query: str) -> Connection:
         """Return a new connection with only the rows that `query` reads, for the sandbox."""

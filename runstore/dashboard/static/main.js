@@ -7,6 +7,7 @@ import * as listing from "./runs/listing.js";
 import { forgetRemoved } from "./core/pointing.js";
 import { runView } from "./run/run.js";
 import { sqlView } from "./sql.js";
+import { staleness } from "./runs/staleness.js";
 import * as state from "./core/state.js";
 import { sweepView } from "./sweep/sweep.js";
 import { tableView } from "./runs/table.js";
@@ -31,6 +32,7 @@ const VIEWS = new Map([
 const [nav, place, holder] = [h("nav"), h(".group"), h(".view")];
 const banner = h(".banner", { role: "alert", hidden: true });
 const damage = h("details.damage", { hidden: true });
+const age = staleness(refresh);
 const [askDamage, damageChanged] = [polled("damage", 1), changes()];
 const [viewChanged, navChanged, placeChanged] = [changes(), changes(), changes()];
 let [view, timer, busy, again] = [null, null, null, false];
@@ -102,7 +104,7 @@ async function refresh() {
   if (again) return;
   const mine = (busy = view);
   clearTimeout(timer);
-  const outcomes = await Promise.allSettled([view.refresh(), showPlace(), showDamage()]);
+  const outcomes = await Promise.allSettled([view.refresh(), showPlace(), showDamage(), age.show()]);
   if (mine !== view) return;
   const failure = outcomes.find((outcome) => outcome.status === "rejected")?.reason;
   banner.hidden = !failure;
@@ -126,6 +128,7 @@ document.body.append(
   banner,
   damage,
   holder,
+  age.node,
 );
 document.addEventListener("visibilitychange", refresh);
 addEventListener("popstate", () => document.querySelector("dialog")?.close());

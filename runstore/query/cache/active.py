@@ -22,6 +22,11 @@ class ActiveRun:
         self._pieces: dict[Table, dict[Piece, pa.Table]] = {}
         self._events: tuple[tuple[Batch, ...], list[pa.Table]] = (), []
 
+    @property
+    def is_running(self) -> bool:
+        """Whether any writer was at work at the last look."""
+        return any(liveness.running for liveness in self.snapshot.liveness.values())
+
     def summary_views(self) -> dict[str, pa.Table]:
         """Return the run's rows of each summary view in which it has any."""
         if not self._summary_views or self._summary_views[0] is not self.snapshot:

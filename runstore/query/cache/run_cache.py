@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -27,21 +26,22 @@ from runstore.history.format.commit import Part, Table
 from runstore.history.format.parts import PartChecker
 from runstore.history.format.store_events import Aliased
 from runstore.history.format.store_log import StoreLog
-from runstore.history.maintenance import deletion
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.query.cache import packs, summary_index, summary_views
 from runstore.query.cache.active import ActiveRun
+from runstore.query.cache.folders import Folders
+from runstore.query.cache.pace import Pace
 from runstore.query.cache.resumes import ResumeRows
 from runstore.query.cache.sources import Renamed, Sources
 from runstore.query.cache.summary_index import IdleRun, SummaryIndex
-from runstore.storage import host, layout, regular, stamps, workers
+from runstore.storage import layout, regular, workers
 from runstore.storage.blobs import Fetch
 from runstore.storage.root import bucket_of
-from runstore.storage.stamps import Stamp
 
 MIN_INDEXED = 32  # runs; fewer are read as quickly as an index
 
+_UNSAVED = 0.002  # the share of a large index that must have changed for a query to write it
 _LOOKS = 3  # at the store, before a part that is missing counts as damage
 
 RunIds = frozenset[str] | None  # None for all
@@ -68,14 +68,14 @@ class RunCache:
     ) -> None:
         self.fetch, self.store_log = fetch, store_log or StoreLog(root)
         self.root, self.sync = root, sync or (lambda _: None)
-        self._runs = f"{root / layout.RUNS}{os.sep}"
+        self._folders = Folders(root)
+        self._runs = self._folders.prefix
         self._checker = PartChecker()
         self._packs = packs.Packs(root, self._checker)
         self._reader = lru_cache(64)(
             lambda run_id: RunReader(root, run_id, checker=self._checker, fetch=fetch)
         )
-        self._trusts_stamps = host.is_local(root)
-        self._listed: tuple[Stamp | None, list[str]] = None, []
+        self._pace: Pace | None = None
         self._resume_rows = ResumeRows()
         self._warnings: list[str] = []
         self._reported: set[str] = set()
@@ -86,16 +86,48 @@ class RunCache:
         """Return the name of every run's folder. Some of those runs may be deleted."""
         self.sync(None)
         with self._lock:
-            return list(self._list())
+            return list(self._folders.run_ids())
+
+    def keep_pace(self, pause: float) -> None:
+        """Ration the looks if the disk is not local, for a reader that asks every `pause` seconds.
+
+        From then on, what it is told of a run may be out of date by `staleness`.
+        """
+        self._pace = None if self._folders.is_local else Pace(pause, self._cost)
+
+    def show(self, run_ids: Collection[str]) -> None:
+        """Note that these runs are on screen, as those that a query names are taken to be."""
+        if self._pace:
+            with self._lock:
+                self._pace.show(run_ids)
+
+    def staleness(self, *, renew: bool = False) -> float | None:
+        """Look at what is due, or with `renew` at all, and return the oldest look's age in seconds.
+
+        Where looks are not rationed, it does nothing and returns None.
+        """
+        if not self._pace:
+            return None
+        with self._lock:
+            if renew:
+                self._pace.expire(None)
+            self.gather({"runs": None})
+            return self._pace.age()
 
     def snapshot(self, run_id: str) -> Snapshot:
         """Return one run as it is now, or raise `NotFoundError`."""
         if naming.is_id(run_id):
             self.sync(frozenset([run_id]))
             with self._reporting(), suppress(ExistsError):  # the disk takes it for another id
+                if self._pace:
+                    self._pace.spend(self._cost(run_id))
                 if snapshot := self._reader_of(run_id).read():
+                    if snapshot.liveness and (active := self._active.get(run_id)):
+                        active.snapshot = snapshot
                     self._warnings += snapshot.damage_reports()
                     return snapshot
+                if self._pace and self._has(run_id):  # which is out of date
+                    self._pace.expire([run_id])
         raise self.no_run(run_id)
 
     def no_run(self, run_id: str) -> NotFoundError:
@@ -106,16 +138,15 @@ class RunCache:
             runs = self._summary_view("runs", None)
             self._warnings.clear()
         names = dict(zip(runs["run_id"].to_pylist(), runs["name"].to_pylist(), strict=True))
-        return no_run(message, run_id, dict.fromkeys(deletion.run_ids(self.root)) | names)
+        return no_run(message, run_id, names)
 
     def check_exist(self, run_ids: Collection[str]) -> None:
         """Raise `NotFoundError` unless all of these runs exist."""
         self.sync(frozenset(filter(naming.is_id, run_ids)))
         with self._reporting():
             self._look(frozenset(run_ids))
-            idle = self._index.runs
             for run_id in run_ids:
-                if not (run_id in self._active or (run_id in idle and idle[run_id].commit)):
+                if not self._has(run_id):
                     self._warnings.clear()
                     self.snapshot(run_id)  # which says why
 
@@ -139,7 +170,10 @@ class RunCache:
                 rows: dict[str, Any] = {t: self._sources(t, wanted[t], packed) for t in tables}
                 if len(self._warnings) == known:
                     break
-            if self._index.unsaved >= MIN_INDEXED and every is None:
+                if self._pace:
+                    self._pace.expire(every)
+            enough = max(MIN_INDEXED, len(self._index.runs) * _UNSAVED)
+            if self._index.unsaved >= enough and every is None:
                 with suppress(OSError):  # a reader needs no write access
                     self._index.save()
             for name in wanted.keys() - rows.keys():
@@ -172,7 +206,9 @@ class RunCache:
     def _start_afresh(self) -> None:
         self._index, self._has_index = SummaryIndex(self.root), False
         self._active: dict[str, ActiveRun] = {}
-        self._stamps: dict[str, Stamp | None] = {}  # of the checked idle runs with no damage
+        self._folders.checked.clear()
+        if self._pace:
+            self._pace.expire(None)
 
     @contextmanager
     def _updating(self) -> Iterator[None]:
@@ -206,83 +242,88 @@ class RunCache:
             self._warnings.append(f"run {run_id!r} is left out: {error}")
 
     def _look(self, runs: RunIds) -> None:
-        """Bring what is known of these runs up to date."""
-        index = self._index
-        run_ids = self._list() if runs is None else sorted(filter(naming.is_id, runs))
+        """Bring what is known of these runs up to date, as far as the pace allows."""
+        index, pace = self._index, self._pace
+        is_listing = runs is None and (not pace or pace.wants_listing())
+        run_ids = (
+            self._folders.run_ids() if is_listing else sorted(filter(naming.is_id, runs or ()))
+        )
         if len(run_ids) >= MIN_INDEXED and not self._has_index:
-            self._has_index = True
-            if index.load():
-                self._stamps.clear()
-                for run_id in self._active:
-                    index.drop(run_id)
-        for run_id in self._changed(run_ids):
-            with self._leaving_out(run_id):
-                self._refresh(run_id)
-        if runs is None:
+            self._load_index()
+        if is_listing:
             for run_id in (index.runs.keys() | self._active.keys()).difference(run_ids):
                 self._forget(run_id)
+        if pace:
+            if is_listing:
+                pace.note_listing(run_ids)
+            running = {run_id for run_id, active in self._active.items() if active.is_running}
+            run_ids = pace.due(None if runs is None else run_ids, running)
+        for run_id in self._folders.changed(run_ids, index.runs):
+            with self._leaving_out(run_id):
+                self._refresh(run_id)
 
-    def _changed(self, run_ids: list[str]) -> list[str]:
-        """Return the runs that may have changed. Every query pays this for every run."""
-        if not self._stamps:
-            return run_ids
-        changed, stamp_of, stat = [], self._stamps.get, os.stat
-        try:
-            runs = os.open(self._runs, os.O_RDONLY)
-        except OSError:
-            return run_ids
-        try:
-            for run_id in run_ids:
-                if known := stamp_of(run_id):
-                    try:
-                        if known == stamps.of(stat(run_id, dir_fd=runs)):
-                            continue
-                    except OSError:
-                        pass
-                changed.append(run_id)
-        finally:
-            os.close(runs)
-        return changed
+    def _load_index(self) -> None:
+        self._has_index = True
+        if self._index.load():
+            self._folders.checked.clear()
+            for run_id in self._active:
+                self._index.drop(run_id)
+            if self._pace:
+                self._pace.expire(None)
 
-    def _list(self) -> list[str]:
-        with storage_errors(f"read the store at {self.root}"):
-            stamp = self._stamp_of(self._runs)
-            if not stamp or stamp != self._listed[0]:
-                self._listed = stamp, layout.run_ids(self.root)
-        return self._listed[1]
-
-    def _stamp_of(self, folder: str) -> Stamp | None:
-        """Return a folder's stamp, or None if a change of its names might not change that."""
-        stamp = stamps.at(folder) if self._trusts_stamps else None
-        return stamp if stamp and stamps.age(stamp, time.time()) > stamps.GRANULARITY else None
+    def _cost(self, run_id: str) -> int:
+        """Return about how many metadata calls it takes to look at a run."""
+        return 4 + 2 * len(active.snapshot.liveness) if (active := self._active.get(run_id)) else 1
 
     def _refresh(self, run_id: str) -> None:
         # Both before the run is read, so that a change meanwhile shows at the next look.
-        stamp = self._stamp_of(folder := self._runs + run_id)
+        folders, folder = self._folders, self._runs + run_id
+        stamp = folders.stamp_of(run_id)
         try:
             names = summary_index.names_hash(regular.names_in(folder))
         except (FileNotFoundError, NotADirectoryError):
             self._forget(run_id)
             return
         idle = self._index.runs.get(run_id)
-        if not (idle and idle.names == names and idle.stamp == _file_stamp(folder, idle.commit)):
+        if idle and idle.names == names and self._pace and run_id in folders.checked:
+            return
+        if not (
+            idle and idle.names == names and idle.stamp == folders.commit_stamp(run_id, idle.commit)
+        ):
             reader = self._reader_of(run_id)
             snapshot = reader.read()
             if snapshot and snapshot.liveness:
                 self._index.drop(run_id)
-                self._stamps.pop(run_id, None)
+                folders.checked.pop(run_id, None)
                 self._active.setdefault(run_id, ActiveRun(reader, snapshot)).snapshot = snapshot
                 self._warnings += snapshot.damage_reports()
                 return
-            idle = _idle(snapshot, names, folder)
+            idle = self._idle(snapshot, names)
             self._index.put(run_id, idle, summary_views.tables_of(snapshot) if snapshot else {})
             self._active.pop(run_id, None)
-        self._stamps[run_id] = None if idle.damage else stamp  # so each look reports damage
-        self._warnings += (f"{folder}{os.sep}{each.file}: {each.what}" for each in idle.damage)
+        if idle.damage:  # which each look reports
+            folders.checked.pop(run_id, None)
+            self._warnings += (f"{folder}{os.sep}{each.file}: {each.what}" for each in idle.damage)
+        else:
+            folders.checked[run_id] = stamp
+            self._index.note_folder(run_id, stamp)
+
+    def _idle(self, snapshot: Snapshot | None, names: str) -> IdleRun:
+        if snapshot is None:
+            return IdleRun(names)
+        commit = snapshot.files.commit(snapshot.commit.number).name
+        parts = tuple(Part(p.name, p.table, p.rows, p.digest) for p in snapshot.commit.parts)
+        stamp = self._folders.commit_stamp(snapshot.run_id, commit)
+        return IdleRun(names, commit, stamp, parts, tuple(snapshot.damage), _renamed(snapshot))
+
+    def _has(self, run_id: str) -> bool:
+        """Whether the run existed at the last look."""
+        idle = self._index.runs.get(run_id)
+        return run_id in self._active or bool(idle and idle.commit)
 
     def _forget(self, run_id: str) -> None:
         self._index.drop(run_id)
-        self._stamps.pop(run_id, None)
+        self._folders.checked.pop(run_id, None)
         self._active.pop(run_id, None)
 
     def _reader_of(self, run_id: str) -> RunReader:
@@ -372,21 +413,5 @@ class RunCache:
         return f"{self._runs}{run_id}{os.sep}{part.name}"
 
 
-def _idle(snapshot: Snapshot | None, names: str, folder: str) -> IdleRun:
-    if snapshot is None:
-        return IdleRun(names)
-    commit = snapshot.files.commit(snapshot.commit.number).name
-    parts = tuple(Part(p.name, p.table, p.rows, p.digest) for p in snapshot.commit.parts)
-    stamp = _file_stamp(folder, commit)
-    return IdleRun(names, commit, stamp, parts, tuple(snapshot.damage), _renamed(snapshot))
-
-
 def _renamed(snapshot: Snapshot) -> Renamed:
     return snapshot.metadata.key_names.as_shown()
-
-
-def _file_stamp(folder: str, name: str) -> tuple[int, int]:
-    with suppress(ValueError):
-        if name and (stamp := stamps.at(f"{folder}{os.sep}{name}")):
-            return stamps.portable(stamp)
-    return 0, 0

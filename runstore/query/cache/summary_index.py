@@ -19,6 +19,7 @@ from runstore.query.cache.sources import Renamed
 from runstore.query.cache.summary_views import VIEWS, table_of
 from runstore.storage import fs, layout, regular
 from runstore.storage.blobs import digest_of
+from runstore.storage.stamps import Stamp
 
 _VERSION = 4  # raise it when a change of the code gives other rows for the same events
 _DIGEST = 64  # bytes at the start of the file: the hash of the rest, in hex
@@ -34,6 +35,7 @@ class IdleRun(msgspec.Struct, frozen=True, array_like=True, gc=False):
     parts: tuple[Part, ...] = ()
     damage: tuple[Damage, ...] = ()
     renamed: Renamed = ()
+    folder: Stamp | None = None  # on a local disk, which saves the next process a listing
 
 
 class _Index(msgspec.Struct):
@@ -62,6 +64,12 @@ class SummaryIndex:
         self.unsaved += 1
         if len(self._added) >= _MAX_WAITING:
             self.tables()
+
+    def note_folder(self, run_id: str, stamp: Stamp | None) -> None:
+        """Remember the stamp that a run's folder had when its entry was found to be current."""
+        if stamp and (idle := self.runs[run_id]).folder != stamp:
+            self.runs[run_id] = msgspec.structs.replace(idle, folder=stamp)
+            self.unsaved += run_id not in self._added
 
     def drop(self, run_id: str) -> None:
         """Remove a run, if it is there."""

@@ -82,7 +82,7 @@ def test_a_stale_index_gives_no_stale_answer(change, init, store, root, tmp_path
 def test_a_folder_that_has_just_changed_is_not_judged_by_its_timestamp(store, root, monkeypatch):
     monkeypatch.setattr(stamps, "GRANULARITY", 3600)
     (root / "runs/run0/new").touch()
-    assert store._run_cache._stamp_of(str(root / "runs/run0")) is None
+    assert store._run_cache._folders.stamp_of("run0") is None
 
 
 def test_a_new_process_reads_no_run_and_opens_no_small_part(root, monkeypatch):

@@ -2,6 +2,8 @@
 
 const MAX_MESSAGE = 2000; // characters
 
+let expiredAt = -1;
+
 export class Unreachable extends Error {}
 export class Missing extends Error {}
 
@@ -37,6 +39,9 @@ export const ask = async (route, question = {}) =>
 
 export const askForFile = (route, question) => post(route, question, (response) => response.blob());
 
+/** Makes every polled route ask anew, and wait for the new answer. */
+export const expireAll = () => (expiredAt = performance.now());
+
 /**
  * Gives a function that asks a route over and over. It keeps an answer for `seconds`, and for
  * longer if that was slow, so that polling never keeps the server busy. After that it still gives
@@ -46,7 +51,8 @@ export function polled(route, seconds) {
   let last = null;
   return (question) => {
     const text = JSON.stringify(question);
-    if (last?.text !== text || last.failed) last = { text, expires: 0 };
+    if (last?.text !== text || last.failed || last.since < expiredAt)
+      last = { text, expires: 0, since: performance.now() };
     const [mine, started] = [last, performance.now()];
     if (started < mine.expires) return mine.answer;
     const next = ask(route, question);
