@@ -126,6 +126,8 @@ def test_a_run_that_has_gone_is_no_damage_and_costs_no_look_at_the_others(tick, 
 def test_a_watcher_saves_up_for_its_pause(clock, root, init):
     store = PolledStore(root, 3)
     outlines(store)
+    clock.now += 3
+    outlines(store)  # which pays for the first look
     init(id="old")
     with metadata_calls(root) as calls:
         clock.now += 3
