@@ -55,7 +55,7 @@ class Pace:
 
     def spend(self, calls: int) -> None:
         """Count calls that could not wait. The rotations slow down until they are paid for."""
-        self._debt = min(self._debt + calls, RATE * self._pause)
+        self._debt = min(self._debt + calls, (RATE - MIN_RATE) * self._pause)
 
     def wants_listing(self) -> bool:
         """Whether it is time to list the runs' folders."""
