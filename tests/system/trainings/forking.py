@@ -1,6 +1,7 @@
 """Scripts as forks of one process, because importing a framework takes far longer than they do."""
 
 import atexit
+import gc
 import importlib
 import os
 import signal
@@ -58,6 +59,7 @@ def run_ranks(module, function, arguments, cwd, store, ranks, stops=False):
     os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", RUNSTORE_DIR=store)
     os.chdir(cwd)
     script, children = getattr(importlib.import_module(module), function), []
+    gc.freeze()  # or each fork would spend a second on going through all that is imported
     rendezvous = os.path.join(cwd, f"rendezvous-{os.urandom(4).hex()}")
     for rank in range(ranks):
         if not (pid := os.fork()):
