@@ -18,7 +18,7 @@ test: .venv/.dev
 
 test-all: test .venv/.system .venv/loggers $(WEED) $(NEWER)
 	$(BIN)/pytest -n auto --maxprocesses 4 -m slow --ignore tests/system
-	NEWER_PYTHON="$(abspath $(NEWER))" $(BIN)/pytest -n 2 --dist loadfile tests/system
+	NEWER_PYTHON="$(abspath $(NEWER))" $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder tests/system
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -24,6 +24,9 @@ if settings().derandomize:
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# The tests have a process for each core already, and idle threads of torch and NumPy spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # With no credentials to be found, boto3 asks nobody. A test that has a server brings its own.
 for _name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[_name]

@@ -18,3 +18,10 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB__SERVICE_WAIT="300",
 )
+
+# They take minutes, much of it waiting. At the end they would keep the other workers idle.
+FIRST = ("test_slurm.py", "test_installs.py", "test_nfs.py", "test_world_size.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in FIRST)

@@ -23,6 +23,8 @@ from runstore.integrations.lightning import RunstoreCheckpointIO, RunstoreLogger
 from runstore.integrations.lightning.hyperparameters import storable
 from tests.system.trainings.forking import die
 
+CSVLogger(os.devnull).version  # noqa: B018  it imports cloud libraries, or else would in each fork
+
 SCORES = [0.5, 0.2, 0.4, 0.1, 0.3, 0.6]  # by epoch
 
 
