@@ -20,7 +20,7 @@ from runstore.storage.blobs import digest_of
 HANG = 300  # seconds, after which a wait fails. No test may depend on anything being quicker.
 
 # What a run puts off when the machine is slow, it always does here and in each `Remote`.
-pruner.PATIENCE = pruner.CHEAP = upkeep.PATIENCE = remote_sync.CLAIM_PATIENCE = HANG
+pruner.PATIENCE = upkeep.PATIENCE = remote_sync.CLAIM_PATIENCE = HANG
 
 _forkserver = multiprocessing.get_context("forkserver")
 _HEAVY = [

@@ -247,29 +247,38 @@ class Catalog:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        self.scorer = scoring.Scorer(snapshot)
-
-    @cached_property
-    def ever(self) -> list[Checkpoint]:
-        """The whole checkpoints, dropped ones too: by step, and then in the order saved."""
-        run = self._snapshot
-        source = Source(run.run_id, run.files.generation, run.state)
-        return [Checkpoint(source, saved, self.scorer.score(saved)) for saved in run.assembly.whole]
+        self.assembly, self.scorer = snapshot.assembly, scoring.Scorer(snapshot)
 
     @cached_property
     def all(self) -> list[Checkpoint]:
-        """The checkpoints that can be loaded, in the same order."""
-        return [checkpoint for checkpoint in self.ever if not checkpoint._saved.dropped]
+        """The checkpoints that can be loaded: by step, and then in the order saved."""
+        return self._scored(self.assembly.loadable)
+
+    @cached_property
+    def ever(self) -> list[Checkpoint]:
+        """The whole checkpoints in the same order, dropped ones too. They may be very many."""
+        whole = self.assembly.whole
+        loadable, dropped = iter(self.all), iter(self._scored([s for s in whole if s.dropped]))
+        return [next(dropped if saved.dropped else loadable) for saved in whole]
 
     @cached_property
     def ranked(self) -> list[Checkpoint]:
-        """The checkpoints with a score, dropped or not, best first. A tie goes to the earlier."""
+        """The checkpoints with a score, dropped or not, best first."""
+        return self.rank(self.ever)
+
+    def rank(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+        """List those of these that have a score, best first. A tie goes to the earlier."""
         objective = self._snapshot.metadata.objective
         costs = {
-            c: cost for c in self.ever if (cost := scoring.cost(c.score, objective)) is not None
+            c: cost for c in checkpoints if (cost := scoring.cost(c.score, objective)) is not None
         }
         # A step may be saved under two names, of which one is freed.
         return sorted(costs, key=lambda c: (costs[c], c.step, c._saved.dropped))
+
+    @property
+    def has_score(self) -> bool:
+        """Whether any checkpoint has a score, even a dropped one."""
+        return bool(self.rank(self.all) or self.ranked)
 
     def best(self) -> Checkpoint:
         """Return the checkpoint with the best score, even if it was dropped."""
@@ -315,3 +324,9 @@ class Catalog:
         if objective.key in keys:
             return NotFoundError(f"{message}: {objective.key!r} has no number at their steps")
         return not_found(f"{message}: {objective.key!r} was not logged", objective.key, keys)
+
+    def _scored(self, some: list[AssembledCheckpoint]) -> list[Checkpoint]:
+        run = self._snapshot
+        source = Source(run.run_id, run.files.generation, run.state)
+        scores = zip(some, self.scorer.scores(some), strict=True)
+        return [Checkpoint(source, saved, score) for saved, score in scores]

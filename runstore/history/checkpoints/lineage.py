@@ -6,7 +6,8 @@ from runstore import events
 from runstore.errors import NotFoundError
 from runstore.events import Checkpointed, Used
 from runstore.history.checkpoints.catalog import Checkpoint, assembled
-from runstore.history.state.metadata import INHERITED, Attempt, RunMetadata
+from runstore.history.state.attempts import Attempt
+from runstore.history.state.metadata import INHERITED, RunMetadata
 from runstore.history.state.reader import RunReader
 from runstore.storage.blobs import digest_of
 from runstore.values import fingerprints

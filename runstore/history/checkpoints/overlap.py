@@ -15,8 +15,9 @@ import numpy as np
 from runstore.events import Position, Restored, Rewound
 from runstore.history.checkpoints.verdicts import Comparison, is_of_the_machine
 from runstore.history.format.rows import Bounds, Rows, concat
+from runstore.history.state.attempts import Attempt
 from runstore.history.state.corrections import Name
-from runstore.history.state.metadata import Attempt, RunMetadata
+from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.snapshot import Snapshot
 from runstore.values.config.plain import leaves, news
 
@@ -61,8 +62,8 @@ def stretches_of(metadata: RunMetadata, rank: int) -> list[Stretch]:
     stretches = []
     for attempt in (each for each in metadata.trainings if each.log.rank == rank):
         starts: dict[int, Restored | Rewound | None] = {0: None}
-        for seq, event in attempt.control_events:
-            if isinstance(event, Restored) or (isinstance(event, Rewound) and event.keys is None):
+        for seq, event in attempt.rewinds:
+            if isinstance(event, Restored) or event.keys is None:
                 starts[seq] = event if is_resume(event) else None
         ends = [*list(starts)[1:], attempt.fence or _MOST + 1]
         for (first, began_by), end in zip(starts.items(), ends, strict=True):
@@ -163,7 +164,7 @@ class Resume:
     def _config_at(self, time: int) -> dict[str, object]:
         metadata = self.run.metadata
         entries = (entry for entry, event in metadata.entries if event and event.time <= time)
-        return RunMetadata(metadata.attempts, entries, metadata).logged_config
+        return RunMetadata.of(metadata.attempts, entries, metadata).logged_config
 
 
 def _numbers(rows: Rows) -> Iterator[tuple[int, str, float]]:

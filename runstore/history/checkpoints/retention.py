@@ -1,15 +1,19 @@
 """`Keep`: which checkpoints a run keeps."""
 
+from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass
 from functools import reduce
-from itertools import pairwise
 from operator import or_
+from typing import TYPE_CHECKING
 
 from runstore import events
 from runstore.history.checkpoints.catalog import Catalog, Checkpoint, assembled
 from runstore.storage.log import wal
 from runstore.values.scalars import as_count
+
+if TYPE_CHECKING:
+    from runstore.history.state.assembly import Assembly
 
 
 @dataclass(frozen=True)
@@ -42,17 +46,22 @@ def surplus(keep: Keep, catalog: Catalog, *, final: bool) -> list[Checkpoint]:
     kept.update(before_blow_ups(catalog))
     if non_finite_in(loadable[-1]) and all(non_finite_in(c) != Counter() for c in loadable):
         kept.update(c for c in loadable if non_finite_in(c) is None)  # any may be the last finite
-    ranked = [checkpoint for checkpoint in catalog.ranked if not assembled(checkpoint).dropped]
+    ranked = catalog.rank(loadable)
     kept.update(ranked[: keep.best])
     if not final and catalog.scorer.is_provisional(assembled(newest)):
         # A value at its own step may follow, and give it another score.
         kept.update([checkpoint for checkpoint in ranked if checkpoint is not newest][: keep.best])
     if every := keep.every:
-        steps = pairwise([0, *(checkpoint.step for checkpoint in catalog.ever)])
-        for checkpoint, (before, step) in zip(catalog.ever, steps, strict=True):
-            if step % every == 0 or step // every > before // every:
-                kept.add(checkpoint)
+        kept.update(c for c in loadable if _is_first_past(every, c, catalog.assembly))
     return [checkpoint for checkpoint in loadable if checkpoint not in kept]
+
+
+def _is_first_past(every: int, checkpoint: Checkpoint, assembly: "Assembly") -> bool:
+    """Whether it is at a multiple of `every`, or is the first past one. Dropped ones count."""
+    step, steps = checkpoint.step, assembly.steps
+    before = steps[place - 1] if (place := bisect_left(steps, step)) else 0
+    is_first = assembly.at(step)[0] is assembled(checkpoint)
+    return step % every == 0 or (is_first and step // every > before // every)
 
 
 def last_uploaded_and_next(catalog: Catalog) -> list[Checkpoint]:

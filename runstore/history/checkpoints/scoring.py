@@ -13,9 +13,8 @@ when the checkpoint was saved, and count only while that key is.
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache
 from typing import TYPE_CHECKING
 
 from runstore.events import Objective, Position
@@ -53,13 +52,14 @@ class Scorer:
     def __init__(self, run: Snapshot) -> None:
         self._run, self._objective = run, run.metadata.objective
 
-    def score(self, saved: AssembledCheckpoint) -> float | None:
-        """Return the score of a checkpoint that is saved."""
-        leader = saved.leader
-        given, nearby = self.stored(saved)
-        return self._choose(
-            given, lambda: self._run.records.scores.get(leader.event.step), nearby, leader
-        )
+    def scores(self, checkpoints: list[AssembledCheckpoint]) -> list[float | None]:
+        """Return the scores of checkpoints that are saved."""
+        steps = [saved.leader.event.step for saved in checkpoints]
+        logged = cache(lambda: self._run.records.scores_at(steps))
+        return [
+            self._choose(step, *self.stored(saved), logged, saved.leader)
+            for step, saved in zip(steps, checkpoints, strict=True)
+        ]
 
     def score_if_saved(
         self, step: int, given: float | None, nearby: float | None, rank: int
@@ -69,7 +69,7 @@ class Scorer:
         A rank goes by its own values if it has any, since rank 0 may not have got to this step.
         """
         return self._choose(
-            given, lambda: self._run.records.objective_at([step], rank).get(step), nearby
+            step, given, nearby, lambda: self._run.records.objective_at([step], rank)
         )
 
     def is_provisional(self, saved: AssembledCheckpoint) -> bool:
@@ -84,14 +84,15 @@ class Scorer:
 
     def _choose(
         self,
+        step: int,
         given: float | None,
-        at_step: Callable[[], Score | None],
         nearby: float | None,
+        by_step: Callable[[], dict[int, Score]],
         leader: Shard | None = None,
     ) -> float | None:
         if given is not None:
             return given
-        if (logged := at_step()) is None:
+        if (logged := by_step().get(step)) is None:
             return nearby
         if leader and self._is_on_another_axis(logged, leader, nearby is not None):
             return nearby
@@ -105,7 +106,7 @@ class Scorer:
         return saved.score, saved.leader.event.nearby_score
 
     def _objective_of(self, leader: Shard) -> Objective | None:
-        return self._run.metadata.attempts[Log(0, leader.at.attempt)].objective
+        return self._run.metadata.objectives[Log(0, leader.at.attempt)]
 
     def _is_on_another_axis(self, logged: Score, leader: Shard, has_nearby: bool) -> bool:
         """Whether the objective only counted its way up to this step, long after the checkpoint.
@@ -113,26 +114,13 @@ class Scorer:
         With the objective by epoch and checkpoints by batch, the value of epoch 20 is no score for
         the checkpoint at batch 20. The sign is that training was evaluated again in between.
         """
-        at = Position(logged.attempt, logged.seq)
+        at, assembly = Position(logged.attempt, logged.seq), self._run.assembly
         if self._run.metadata.attempts[Log(logged.rank, logged.attempt)].attached:
             return False
-        if has_nearby and _any_between(self._nearby_marks, leader.mark, at):
+        if has_nearby and assembly.has_mark_between(leader.mark, at, nearby=True):
             return True
         # A lower step that has no checkpoint cannot have been evaluated after the fact. It may be
         # an evaluation that lags a little, unless another checkpoint came first.
         if logged.rank or not (logged.below and leader.mark <= Position(*logged.below) < at):
             return False
-        return has_nearby or _any_between(self._marks, leader.mark, at)
-
-    @cached_property
-    def _marks(self) -> list[Position]:
-        return sorted(saved.leader.mark for saved in self._run.assembly.whole)
-
-    @cached_property
-    def _nearby_marks(self) -> list[Position]:
-        leaders = (saved.leader for saved in self._run.assembly.whole)
-        return sorted(leader.mark for leader in leaders if leader.event.nearby_score is not None)
-
-
-def _any_between(marks: list[Position], after: Position, until: Position) -> bool:
-    return bisect_right(marks, after) < bisect_right(marks, until)
+        return has_nearby or assembly.has_mark_between(leader.mark, at)

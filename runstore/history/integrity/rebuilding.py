@@ -116,7 +116,7 @@ def rebuild_commit(root: Path, run_id: str, lost: Path) -> None:
     tables = {table: _before(cursors, rows) for table, rows in tables.items()}
     entries = parquet.entries_in(tables["events"])
     control_events = tuple(entry for entry in entries if events.decode_head(entry.body).key is None)
-    metadata = RunMetadata(cursors, control_events)
+    metadata = RunMetadata.of(cursors, control_events)
     run = Snapshot(
         root=root,
         run_id=run_id,

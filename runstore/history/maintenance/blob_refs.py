@@ -9,6 +9,7 @@ import msgspec
 from runstore import events
 from runstore.errors import DamageError, decoding
 from runstore.events import Checkpointed, Event, Inspected, Media, Saved
+from runstore.history.format import commit
 from runstore.history.format.store_log import Entry
 from runstore.storage.blobs import Blobs
 from runstore.storage.layout import AREAS, DIGEST, Area
@@ -79,14 +80,18 @@ def of_run(run: "Snapshot", area: Area, without: Collection[str] = ()) -> Iterat
     """
     if area == "state":
         yield from (ref for shard in run.assembly.needed for ref in in_event(shard.event))
-    for entry, event in run.metadata.entries:
-        # Most hold no hash, or that of a checkpoint alone, and need not be decoded again.
-        if len(DIGEST.findall(entry.body.decode("latin-1"))) > isinstance(event, Checkpointed):
-            own = (ref for ref in in_body(entry.body) if ref.area == area)
-            yield from (ref for ref in own if not isinstance(ref.event, Checkpointed))
+    for attempt in run.metadata.attempts.values():
+        yield from (ref for ref in attempt.collect(_besides_state) if ref.area == area)
     if area == "values":
         for payload in run.records.payloads(without):
             yield from in_payload(payload)
+
+
+def _besides_state(entry: commit.Entry, event: Event | None) -> Iterator[BlobRef]:
+    """Yield the blobs that a control event names, except for the state of a checkpoint."""
+    # Most hold no hash, or that of a checkpoint alone, and need not be decoded again.
+    if len(DIGEST.findall(entry.body.decode("latin-1"))) > isinstance(event, Checkpointed):
+        yield from (ref for ref in in_body(entry.body) if not isinstance(ref.event, Checkpointed))
 
 
 def in_event(event: Event | None) -> Iterator[BlobRef]:

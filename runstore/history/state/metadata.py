@@ -1,7 +1,8 @@
 """What the control events say: a run's attempts, labels, config and files."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,11 +14,8 @@ from runstore.events import (
     Configured,
     Corrected,
     Described,
-    Ended,
     Event,
     Forked,
-    Inspected,
-    Launched,
     Objective,
     Restored,
     Rewound,
@@ -25,6 +23,7 @@ from runstore.events import (
     Started,
 )
 from runstore.history.format.commit import MAX_PLACE, Entry
+from runstore.history.state.attempts import LABELS, Attempt, Decoded
 from runstore.history.state.corrections import KeyNames, corrected_config
 from runstore.storage.layout import Log
 from runstore.values.config.plain import merged, news
@@ -34,40 +33,11 @@ INHERITED = 0  # the attempt under which a fork holds what it took from its pare
 EDITS = range(10**6, MAX_PLACE)
 
 
-@dataclass
-class Attempt:
-    """One opening of a run by one rank, as its control events describe it."""
-
-    log: Log
-    started: Started | None = None  # None only if both copies of the event are damaged
-    ended: Ended | None = None
-    launched: Launched | None = None
-    inspected: Inspected | None = None
-    config: dict[str, Any] = field(default_factory=dict)  # what this attempt set
-    objective: Objective | None = None  # the run's, when this attempt saved its checkpoints
-    fence: int | None = None  # the first seq that came too late to count
-    control_events: list[tuple[int, Event]] = field(default_factory=list)  # with their seqs
-
-    @property
-    def attached(self) -> bool:
-        """Whether it only adds records beside the training."""
-        return self.started is not None and self.started.attached
-
-    @property
-    def queued(self) -> bool:
-        """Whether it only prepared the run for a job that starts later."""
-        return self.started is not None and self.started.queued
-
-
 class RunMetadata:
-    """What a run's control events add up to."""
+    """What a run's control events add up to. It costs what is in force, not what was logged."""
 
-    def __init__(
-        self, logs: Iterable[Log], entries: Iterable[Entry], earlier: "RunMetadata | None" = None
-    ) -> None:
-        """Apply the control events in `entries`. Those that `earlier` has decoded are reused."""
-        known = {entry.body: event for entry, event in earlier.entries} if earlier else {}
-        self.attempts = {log: Attempt(log) for log in sorted(logs)}
+    def __init__(self, attempts: Mapping[Log, Attempt]) -> None:
+        self.attempts = {log: attempts[log] for log in sorted(attempts)}
         self.run_id = self.project = ""
         self.projects: set[str] = set()  # all that it has been in
         self.name: str | None = None
@@ -75,38 +45,77 @@ class RunMetadata:
         self.notes: str | None = None
         self.tags: tuple[str, ...] = ()
         self.objective: Objective | None = None
+        self.objectives: dict[Log, Objective | None] = {}  # the run's, when each saved checkpoints
         self._objective_set_by = 0  # a rank
-        self.config: dict[str, Any] = {}
-        self.given: dict[int, dict[str, Any]] = {}  # by rank: all that was passed to init()
         self._labelled: dict[str, tuple[int, bool]] = {}  # when, and whether attached
-        self.files: dict[str, tuple[Log, Saved]] = {}
         self.forked: Forked | None = None
         self._corrections: list[Corrected] = []
         # By rank: what rank 0 has done for it while it was absent, and after which of its attempts.
         self.in_absence: dict[int, list[tuple[int, Restored | Rewound]]] = {}
-
-        self.entries: list[tuple[Entry, Event | None]] = [  # fenced too; None for unknown types
-            (entry, known[entry.body] if entry.body in known else events.decode(entry.body))
-            for entry in sorted(entries)
-        ]
-        written = [(entry, event) for entry, event in self.entries if event]
-        for entry, event in written:
-            if isinstance(event, Started) and event.fences:
-                if fenced := self.attempts.get(Log(entry.rank, event.fences.attempt)):
-                    fenced.fence = event.fences.seq
         # Higher ranks first, so that the lowest has the last word.
-        for entry, event in sorted(written, key=lambda pair: -pair[0].rank):
-            attempt = self.attempts[Log(entry.rank, entry.attempt)]
-            if attempt.fence is None or entry.seq < attempt.fence:
-                attempt.control_events.append((entry.seq, event))
+        self._in_order = sorted(self.attempts.values(), key=lambda attempt: -attempt.log.rank)
+        for attempt in self._in_order:
+            for event in attempt.in_force.values():
                 self._apply(attempt, event)
 
-        # What the scripts have set. From here on, `config` and `objective` are as corrected.
-        self.logged_config, self.logged_objective = self.config, self.objective
+        self.logged_objective = self.objective  # the scripts'; from here on it is as corrected
         self.key_names = KeyNames()
         self.config_corrections: list[ConfigCorrection] = []
         if self._corrections:
             self._correct()
+
+    @classmethod
+    def of(
+        cls, logs: Iterable[Log], entries: Iterable[Entry], earlier: "RunMetadata | None" = None
+    ) -> "RunMetadata":
+        """Apply the control events in `entries`. Those that `earlier` has decoded are reused."""
+        known = {entry.body: event for entry, event in earlier.entries} if earlier else {}
+        return cls({}).extended(logs, entries, known)
+
+    def extended(
+        self,
+        logs: Iterable[Log],
+        entries: Iterable[Entry],
+        known: Mapping[bytes, Event | None] = {},
+    ) -> "RunMetadata":
+        """Return the metadata as it is once these logs have gone on with `entries`."""
+        added = {
+            Log(*log): [(e, known.get(e.body) or events.decode(e.body)) for e in own]
+            for log, own in groupby(sorted(entries), lambda entry: (entry.rank, entry.attempt))
+        }
+        attempts = {log: self.attempts.get(log) or Attempt(log) for log in logs}
+        has_starts = any(isinstance(e, Started) for own in added.values() for _, e in own)
+        if has_starts or len(attempts) > len(self.attempts):
+            for log, fence in _fences(attempts, added).items():
+                if log in attempts and fence != attempts[log].fence:
+                    added[log] = [*attempts[log].entries, *added.get(log, ())]
+                    attempts[log] = Attempt(log, fence)
+        return RunMetadata(attempts | {log: attempts[log].extended(added[log]) for log in added})
+
+    @property
+    def entries(self) -> Iterator[Decoded]:
+        """The control events in order, those past a fence too."""
+        return (decoded for attempt in self.attempts.values() for decoded in attempt.entries)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The config, as corrected."""
+        return corrected_config(self.logged_config, self.config_corrections)
+
+    @property
+    def logged_config(self) -> dict[str, Any]:
+        """The config that the scripts have set."""
+        return self._configured[0]
+
+    @property
+    def given(self) -> dict[int, dict[str, Any]]:
+        """By rank, all the config that was passed to init()."""
+        return self._configured[1]
+
+    @cached_property
+    def files(self) -> dict[str, tuple[Log, Saved]]:
+        """The saved files, by path."""
+        return {path: file for attempt in self._in_order for path, file in attempt.files.items()}
 
     def of_rank(self, rank: int) -> list[Attempt]:
         """List a rank's attempts, in order."""
@@ -152,53 +161,53 @@ class RunMetadata:
             self.projects.add(self.project)
             self.key_names = self.key_names.after(correction)
             self.config_corrections += correction.config
-        self.config = corrected_config(self.logged_config, self.config_corrections)
 
         def renamed(objective: Objective | None) -> Objective | None:
             return objective and replace(objective, key=self.key_names.of(objective.key).text)
 
         self.objective = renamed(self.objective)
-        for attempt in self.attempts.values():
-            attempt.objective = renamed(attempt.objective)
+        self.objectives = {log: renamed(then) for log, then in self.objectives.items()}
+
+    @cached_property
+    def _configured(self) -> tuple[dict[str, Any], dict[int, dict[str, Any]]]:
+        config: dict[str, Any] = {}
+        given: dict[int, dict[str, Any]] = {}
+        last_given: dict[int, bytes] = {}  # encoded, since 1 == 1.0 and NaN != NaN
+        for attempt in self._in_order:
+            rank = attempt.log.rank
+            for event in (e for e in attempt.in_force.values() if isinstance(e, Configured)):
+                if not event.initial:
+                    config = merged(config, event.values)
+                elif (encoded := events.encode(event.values)) != last_given.get(rank):
+                    config = merged(config, news(given.get(rank, {}), event.values))
+                    given[rank], last_given[rank] = (
+                        merged(given.get(rank, {}), event.values),
+                        encoded,
+                    )
+        return config, given
 
     def _apply(self, attempt: Attempt, event: Event) -> None:
         match event:
             case Started():
-                attempt.started = event
                 self.run_id, self.project = event.run_id, event.project
                 self.projects.add(event.project)
             case Corrected():
                 self._corrections.append(event)
             case Forked():
                 self.forked = event
-            case Ended():
-                attempt.ended = event
-            case Configured():
-                attempt.config = merged(attempt.config, event.values)
-                values, given = event.values, self.given.get(attempt.log.rank, {})
-                if event.initial:
-                    self.given[attempt.log.rank] = merged(given, values)
-                    values = news(given, values)
-                self.config = merged(self.config, values)
             case Checkpointed():
                 # Higher ranks' events are applied first, those of later jobs too.
                 is_from_later = self._objective_set_by > attempt.log.rank and (
                     self._labelled["objective"][0] > event.time
                 )
-                attempt.objective = None if is_from_later else self.objective
+                self.objectives[attempt.log] = None if is_from_later else self.objective
             case Restored() | Rewound():
                 for absent in event.absent:
                     own = replace(event, seen=(), absent=())
                     own = replace(own, mark=absent.mark) if isinstance(own, Restored) else own
                     self.in_absence.setdefault(absent.rank, []).append((absent.attempt, own))
-            case Launched():
-                attempt.launched = event
-            case Inspected():
-                attempt.inspected = event
-            case Saved():
-                self.files[event.path] = attempt.log, event
             case Described():
-                for label in ("name", "group", "notes", "tags", "objective"):
+                for label in LABELS:
                     # Logs that run side by side have only the clock to order them.
                     then, was_attached = self._labelled.get(label, (0, False))
                     is_stale = (attempt.attached or was_attached) and event.time < then
@@ -207,3 +216,13 @@ class RunMetadata:
                         self._labelled[label] = event.time, attempt.attached
                         if label == "objective":
                             self._objective_set_by = attempt.log.rank
+
+
+def _fences(attempts: Mapping[Log, Attempt], added: Mapping[Log, list[Decoded]]) -> dict[Log, int]:
+    """Return the seq at which each fenced log stops counting. A fenced `Started` fences too."""
+    fences = {}
+    for log in sorted(attempts):
+        for _, event in (*attempts[log].entries[:1], *added.get(log, ())):
+            if isinstance(event, Started) and event.fences:
+                fences[Log(log.rank, event.fences.attempt)] = event.fences.seq
+    return fences

@@ -44,6 +44,7 @@ class _Progress:
     heads: dict[Path, bytes] = field(default_factory=dict)  # the first bytes of each segment
     reaches: dict[Log, dict[int, int]] = field(default_factory=dict)
     metadata: RunMetadata | None = None
+    applied: int = 0  # how many of the batches `metadata` has
 
 
 class RunReader:
@@ -106,7 +107,7 @@ class RunReader:
         liveness: dict[Log, Liveness] = {}
         while True:
             heartbeats, whole = self._read_logs(progress, listing, liveness, limit)
-            progress.metadata = progress.metadata or _metadata_of(progress, self._snapshot)
+            progress.metadata = _metadata_of(progress, self._snapshot)
             before, liveness = liveness, _liveness(progress.metadata, heartbeats, liveness)
             # A writer may log, and even finish, between that read and the test of its liveness.
             # So all that it left is known only from a read that starts after it was seen gone.
@@ -143,6 +144,7 @@ class RunReader:
                 fetch=self._fetch,
                 reaches={log: dict(own) for log, own in progress.reaches.items()},
                 latest_records=records,
+                latest_assembly=old.latest_assembly if old else None,
             )
         return self._snapshot
 
@@ -200,8 +202,6 @@ class RunReader:
                 batch = Batch(log, control_events=batch.control_events, damage=batch.damage)
             if batch.events or batch.damage:
                 progress.batches.append(batch)
-            if batch.control_events or log not in progress.cursors:
-                progress.metadata = None
             progress.cursors[log] = after
         return heartbeats, whole
 
@@ -219,9 +219,14 @@ def _read_from(path: Path, offset: int, progress: _Progress) -> tuple[bytes, flo
 
 
 def _metadata_of(progress: _Progress, earlier: Snapshot | None) -> RunMetadata:
-    fresh = (entry for batch in progress.batches for entry in batch.control_events)
-    entries = [*progress.commit.control_events, *fresh]
-    return RunMetadata(progress.cursors, entries, earlier.metadata if earlier else None)
+    """Bring the metadata up to date with the batches. It stays the same if they add nothing."""
+    batches, progress.applied = progress.batches[progress.applied :], len(progress.batches)
+    fresh = [entry for batch in batches for entry in batch.control_events]
+    if (metadata := progress.metadata) is None:
+        entries = [*progress.commit.control_events, *fresh]
+        return RunMetadata.of(progress.cursors, entries, earlier.metadata if earlier else None)
+    is_current = not fresh and len(metadata.attempts) == len(progress.cursors)
+    return metadata if is_current else metadata.extended(progress.cursors, fresh)
 
 
 def _liveness(

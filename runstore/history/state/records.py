@@ -9,6 +9,7 @@ Corrections apply here. `stats`, `live`, `numbers_within` and what builds on the
 are shown. Parts, pieces and deletion vectors have them as they were logged.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -165,7 +166,11 @@ class Records:
     @cached_property
     def scores(self) -> dict[int, Score]:
         """The objective's latest live value at each step that has a checkpoint."""
-        objective, steps = self._metadata.logged_objective, self._steps
+        return self.scores_at(self._steps)
+
+    def scores_at(self, steps: list[int]) -> dict[int, Score]:
+        """Like `scores`, but it may leave out all other steps than these."""
+        objective = self._metadata.logged_objective
         if not (objective and steps):
             return {}
         # Between an evaluator's value and the training's, earlier versions chose wrongly.
@@ -176,7 +181,7 @@ class Records:
             self._commit.damage or any(map(self.error_in, self.parts("metrics")))
         ):
             # What cannot be read now is no evidence against the scores that it gave.
-            return {s: score for s, score in self._commit.scores.items() if s in steps} | scores
+            return {s: self._commit.scores[s] for s in steps if s in self._commit.scores} | scores
         return scores
 
     def objective_at(self, steps: list[int], rank: int | None = None) -> dict[int, Score]:
@@ -203,7 +208,8 @@ class Records:
         for step, stream, value, attempt, seq in zip(*(c.tolist() for c in columns), strict=True):
             if step in wanted:
                 scores[step] = Score(value, rank, attempt, seq, below)
-            below = None if step in wanted or stream else (attempt, seq)
+            has_checkpoint = bisect_left(self._steps, step) < bisect_right(self._steps, step)
+            below = None if has_checkpoint or stream else (attempt, seq)
         return scores
 
     def live(

@@ -26,7 +26,8 @@ import numpy as np
 from runstore.events import Event, Position, Restored, Rewound
 from runstore.history.format.commit import Span
 from runstore.history.format.rows import Ints, Mask, Rows
-from runstore.history.state.metadata import Attempt, RunMetadata
+from runstore.history.state.attempts import Attempt
+from runstore.history.state.metadata import RunMetadata
 
 _BELOW_ALL, _ABOVE_ALL = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 
@@ -202,9 +203,8 @@ def _boundaries_of(
         number = attempt.log.attempt
         seen = attempt.started.seen if attempt.started else ()
         boundaries.append(_Boundary(Position(number, 0), starts=True, seen=seen))
-        for seq, event in attempt.control_events:
-            if isinstance(event, Restored | Rewound):
-                boundaries.append(_Boundary(Position(number, seq), event, seen=event.seen))
+        for seq, event in attempt.rewinds:
+            boundaries.append(_Boundary(Position(number, seq), event, seen=event.seen))
             if isinstance(event, Restored) and event.mark:
                 marks.add(event.mark)
     for number, event in in_absence:  # as if the rank had started again, only to do that

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from runstore.history.format.commit import Commit, Cursor, Damage
 from runstore.history.format.parts import PartChecker
 from runstore.history.format.segments import Batch
+from runstore.history.state.attempts import Attempt
 from runstore.history.state.liveness import Liveness
-from runstore.history.state.metadata import Attempt, RunMetadata
+from runstore.history.state.metadata import RunMetadata
 from runstore.storage import fs
 from runstore.storage.blobs import Blobs, Fetch
 from runstore.storage.layout import Area, Log, RunFiles
@@ -47,13 +48,14 @@ class Snapshot:
     # This snapshot's records, once they are asked for. Until then, those of an earlier snapshot of
     # the same commit, which may save working out again which are live.
     latest_records: Records | None = None
+    latest_assembly: Assembly | None = None  # likewise
 
     @cached_property
     def records(self) -> Records:
         """The run's records, and which of them are live."""
         from runstore.history.state.records import Records  # loads NumPy
 
-        steps = [saved.leader.event.step for saved in self.assembly.whole]
+        steps = self.assembly.steps
         records = Records(self.files, self.commit, self.batches, self.metadata, steps, self.checker)
         earlier, self.latest_records = self.latest_records, None
         if earlier and self.goes_on_from(earlier.batches):
@@ -71,7 +73,10 @@ class Snapshot:
         """The run's checkpoints, put together from the shards of all ranks."""
         from runstore.history.state.assembly import Assembly
 
-        return Assembly(self.metadata)
+        earlier = self.latest_assembly
+        if not (earlier and earlier.metadata is self.metadata):
+            self.latest_assembly = earlier = Assembly(self.metadata, earlier)
+        return earlier
 
     @property
     def blobs(self) -> Blobs:

@@ -16,7 +16,7 @@ from runstore.errors import InvalidError, StateError, StorageError, counted, sto
 from runstore.events import Event, Imported, Media, Metrics, Saved, Started
 from runstore.history.format.generations import Generations
 from runstore.history.maintenance import compaction
-from runstore.history.state import metadata
+from runstore.history.state import attempts
 from runstore.history.state.liveness import this_process
 from runstore.history.state.reader import RunReader
 from runstore.interchange.imports.placing import STABLE, Place, Progress, place_of
@@ -115,7 +115,7 @@ class _RunWriter:
 
     def _write_attempt(self, attempt: Attempt) -> None:
         run, log = self._run, self._place.logs[attempt.name]
-        had = (run.metadata.attempts.get(log) if run else None) or metadata.Attempt(log)
+        had = (run.metadata.attempts.get(log) if run else None) or attempts.Attempt(log)
         segments = _Segments(self._files, log, run.cursors[log].seq if run and had.started else 0)
         end = attempt.ending.time if attempt.ending else attempt.began
         if not had.started:
@@ -165,7 +165,7 @@ class _RunWriter:
             seen=seen_of(self._run, log.rank) if self._run else (),
         )
 
-    def _settings(self, attempt: Attempt, had: metadata.Attempt) -> list[Event]:
+    def _settings(self, attempt: Attempt, had: attempts.Attempt) -> list[Event]:
         """The labels and config that the log lacks. Their time is older than any later edit's."""
         labels = {name: v for name, v in asdict(attempt.labels).items() if v and name != "time"}
         if attempt is self._source.attempts[0] and not (self._run and self._run.metadata.trainings):
@@ -203,7 +203,7 @@ class _RunWriter:
             self._unread.append(f"{value.key!r} at step {value.step}: {error}")
             return None
 
-    def _saved(self, name: str, path: Path, had: metadata.Attempt) -> Saved | None:
+    def _saved(self, name: str, path: Path, had: attempts.Attempt) -> Saved | None:
         last = _last_saved(name, had)
         if last and last.bytes == path.stat().st_size and modified(path) <= last.time:
             return None
@@ -248,7 +248,7 @@ class _DryRunWriter(_RunWriter):
     def _media(self, value: Value) -> Media:
         return Media(value.time, value.step, value.key, "", {})
 
-    def _saved(self, name: str, path: Path, had: metadata.Attempt) -> Saved | None:
+    def _saved(self, name: str, path: Path, had: attempts.Attempt) -> Saved | None:
         last = _last_saved(name, had)
         return None if last and last.bytes == path.stat().st_size else Saved(0, name, 0, ())
 
@@ -258,12 +258,12 @@ class _DryRunWriter(_RunWriter):
         segments.start_next()
 
 
-def _last_saved(name: str, had: metadata.Attempt) -> Saved | None:
+def _last_saved(name: str, had: attempts.Attempt) -> Saved | None:
     earlier = [e for _, e in had.control_events if isinstance(e, Saved) and e.path == name]
     return earlier[-1] if earlier else None
 
 
-def _same(attempt: Attempt, had: metadata.Attempt) -> bool:
+def _same(attempt: Attempt, had: attempts.Attempt) -> bool:
     """Whether the log ends as the attempt does. Not by the time, which may be a copied file's."""
     endings = [ended and replace(ended, time=0) for ended in (attempt.ending, had.ended)]
     return endings[0] == endings[1]

@@ -15,7 +15,8 @@ from runstore.history.checkpoints.catalog import Catalog, assembled
 from runstore.history.checkpoints.overlap import is_resume
 from runstore.history.format import columns
 from runstore.history.format.store_log import Entry
-from runstore.history.state.metadata import EDITS, Attempt
+from runstore.history.state.attempts import Attempt
+from runstore.history.state.metadata import EDITS
 from runstore.history.state.snapshot import Snapshot
 from runstore.values.config.plain import leaves
 
@@ -146,8 +147,8 @@ def _minimized(run: Snapshot) -> Iterator[Row]:
 
 def _resumed(run: Snapshot) -> Iterator[Row]:
     """Yield a row if the run was ever resumed. Only those runs are read for the view `resumes`."""
-    every = (event for attempt in run.metadata.trainings for _, event in attempt.control_events)
-    if any(isinstance(e, events.Restored | events.Rewound) and is_resume(e) for e in every):
+    every = (event for attempt in run.metadata.trainings for _, event in attempt.rewinds)
+    if any(map(is_resume, every)):
         yield (run.run_id,)
 
 

@@ -66,7 +66,9 @@ def until(run: Snapshot, time: int) -> Snapshot:
                 break
         if log in cursors:
             liveness[log] = Liveness.ALIVE if goes_on else Liveness.DEAD
-    metadata = RunMetadata(cursors, (entry for batch in batches for entry in batch.control_events))
+    metadata = RunMetadata.of(
+        cursors, (entry for batch in batches for entry in batch.control_events)
+    )
     if not metadata.opened:
         raise NotFoundError(f"run {run.run_id!r} had not started by {as_datetime(time)}")
     bare = replace(run, commit=Commit(), latest_records=None)

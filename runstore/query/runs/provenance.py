@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from runstore.errors import DamageError, NotFoundError
-from runstore.history.state.metadata import Attempt
+from runstore.history.state.attempts import Attempt
 from runstore.history.state.snapshot import Snapshot
 from runstore.values import source
 

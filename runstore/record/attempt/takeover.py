@@ -6,8 +6,8 @@ from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from runstore.errors import StateError
+from runstore.history.state.attempts import Attempt
 from runstore.history.state.liveness import Liveness, this_process
-from runstore.history.state.metadata import Attempt
 from runstore.history.state.snapshot import Snapshot
 from runstore.printing import notify
 from runstore.record.request import Request

@@ -147,8 +147,8 @@ class MisuseChecker:
         if self._past_is_checked or event.step <= 0 or event.name:
             return
         self._past_is_checked = True
-        whole = run.assembly.whole if (run := self._recorder.read()) else []
-        if whole and (top := whole[-1].leader.event.step) > event.step:
+        steps = run.assembly.steps if (run := self._recorder.read()) else []
+        if steps and (top := steps[-1]) > event.step:
             warn(
                 f"the run has a checkpoint at step {top} from before, which stays its last, and "
                 f"not this one at step {event.step}. Go on from restore(), or call rewind() first."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from runstore import events
 from runstore.errors import DamageError, Error, InvalidError, warn_once
-from runstore.events import Dropped
+from runstore.events import Checkpointed, Dropped
 from runstore.history.checkpoints import retention
 from runstore.history.checkpoints.catalog import (
     Catalog,
@@ -26,6 +25,7 @@ from runstore.record.attempt.recorder import Recorder
 from runstore.record.process.background import BackgroundTask
 from runstore.storage import fs, trash
 from runstore.storage.blobs import Blobs
+from runstore.storage.layout import Log
 from runstore.storage.pins import pinned_in
 
 if TYPE_CHECKING:
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 # Freeing has to look at every run. In a large store it goes on behind the training.
 PATIENCE = 1.0  # seconds
-CHEAP = 0.1  # seconds of CPU that deciding what to keep may take at every checkpoint
 _UNSCORED = 4  # surplus checkpoints that may wait for a first evaluation without a warning
 
 
@@ -48,13 +47,13 @@ class Pruner:
         self._reachability: Reachability | None = None
         self._has_saved = False
         self._warned: set[str] = set()
-        self._offered: set[str] = set()  # manifests whose blobs were handed to `free`
+        # As of the last look: the manifests that were needed, and each log's next seq.
+        self._looked: tuple[set[str], dict[Log, int]] = set(), {}
         self._lock = recorder.lock
         self._waiting: list[str] = []
         self._sweeping = False
         self._sweeper = BackgroundTask(recorder.lock, "runstore-free")
         self._has_room = not recorder.resumed
-        self._rest_until = 0.0
 
     def make_room(self) -> None:
         """Before the first save, free what this rank's killed saves have left."""
@@ -74,12 +73,7 @@ class Pruner:
     def saved(self) -> None:
         """Apply `Keep`, now that a shard of this rank has become durable."""
         self._has_saved = True
-        if time.monotonic() >= self._rest_until:
-            start = time.thread_time()
-            self._apply(final=False)
-            # The cost grows with the number of checkpoints. So beyond a point, skip some.
-            if (cost := time.thread_time() - start) > CHEAP:
-                self._rest_until = time.monotonic() + 10 * (cost - CHEAP)
+        self._apply(final=False)
 
     def drop(self, which: Checkpoint | Which) -> None:
         """Drop one checkpoint, and free its blobs."""
@@ -134,7 +128,7 @@ class Pruner:
         self._explain(catalog)
         if not (surplus := retention.surplus(keep, catalog, final=final)):
             return
-        if run.metadata.objective and not catalog.ranked:
+        if run.metadata.objective and not catalog.has_score:
             if final or len(surplus) > _UNSCORED:
                 error = catalog.no_score("Keep removes nothing until a checkpoint has a score")
                 warn_once(self._warned, str(error))
@@ -202,12 +196,16 @@ class Pruner:
         self._recorder.sync()
 
     def _unneeded(self, run: Snapshot) -> list[str]:
+        """List the blobs of the shards that have ceased to be needed since the last look."""
         from runstore.history.maintenance import reachability
 
-        gone = {shard.event.state for shard in run.assembly.shards}
-        gone -= {shard.event.state for shard in run.assembly.needed}
-        fresh, self._offered = gone - self._offered, gone
-        return list(reachability.state_blobs(self._blobs, fresh))
+        before, seqs = self._looked
+        attempts = run.metadata.attempts.values()
+        new = (event for a in attempts for _, event in a.since(seqs.get(a.log, 0)))
+        manifests = before | {event.state for event in new if isinstance(event, Checkpointed)}
+        needed = {shard.event.state for shard in run.assembly.needed}
+        self._looked = needed, {log: cursor.seq for log, cursor in run.cursors.items()}
+        return list(reachability.state_blobs(self._blobs, manifests - needed))
 
     def _sweep(self) -> None:
         from runstore.history.maintenance.reachability import Reachability
@@ -224,6 +222,6 @@ class Pruner:
             try:
                 trash.sweep(self._blobs, candidates, self._reachability.among)
             except Exception as error:
-                self._offered = set()  # so that the next checkpoint tries them again
+                self._looked = set(), {}  # so that the next checkpoint tries them again
                 with suppress(Warning):  # raised under -W error, and must not leave anyone waiting
                     warn_once(self._warned, f"the disk of old checkpoints is not freed: {error}")

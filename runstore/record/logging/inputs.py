@@ -14,7 +14,7 @@ from runstore.errors import InvalidError, check_type, warn
 from runstore.events import Used
 from runstore.history.checkpoints import lineage
 from runstore.history.checkpoints.catalog import Checkpoint
-from runstore.history.state.metadata import Attempt
+from runstore.history.state.attempts import Attempt
 from runstore.record.attempt.recorder import Recorder
 from runstore.values import fingerprints
 from runstore.values.fingerprints import Artifact

@@ -7,7 +7,7 @@ seen. A node that has never heard of them finds out from its first pushes, and s
 from collections.abc import Collection
 
 from runstore.events import Restored
-from runstore.history.state.metadata import Attempt
+from runstore.history.state.attempts import Attempt
 from runstore.history.state.snapshot import Snapshot
 from runstore.remote.replicate import log_replication
 from runstore.remote.replicate.blob_replication import is_unsent
