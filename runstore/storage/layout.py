@@ -223,6 +223,11 @@ def index(root: Path) -> Path:
     return root / INDEX / "overview"
 
 
+def worklist(root: Path) -> Path:
+    """Return the folder with an entry for each run that may need a compaction."""
+    return root / INDEX / "worklist"
+
+
 def hashes(root: Path, digest: str) -> Path:
     """Return the file that remembers a data set's hashes. `digest` is that of the set's path."""
     return root / INDEX / f"{digest}.hashes"

@@ -103,6 +103,8 @@ class Disk:
                 self.trace.append(Write(self._nodes[os.fstat(arguments[0]).st_ino], data))
                 return result
             path = Path(arguments[-1])
+            if not is_traced(path):
+                return result
             if name in ("create", "mkdir"):
                 self._nodes[path.stat().st_ino] = Node(is_folder=name == "mkdir")
             changed = map(Path, arguments if name == "rename" else [path])
@@ -134,6 +136,11 @@ class Disk:
         self.trace.append(Sync(self._nodes[stat.st_ino], site, failed=mishap is OSError))
         if mishap:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+
+def is_traced(path):
+    """The worklist is never synced, and no promise depends on it."""
+    return "worklist" not in path.parts
 
 
 def touched_by(change):

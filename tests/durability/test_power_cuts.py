@@ -13,7 +13,7 @@ import runstore
 from runstore.history.format.generations import Generations
 from runstore.storage import fs, host, layout
 from runstore.storage.log import lease
-from tests.durability.disk import SECTOR, Cuts, Luck, Sync, Write, lay_out
+from tests.durability.disk import SECTOR, Cuts, Luck, Sync, Write, is_traced, lay_out
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 from tests.durability.workloads import STORE, WORKLOADS, Bench
 
@@ -42,7 +42,8 @@ class Trial:
             bench.kill()
         self.disk, self._promises, self.cuts = bench.disk, bench.promises, Cuts(bench.disk)
         self.end = len(self.disk.trace)
-        self.left = {path.relative_to(traced).as_posix() for path in traced.rglob("*")}
+        left = filter(is_traced, traced.rglob("*"))
+        self.left = {path.relative_to(traced).as_posix() for path in left}
         self._found, self.images, self.resumes = {}, 0, 0
 
     def cut(self, cuts, cut, luck, go_on=False):

@@ -245,8 +245,9 @@ def reading(checkpoint: Checkpoint) -> Iterator[CheckpointReader]:
 class Catalog:
     """The checkpoints of a run."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, *, scored: bool = True) -> None:
+        """Unless `scored`, the scores are left out if they might take another rank's records."""
+        self._snapshot, self._has_scores = snapshot, scored or snapshot.rank is None
         self.assembly, self.scorer = snapshot.assembly, scoring.Scorer(snapshot)
 
     @cached_property
@@ -328,5 +329,6 @@ class Catalog:
     def _scored(self, some: list[AssembledCheckpoint]) -> list[Checkpoint]:
         run = self._snapshot
         source = Source(run.run_id, run.files.generation, run.state)
-        scores = zip(some, self.scorer.scores(some), strict=True)
+        found = self.scorer.scores(some) if self._has_scores else [None] * len(some)
+        scores = zip(some, found, strict=True)
         return [Checkpoint(source, saved, score) for saved, score in scores]

@@ -55,7 +55,7 @@ class Scorer:
     def scores(self, checkpoints: list[AssembledCheckpoint]) -> list[float | None]:
         """Return the scores of checkpoints that are saved."""
         steps = [saved.leader.event.step for saved in checkpoints]
-        logged = cache(lambda: self._run.records.scores_at(steps))
+        logged = cache(lambda: self._run.scored.records.scores_at(steps))
         return [
             self._choose(step, *self.stored(saved), logged, saved.leader)
             for step, saved in zip(steps, checkpoints, strict=True)
@@ -68,9 +68,12 @@ class Scorer:
 
         A rank goes by its own values if it has any, since rank 0 may not have got to this step.
         """
-        return self._choose(
-            step, given, nearby, lambda: self._run.records.objective_at([step], rank)
-        )
+
+        def by_step() -> dict[int, Score]:
+            run = self._run if self._run.has_objective(rank) else self._run.scored
+            return run.records.objective_at([step], rank)
+
+        return self._choose(step, given, nearby, by_step)
 
     def is_provisional(self, saved: AssembledCheckpoint) -> bool:
         """Whether it has a nearby score, which a value at its own step may yet override."""
@@ -115,7 +118,7 @@ class Scorer:
         the checkpoint at batch 20. The sign is that training was evaluated again in between.
         """
         at, assembly = Position(logged.attempt, logged.seq), self._run.assembly
-        if self._run.metadata.attempts[Log(logged.rank, logged.attempt)].attached:
+        if self._run.scored.metadata.attempts[Log(logged.rank, logged.attempt)].attached:
             return False
         if has_nearby and assembly.has_mark_between(leader.mark, at, nearby=True):
             return True

@@ -12,7 +12,7 @@ from runstore import events
 from runstore.events import Head, Metrics
 from runstore.history.format.commit import Cursor, Damage, Entry
 from runstore.storage.layout import Log, RunFiles
-from runstore.storage.log import frames
+from runstore.storage.log import back_pointers, frames
 
 BULK_BYTES = 256 << 10  # less is decoded as quickly frame by frame
 
@@ -94,7 +94,13 @@ def unread(firsts: list[int], cursor: Cursor) -> list[Unread]:
 
 
 def read_segment(
-    files: RunFiles, cursor: Cursor, segment: Unread, data: bytes, *, growing: bool
+    files: RunFiles,
+    cursor: Cursor,
+    segment: Unread,
+    data: bytes,
+    *,
+    growing: bool,
+    partial: bool = False,
 ) -> tuple[Batch, Cursor]:
     """Decode the `data` of the next segment that `unread` gave, and return the cursor after it.
 
@@ -107,19 +113,28 @@ def read_segment(
             missing = [Damage(gone, f"it is missing; {lost(cursor.seq, segment.first)}")]
         cursor = Cursor(*log, segment.first, 0, max(cursor.seq, segment.first), cursor.time)
     name, salt = files.segment(log, segment.first).name, files.salt(log)
-    batch, after = read_batch(name, data, cursor, salt=salt, until=segment.until, growing=growing)
+    batch, after = read_batch(
+        name, data, cursor, salt=salt, until=segment.until, growing=growing, partial=partial
+    )
     batch.damage[:0] = missing
     return batch, after
 
 
 def read_batch(
-    name: str, data: bytes, cursor: Cursor, *, salt: int, until: int | None, growing: bool
+    name: str,
+    data: bytes,
+    cursor: Cursor,
+    *,
+    salt: int,
+    until: int | None,
+    growing: bool,
+    partial: bool = False,
 ) -> tuple[Batch, Cursor]:
     """Decode `data`, the bytes of segment `name` from `cursor` on.
 
     `until` is the first sequence number of the next segment, if there is one. From there on this
-    one counts only while it has no gap. While a segment is `growing`, what follows its last valid
-    frame is left for the next read.
+    one counts only while it has no gap. While a segment is `growing`, or the data is `partial` and
+    stops short of its end, what follows the last valid frame is left for the next read.
     """
     batch = Batch(cursor.log)
     shapes: dict[bytes, tuple[int, int]] = {}  # encoded keys -> index, count
@@ -151,11 +166,13 @@ def read_batch(
     while next_frame := next(scanner, None):
         start, end, seq, body = next_frame
         if seq > expected or (start != position and not frames.is_spacer(data[position:start])):
-            if until is not None and seq >= until:
+            resumes_at = seq + back_pointers.is_pointer(body)
+            if until is not None and resumes_at >= until:
                 break
-            report(position, start, lost(expected, seq))
+            report(position, start, lost(expected, resumes_at))
+            expected = max(expected, resumes_at)
         position, batch.reach = end, seq + 1
-        if seq < expected:  # the second copy, or an earlier segment has it too
+        if seq < expected:  # a second copy or a back-pointer, or an earlier segment has it too
             continue
         expected = seq + 1
         if frame_run := frame_runs.get(start):
@@ -173,11 +190,13 @@ def read_batch(
         else:
             report(start, end, lost(seq, seq + 1))
 
-    if until is not None:
+    if until is not None and not partial:
         if expected < until:
             report(position, len(data), lost(expected, until))
         return batch, Cursor(*cursor.log, until, 0, max(expected, until), time)
-    if not growing and not frames.is_torn(salt, data[position:], cursor.offset + position):
+    if not (growing or partial) and not frames.is_torn(
+        salt, data[position:], cursor.offset + position
+    ):
         report(position, len(data), "the log's last events may be lost")
         position = len(data)
     offset = cursor.offset + position

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from runstore import events
 from runstore.errors import InvalidError, NotFoundError, storage_errors
 from runstore.events import Described, Ended, Event, Started
+from runstore.history.maintenance import worklist
 from runstore.history.state.liveness import this_process
 from runstore.history.state.metadata import EDITS
 from runstore.history.state.reader import RunReader
@@ -80,4 +81,7 @@ def open_log(
         return after.metadata.attempts[log].started == opening[0]
 
     with storage_errors(f"write {segment.path}"):
-        return (segment, after) if segment.publish(counts) and after else None
+        if not (segment.publish(counts) and after):
+            return None
+    worklist.add(after.root, after.run_id)
+    return segment, after

@@ -8,6 +8,7 @@ twice. If a listed file is gone when it is opened, there is a newer commit: star
 import io
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,13 +18,14 @@ from runstore.history.format import segments
 from runstore.history.format.commit import Commit, Cursor
 from runstore.history.format.generations import Generations
 from runstore.history.format.parts import PartChecker
-from runstore.history.format.segments import Batch
+from runstore.history.format.segments import Batch, Unread
+from runstore.history.format.skimming import Skimmer
 from runstore.history.state.liveness import Liveness, liveness_of
 from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.snapshot import Snapshot
 from runstore.storage import layout, regular, stamps
 from runstore.storage.blobs import Fetch
-from runstore.storage.layout import Listing, Log
+from runstore.storage.layout import Listing, Log, RunFiles
 from runstore.storage.log import frames
 
 _TRIES = 100
@@ -46,6 +48,21 @@ class _Progress:
     metadata: RunMetadata | None = None
     applied: int = 0  # how many of the batches `metadata` has
 
+    def add(self, first_seq: int, batch: Batch, after: Cursor) -> None:
+        """Take in what was read of the segment that starts at `first_seq`."""
+        reaches = self.reaches.setdefault(batch.log, {})
+        reaches[first_seq] = max(reaches.get(first_seq, first_seq), batch.reach)
+        if batch.events or batch.damage:
+            self.batches.append(batch)
+        self.cursors[batch.log] = after
+
+    def check_head(self, path: Path, file: io.FileIO) -> None:
+        """Raise unless a segment that was just opened starts as it did."""
+        head = file.read(frames.HEADER_SIZE)
+        if not head.startswith(self.heads.get(path, b"")):
+            raise _StaleError  # the store was deleted and made again
+        self.heads[path] = head
+
 
 class RunReader:
     """Reads one run, and on each later call only the bytes that are new."""
@@ -57,16 +74,22 @@ class RunReader:
         generation: int | None = None,
         *,
         control_only: bool = False,
+        rank: int | None = None,
+        thorough: bool = False,
+        on_batch: Callable[[Batch], None] = lambda batch: None,
         checker: PartChecker | None = None,
         fetch: Fetch | None = None,
     ) -> None:
         """Read this `generation`, or else whichever counts at each call.
 
-        `control_only` saves memory, and makes the snapshots' records incomplete. `fetch` is where
-        the snapshots get the blobs that are not in this store.
+        With `control_only` the snapshots have no records from the logs, and with `rank` only that
+        rank's. The others are skipped where they can be, and so damage to them is not seen. If
+        `thorough` they are checked, and shown to `on_batch`. `fetch` is where the snapshots get
+        the blobs that are not in this store.
         """
         self._root, self._run_id, self._fetch = root, run_id, fetch
         self._generation, self._control_only = generation, control_only
+        self._rank, self._thorough, self._on_batch = rank, thorough, on_batch
         self._folder = layout.run_folder(root, run_id)
         self._progress: _Progress | None = None
         self._snapshot: Snapshot | None = None
@@ -129,7 +152,10 @@ class RunReader:
             and old.metadata is progress.metadata
             and (old.cursors, old.liveness, old.whole) == (cursors, liveness, whole)
         ):
-            records = old.latest_records if old and old.commit is progress.commit else None
+            has_others = any(log.rank != self._rank for log in cursors)
+            rank = self._rank if has_others else None
+            is_alike = old and old.commit is progress.commit and old.rank == rank
+            records = old.latest_records if old and is_alike else None
             self._snapshot = Snapshot(
                 root=self._root,
                 run_id=self._run_id,
@@ -140,6 +166,7 @@ class RunReader:
                 metadata=progress.metadata,
                 liveness=liveness,
                 whole=whole,
+                rank=rank,
                 checker=self._checker,
                 fetch=self._fetch,
                 reaches={log: dict(own) for log, own in progress.reaches.items()},
@@ -177,8 +204,8 @@ class RunReader:
         limit: int | None,
     ) -> tuple[dict[Log, float], bool]:
         """Read on in every log. Returns their heartbeats, and whether all was read."""
-        # All the reading comes before any decoding, to give compaction the least time to cut in.
-        pieces: list[tuple[Log, segments.Unread, bytes]] = []
+        # Records are decoded only after all the reading, to give compaction less time to cut in.
+        pieces: list[tuple[Log, Unread, bytes]] = []
         heartbeats: dict[Log, float] = {}
         size, whole = 0, True
         for log, firsts in listing.segments.items():
@@ -186,6 +213,10 @@ class RunReader:
                 if limit is not None and size >= limit:
                     whole = False
                     break
+                if self._control_only or self._rank not in (None, log.rank):
+                    growing = liveness.get(log, Liveness.ALIVE).running
+                    heartbeats[log] = self._skim(listing.files, log, segment, progress, growing)
+                    continue
                 path = listing.files.segment(log, segment.first)
                 data, heartbeats[log] = _read_from(path, segment.offset, progress)
                 pieces.append((log, segment, data))
@@ -193,25 +224,30 @@ class RunReader:
         for log, segment, data in pieces:
             cursor = progress.cursors.get(log, Cursor(*log))
             growing = liveness.get(log, Liveness.ALIVE).running
-            batch, after = segments.read_segment(
-                listing.files, cursor, segment, data, growing=growing
-            )
-            reaches = progress.reaches.setdefault(log, {})
-            reaches[segment.first] = max(reaches.get(segment.first, segment.first), batch.reach)
-            if self._control_only:
-                batch = Batch(log, control_events=batch.control_events, damage=batch.damage)
-            if batch.events or batch.damage:
-                progress.batches.append(batch)
-            progress.cursors[log] = after
+            read = segments.read_segment(listing.files, cursor, segment, data, growing=growing)
+            progress.add(segment.first, *read)
         return heartbeats, whole
+
+    def _skim(
+        self, files: RunFiles, log: Log, segment: Unread, progress: _Progress, growing: bool
+    ) -> float:
+        """Read on in a segment for its control events, and return its heartbeat."""
+        path, cursor = files.segment(log, segment.first), progress.cursors.get(log, Cursor(*log))
+
+        def read(file: io.FileIO) -> float:
+            progress.check_head(path, file)
+            status = os.fstat(file.fileno())
+            skimmer = Skimmer(files, segment, file, status.st_size, growing=growing)
+            skipped = None if self._thorough else skimmer.skip(cursor)
+            progress.add(segment.first, *(skipped or skimmer.stream(cursor, self._on_batch)))
+            return status.st_mtime
+
+        return regular.read_with(path, read)
 
 
 def _read_from(path: Path, offset: int, progress: _Progress) -> tuple[bytes, float]:
     def read(file: io.FileIO) -> tuple[bytes, float]:
-        head = file.read(frames.HEADER_SIZE)
-        if not head.startswith(progress.heads.get(path, b"")):
-            raise _StaleError  # the store was deleted and made again
-        progress.heads[path] = head
+        progress.check_head(path, file)
         file.seek(offset)
         return file.readall(), os.fstat(file.fileno()).st_mtime
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -41,6 +42,9 @@ class Snapshot:
     metadata: RunMetadata
     liveness: dict[Log, Liveness]  # of the logs that still have a segment
     whole: bool  # False if reading stopped at a limit
+    rank: int | None = None  # the only one whose records it has, if the run has others
+    # With `rank`: reads the rank that the scores come from, or gives None if this one will do.
+    find_scores: Callable[[Snapshot], Snapshot | None] = lambda run: None
     checker: PartChecker = field(default_factory=PartChecker)
     fetch: Fetch | None = None
     # By first seq, how far each segment that was read goes. Those of copies may overlap.
@@ -62,6 +66,21 @@ class Snapshot:
             records.go_on_from(earlier)
         self.latest_records = records
         return records
+
+    @property
+    def scored(self) -> Snapshot:
+        """A snapshot whose records give the scores: this, or else a later one of another rank."""
+        return self._of_objective or self
+
+    @cached_property
+    def _of_objective(self) -> Snapshot | None:
+        return None if self.rank is None else self.find_scores(self)
+
+    def has_objective(self, rank: int) -> bool:
+        """Whether a rank has a live value of the objective, among the records that are here."""
+        objective = self.metadata.logged_objective
+        key = self.metadata.key_names.shown(objective.key) if objective else None
+        return key is not None and (key, rank) in self.records.stats["metrics"]
 
     def goes_on_from(self, batches: tuple[Batch, ...]) -> bool:
         """Whether its batches start with these, which are an earlier snapshot's."""

@@ -57,7 +57,8 @@ def claim(
             log = Log(request.rank, before.metadata.last_number(request.rank) + 1 if before else 1)
             opening = _opening(request, token := os.urandom(8).hex(), before, fenced)
             if opened := editing.open_log(reader, files, log, opening):
-                writer = wal.LogWriter(opened[0], on_full)
+                is_alone = request.world_size == 1 and not request.attached  # no rank skips its log
+                writer = wal.LogWriter(opened[0], on_full, None if is_alone else _time_of)
                 lease = Lease(writer, partial(_still_counts, request, files, log, opening[0]))
                 background_sync.start(writer, lease)
                 takeover.writers_here[token] = writer
@@ -69,6 +70,10 @@ def seen_of(snapshot: Snapshot, rank: int) -> tuple[Position, ...]:
     """Return how far each attached log of the rank has got."""
     attached = (attempt.log for attempt in snapshot.metadata.of_rank(rank) if attempt.attached)
     return tuple(Position(log.attempt, snapshot.cursors[log].seq) for log in attached)
+
+
+def _time_of(body: bytes) -> int:
+    return events.decode_head(body).time
 
 
 def _still_counts(request: Request, files: RunFiles, log: Log, started: Event, first: int) -> bool:

@@ -18,7 +18,9 @@ def check(request: Request, fork: Checkpoint) -> None:
     if (store_of(fork), fork.run_id) == (request.root, request.run_id):
         raise InvalidError(f"{run} cannot fork itself: give the fork another id, or use restore()")
     overwrites = request.resume == "overwrite"
-    existing = None if overwrites else RunReader(request.root, request.run_id).read()
+    existing = (
+        None if overwrites else RunReader(request.root, request.run_id, control_only=True).read()
+    )
     if not (existing and (forked := existing.metadata.forked)):
         if existing:
             _check_is_blank(existing)
@@ -48,7 +50,8 @@ def inherit(recorder: DiskRecorder, fork: Checkpoint) -> Snapshot:
 def _check_is_blank(run: Snapshot) -> None:
     control_events = (e for attempt in run.metadata.opened for _, e in attempt.control_events)
     has_trained = any(isinstance(e, Checkpointed | Restored | Rewound) for e in control_events)
-    if run.records.top_step(as_logged=True) is not None or has_trained:
+    full = None if has_trained else RunReader(run.root, run.run_id).read()  # with all ranks
+    if has_trained or (full and full.records.top_step(as_logged=True) is not None):
         raise ExistsError(
             f"run {run.run_id!r} has a history of its own, so it cannot become a fork: "
             "choose another id, or pass resume='overwrite'"

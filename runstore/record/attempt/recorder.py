@@ -12,7 +12,7 @@ from runstore.errors import Error, StateError, StorageError, storage_errors, war
 from runstore.events import Ended, Event
 from runstore.history.state.corrections import KeyNames
 from runstore.history.state.metadata import EDITS
-from runstore.history.state.reader import RunReader
+from runstore.history.state.rank_reader import RankReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.record.attempt.backlog import Backlog, BufferedBlobWriter
 from runstore.record.attempt.claim import claim
@@ -58,7 +58,7 @@ class Recorder:
         return 0
 
     def read(self) -> Snapshot | None:
-        """Read the run as it is now. None for a disabled run."""
+        """Read the run as it is now, with the records of this rank. None for a disabled run."""
         return None
 
     def blob_writer(self, area: Area) -> BlobWriter:
@@ -116,11 +116,11 @@ class DiskRecorder(Recorder):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._new_reader = partial(
-            RunReader, request.root, request.run_id, fetch=self.remote_sync.fetch_blob
+            RankReader, request.root, request.run_id, request.rank, self.remote_sync.fetch_blob
         )
         self._reader = self._new_reader()
         self._reading = threading.Lock()
-        self._compactor = Compactor(request.root, request.run_id)
+        self._compactor = Compactor(request)
         self._has_claimed = self._ended = self._closed = False
 
     def open(self) -> tuple[Snapshot | None, Snapshot]:

@@ -117,4 +117,4 @@ class CarryOver:
         ), trees
 
     def _read(self) -> Catalog | None:
-        return Catalog(run) if (run := self._recorder.read()) else None
+        return Catalog(run, scored=False) if (run := self._recorder.read()) else None

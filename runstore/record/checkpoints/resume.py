@@ -101,7 +101,7 @@ class Resumer:
         if not (snapshot := self._read()):
             return 0
         snapshot = self._void_what_is_pending(snapshot)
-        catalog, top = Catalog(snapshot), self._logger.top
+        catalog, top = Catalog(snapshot, scored=rewind_to == "best"), self._logger.top
         if rewind_to in (None, "last") and not catalog.all:
             self._warn_if_trained(top)
             self._resume(Restored(events.now(), 0, seen=self._seen()))
@@ -149,7 +149,7 @@ class Resumer:
         while snapshot := self._recorder.read():
             if not self.objects:
                 raise MismatchError("there is nothing to load into: register() before load_state()")
-            checkpoint = Catalog(snapshot).find(which)
+            checkpoint = Catalog(snapshot, scored=which == "best").find(which)
             try:
                 with reading(checkpoint) as source:
                     state = source.read(self.objects, self._rank, with_globals=False)

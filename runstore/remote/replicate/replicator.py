@@ -62,7 +62,14 @@ class Replicator:
         self._run_id, self._count = run_id, count
         self._files = RunFiles(run_folder(route.dest.root, run_id), generation)
         self._source_reader, self._dest_reader = (
-            RunReader(endpoint.root, run_id, generation, control_only=True, fetch=endpoint.fetch)
+            RunReader(
+                endpoint.root,
+                run_id,
+                generation,
+                control_only=True,
+                thorough=True,
+                fetch=endpoint.fetch,
+            )
             for endpoint in (route.source, route.dest)
         )
         self._delivered: set[str] = set()  # manifests that are known to be at the destination

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from runstore.errors import InvalidError, StateError, StorageError, storage_errors, warn
 from runstore.storage import fs, host
+from runstore.storage.log import back_pointers
 from runstore.storage.log.frames import MAX_BODY, frame, frame_twice
 from runstore.storage.log.segment_builder import SegmentBuilder
 
@@ -74,8 +75,17 @@ def _is_absent(path: Path) -> bool:
 class LogWriter:
     """The one writer of a log. It may be called from any thread, and from a signal handler."""
 
-    def __init__(self, opening: SegmentBuilder, on_full: Callable[[], None]) -> None:
-        """Go on from the log's published first segment. `on_full` asks for a compaction."""
+    def __init__(
+        self,
+        opening: SegmentBuilder,
+        on_full: Callable[[], None],
+        time_of: Callable[[bytes], int] | None = None,
+    ) -> None:
+        """Go on from the log's published first segment. `on_full` asks for a compaction.
+
+        With `time_of`, which tells a record's time, the log gets back-pointers to the opening and
+        to the records that are written twice.
+        """
         self.files, self.log, self._salt = opening.files, opening.log, opening.salt
         self.uploads_late = host.may_upload_late(self.files.folder)
         self.segment = Segment(opening.path, first_seq=0, base=0)
@@ -86,6 +96,8 @@ class LogWriter:
         self.next_seq = opening.next_seq
         self._durable_seq, self._durable_bytes = self.next_seq, len(opening.data)
         self._unsynced = bytearray()  # the frames from `_durable_seq` on
+        self._time_of = time_of
+        self._target = range(len(opening.data))  # the bytes of the log that pointers lead to
         self._refusal: str | None = None  # why nothing more may be appended
         self._warned_at = -WARNING_INTERVAL
         self._replacing = False
@@ -106,8 +118,14 @@ class LogWriter:
             if self.segment.error and len(self._unsynced) > MAX_HELD_BYTES:
                 raise self.write_error(self.segment.error, "; no more can be held")
             while True:
-                seq = self.next_seq
+                seq, target = self.next_seq, None
                 data = (frame_twice if twice else frame)(self._salt, seq, body)
+                if self._time_of:
+                    at = self._durable_bytes + len(self._unsynced)
+                    if twice or at % back_pointers.SPACING + len(data) >= back_pointers.SPACING:
+                        data, target = self._with_pointers(
+                            data, at, seq, self._time_of(body), twice
+                        )
                 if seq == self.next_seq:  # else a signal handler has appended meanwhile
                     break
             # There is no call between that test and the write, so no signal handler can run there.
@@ -116,6 +134,8 @@ class LogWriter:
             segment = self.segment
             self.next_seq = seq + 1
             self._unsynced += data
+            if target is not None:
+                self._target = target
             if not segment.error:
                 try:
                     if fs.write(segment.fd, data) == len(data):
@@ -235,6 +255,16 @@ class LogWriter:
             if not self.closed:  # it may be sealed, and must not say that it has finished
                 self._refusal = f"{attempt} can no longer write: {reason}"
         self.close(reason)
+
+    def _with_pointers(
+        self, data: bytes, at: int, seq: int, time: int, twice: bool
+    ) -> tuple[bytes, range]:
+        """Add back-pointers to the frames for byte `at` of the log. Also returns their target."""
+        target = self._target
+        if twice:
+            data = back_pointers.frame(self._salt, seq - 1, time, at, target) + data
+            target = range(at, at + len(data))
+        return data + back_pointers.frame(self._salt, seq, time, at + len(data), target), target
 
     def _write_the_rest(self, segment: Segment) -> None:
         """Finish a write that was cut short or interrupted."""

@@ -129,9 +129,10 @@ def test_a_run_that_cannot_be_read_can_be_overwritten(two_runs, init, root):
     assert curve("x") == [(0, 2)]
 
 
-def test_a_lost_commit_is_noticed_while_another_rank_is_live(init, root):
+def test_a_lost_commit_is_noticed_while_another_rank_is_live(init, store, root):
     live = init(rank=1, world_size=2)
     init(world_size=2).finish()
+    store.compact()
     next(root.glob("runs/r/*.commit")).unlink()
     parts = set(root.glob("runs/r/*.parquet"))
     with pytest.warns(runstore.RunstoreWarning, match="commit is missing"):

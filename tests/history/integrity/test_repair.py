@@ -285,7 +285,7 @@ def test_a_lost_pointer_stops_no_gc_and_its_repair_says_what_was_guessed(init, s
 
 
 def test_a_damaged_index_is_found_and_removed(store, root):
-    (path := root / "index/overview").parent.mkdir()
+    (path := root / "index/overview").parent.mkdir(exist_ok=True)
     path.write_bytes(b"?")
     assert [(p.run_id, p.path, p.cost) for p in store.verify()] == [(None, path, None)]
     assert costs(store.verify(repair=True)) == [None]

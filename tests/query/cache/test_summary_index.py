@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -101,7 +102,8 @@ def test_damage_to_it_changes_no_answer(name, root, tmp_path):
     assert answers(runstore.open()) == without_index(root, tmp_path)
     summary_index.discard(root)
     runstore.open().compact()
-    assert (summary_index.damaged_files(root), len(list(root.glob("index/*")))) == ([], 2)
+    files = list(filter(Path.is_file, root.glob("index/*")))
+    assert (summary_index.damaged_files(root), len(files)) == ([], 2)
 
 
 def test_a_reader_makes_it_again_if_it_may(store, root, monkeypatch):
