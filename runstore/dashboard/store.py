@@ -45,7 +45,7 @@ class DashboardStore(PolledStore):
             if (latest := results.latest(run, key, step=step)) and latest.payload:
                 return Logged(events.from_json(latest.payload.json), run.blobs, latest.stats.rank)
         else:
-            pieces = [rows.take(rows.step == step) for rows in run.records.live("values", key)]
+            pieces = list(run.records.live("values", key, steps=[step]))
             if number < len(rows := concat(pieces, "values")):
                 at = order.as_logged(run.records.places(rows), by=[rows.rank])[number]
                 return Logged(events.from_json(rows.value[at].json), run.blobs, int(rows.rank[at]))

@@ -58,13 +58,12 @@ def latest(
 ) -> LatestValue | None:
     """Return a key's latest live record: of any step and of the lowest rank, unless given."""
     records = snapshot.records
-    candidates = []
-    for table in RECORD_TABLES:
-        if table == "metrics" and step is None:
-            candidates += [LatestValue(s) for s in records.stats[table].values() if s.key == key]
-            continue
-        for rows in records.live(table, key):
-            candidates += _lasts(snapshot, rows if step is None else rows.take(rows.step == step))
+    if step is None:
+        candidates = [LatestValue(s) for s in records.stats["metrics"].values() if s.key == key]
+        candidates += _last_values(snapshot, key)
+    else:
+        every = (rows for table in RECORD_TABLES for rows in records.live(table, key, steps=[step]))
+        candidates = [last for rows in every for last in _lasts(snapshot, rows)]
     return _choose([f for f in candidates if rank in (None, f.stats.rank)]).get(key)
 
 
@@ -81,8 +80,8 @@ def history(snapshot: Snapshot, key: str, rank: int) -> list[tuple[int, Any]]:
 
 def at_step(snapshot: Snapshot, step: int) -> dict[str, LatestValue]:
     """Return each key's latest live record at one step."""
-    every = (rows for table in RECORD_TABLES for rows in snapshot.records.live(table))
-    return _choose([f for rows in every for f in _lasts(snapshot, rows.take(rows.step == step))])
+    every = (rows for table in RECORD_TABLES for rows in snapshot.records.live(table, steps=[step]))
+    return _choose([last for rows in every for last in _lasts(snapshot, rows)])
 
 
 def results(snapshot: Snapshot, which: str) -> ResultSet:
@@ -90,7 +89,7 @@ def results(snapshot: Snapshot, which: str) -> ResultSet:
     catalog, records = Catalog(snapshot), snapshot.records
     if which == "last":
         lasts = [LatestValue(numbers) for numbers in records.stats["metrics"].values()]
-        lasts += [last for rows in records.live("values") for last in _lasts(snapshot, rows)]
+        lasts += _last_values(snapshot, None)
         if catalog.ever:
             return ResultSet(_choose(lasts), catalog.ever[-1].step, catalog.ever[-1].score)
         objective, values = snapshot.metadata.objective, _choose(lasts)
@@ -178,6 +177,20 @@ def _value_of(payload: Payload, blobs: Blobs) -> Any:
 def _place(attempt: Any, seq: Any) -> Any:
     """Turn positions into numbers that sort the same way."""
     return (np.asarray(attempt, np.int64) << 40) + seq
+
+
+def _last_values(snapshot: Snapshot, key: str | None) -> list[LatestValue]:
+    """List records that are no numbers, with the latest of each rank and key, or of one key."""
+
+    def among(steps: set[int] | None) -> list[LatestValue]:
+        every = snapshot.records.live("values", key, steps=steps)
+        return [last for rows in every for last in _lasts(snapshot, rows)]
+
+    wanted = [s for s in snapshot.records.stats["values"].values() if key in (None, s.key)]
+    lasts = among({summary.last_step for summary in wanted})
+    places = {(last.stats.rank, last.stats.last_at) for last in lasts}
+    # If one is in a damaged part, an earlier one stands in for it.
+    return lasts if all((s.rank, s.last_at) in places for s in wanted) else among(None)
 
 
 def _lasts(snapshot: Snapshot, rows: Rows) -> list[LatestValue]:

@@ -1,7 +1,6 @@
 """Arrow arrays from and to NumPy's. `pyarrow.array` would import pandas, which takes a second."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,16 +33,19 @@ def of_values(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(kind, len(values), [valid, *data], children=children)
 
 
-def of_texts(values: Sequence[str], kind: pa.DataType) -> pa.Array:
-    """Make an array of texts, with no nulls."""
-    encoded = [value.encode() for value in values]
-    ends = np.fromiter(accumulate(map(len, encoded), initial=0), np.int64, len(encoded) + 1)
-    buffers = [None, pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))]
+def of_texts(values: Iterable[str], kind: pa.DataType) -> pa.Array:
+    """Make an array of texts, with no nulls. It holds on to none of them."""
+    data, offsets = bytearray(), [0]
+    for value in values:
+        data += value.encode()
+        offsets.append(len(data))
+    ends = np.array(offsets, np.int64)
+    buffers = [None, pa.py_buffer(ends), pa.py_buffer(data)]
     if kind == pa.string():
         if ends[-1] >= 2**31:
             raise pa.ArrowCapacityError("the texts are too long for one array")
         buffers[1] = pa.py_buffer(ends.astype(np.int32))
-    return pa.Array.from_buffers(kind, len(values), buffers)
+    return pa.Array.from_buffers(kind, len(ends) - 1, buffers)
 
 
 def of_labels(codes: Any, labels: Sequence[str]) -> pa.Array:
@@ -59,6 +61,12 @@ def as_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
     if array.type == pa.bool_():
         return np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")[span].view(bool)
     return np.frombuffer(data, _dtype(array.type), span.stop)[span]
+
+
+def sizes_of(texts: pa.ChunkedArray) -> NDArray[np.int64]:
+    """Return the bytes in each row of a column of large strings."""
+    ends = (np.frombuffer(c.buffers()[1], np.int64)[c.offset :][: len(c) + 1] for c in texts.chunks)
+    return np.concatenate([np.empty(0, np.int64), *map(np.diff, ends)])
 
 
 def _dtype(kind: pa.DataType) -> str:

@@ -80,15 +80,22 @@ class KeyStats(Struct, frozen=True, array_like=True):
     max_step: int | None = None
 
 
-class Part(Struct, frozen=True):
-    """A Parquet file. `spans` and `stats` are derived from its rows."""
+Summary = tuple[KeyStats, ...]
+
+
+class Part(Struct, frozen=True, omit_defaults=True):
+    """A Parquet file. `spans`, `stats` and `payload_bytes` are derived from its rows.
+
+    `stats` is null if the commit has merged those of the table, which needs format 2.
+    """
 
     name: Annotated[str, Meta(pattern=layout.PART_PATTERN)]
     table: Table
     rows: int
     digest: Digest
     spans: tuple[Span, ...] = ()
-    stats: tuple[KeyStats, ...] = ()
+    stats: Summary | None = ()
+    payload_bytes: int | None = None  # unpacked
 
 
 class Score(Struct, frozen=True, array_like=True):
@@ -123,11 +130,20 @@ class Commit(Struct, frozen=True):
     control_events: tuple[Entry, ...] = msgspec.field(default=(), name="steering")
     scored_by: str | None = None  # the objective's key
     scores: dict[int, Score] = {}  # its values at the steps of checkpoints
+    merged_stats: dict[str, Summary] = {}  # by table, for parts that have no `stats`
 
     @property
     def cursor_by_log(self) -> dict[layout.Log, Cursor]:
         """How far the archive reaches into each log, as a new dict."""
         return {cursor.log: cursor for cursor in self.cursors}
+
+    def parts_of(self, table: str) -> list[Part]:
+        """List the parts of one table, the oldest first."""
+        return [part for part in self.parts if part.table == table]
+
+    def is_merged(self, table: str) -> bool:
+        """Whether a table has one merged summary, in place of one for each part."""
+        return any(part.stats is None for part in self.parts_of(table))
 
     def encoded(self) -> bytes:
         """Return the content of its file."""

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,14 @@ from runstore import events
 from runstore.errors import DamageError
 from runstore.history.format import columns
 from runstore.history.format.commit import MAX_PLACE, Entry, Table
+from runstore.history.format.payloads import PayloadReader
 from runstore.history.format.rows import Bounds, Payload, RecordTable, Rows
 from runstore.history.format.segments import Batch
 from runstore.storage.root import FIRST_FORMAT
 
 # Small groups let a filter on the key skip more, and each costs a reader some time.
 MIN_ROW_GROUP, MAX_ROW_GROUP = 30_720, 122_880
+GROUP_BYTES = 1 << 20  # of payloads in a row group, which is what loading one of them reads
 
 _TIME = pa.timestamp("us", "UTC")
 _LABEL = pa.dictionary(pa.int32(), pa.string())  # in the file, a plain string
@@ -68,7 +72,7 @@ def records_table(run_id: str, table: RecordTable, rows: Rows) -> pa.Table:
         plain["value"] = rows.value
     else:
         plain["type"] = [payload.type for payload in rows.value]
-        plain["payload"] = [payload.json for payload in rows.value]
+        plain["payload"] = (payload.json for payload in rows.value)
     return _table(run_id, table, plain, key=columns.of_labels(rows.key, rows.keys))
 
 
@@ -77,9 +81,10 @@ def events_table(run_id: str, batches: Sequence[Batch]) -> pa.Table:
     notes = (entry for batch in batches for entry, head in batch.keyed if head.step is None)
     entries = sorted([*(entry for batch in batches for entry in batch.control_events), *notes])
     heads = [events.decode_head(entry.body) for entry in entries]
-    plain = {name: [getattr(e, name) for e in entries] for name in ("rank", "attempt", "seq")}
+    plain: dict[str, Any] = {}
+    plain |= {name: [getattr(e, name) for e in entries] for name in ("rank", "attempt", "seq")}
     plain |= {name: [getattr(head, name) for head in heads] for name in ("time", "type")}
-    plain["payload"] = [events.body_to_json(entry.body) for entry in entries]
+    plain["payload"] = (events.body_to_json(entry.body) for entry in entries)
     steps = columns.of_values([head.step for head in heads], pa.int64())
     return _table(run_id, "events", plain, step=steps)
 
@@ -126,10 +131,26 @@ def encode(table: pa.Table, metadata: dict[str, str] | None = None) -> memoryvie
         write_page_checksum=True,
         store_schema=False,
     ) as writer:
-        writer.write_table(table, min(max(len(table) // 16, MIN_ROW_GROUP), MAX_ROW_GROUP))
+        for some in _cut_by_bytes(table):
+            writer.write_table(some, min(max(len(table) // 16, MIN_ROW_GROUP), MAX_ROW_GROUP))
         # No later format has changed the parts.
         writer.add_key_value_metadata({"runstore.format": str(FIRST_FORMAT), **(metadata or {})})
     return memoryview(sink.getvalue()).cast("B")
+
+
+def payload_bytes(table: pa.Table) -> int | None:
+    """Return the size of a table's payloads, or None if it is a table of metrics."""
+    has_payloads = "payload" in table.column_names
+    return int(columns.sizes_of(table["payload"]).sum()) if has_payloads else None
+
+
+def _cut_by_bytes(table: pa.Table) -> list[pa.Table]:
+    """Cut a table after each row with which its payloads pass a multiple of `GROUP_BYTES`."""
+    if not payload_bytes(table):
+        return [table]
+    sizes = columns.sizes_of(table["payload"])
+    starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // GROUP_BYTES, prepend=-1))
+    return [table[start:stop] for start, stop in pairwise([*starts.tolist(), len(table)])]
 
 
 def bounded(table: pa.Table) -> list[str]:
@@ -152,20 +173,33 @@ def read_table(path: Path, table: Table) -> pa.Table:
     return file.read(use_threads=False).cast(SCHEMAS[table])
 
 
+def read_metadata(path: Path, key: str) -> bytes | None:
+    """Read what `encode` was given under a key of its `metadata`."""
+    value: bytes | None = (pq.read_metadata(path).metadata or {}).get(key.encode())
+    return value
+
+
 def groups_within(path: Path, bounds: Bounds) -> tuple[int, ...]:
     """List the row groups of a part that may have rows within the bounds, from its footer."""
     return _groups(pq.read_metadata(path), bounds)
 
 
 def read_rows(
-    path: Path, table: RecordTable, key: str | None = None, groups: Sequence[int] | None = None
+    path: Path,
+    table: RecordTable,
+    key: str | None = None,
+    groups: Sequence[int] | None = None,
+    payloads: PayloadReader | None = None,
 ) -> Rows:
-    """Read a part's records in the file's order: all, those of one key, or some row groups."""
+    """Read a part's records in the file's order: all, those of one key, or some row groups.
+
+    Their JSON is read only when it is asked for, through `payloads`.
+    """
     with path.open("rb") as source:
         file = pq.ParquetFile(source, read_dictionary=["key"])
         if groups is None:
             groups = _groups(file.metadata, {} if key is None else {"key": (key.encode(),) * 2})
-        names = [name for name in SCHEMAS[table].names if name != "run_id"]
+        names = [name for name in SCHEMAS[table].names if name not in ("run_id", "payload")]
         content = file.read_row_groups(groups, names, use_threads=False).unify_dictionaries()
     labels = content["key"].combine_chunks()
     stored = labels.dictionary.to_pylist()
@@ -175,8 +209,10 @@ def read_rows(
     if table == "metrics":
         value = columns.as_numpy(content["value"])
     else:
-        bodies = zip(content["type"].to_pylist(), content["payload"].to_pylist(), strict=True)
-        value = np.array([Payload(*body) for body in bodies], object)
+        read = (payloads or PayloadReader()).read
+        places = ((g, row) for g in groups for row in range(file.metadata.row_group(g).num_rows))
+        readers = (partial(read, path, group, row) for group, row in places)
+        value = np.array(list(map(Payload, content["type"].to_pylist(), readers)), object)
     plain = {name: columns.as_numpy(content[name]) for name in _PLAIN}
     rows = Rows(keys=keys, key=codes, value=value, **plain)
     if len(rows) and not all(

@@ -21,12 +21,18 @@ Mask = NDArray[np.bool_]
 Bounds = dict[str, tuple[int, int]]  # by column: the least and the most
 
 
-@dataclass(frozen=True)
 class Payload:
-    """A record that is not a number."""
+    """A record that is not a number. One in a part has a function that reads its JSON."""
 
-    type: str
-    json: str
+    __slots__ = ("_json", "type")
+
+    def __init__(self, type: str, json: str | Callable[[], str]) -> None:
+        self.type, self._json = type, json
+
+    @property
+    def json(self) -> str:
+        """The whole event. What is read from a part is not kept, so any number fit in memory."""
+        return self._json if isinstance(self._json, str) else self._json()
 
 
 @dataclass(frozen=True, kw_only=True)

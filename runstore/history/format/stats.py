@@ -89,6 +89,17 @@ def merge(pieces: Iterable[Iterable[KeyStats]]) -> dict[tuple[str, int], KeyStat
     return whole
 
 
+def merge_streams(pieces: Iterable[Iterable[KeyStats]]) -> tuple[KeyStats, ...]:
+    """Like `merge`, but streams stay apart, so that the result can be merged again."""
+    whole: dict[tuple[str, int, int], KeyStats] = {}
+    for piece in pieces:
+        for stats in piece:
+            if known := whole.get(name := (stats.key, stats.rank, stats.stream)):
+                stats = _merged([known, stats], known if known.last_at > stats.last_at else stats)
+            whole[name] = stats
+    return tuple(whole[name] for name in sorted(whole))
+
+
 def latest(groups: Sequence[Sequence[KeyStats]]) -> list[KeyStats]:
     """Pick from each group the summary whose last record is the latest."""
     if not (every := [stats for group in groups for stats in group]):

@@ -50,8 +50,8 @@ def replace_part(run: Snapshot, part: Part) -> None:
     if (lost := part.rows - len(rows)) > 0:
         what = f"rows are lost ({lost} of {part.rows}){cost or _keys_hit(part, made)}"
         damage += (Damage(part.name, f"it was {'damaged' if data else 'missing'}; {what}"),)
-    kept = tuple(other for other in old.parts if other.name != part.name)
-    new = msgspec.structs.replace(old, number=old.number + 1, parts=(*kept, *made), damage=damage)
+    parts = tuple(new for p in old.parts for new in (made if p.name == part.name else [p]))
+    new = msgspec.structs.replace(old, number=old.number + 1, parts=parts, damage=damage)
     compaction.publish(run, new, made)
 
 
@@ -63,7 +63,11 @@ def _fits(run: Snapshot, part: Part, rows: pa.Table) -> bool:
         return True
     if not salvage.distinct(rows).select(["seq", "key"]).equals(rows.select(["seq", "key"])):
         return False
-    summary = {(s.rank, s.key, s.stream): s for s in part.stats}
+    # The summary of the whole table bounds the rows too, though less closely.
+    bounds = run.commit.merged_stats.get(part.table) if part.stats is None else part.stats
+    if bounds is None:
+        return True
+    summary = {(s.rank, s.key, s.stream): s for s in bounds}
     for actual in run.records.summarise(salvage.as_records(rows)):
         known = summary.get((actual.rank, actual.key, actual.stream))
         if known is None or actual.count > known.count or actual.top_step > known.top_step:
@@ -77,7 +81,9 @@ def _fits(run: Snapshot, part: Part, rows: pa.Table) -> bool:
 
 
 def _keys_hit(part: Part, made: list[Part]) -> str:
-    left = {(s.rank, s.key, s.stream): s.count for new in made for s in new.stats}
+    if part.stats is None:
+        return ""
+    left = {(s.rank, s.key, s.stream): s.count for new in made for s in new.stats or ()}
     hit = {s.key: None for s in part.stats if s.count > left.get((s.rank, s.key, s.stream), 0)}
     return f", of {first_few(list(map(repr, hit)), _NAMED)}" if hit else ", all superseded"
 

@@ -4,7 +4,7 @@ The order is parts, then the commit that names them, then the removal of what it
 lock is taken: compactions that race publish the same commit number, and only one can.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,15 +17,15 @@ from runstore.history.format import commit as commits
 from runstore.history.format import parquet, rows, stats
 from runstore.history.format.commit import Commit, Part, Table
 from runstore.history.format.rows import RECORD_TABLES, RecordTable, Rows
-from runstore.history.maintenance import stopping
+from runstore.history.maintenance import stopping, tiers
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.storage import fs, host, layout
+from runstore.storage import root as store_root
 from runstore.storage.blobs import digest_of
 from runstore.storage.log import wal
 
 BATCH_BYTES = 32 << 20  # of log for each commit, give or take a segment: this bounds memory
-SMALL_ROWS: dict[Table, int] = {"metrics": 1_000_000, "values": 100_000, "events": 100_000}
 
 _MAX_ROUNDS_LOST = 20
 
@@ -34,14 +34,15 @@ def compact(root: Path, run_id: str) -> int:
     """Archive all that the run had logged by the call. Returns the number of events moved."""
     reader = RunReader(root, run_id)
     moved, rounds_lost = 0, 0
-    limit: int | None = BATCH_BYTES
+    limit = BATCH_BYTES
     folder = layout.run_folder(root, run_id)
     with storage_errors(f"compact {folder}"), decoding(folder):
         while rounds_lost < _MAX_ROUNDS_LOST and (snapshot := reader.read(limit)):
             if snapshot.cursors == snapshot.commit.cursor_by_log:
-                limit = None  # nothing new, or a torn frame has used up the limit
+                limit *= 2  # nothing new, or a torn or very long frame has used up the limit
             elif _archive(snapshot):
                 moved += sum(batch.events for batch in snapshot.batches)
+                limit = BATCH_BYTES
             else:
                 rounds_lost += 1
                 continue
@@ -57,15 +58,14 @@ def _archive(snapshot: Snapshot) -> bool:
     """Publish the next commit. Returns False if another compaction got there first."""
     old = snapshot.commit
     with writing_parts(snapshot) as made:
-        replaced: set[str] = set()
-        for part, sources in _new_parts(snapshot):
-            made.append(part)
-            replaced.update(source.name for source in sources)
+        parts = [part for table in RECORD_TABLES for part in _record_parts(snapshot, table, made)]
+        parts += _event_parts(snapshot, made)
+        replaced = {part.name for part in old.parts} - {part.name for part in parts}
         fresh = (entry for batch in snapshot.batches for entry in batch.control_events)
         commit = Commit(
             number=old.number + 1,
             cursors=tuple(snapshot.cursors.values()),
-            parts=(*(part for part in old.parts if part.name not in replaced), *made),
+            parts=tuple(parts),
             retired=old.in_grace() | dict.fromkeys(sorted(replaced), events.now()),
             damage=tuple(snapshot.damage),
             control_events=(*old.control_events, *fresh),
@@ -77,54 +77,80 @@ def _archive(snapshot: Snapshot) -> bool:
 
 def publish(snapshot: Snapshot, commit: Commit, made: list[Part]) -> bool:
     """Publish a commit with its new parts `made`. Returns False if another commit came first."""
+    commit = snapshot.records.summaries.bounded(commit)
+    if any(map(commit.is_merged, RECORD_TABLES)):
+        store_root.upgrade(snapshot.root, 2)
     if (outcome := commits.publish(snapshot.files, commit)) is fs.Outcome.TAKEN:
         discard(snapshot, made)
     return outcome is fs.Outcome.WON
 
 
-def _new_parts(snapshot: Snapshot) -> Iterator[tuple[Part, list[Part]]]:
-    """Write each part that is needed, and say which old ones it stands for."""
+def _record_parts(snapshot: Snapshot, table: RecordTable, made: list[Part]) -> list[Part]:
+    """List a table's parts for the next commit. The new ones are written, and added to `made`."""
+    records, parts = snapshot.records, list[Part]()
+    stored, fresh = records.parts(table), records.fresh[table]
+    for part in stored:
+        if part.name in records.deletion_vectors and (error := records.error_in(part)):
+            raise error
+    size = sum(len(payload.json) for payload in fresh.value) if table == "values" else 0
+    merged = _to_merge(snapshot, table, len(fresh), size) if len(fresh) else []
+
+    def add(content: Rows) -> None:
+        made.append(write_records(snapshot, table, content, after=parts))
+        parts.append(made[-1])
+
+    for part in stored[: len(stored) - len(merged)]:
+        if part.name in records.deletion_vectors:
+            add(records.judged_rows(part, table))
+        else:
+            parts.append(part)
+    if len(fresh):
+        pieces = [*(records.judged_rows(part, table) for part in merged), fresh]
+        add(rows.concat(pieces, table).sorted() if merged else fresh)
+    return parts
+
+
+def _event_parts(snapshot: Snapshot, made: list[Part]) -> list[Part]:
+    """Like `_record_parts`, for the table `events`."""
+    stored = snapshot.records.parts("events")
+    if not len(whole := parquet.events_table(snapshot.run_id, snapshot.batches)):
+        return stored
+    if merged := _to_merge(snapshot, "events", len(whole), parquet.payload_bytes(whole) or 0):
+        earlier = (parquet.read_table(snapshot.records.path_of(part), "events") for part in merged)
+        whole = pa.concat_tables([*earlier, whole]).unify_dictionaries().combine_chunks()
+        whole = whole.sort_by([(column, "ascending") for column in ("rank", "attempt", "seq")])
+    made.append(write(snapshot, "events", whole))
+    return [*stored[: len(stored) - len(merged)], made[-1]]
+
+
+def _to_merge(snapshot: Snapshot, table: Table, count: int, payload_bytes: int) -> list[Part]:
+    """List the last parts, which are to be merged with new rows. A damaged one is left as it is."""
     records = snapshot.records
-    for table in RECORD_TABLES:
-        revised = [part for part in records.parts(table) if part.name in records.deletion_vectors]
-        for part in revised:
-            if error := records.error_in(part):
-                raise error
-        merged = _small(snapshot, table) if len(records.fresh[table]) else []
-        for part in revised:
-            if part not in merged:
-                yield write_records(snapshot, table, records.judged_rows(part, table)), [part]
-        if len(records.fresh[table]):
-            pieces = [*(records.judged_rows(part, table) for part in merged), records.fresh[table]]
-            whole = rows.concat(pieces, table).sorted() if merged else records.fresh[table]
-            yield write_records(snapshot, table, whole), merged
-    if len(fresh := parquet.events_table(snapshot.run_id, snapshot.batches)):
-        merged = _small(snapshot, "events")
-        stored = [parquet.read_table(records.path_of(part), "events") for part in merged]
-        whole = pa.concat_tables([*stored, fresh]).unify_dictionaries().combine_chunks()
-        order = [(column, "ascending") for column in ("rank", "attempt", "seq")]
-        yield write(snapshot, "events", whole.sort_by(order)), merged
+    chosen = tiers.to_merge(records.parts(table), table, count, payload_bytes)
+    damaged = [index for index, part in enumerate(chosen) if records.error_in(part)]
+    return chosen[max(damaged, default=-1) + 1 :]
 
 
-def _small(snapshot: Snapshot, table: Table) -> list[Part]:
-    """List the parts that are worth rewriting to save a file. A damaged one is left as it is."""
-    records = snapshot.records
-    small = (part for part in records.parts(table) if part.rows < SMALL_ROWS[table])
-    return [part for part in small if not records.error_in(part)]
+def write_records(
+    snapshot: Snapshot, table: RecordTable, records: Rows, after: Sequence[Part] = ()
+) -> Part:
+    """Write sorted records as a part for the next commit, and return it with its summaries.
 
-
-def write_records(snapshot: Snapshot, table: RecordTable, records: Rows) -> Part:
-    """Write sorted records as a part for the next commit, and return it with its summaries."""
-    part = write(snapshot, table, parquet.records_table(snapshot.run_id, table, records))
+    `after` are the parts of the table that will come before it.
+    """
+    footer = snapshot.records.summaries.footer(table, after)
+    part = write(snapshot, table, parquet.records_table(snapshot.run_id, table, records), footer)
     return replace(part, spans=stats.spans(records), stats=snapshot.records.summarise(records))
 
 
-def write(snapshot: Snapshot, table: Table, content: pa.Table) -> Part:
+def write(
+    snapshot: Snapshot, table: Table, content: pa.Table, footer: dict[str, str] | None = None
+) -> Part:
     """Write a table as a part for the next commit."""
-    data = parquet.encode(content)
+    data, size = parquet.encode(content, footer), parquet.payload_bytes(content)
     path = snapshot.files.new_part(snapshot.commit.number + 1, len(snapshot.cursors), table)
     fs.publish(path, [data])
-    return Part(path.name, table, len(content), digest_of(data))
+    return Part(path.name, table, len(content), digest_of(data), payload_bytes=size)
 
 
 @contextmanager

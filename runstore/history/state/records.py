@@ -25,13 +25,15 @@ from runstore import events
 from runstore.errors import DamageError, storage_errors, warn
 from runstore.history.format import order, stats
 from runstore.history.format import rows as rows_
-from runstore.history.format.commit import Commit, KeyStats, Part, Score, Span
+from runstore.history.format.commit import Commit, KeyStats, Part, Score, Span, Summary
 from runstore.history.format.parts import PartChecker
+from runstore.history.format.payloads import PayloadReader
 from runstore.history.format.rows import RECORD_TABLES, Bounds, Ints, RecordTable, Rows
 from runstore.history.format.segments import Batch
 from runstore.history.state.corrections import Name
 from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.resume_rules import Timeline
+from runstore.history.state.summaries import Summaries
 from runstore.storage.layout import Log, RunFiles
 
 _MAX_KEPT = 50_000  # rows
@@ -74,6 +76,8 @@ class Records:
         self._files, self._commit, self.batches = files, commit, batches
         self._metadata, self._steps, self._checker = metadata, checkpoint_steps, checker
         self._names = metadata.key_names
+        self.summaries = Summaries(files.folder, commit, metadata.attached, checker)
+        self._stored: dict[RecordTable, list[Summary]] = {}  # of what is live in the parts
         self._scoring: dict[tuple[str, str], Rows] = {}  # the objective's rows, by part and key
         self._pieces: dict[RecordTable, list[Piece]] | None = None
         self._last_read: tuple[object, Rows] | None = None  # some row groups of a part
@@ -96,6 +100,7 @@ class Records:
         ]
         if not any(self._may_change(some, newer) for some in judged):
             self.deletion_vectors, self._scoring = earlier.deletion_vectors, earlier._scoring
+            self._stored = earlier._stored
             self._pieces = {t: self._with(earlier.pieces[t], new[t], t) for t in RECORD_TABLES}
 
     @property
@@ -137,7 +142,7 @@ class Records:
     @cached_property
     def logged_keys(self) -> set[str]:
         """The keys that have live records, as they were logged. Hidden ones are among them."""
-        return {s.key for table in RECORD_TABLES for some in self._summaries(table) for s in some}
+        return self._keys["metrics"] | self._keys["values"]
 
     def summarise(self, rows: Rows) -> tuple[KeyStats, ...]:
         """Summarise sorted rows of this run by key, rank and stream."""
@@ -152,8 +157,8 @@ class Records:
         """The logged keys that one rank has in more than one stream, with their synonyms."""
         if not self._metadata.attached:
             return set()
-        every: list[Part | Piece] = [*self._commit.parts, *chain(*self.pieces.values())]
-        streams = {(self._names.of(s.key), s.rank, s.stream) for some in every for s in some.stats}
+        every = chain(*map(self._summaries, RECORD_TABLES))
+        streams = {(self._names.of(s.key), s.rank, s.stream) for some in every for s in some}
         mixed = (name for (name, _), count in Counter(s[:2] for s in streams).items() if count > 1)
         return {key for name in mixed for key in self._names.logged_as(name)}
 
@@ -217,38 +222,47 @@ class Records:
         table: RecordTable,
         key: str | None = None,
         kept: dict[tuple[str, str], Rows] | None = None,
+        *,
+        steps: Collection[int] | None = None,
     ) -> Iterator[Rows]:
-        """Yield the live records, or those of one key, a part at a time.
+        """Yield the live records, or those of one key or of some steps, a part at a time.
 
         A damaged part is left out, with a warning. What is read of a key is cached in `kept`,
         unless it is large.
         """
         for logged in [None] if key is None else self._names.logged_as(Name(key)):
-            yield from map(self._shown, self.live_as_logged(table, logged, kept))
+            yield from map(self._shown, self.live_as_logged(table, logged, kept, steps=steps))
 
     def live_as_logged(
         self,
         table: RecordTable,
         key: str | None = None,
         kept: dict[tuple[str, str], Rows] | None = None,
+        *,
+        steps: Collection[int] | None = None,
     ) -> Iterator[Rows]:
         """Like `live`, but with the keys as they were logged, hidden ones too."""
+
+        def at_steps(rows: Rows) -> Rows:
+            return rows if steps is None else rows.take(np.isin(rows.step, list(steps)))
+
+        payloads = PayloadReader()
         for part in self.parts(table):
-            if not any(key in (None, summary.key) for summary in part.stats):
+            if not self._may_hold(part, table, key, steps):
                 continue
             if kept and key and (part.name, key) in kept:
-                yield kept[part.name, key]
+                yield at_steps(kept[part.name, key])
             elif error := self.error_in(part):
                 warn(str(error))
             else:
-                rows = self.judged_rows(part, table, key)
+                rows = self.judged_rows(part, table, key, payloads)
                 rows = rows.take(rows.live)
                 if kept is not None and key and len(rows) <= _MAX_KEPT:
                     kept[part.name, key] = rows
-                yield rows
+                yield at_steps(rows)
         for piece in self.pieces[table]:
             rows = piece.rows if key is None else piece.rows.with_key(key)
-            yield rows.take(rows.live)
+            yield at_steps(rows.take(rows.live))
 
     def numbers_within(self, bounds: Bounds) -> Iterator[Rows]:
         """Yield one log's numbers within the bounds, superseded or not. Damaged parts are left out.
@@ -306,14 +320,20 @@ class Records:
         for batch in self.batches:
             yield from (events.decode(e.body) for e, head in batch.keyed if head.step is None)
 
-    def judged_rows(self, part: Part, table: RecordTable, key: str | None = None) -> Rows:
+    def judged_rows(
+        self,
+        part: Part,
+        table: RecordTable,
+        key: str | None = None,
+        payloads: PayloadReader | None = None,
+    ) -> Rows:
         """Read a part's records, or those of one key, with `live` as of this snapshot."""
-        rows = self._read(part, table, key)
+        rows = self._read(part, table, key, payloads)
         return self._judged(rows) if part.name in self.deletion_vectors else rows
 
     def parts(self, table: str) -> list[Part]:
         """List the commit's parts of one table."""
-        return [part for part in self._commit.parts if part.table == table]
+        return self._commit.parts_of(table)
 
     def path_of(self, part: Part) -> Path:
         """Return the path of a part's file."""
@@ -323,9 +343,29 @@ class Records:
         """Return the error that says why a part cannot be read, or None if it is valid."""
         return self._checker.error_in(str(self.path_of(part)), part)
 
-    def _summaries(self, table: RecordTable) -> list[tuple[KeyStats, ...]]:
-        stored = [self.deletion_vectors.get(p.name, p).stats for p in self.parts(table)]
-        return [*stored, *(piece.stats for piece in self.pieces[table])]
+    def _may_hold(
+        self, part: Part, table: RecordTable, key: str | None, steps: Collection[int] | None
+    ) -> bool:
+        """Whether a part may have live records of a key at these steps. None stands for any."""
+        if key is not None:
+            if key not in (
+                self._keys[table] if part.stats is None else (s.key for s in part.stats)
+            ):
+                return False
+        return any(
+            steps is None or any(span.min_step <= step <= span.max_step for step in steps)
+            for span in part.spans
+        )
+
+    @cached_property
+    def _keys(self) -> dict[RecordTable, set[str]]:
+        return {t: {s.key for some in self._summaries(t) for s in some} for t in RECORD_TABLES}
+
+    def _summaries(self, table: RecordTable) -> list[Summary]:
+        if table not in self._stored:
+            left = {name: vector.stats for name, vector in self.deletion_vectors.items()}
+            self._stored[table] = self.summaries.live(table, left)
+        return [*self._stored[table], *(piece.stats for piece in self.pieces[table])]
 
     def _shown(self, rows: Rows) -> Rows:
         return rows.renamed(self._names.shown).sorted() if self._names else rows
@@ -337,12 +377,12 @@ class Records:
         return tuple(msgspec.structs.replace(s, key=key) for key, s in named if key is not None)
 
     def _may_lose_rows(self, part: Part) -> bool:
-        return bool(self.batches and part.stats) and self._may_change(part, self._newer)
+        return bool(self.batches and part.spans) and self._may_change(part, self._newer)
 
     def _may_change(
         self, some: Part | DeletionVector | Piece, newer: dict[int, list[Rows]]
     ) -> bool:
-        keys = sorted({summary.key for summary in some.stats})
+        keys = None if some.stats is None else sorted({summary.key for summary in some.stats})
         return any(
             self._timelines[span.rank].may_supersede(span, keys, newer[span.rank])
             for span in some.spans
@@ -358,11 +398,17 @@ class Records:
         rows = rows_.concat(merged, table).sorted()
         return [*kept, Piece(rows, self.summarise(rows))]
 
-    def _read(self, part: Part, table: RecordTable, key: str | None = None) -> Rows:
+    def _read(
+        self,
+        part: Part,
+        table: RecordTable,
+        key: str | None = None,
+        payloads: PayloadReader | None = None,
+    ) -> Rows:
         from runstore.history.format import parquet  # loads PyArrow, which most resumes do not need
 
         with storage_errors(f"read {self.path_of(part)}"):
-            return parquet.read_rows(self.path_of(part), table, key)
+            return parquet.read_rows(self.path_of(part), table, key, payloads=payloads)
 
     @cached_property
     def _logged(self) -> dict[RecordTable, Rows]:

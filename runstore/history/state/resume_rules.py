@@ -93,8 +93,13 @@ class Timeline:
         epochs = self._epochs(rows.attempt, rows.seq)
         return bool((epochs == len(self._boundaries)).all() and not self._fenced(rows).any())
 
-    def may_supersede(self, span: Span, keys: list[str], newer: Sequence[Rows]) -> bool:
-        """Whether `superseded` may find any record within `span`. False is always certain."""
+    def may_supersede(self, span: Span, keys: list[str] | None, newer: Sequence[Rows]) -> bool:
+        """Whether `superseded` may find any record within `span`. False is always certain.
+
+        `keys` are those of the records, or None if they may be any.
+        """
+        if keys is None:  # those that a rewind names, and one that none does
+            keys = ["", *(key for named in self._keyed for key in named)]
         fence = self._attempts[span.attempt].fence
         if fence is not None and span.last_seq >= fence:
             return True

@@ -53,8 +53,9 @@ def _export(run: Snapshot, folder: Path) -> None:
             latest = {k: values.plain(v.payload or v.stats.last) for k, v in chosen.values.items()}
             document = {"step": chosen.step, "score": chosen.score, "values": latest}
             _write_json(folder / f"{which}.json", document)
-    if printed := [e.text for e in run.records.notes() if isinstance(e, Console)]:
-        output_files.write(folder / "console.txt", ["\n".join([*printed, ""]).encode()])
+    printed = (f"{e.text}\n".encode() for e in run.records.notes() if isinstance(e, Console))
+    if first := next(printed, None):
+        output_files.write(folder / "console.txt", chain([first], printed))
     for name, (_, saved) in run.metadata.files.items():
         files.write_out(saved, layout.inside(folder / "files", name), run.blobs)
     with suppress(NotFoundError):
@@ -66,7 +67,7 @@ class _Values:
 
     def __init__(self, run: Snapshot, folder: Path) -> None:
         self._run, self._folder = run, folder
-        self._written: dict[Payload, dict[str, Any]] = {}
+        self._written: dict[str, dict[str, Any]] = {}  # by the digest of the event
         self._names: set[str] = set()
 
     def plain(self, value: Any) -> Any:
@@ -78,14 +79,14 @@ class _Values:
             return event.text
         if not (isinstance(event, Media) and event.kind in kinds.KINDS):
             return json.loads(value.json)
-        if value not in self._written:
+        if (digest := digest_of(value.json.encode())) not in self._written:
             suffix, content = kinds.file_of(event, self._run.blobs, None)
             key = self._run.metadata.key_names.of(event.key).text
             name = self._free_name(f"media/{_as_folder(key)}/{event.step}", suffix)
             output_files.write(self._folder / name, [content])
             caption = {"caption": text} if (text := event.meta.get("caption")) else {}
-            self._written[value] = {"kind": event.kind, "file": name, **caption}
-        return self._written[value]
+            self._written[digest] = {"kind": event.kind, "file": name, **caption}
+        return self._written[digest]
 
     def _free_name(self, stem: str, suffix: str) -> str:
         candidates = chain([stem + suffix], (f"{stem}-{number}{suffix}" for number in count(2)))

@@ -9,7 +9,7 @@ import pytest
 
 import runstore
 from runstore.history.format import segments
-from runstore.history.maintenance import compaction
+from runstore.history.maintenance import compaction, tiers
 from runstore.storage import fs
 from runstore.storage.log import background_sync
 from tests.support import HANG, curve
@@ -60,7 +60,7 @@ def test_events_and_fields_from_a_later_version_are_passed_over_and_carried_alon
 def test_a_long_log_is_taken_in_bounded_batches(init, store, root, monkeypatch):
     monkeypatch.setattr(background_sync, "SYNC_INTERVAL", 1000)
     monkeypatch.setattr(compaction, "BATCH_BYTES", 1)
-    monkeypatch.setitem(compaction.SMALL_ROWS, "metrics", 10)
+    monkeypatch.setitem(tiers.SMALL_ROWS, "metrics", 10)
     run = init()
     for step in range(50):
         run.log({"x": step})

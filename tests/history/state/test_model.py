@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 import runstore
-from runstore.history.maintenance import compaction
+from runstore.history.maintenance import tiers
 from runstore.history.state.reader import RunReader
 from tests.support import Remote
 
@@ -208,8 +208,8 @@ class History(RuleBasedStateMachine):
 
     def compact(self):
         self.check_sql()
-        keep_apart = {"metrics": 0, "values": 0} if self.random.random() < 0.5 else {}
-        with mock.patch.dict(compaction.SMALL_ROWS, keep_apart):
+        keep_apart = {"metrics": 1, "values": 1} if self.random.random() < 0.5 else {}
+        with mock.patch.dict(tiers.SMALL_ROWS, keep_apart):
             self.store.compact()
         self.check_sql()
 
