@@ -70,6 +70,12 @@ def checking(root, monkeypatch):
 
 
 @pytest.fixture
+def arrays_in_blobs(monkeypatch):
+    """Even the smallest array that this process logs gets blobs, as a large one does."""
+    monkeypatch.setattr("runstore.values.state.inline.MAX_BYTES", 0)
+
+
+@pytest.fixture
 def init():
     return lambda **arguments: runstore.init(
         **{"id": "r", "quiet": True, "capture": False, **arguments}

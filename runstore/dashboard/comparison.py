@@ -16,6 +16,7 @@ from runstore.query.analysis.comparison import first_differences
 from runstore.query.runs.stored_run import StoredRun
 from runstore.storage.blobs import digest_of
 from runstore.store import Store
+from runstore.values.media import kinds
 
 MAX_LINES = 2000  # of one file's diff
 MAX_TEXT = 2000  # characters of a logged text
@@ -91,7 +92,7 @@ def _result(last: LatestValue) -> dict[str, Any]:
     content = [event.get(name) for name in ("text", "kind", "meta", "blob")]
     identity, text = digest_of(json.dumps(content).encode()), content[0]
     if text is None:
-        return cell | {"kind": content[1], "hash": identity[:6], "identity": identity}
+        return cell | {"kind": kinds.shown(content[1]), "hash": identity[:6], "identity": identity}
     return cell | {"text": text[:MAX_TEXT], "length": len(text), "identity": identity}
 
 

@@ -21,7 +21,7 @@ def loss_at(step):
 def values_at(step):
     values = {"loss": loss_at(step), "note": f"step {step} " * 40}
     if step % MEDIA_EVERY == 0:
-        values["array"] = np.full(4, step)
+        values["array"] = np.full(4 if step % 2 else 1000, step)  # in its event, or in blobs
         values["image"] = PIL.Image.new("L", (2, 2), step % 256)
     return values
 

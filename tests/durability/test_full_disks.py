@@ -21,7 +21,10 @@ from runstore.storage.log import background_sync, wal
 from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
 from tests.support import curve, ours, wait_until
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*wait in memory")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*wait in memory"),
+    pytest.mark.usefixtures("arrays_in_blobs"),
+]
 
 REFUSALS = {
     "a full disk": (errno.ENOSPC, ["write", "mkdir"]),
@@ -204,7 +207,7 @@ def test_a_real_full_disk_loses_none_of_3000_steps(options):
         for step in range(3000):
             if step == 100:
                 fill()
-            run.log({"x": step, "array": np.full(4, step) if step % 500 == 0 else None})
+            run.log({"x": step, "array": np.full(1000, step) if step % 500 == 0 else None})
         for call in (run.flush, run.checkpoint, run.finish):
             refused(call)
         shutil.rmtree("disk/ballast")

@@ -166,8 +166,8 @@ def test_threads_that_log_flush_and_save_keep_all_that_returned_before_finish(ru
     work = {
         "x": lambda step: run.log({"x": step}, step),
         "text": lambda step: run.log({"text": str(step)}, step),
-        "one": lambda step: run.log({"one": np.full(2, step)}, step),
-        "same": lambda step: run.log({"same": np.full(2, step)}, step),
+        "one": lambda step: run.log({"one": np.full(1000, step)}, step),
+        "same": lambda step: run.log({"same": np.full(1000, step)}, step),
         "flush": lambda step: (run.flush(), run.log({"flush": step}, step)),
         "save": lambda step: run.checkpoint(step, background=step % 2),
     }

@@ -57,6 +57,7 @@ class Targets:
             run.log({"i": picture, "clip": [picture], "h": runstore.Histogram([1, 2], 2)})
             run.log({"m": runstore.Mesh(points, [[0, 1, 2]]), "p": runstore.PointCloud(points)})
             run.log({"s": runstore.Audio([0.5], 8), "a": points, "T": runstore.Table({"c": [1]})})
+            run.log({"A": np.zeros(1000)})
             run.restore()
             run.rewind(0, ["y"])
             run.save(_notes(folder))

@@ -26,7 +26,7 @@ def busy_store(spawn):
                 if step % 3 == 2:
                     run.checkpoint(step)
             if stop < 9:
-                run.log({"i": PIL.Image.new("L", (2, 2), stop), "a": [stop, 2]}, 1)
+                run.log({"i": PIL.Image.new("L", (2, 2), stop), "a": [stop, 2] * 500}, 1)
                 run.save(notes)
                 run.finish()
         """,

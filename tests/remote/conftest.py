@@ -4,6 +4,11 @@ from runstore.remote.backends import cache, endpoints
 from runstore.remote.backends.backend import Folder
 
 
+@pytest.fixture(autouse=True)
+def values_have_blobs(arrays_in_blobs):
+    """Copying blobs is much of what these tests are about."""
+
+
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     """The URL of a bucket that lies in a folder. tests/system has these tests with a real one."""

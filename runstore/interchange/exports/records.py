@@ -77,7 +77,7 @@ def label_of(key: str, rank: int) -> str:
 def kind_of(value: float | Event | None) -> str:
     """Return the word for a value's kind, for messages and tags."""
     if isinstance(value, Media):
-        return value.kind
+        return kinds.shown(value.kind)
     if isinstance(value, float):
         return "number"
     return "text" if isinstance(value, Text) else "unknown"

@@ -85,7 +85,7 @@ class _Values:
             name = self._free_name(f"media/{_as_folder(key)}/{event.step}", suffix)
             output_files.write(self._folder / name, [content])
             caption = {"caption": text} if (text := event.meta.get("caption")) else {}
-            self._written[digest] = {"kind": event.kind, "file": name, **caption}
+            self._written[digest] = {"kind": kinds.shown(event.kind), "file": name, **caption}
         return self._written[digest]
 
     def _free_name(self, stem: str, suffix: str) -> str:

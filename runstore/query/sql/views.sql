@@ -28,15 +28,22 @@ select run_id, key, step, try_cast(payload as json) ->> 'text' as text, time, ra
 from raw.values
 where live and type = 'text';
 
+-- A small array has its bytes in the event, and is shown like any other array.
 create view media as
 select
     run_id, key, step,
-    try_cast(payload as json) ->> 'kind' as kind,
-    try_cast(payload as json) -> 'meta' as meta,
-    try_cast(payload as json) ->> 'blob' as blob,
-    time, rank, attempt, seq
-from raw.values
-where live and type = 'media';
+    if(kind = 'small-array', 'array', kind) as kind,
+    if(kind = 'small-array', json_merge_patch(meta, '{"data": null}'), meta) as meta,
+    blob, time, rank, attempt, seq
+from (
+    select
+        *,
+        try_cast(payload as json) ->> 'kind' as kind,
+        try_cast(payload as json) -> 'meta' as meta,
+        try_cast(payload as json) ->> 'blob' as blob
+    from raw.values
+    where live and type = 'media'
+);
 
 create view histograms as
 select

@@ -265,7 +265,7 @@ class Logger:
 
         kind = kinds.kind_of(value)
         self._recorder.check_open()
-        return (kind, *kinds.KINDS[kind].encode(value, blob_writer)) if blob_writer else None
+        return kinds.store(kind, value, blob_writer) if blob_writer else None
 
     def _log_other(
         self,

@@ -11,7 +11,7 @@ from runstore.events import Media
 from runstore.storage.blobs import Blobs
 from runstore.storage.pins import BlobWriter
 from runstore.values.scalars import in_seconds, item_of
-from runstore.values.state import chunking, tensors, tree
+from runstore.values.state import chunking, inline, tensors, tree
 from runstore.values.state.manifest import Manifest
 
 
@@ -32,19 +32,24 @@ def accepts(value: Any) -> bool:
 
 
 def encode(value: Any, blob_writer: BlobWriter) -> tuple[dict[str, Any], str | None]:
-    """Store it as a tree under a manifest."""
+    """Store it as a tree: in `meta` if it is small, and else under a manifest."""
     if isinstance(value, Arrays):
         value = value.value
     elif isinstance(value, list | tuple):
         value = as_numpy(value)
-    meta = {}
+    meta: dict[str, Any] = {}
     if tensors.library_of(value):
         meta = {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}
-    return meta, store(value, blob_writer)
+    encoded = tree.encode("the value", value, logged=True)
+    if data := inline.pack(encoded):
+        return meta | {"data": data}, None
+    return meta, _save(encoded, blob_writer)
 
 
 def decode(event: Media, blobs: Blobs) -> Any:
     """Load the array or the tree."""
+    if event.blob is None:
+        return inline.unpack(event.meta["data"])
     return Manifest(blobs, str(event.blob)).load("array")
 
 
@@ -70,7 +75,10 @@ def export(event: Media, blobs: Blobs, suffix: str) -> bytes | memoryview:
 
 def store(value: Any, blob_writer: BlobWriter) -> str:
     """Store a tree of arrays for `decode` to read back, and return its manifest's digest."""
-    encoded = tree.encode("the value", value, logged=True)
+    return _save(tree.encode("the value", value, logged=True), blob_writer)
+
+
+def _save(encoded: tree.Encoded, blob_writer: BlobWriter) -> str:
     return chunking.TreeWriter().save(blob_writer, {"array": encoded}).digest
 
 

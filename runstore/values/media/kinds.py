@@ -33,6 +33,9 @@ class Kind(Protocol):
         """The value as a file with one of its `suffixes`."""
 
 
+# An array in its event. As an "array", the first release would take it for one whose blob is lost.
+SMALL_ARRAY = "small-array"
+
 KINDS: dict[str, Kind] = {
     "image": image,
     "animation": animation,
@@ -42,8 +45,10 @@ KINDS: dict[str, Kind] = {
     "mesh": geometry.Kind(geometry.Mesh),
     "points": geometry.Kind(geometry.PointCloud),
     "array": array,  # last, since it takes any list
+    SMALL_ARRAY: array,
 }
-WITHOUT_MANIFEST = ("image", "animation", "histogram", "table")  # their blob names no other
+# Their blob names no other.
+WITHOUT_MANIFEST = ("image", "animation", "histogram", "table", SMALL_ARRAY)
 
 
 def kind_of(value: object) -> str:
@@ -52,6 +57,17 @@ def kind_of(value: object) -> str:
         if kind.accepts(value):
             return name
     raise UnsupportedError("log numbers, text, arrays, images, runstore's value types, or dicts")
+
+
+def store(kind: str, value: Any, blob_writer: BlobWriter) -> tuple[str, dict[str, Any], str | None]:
+    """Store a value of this kind, and return its event's `kind`, `meta` and `blob`."""
+    meta, blob = KINDS[kind].encode(value, blob_writer)
+    return SMALL_ARRAY if kind == "array" and blob is None else kind, meta, blob
+
+
+def shown(kind: str) -> str:
+    """The name that users see for an event's kind, as the view `media` has it."""
+    return "array" if kind == SMALL_ARRAY else kind
 
 
 def value_of(event: Event | None, blobs: Blobs) -> Any:

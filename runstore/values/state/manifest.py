@@ -23,6 +23,11 @@ def blobs_of(blobs: Blobs, digest: str) -> list[str]:
     return [*_read(blobs, digest, nodes.Index).blobs, digest]
 
 
+def build(tree: nodes.Node, arrays: dict[int, Any]) -> Any:
+    """Build a tree for no live object, from its filled arrays, which are by their nodes' ids."""
+    return _Builder(None, arrays, {}).decode(tree, None)
+
+
 class Manifest:
     """The stored trees of one save, each read on demand."""
 

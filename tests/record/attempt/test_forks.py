@@ -16,7 +16,7 @@ def parent(init, maybe_compact):
             run.log({"loss": step}, step)
             if step % 10 == 0:
                 state["w"] = weights(step)
-                run.log({"image": Image.new("L", (2, 2), step), "array": [step, 0]}, step)
+                run.log({"image": Image.new("L", (2, 2), step), "array": [step] * 1000}, step)
                 run.log({"acc": step}, step // 10)
                 run.checkpoint(step, name=f"at{step}")
         if stop == 15:
@@ -31,7 +31,7 @@ def check_inherited(store, state):
     assert (state["w"] == weights(20)).all()
     assert store.metrics("loss", "r")["step"].to_list()[:20] == list(range(1, 21))
     assert child.load("image", 10).getpixel((0, 0)) == 10
-    assert child.load("array").tolist() == [20, 0]
+    assert child.load("array").tolist() == [20] * 1000
 
 
 def test_a_fork_inherits_history_config_and_state_and_copies_no_blob(

@@ -42,7 +42,7 @@ class Job:
     def train(self):
         self.step += 1
         self._state["sum"] += (x := self._draw.randrange(1 << 30))
-        self._run.log({"x": x, "row": np.array([x, x])}, step=self.step)
+        self._run.log({"x": x, "row": np.full(1000, x)}, step=self.step)
 
     def save(self):
         self.train()

@@ -23,8 +23,7 @@ _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP")
 
 def store(value: Any, blob_writer: BlobWriter) -> Stored:
     """Store a value as `log` would, and return what its event needs."""
-    kind = kinds.kind_of(value)
-    return kind, *kinds.KINDS[kind].encode(value, blob_writer)
+    return kinds.store(kinds.kind_of(value), value, blob_writer)
 
 
 def store_pictures(files: Sequence[bytes], caption: str | None, blob_writer: BlobWriter) -> Stored:
