@@ -139,12 +139,13 @@ def test_a_repair_takes_lost_rows_out_of_the_summary(wide, root, store, lost):
     assert_right(store)
 
 
+@pytest.mark.filterwarnings("ignore:.*is damaged")
 def test_a_damaged_part_is_never_left_out_of_a_stored_summary(wide, init, root, store):
     wide.finish()
     flip(path := paths_of(root)[5], 50)
-    with init() as run, pytest.warns(runstore.RunstoreWarning, match="is damaged"):
+    with init() as run:
         run.log({KEYS[0]: 5.0}, 2)
-        run.finish()
+    with pytest.warns(runstore.RunstoreWarning, match="is damaged"):
         assert runstore.open().sql("select distinct count from summary").item() == 14
     flip(path, 50)
     assert_right(runstore.open())

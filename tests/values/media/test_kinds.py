@@ -122,12 +122,13 @@ def test_one_call_gives_the_histograms_of_a_module():
 def test_every_kind_survives_a_fork_and_gc(init, store):
     values = {
         "animation": runstore.Animation(np.zeros((2, 5, 5))),
-        "array": Arrays({"a": np.ones(2)}),
+        "array": Arrays({"a": np.ones(1000)}),
         "audio": Audio([0.5], 1),
         "histogram": runstore.Histogram([1]),
         "image": runstore.Image(np.ones((2, 2))),
         "mesh": trimesh.creation.box(),
         "points": runstore.PointCloud(np.ones((1, 3))),
+        "small-array": Arrays({"a": np.ones(2)}),
         "table": Table({"a": [1]}),
     }
     assert values.keys() == KINDS.keys()
