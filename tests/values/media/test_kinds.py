@@ -138,9 +138,10 @@ def test_every_kind_survives_a_fork_and_gc(init, store):
     init(fork=store.run("p").checkpoint()).finish()
     store.delete("p")
     store.gc()
-    assert store.sql("select key from media where key = kind")["key"].sort().to_list() == list(
-        values
+    stored = store.sql(
+        "select payload ->> 'key', payload ->> 'kind' from events where type = 'media'"
     )
+    assert sorted(stored.rows()) == [(kind, kind) for kind in values]
     assert store.run("r").results().keys() == values.keys()
 
 
