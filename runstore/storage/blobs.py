@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from struct import Struct
 
@@ -22,6 +23,8 @@ _LOOKS = 5  # for a blob that collectors are moving to the trash and back
 
 # Gets the stored form of a blob from another store, or None if that has none either.
 Fetch = Callable[[layout.Area, str], bytes | None]
+# Is shown all of a blob's content, block by block and in order, while each is in the CPU's cache.
+Visit = Callable[[memoryview], object]
 
 
 def digest_of(data: fs.Bytes) -> str:
@@ -93,14 +96,33 @@ class Blobs:
             yield from (path for path, trashed in self.in_trash().items() if trashed == digest)
 
 
-def encode(data: fs.Bytes, compress: bool, width: int | None) -> Iterator[fs.Bytes]:
-    """Yield the pieces of a blob's file. `width` says that it holds numbers of that many bytes."""
+def encode(
+    data: fs.Bytes, compress: bool, width: int | None, visit: Visit | None = None
+) -> tuple[str, Iterator[fs.Bytes]]:
+    """Return a blob's digest, and the pieces of its file, which are compressed only on demand.
+
+    `width` says that it holds numbers of that many bytes.
+    """
+    from blake3 import blake3
+
+    hasher = blake3()
+
+    def take(block: memoryview) -> None:
+        hasher.update(block)
+        if visit:
+            visit(block)
+
     if width:
         from runstore.storage import planes
 
-        yield _HEADER.pack(_MAGIC, _PLANES, len(data))
-        yield from planes.encode(data, width)
-        return
+        header = _HEADER.pack(_MAGIC, _PLANES, len(data))
+        pieces = chain([header], planes.encode(planes.split(data, width, take)))
+        return hasher.hexdigest(), pieces
+    take(memoryview(data))
+    return hasher.hexdigest(), _encode_whole(data, compress)
+
+
+def _encode_whole(data: fs.Bytes, compress: bool) -> Iterator[fs.Bytes]:
     codec, payload = _RAW, data
     if compress:
         import zstandard
@@ -120,8 +142,8 @@ def content_of(
     """
 
     def checked(stored: bytes) -> memoryview | None:
-        content = decode(stored, into, limit)
-        return content if content is not None and digest_of(content) == digest else None
+        content, actual = decode(stored, into, limit) or (None, None)
+        return content if actual == digest else None
 
     magic, codec, length = _HEADER.unpack(stored[: _HEADER.size].ljust(_HEADER.size, b"\xff"))
     if magic != _MAGIC or codec in _CODECS or length > MAX_BLOB:
@@ -135,8 +157,8 @@ def content_of(
 
 def decode(
     stored: bytes, into: memoryview | None = None, limit: int = MAX_BLOB
-) -> memoryview | None:
-    """Return the content of a blob's file without checking its hash, or None if it is malformed."""
+) -> tuple[memoryview, str] | None:
+    """Return the content of a blob's file and its actual digest, or None if it is malformed."""
     if len(stored) < _HEADER.size:
         return None
     magic, codec, length = _HEADER.unpack_from(stored)
@@ -144,14 +166,16 @@ def decode(
     if magic != _MAGIC or length > limit:
         return None
     if codec == _RAW:
-        return payload if len(payload) == length else None
+        return (payload, digest_of(payload)) if len(payload) == length else None
     if codec == _ZSTD and (content := unzstd(payload, length)) is not None:
-        return memoryview(content)
+        return memoryview(content), digest_of(content)
     if codec == _PLANES:
         import numpy as np
+        from blake3 import blake3
 
         from runstore.storage import planes
 
         out = into if into is not None and len(into) == length else np.empty(length, np.uint8).data
-        return out if planes.decode(payload, out) else None
+        hasher = blake3()
+        return (out, hasher.hexdigest()) if planes.decode(payload, out, hasher.update) else None
     return None

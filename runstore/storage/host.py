@@ -12,6 +12,7 @@ from typing import Any
 OPEN_FLAGS: int = getattr(os, "O_BINARY", 0)
 SYNC_FLAGS = os.O_WRONLY if sys.platform == "win32" else os.O_RDONLY
 
+_MADV_HUGEPAGE = 14  # on Linux. Not every build of Python has the name.
 _LOCAL = ("apfs", "btrfs", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs")
 # Where a file that was synced has reached its disk or server, though it is still open.
 _SYNCING = (
@@ -104,6 +105,17 @@ def advisory_lock(folder: Path, *, wait: bool = True) -> Iterator[bool]:
         with suppress(OSError):
             fcntl.flock(fd, fcntl.LOCK_UN)  # or a child that was forked meanwhile would keep it
         os.close(fd)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Ask for huge pages in memory that is about to be filled. They are several times as quick."""
+    if sys.platform == "linux":
+        import ctypes
+        import mmap
+
+        skip = -address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip)
+        ctypes.CDLL(None).madvise(start, length, _MADV_HUGEPAGE)  # a refusal does no harm
 
 
 def detached() -> dict[str, Any]:

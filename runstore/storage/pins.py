@@ -11,7 +11,7 @@ from pathlib import Path
 from runstore.errors import DamageError, InvalidError, storage_errors
 from runstore.storage import blobs as codec
 from runstore.storage import fs, host, layout, regular
-from runstore.storage.blobs import MAX_BLOB, Blobs, digest_of
+from runstore.storage.blobs import MAX_BLOB, Blobs, Visit
 
 
 class BlobWriter:
@@ -32,12 +32,19 @@ class BlobWriter:
         self.sync()
         return digest
 
-    def stage(self, data: fs.Bytes, *, compress: bool = False, width: int | None = None) -> str:
+    def stage(
+        self,
+        data: fs.Bytes,
+        *,
+        compress: bool = False,
+        width: int | None = None,
+        visit: Visit | None = None,
+    ) -> str:
         """Like `put`, but it is durable only after `sync`."""
         if len(data) > MAX_BLOB:
             raise InvalidError(f"a value of {len(data)} bytes is over the limit of {MAX_BLOB}")
-        digest = digest_of(data)
-        self._ensure(digest, codec.encode(data, compress, width))
+        digest, pieces = codec.encode(data, compress, width, visit)
+        self._ensure(digest, pieces)
         return digest
 
     def adopt(self, digest: str, source: Blobs) -> None:

@@ -30,7 +30,7 @@ def log(root, *middle, place=(0, 1), started=STARTED):
 def blob(root, content, area="values", stored=None):
     path = layout.blob(root, area, digest := blobs.digest_of(content))
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(stored or b"".join(blobs.encode(content, True, None)))
+    path.write_bytes(stored or b"".join(blobs.encode(content, True, None)[1]))
     return digest
 
 

@@ -80,7 +80,7 @@ class Targets:
             "commit": [next(frames.scan(0, commit.read_bytes()))[3]],
             "part": [part],
             "blob": [
-                b"".join(map(bytes, blobs.encode(content, compress, width)))
+                b"".join(map(bytes, blobs.encode(content, compress, width)[1]))
                 for compress, width in ((False, None), (True, None), (False, 4))
             ],
             "manifest": [bytes(self._state.get(manifest))],
@@ -133,8 +133,10 @@ class Targets:
             assert all(row in self._rows for row in rows.to_pylist())
 
     def blob(self, data):
-        content = blobs.decode(data, limit=1 << 20)
-        assert content is None or len(content) == int.from_bytes(data[4:12], "little")
+        if decoded := blobs.decode(data, limit=1 << 20):
+            content, digest = decoded
+            assert len(content) == int.from_bytes(data[4:12], "little")
+            assert digest == blobs.digest_of(content)
 
     def manifest(self, data):
         digest = forge.blob(self._root, data, "state")

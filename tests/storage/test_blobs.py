@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 from blake3 import blake3
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 
 from runstore.errors import DamageError
 from runstore.storage import blobs as codec
-from runstore.storage import trash
+from runstore.storage import planes, trash
 from tests.support import blob_files, flip, weights
 
 CONTENT = b"weights " * 20
@@ -43,13 +45,26 @@ def test_a_missing_blob_is_named(blobs):
 
 
 def stored_form(data, width):
-    return b"".join(map(bytes, codec.encode(data, False, width)))
+    return b"".join(map(bytes, codec.encode(data, False, width)[1]))
 
 
 @given(st.binary(min_size=1, max_size=40), st.integers(1, 9000), st.sampled_from([1, 2, 4, 8]))
 def test_byte_planes_lose_nothing(pattern, repeats, width):
     data = pattern * repeats * width
-    assert codec.decode(stored_form(data, width)) == data
+    assert codec.decode(stored_form(data, width)) == (data, blake3(data).hexdigest())
+
+
+@pytest.mark.parametrize("width", planes.WIDTHS)
+@pytest.mark.parametrize("size", [0, 8, 56, 64, 72, 200])
+def test_the_edges_of_blocks_do_not_show_in_the_stored_form(monkeypatch, width, size):
+    monkeypatch.setattr(planes, "_BLOCK", 64)
+    data, seen = np.random.default_rng(0).bytes(size), []
+    digest, pieces = codec.encode(data, False, width, seen.append)
+    assert (digest, b"".join(seen)) == (blake3(data).hexdigest(), data)
+    raw_planes = (struct.pack("<I", size // width) + data[byte::width] for byte in range(width))
+    stored = struct.pack("<3sBQB", b"RSB", 2, size, width) + b"".join(raw_planes)
+    assert b"".join(pieces) == stored
+    assert codec.decode(stored) == (data, digest)
 
 
 def test_byte_planes_shrink_floats_and_most_of_all_those_with_few_bits():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from runstore.errors import StorageError
 from runstore.storage import fs
-from runstore.storage.blobs import Blobs, digest_of
+from runstore.storage.blobs import Blobs, Visit, digest_of
 from runstore.storage.log import wal
 from runstore.storage.pins import BlobWriter
 
@@ -30,13 +30,22 @@ class BufferedBlobWriter(BlobWriter):
         self.size = 0  # bytes of both
         self._backlog = backlog
 
-    def stage(self, data: fs.Bytes, *, compress: bool = False, width: int | None = None) -> str:
+    def stage(
+        self,
+        data: fs.Bytes,
+        *,
+        compress: bool = False,
+        width: int | None = None,
+        visit: Visit | None = None,
+    ) -> str:
         """Stage a blob, on disk or else in memory, and return its digest."""
         if not self.error:
             try:
-                return super().stage(data, compress=compress, width=width)
+                return super().stage(data, compress=compress, width=width, visit=visit)
             except StorageError as error:
                 self._refused(error)
+        if visit:
+            visit(memoryview(data))
         digest = digest_of(data)
         if digest not in self.waiting:
             self._reserve(len(data))

@@ -122,10 +122,16 @@ class TreeWriter:
                 blown_up.add(id(node))
 
         def store(chunk: _Chunk) -> None:
-            raw = tensors.in_main_memory(chunk.raw)
-            if chunk.node:
-                scan(raw, chunk.node)
-            digest = blob_writer.stage(raw.data, width=chunk.width)
+            raw, node, suspected = tensors.in_main_memory(chunk.raw), chunk.node, False
+
+            def visit(block: memoryview) -> None:
+                nonlocal suspected
+                if node and self._scans and not suspected:
+                    suspected = non_finite.suspected_in(block, node.form)
+
+            digest = blob_writer.stage(raw.data, width=chunk.width, visit=visit)
+            if node and suspected:
+                scan(raw, node)
             for extent in chunk.extents:
                 extent.blob = digest
 

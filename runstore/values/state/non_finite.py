@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from runstore.values.state.tensors import Form, RawBytes
 
-_BLOCK = 1 << 17  # numbers that are scanned at a time, so that the second pass finds them cached
+_BLOCK = 1 << 19  # bytes that are scanned at a time, so that the second pass finds them cached
 
 
 class _Floats(NamedTuple):
@@ -30,12 +32,18 @@ def found_in(raw: RawBytes, form: Form) -> bool:
     What is infinite on purpose does not count: -inf, as in a mask, and an array of only +inf,
     such as the best loss so far. NumPy's scalars are results and not weights, so they never count.
     """
+    blocks = (raw.data[start : start + _BLOCK] for start in range(0, len(raw), _BLOCK))
+    if not any(suspected_in(block, form) for block in blocks):
+        return False
+    floats = _FLOATS[form.dtype]
+    signed = raw.view(f"<i{floats.width}")
+    return not signed.min() == signed.max() == floats.infinity
+
+
+def suspected_in(block: memoryview, form: Form) -> bool:
+    """Whether a block of an array has a NaN or +inf. If none has, `found_in` need not be asked."""
     if form.library == "numpy-scalar" or not (floats := _FLOATS.get(form.dtype)):
         return False
-    signed, unsigned = (raw.view(f"<{kind}{floats.width}") for kind in "iu")
+    signed, unsigned = (np.frombuffer(block, f"<{kind}{floats.width}") for kind in "iu")
     minus_infinity = floats.infinity + (1 << 8 * floats.width - 1)
-    for start in range(0, len(signed), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        if signed[block].max() >= floats.infinity or unsigned[block].max() > minus_infinity:
-            return not signed.min() == signed.max() == floats.infinity
-    return False
+    return bool(signed.max() >= floats.infinity or unsigned.max() > minus_infinity)

@@ -11,12 +11,14 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from runstore.errors import DamageError, MismatchError, UnsupportedError, type_name
+from runstore.storage import host
 from runstore.storage.planes import WIDTHS
 
 Library = Literal["numpy", "numpy-scalar", "torch", "jax", "jax-weak"]
 RawBytes = NDArray[np.uint8]
 
 _ACCELERATORS = ("cuda", "xpu", "mps")
+_HUGE_BYTES = 4 << 20  # from which NumPy asks for huge pages too. torch never does by default.
 
 
 class Form(Struct, frozen=True, array_like=True):
@@ -165,6 +167,8 @@ def allocate(form: Form, size: int) -> tuple[Any, RawBytes]:
         return array, array.reshape(-1).view(np.uint8) if size else np.empty(0, np.uint8)
     order = form.order or range(len(form.shape))
     tensor = import_torch().empty([form.shape[axis] for axis in order], dtype=dtype, device="cpu")
+    if size >= _HUGE_BYTES:
+        host.prefer_huge_pages(tensor.data_ptr(), size)
     if form.order:
         tensor = tensor.permute([form.order.index(axis) for axis in range(len(form.shape))])
     return tensor, bytes_of(tensor, form)
