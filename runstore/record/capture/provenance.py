@@ -1,7 +1,6 @@
 """Where an attempt came from. No environment variable is stored, but for SLURM's job id."""
 
 import os
-import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -13,12 +12,13 @@ from runstore import events
 from runstore.errors import warn
 from runstore.events import Inspected, Launched
 from runstore.record.attempt.recorder import Recorder
-from runstore.record.capture import git, gpu
+from runstore.record.capture import git, gpu, inspection
+from runstore.record.process import background
+from runstore.record.request import Request
 from runstore.values import source
 from runstore.values.masking import HIDDEN, is_secret_name
 from runstore.values.scalars import as_text
 
-_METADATA = re.compile(r"([^-]+)-([^-]+?)(-py.*)?\.(dist|egg)-info")
 _MAX_LEFT_OUT = 1000
 
 
@@ -39,31 +39,22 @@ def launched(directory: str, arguments: list[str]) -> Launched:
 
 def inspect(recorder: Recorder, directory: Path, script: Path | None) -> None:
     """Record the GPUs, packages, git state and source. Only rank 0 records the last two."""
-    request, blob_writer = recorder.request, recorder.blob_writer("values")
-    fields: dict[str, Any] = {}
-    details = source.Details({})
+    request = recorder.request
+    found = _read(request, directory, script)
+    fields = found.get("git", {})
+    details = source.Details(found.get("packages", {}), request.mask.text(found.get("diff")))
+    if "provenance" in request.capture:
+        fields["gpus"] = tuple(gpu.names())
+    blob_writer = recorder.blob_writer("values")
     try:
-        if "provenance" in request.capture:
-            fields["gpus"], details.packages = tuple(gpu.names()), _packages()
-        if not request.rank:
-            from runstore.record.capture.selection import Selection
-
-            repository = git.top_of(script.parent if script else directory)
-            if top := repository or (script and script.parent):
-                ignored = git.ignored(top) if repository else None
-                selection = Selection(top, request.source_ignore, ignored)
-                if repository and "provenance" in request.capture:
-                    fields |= git.facts(top)
-                    fields["git_dirty"], diff = git.diff(top, selection.may_show)
-                    details.git_diff = request.mask.text(diff)
-                if "source" in request.capture:
-                    files = {
-                        name: source.File(request.mask.content(file.content), file.executable)
-                        for name, file in selection.read().items()
-                    }
-                    fields["source"] = source.store(files, blob_writer)
-                    details.source_files = tuple(sorted(files))
-                    details.source_left_out = _reported(selection.left_out)
+        if "files" in found:
+            files = {
+                name: source.File(request.mask.content(content), is_executable)
+                for name, (content, is_executable) in found["files"].items()
+            }
+            fields["source"] = source.store(files, blob_writer)
+            details.source_files = tuple(sorted(files))
+            details.source_left_out = _reported(found["left_out"])
         digest = blob_writer.put(msgspec.msgpack.encode(details), compress=True)
         recorder.write_control(Inspected(events.now(), digest, **fields))
     finally:
@@ -92,14 +83,27 @@ def without_secrets(arguments: list[str]) -> list[str]:
     return shown
 
 
-def _packages() -> dict[str, str]:
-    """Read versions from the names of metadata folders: opening each is 100 times slower."""
-    versions: dict[str, str] = {}
-    for folder in reversed(sys.path):
-        with suppress(OSError, TypeError):
-            matches = filter(None, map(_METADATA.fullmatch, os.listdir(folder or ".")))
-            versions |= {as_text(m[1].lower().replace("_", "-")): as_text(m[2]) for m in matches}
-    return dict(sorted(versions.items()))
+def _read(request: Request, directory: Path, script: Path | None) -> dict[str, Any]:
+    """Inspect the packages and the project. A project takes long, so another process reads it."""
+    repository = None if request.rank else git.top_of(script.parent if script else directory)
+    top = repository or (script.parent if script and not request.rank else None)
+    import_path = [os.fspath(folder) for folder in sys.path if isinstance(folder, str | Path)]
+    wanted, patterns = request.capture, request.source_ignore
+    if not top:
+        return inspection.inspect(wanted, import_path, None, False, patterns, set())
+    arguments = wanted, import_path, str(top), bool(repository), patterns, _open_files(top)
+    return background.call_in_process(inspection.inspect, *arguments)
+
+
+def _open_files(folder: Path) -> set[str]:
+    """List the files under a folder that this process has open."""
+    import psutil
+
+    inside = os.path.realpath(folder)
+    try:
+        return {f.path for f in psutil.Process().open_files() if f.path.startswith(inside)}
+    except (psutil.Error, OSError):  # as for a handle that has gone stale on NFS
+        return set()
 
 
 def _reported(left_out: dict[str, str]) -> dict[str, str]:

@@ -3,17 +3,17 @@
 import os
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path, PurePosixPath
-
-import psutil
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING
 
 from runstore.storage import layout
 from runstore.values.scalars import as_text
-from runstore.values.source import File
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 MAX_FILE = 1 << 20
 MAX_TOTAL = 20 << 20
@@ -41,24 +41,25 @@ _SECRET = re.compile(
     re.I,
 )
 
-_Rules = tuple[tuple[str, GitIgnoreSpec], ...]  # .gitignore files, each with its folder
+_Rules = tuple[tuple[str, "GitIgnoreSpec"], ...]  # .gitignore files, each with its folder
 
 
 class Selection:
     """Chooses the source files under `top`. `left_out` has the reason for each other path."""
 
-    def __init__(self, top: Path, patterns: Iterable[str], by_git: set[str] | None) -> None:
+    def __init__(self, top: Path, patterns: Sequence[str], by_git: set[str] | None) -> None:
         """`by_git` is what git ignores. Without it, the .gitignore files are read."""
         self._top, self._by_git = top, by_git
-        self._unwanted = GitIgnoreSpec.from_lines(patterns)
+        self._unwanted = _spec(patterns) if patterns else None
         self.left_out: dict[str, str] = {}
 
-    def read(self) -> dict[str, File]:
-        """Read the chosen files: code first, and then the smallest, until the snapshot is full."""
+    def read(self, in_use: Container[str] = ()) -> dict[str, tuple[bytes, bool]]:
+        """Read the chosen files: code first, and then the smallest, until the snapshot is full.
+
+        It returns each one's content, and whether it is executable. `in_use` has the paths of the
+        files that the script has open.
+        """
         files, total = {}, 0
-        in_use = set[str]()
-        with suppress(psutil.Error, OSError):  # as for a handle that has gone stale on NFS
-            in_use = {file.path for file in psutil.Process().open_files()}
         for _, size, name in sorted(self._sized(self._without_data_sets(self._candidates()))):
             if total + size > MAX_TOTAL:
                 self.left_out[name] = f"past the limit of {MAX_TOTAL >> 20} MiB in all"
@@ -71,7 +72,7 @@ class Selection:
                     self.left_out[name] = "binary"
                 else:
                     is_executable = bool(os.fstat(file.fileno()).st_mode & 0o100)
-                    files[name], total = File(head + rest, is_executable), total + size
+                    files[name], total = (head + rest, is_executable), total + size
         return files
 
     def may_show(self, name: str) -> bool:
@@ -141,7 +142,7 @@ class Selection:
         nested = rules or (folder and (self._top / folder / ".git").exists())
         if (self._by_git is None or nested) and file.is_file():
             lines = file.read_text("utf-8-sig", errors="replace").splitlines()
-            return (*rules, (folder, GitIgnoreSpec.from_lines(lines)))
+            return (*rules, (folder, _spec(lines)))
         return rules
 
     def _against(self, entry: os.DirEntry[str], name: str, rules: _Rules) -> str | None:
@@ -170,14 +171,14 @@ class Selection:
 
     def _against_folder(self, name: str) -> str | None:
         last = name.rpartition("/")[2]
-        if self._unwanted.match_file(name + "/"):
+        if self._unwanted and self._unwanted.match_file(name + "/"):
             return "in source_ignore"
         hidden = last.startswith(".") and last not in _SHARED_DOT_FOLDERS
         return "a tool's folder" if hidden or last in _TOOL_FOLDERS else None
 
     def _against_file(self, name: str) -> str | None:
         *folders, last = name.split("/")
-        if self._unwanted.match_file(name):
+        if self._unwanted and self._unwanted.match_file(name):
             return "in source_ignore"
         if _SECRET.fullmatch(last):
             return "may hold secrets"
@@ -185,6 +186,12 @@ class Selection:
             return "a database"
         among_data = _DATA_FOLDERS.intersection(folders) and _priority(last) == 2
         return "data" if among_data or _DATA.fullmatch(last) else None
+
+
+def _spec(lines: Iterable[str]) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec  # which takes longer than reading a small project
+
+    return GitIgnoreSpec.from_lines(lines)
 
 
 def _priority(name: str) -> int:

@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from runstore.storage import host
 
 if TYPE_CHECKING:
     from subprocess import Popen
+
+_Result = TypeVar("_Result")
+
+_PACKAGE = Path(__file__).parents[2]
+# The program of a bare process. An empty module stands for the package, which is slow to import.
+_CALLER = """
+import importlib, marshal, sys, types
+package, import_path, module, name, arguments = marshal.loads(bytes.fromhex(sys.argv[1]))
+sys.path += import_path
+sys.modules["runstore"] = types.ModuleType("runstore")
+sys.modules["runstore"].__path__ = [package]
+result = getattr(importlib.import_module(module), name)(*arguments)
+sys.stdout.buffer.write(marshal.dumps(result))
+"""
 
 
 class BackgroundTask:
@@ -72,7 +87,7 @@ def start_process(module: str, *arguments: object, **streams: Any) -> Popen[byte
     """Run one of runstore's modules in a new process. Streams that are not given lead nowhere."""
     import subprocess
 
-    package = str(Path(__file__).parents[3])  # the script may have put us on sys.path itself
+    package = str(_PACKAGE.parent)  # the script may have put us on sys.path itself
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package]))
     options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     return subprocess.Popen(
@@ -82,3 +97,27 @@ def start_process(module: str, *arguments: object, **streams: Any) -> Popen[byte
         **(options | streams),
         **host.detached(),
     )
+
+
+def call_in_process(function: Callable[..., _Result], *arguments: object) -> _Result:
+    """Call one of runstore's functions in a bare new process, off our GIL, and wait for it.
+
+    Its arguments and result must be of built-in types, and the arguments small and no secret. If
+    the process cannot start or fails, the function is called here, so it must be safe to repeat.
+    """
+    import subprocess
+
+    import_path = [folder for folder in sys.path if type(folder) is str]
+    call = str(_PACKAGE), import_path, function.__module__, function.__name__, arguments
+    if sys.executable and not hasattr(sys, "frozen"):  # whose executable is the script itself
+        python = [sys.executable, "-SP", f"-Xutf8={sys.flags.utf8_mode}", "-c", _CALLER]
+        with suppress(OSError, subprocess.CalledProcessError, EOFError, ValueError, TypeError):
+            output = subprocess.check_output(
+                [*python, marshal.dumps(call).hex()],
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                **host.detached(),
+            )
+            result: _Result = marshal.loads(output)
+            return result
+    return function(*arguments)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import msgspec
+import psutil
 import pytest
 
 from runstore.record.capture import gpu, selection, watcher
@@ -163,12 +164,46 @@ def test_a_data_set_in_many_folders_is_not_opened(monkeypatch, suffix, content):
     assert chosen.left_out == {f"sets/train/**/*{suffix}": "data: 12 such files"}
 
 
-@pytest.mark.parametrize("name", ["optuna.db", "trials"])
-def test_the_snapshot_leaves_the_scripts_locks_alone(name):
+@pytest.fixture
+def inspected(init, store, monkeypatch):
+    """Record a run as if this process ran project/train.py, and return its provenance."""
     write({"train.py": ""})
+    script = str(Path("project/train.py").resolve())
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", script, raising=False)
+
+    def record(**arguments):
+        init(capture=["provenance", "source"], **arguments).finish()
+        return store.run("r").provenance()
+
+    return record
+
+
+def test_another_process_reads_the_project_and_is_gone_afterwards(inspected, monkeypatch):
+    write({"notes.md": "", "extra/mine-1.0.dist-info/RECORD": "\0"})
+    monkeypatch.syspath_prepend("project/extra")
+    monkeypatch.setattr(Selection, "read", Mock(side_effect=AssertionError("read in the trainer")))
+    monkeypatch.setattr(subprocess, "Popen", starting := Mock(wraps=subprocess.Popen))
+    before = set(psutil.Process().children())
+    with open("project/output.txt", "w"):
+        found = inspected(source_ignore=["*.md"])
+    assert (found["source_files"], found["packages"]["mine"]) == (["train.py"], "1.0")
+    assert found["source_left_out"]["output.txt"].startswith("open in the script")
+    assert [call.args[0][0] for call in starting.call_args_list] == ["git", sys.executable]
+    assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.parametrize("executable", ["", "no-such-python", "false", "echo"])
+def test_the_trainer_reads_the_project_if_no_process_will(inspected, monkeypatch, executable):
+    monkeypatch.setattr(sys, "executable", executable)
+    assert inspected()["source_files"] == ["train.py"]
+
+
+@pytest.mark.parametrize("name", ["optuna.db", "trials"])
+def test_the_snapshot_leaves_the_scripts_locks_alone(inspected, monkeypatch, name):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)  # so that this process reads it
     with closing(sqlite3.connect(path := f"project/{name}")) as database:
         database.execute("begin exclusive")
-        assert list(Selection(Path("project"), [], None).read()) == ["train.py"]
+        assert inspected()["source_files"] == ["train.py"]
         other = python(f"import sqlite3; sqlite3.connect({path!r}, 0).execute('begin exclusive')")
     assert "database is locked" in other.stderr
 
