@@ -19,7 +19,7 @@ from runstore.storage.zstd import unzstd
 WIDTHS = (1, 2, 4, 8)
 
 _LENGTH = Struct("<I")
-_BLOCK = 1 << 19  # bytes. With fewer, threads would spend their time passing the GIL around.
+_BLOCK = 1 << 20  # bytes. With fewer, threads would spend their time passing the GIL around.
 _SAMPLE = 1 << 12  # bytes at each of eight places, which show whether a plane is worth a try
 _WORTHWHILE = 0.95
 # As little search for matches as zstd allows. It still finds runs, such as zeros.

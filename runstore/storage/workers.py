@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-# Each has up to 40 MB in memory. More threads than cores hide the waits for fsync.
+# Each has up to 60 MB in memory. More threads than cores hide the waits for fsync.
 THREADS = 6
 
 _Item = TypeVar("_Item")

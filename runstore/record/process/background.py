@@ -99,7 +99,7 @@ def start_process(module: str, *arguments: object, **streams: Any) -> Popen[byte
     )
 
 
-def call_in_process(function: Callable[..., _Result], *arguments: object) -> _Result:
+def call_in_process(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Call one of runstore's functions in a bare new process, off our GIL, and wait for it.
 
     Its arguments and result must be of built-in types, and the arguments small and no secret. If
@@ -112,7 +112,7 @@ def call_in_process(function: Callable[..., _Result], *arguments: object) -> _Re
     if sys.executable and not hasattr(sys, "frozen"):  # whose executable is the script itself
         python = [sys.executable, "-SP", f"-Xutf8={sys.flags.utf8_mode}", "-c", _CALLER]
         with suppress(OSError, subprocess.CalledProcessError, EOFError, ValueError, TypeError):
-            output = subprocess.check_output(
+            output: Any = subprocess.check_output(
                 [*python, marshal.dumps(call).hex()],
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

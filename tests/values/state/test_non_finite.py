@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from runstore.storage import planes
 from runstore.values.state import chunking, non_finite, tensors, tree
 
 DTYPES = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.complex64, np.complex128]
@@ -22,7 +23,7 @@ def test_nan_and_positive_infinity_count_and_no_other_number(dtype):
 
 
 def test_a_save_scans_every_block_of_a_large_array_and_judges_them_together(blob_writer):
-    size = chunking.SMALL_BYTES // 2  # numbers: four blocks of them
+    size = planes._BLOCK // 2  # numbers, which fill two blocks
     arrays = {name: np.zeros(size, np.float32) for name in ("fine", "first", "last", "half", "all")}
     arrays["first"][0] = arrays["last"][-1] = math.nan
     arrays["half"][size // 2 :] = arrays["all"][:] = math.inf
