@@ -1,10 +1,15 @@
 """Checkpoints of GPT-2 small with AdamW beside torch.save, all in one run.
 
 The weights are the real ones, from the Hugging Face Hub. The optimizer's moments come from steps
-on normally distributed gradients. With the argument `cuda` it only takes times, of a state on the
-GPU that has the same shapes and normally distributed weights.
+on normally distributed gradients.
+
+checkpoints.py             memory, times and sizes
+checkpoints.py times       only the times
+checkpoints.py times MB    the same, of as many of the layers as make a state of that size
+checkpoints.py cuda        the times on the GPU, of the same shapes with normal random weights
 """
 
+import math
 import os
 import statistics
 import sys
@@ -24,17 +29,18 @@ from torch import nn
 import runstore
 
 REPEATS = 5
+TARGETS = {"blocking save": 0.8, "restore": 1.5}  # the most that their ratios should be
 
 
-def gpt2(dtype: torch.dtype = torch.float32) -> nn.Module:
+def gpt2(dtype: torch.dtype = torch.float32, most: float = math.inf) -> nn.Module:
+    """Its layers, until they have `most` parameters."""
+    model, count = nn.ParameterDict(), 0
     stored = load_file(hf_hub_download("openai-community/gpt2", "model.safetensors"))
-    return nn.ParameterDict(
-        {
-            name.replace(".", "_"): nn.Parameter(tensor.to(dtype, copy=True))
-            for name, tensor in stored.items()
-            if not name.endswith(".attn.bias")  # the causal masks, which would flatter us
-        }
-    )
+    for name, tensor in sorted(stored.items()):
+        if count < most and not name.endswith(".attn.bias"):  # causal masks would flatter us
+            model[name.replace(".", "_")] = nn.Parameter(tensor.to(dtype, copy=True))
+            count += tensor.numel()
+    return model
 
 
 def like_gpt2(device: str) -> nn.Module:
@@ -132,7 +138,9 @@ def times(objects: dict) -> None:
     for name, median in medians.items():
         base = "torch.load" if name in ("torch.load", "restore") else "torch.save + fsync"
         spread = f"{min(timings[name]):.2f} to {max(timings[name]):.2f}"
-        print(f"{name:<20}{median:6.2f} s ({spread}){median / medians[base]:7.2f} x {base}")
+        ratio = f"{median / medians[base]:7.2f} x {base}"
+        target = f", target {TARGETS[name]}" if name in TARGETS else ""
+        print(f"{name:<20}{median:6.2f} s ({spread}){ratio}{target}")
 
 
 def size(label: str, objects: dict, checkpoints: int = 1) -> None:
@@ -158,6 +166,10 @@ def main() -> None:
     if sys.argv[1:] == ["cuda"]:
         print(torch.cuda.get_device_name())
         times(with_adamw(like_gpt2("cuda")))
+        return
+    if sys.argv[1:2] == ["times"]:
+        megabytes = float(sys.argv[2]) if sys.argv[2:] else math.inf
+        times(with_adamw(gpt2(most=megabytes * 1e6 / 12)))  # a weight and two moments
         return
     objects = with_adamw(gpt2())
     memory(objects)

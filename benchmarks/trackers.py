@@ -1,6 +1,9 @@
 """Each tracker, used the usual way. `peers.py` runs this in the tracker's own environment.
 
 trackers.py NAME write STEPS     one run, in the working directory
+trackers.py NAME start STEPS     the same, timed from the moment that the run is open
+trackers.py NAME stop STEPS      a run at a trainer's pace, whose process then stops to be killed
+trackers.py NAME count KEY       how many values of the key that run has left
 trackers.py NAME fill FILE       the runs in a JSON file
 trackers.py NAME best KEY        each run's highest value and config, the tracker's fastest way
 """
@@ -8,6 +11,7 @@ trackers.py NAME best KEY        each run's highest value and config, the tracke
 import json
 import os
 import random
+import signal
 import sqlite3
 import statistics
 import struct
@@ -22,12 +26,23 @@ Log = Callable[[dict[str, float], int], object]
 Opened = tuple[Log, Callable[[], object]]  # and what ends the run
 Best = list[tuple[float, Any]]
 
+KEYS = [f"train/metric{n}" for n in range(10)]
+PACE = 0.005  # seconds between the steps of a run that is to be killed
+
 
 def open_runstore(name: str, config: Config) -> Opened:
     import runstore
 
     run = runstore.init("bench", name, config, store="data", quiet=True)
     return run.log, run.finish
+
+
+def open_expman(name: str, config: Config) -> Opened:
+    import expman
+
+    run = expman.Experiment("bench", name, base_dir="data")
+    run.log_params(config)
+    return run.log_vector, run.close
 
 
 def open_trackio(name: str, config: Config) -> Opened:
@@ -95,6 +110,70 @@ def open_bare(name: str, config: Config) -> Opened:
     return lambda values, step: os.write(fd, line), lambda: os.close(fd)
 
 
+def count_of_runstore(key: str) -> int:
+    import runstore
+
+    return len(runstore.open("data").metrics([key]))
+
+
+def count_of_expman(key: str) -> int:
+    import expman
+
+    return sum(row.get(key) is not None for row in expman.read_metrics("data/bench/run"))
+
+
+def count_of_trackio(key: str) -> int:
+    from trackio.sqlite_storage import SQLiteStorage
+
+    return len(SQLiteStorage.get_metric_values("bench", "run", key))
+
+
+def count_of_wandb(key: str) -> int:
+    """Offline, wandb has no reader. So this runs in runstore's environment, with its importer."""
+    import runstore
+
+    os.mkdir("imported")
+    (store := runstore.open("imported")).import_("data")
+    return len(store.metrics([key]))
+
+
+def count_of_tensorboard(key: str) -> int:
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = EventAccumulator("data/run", {"scalars": 0}).Reload()
+    return len(run.Scalars(key)) if key in run.Tags()["scalars"] else 0
+
+
+def count_of_mlflow(key: str) -> int:
+    query = "select count(*) from metrics where key = ?"
+    return sqlite3.connect("data/mlflow.db").execute(query, [key]).fetchone()[0]
+
+
+def count_of_aim(key: str) -> int:
+    from aim.storage.context import Context
+
+    metrics = (run.get_metric(key, Context({})) for run in indexed_aim().iter_runs())
+    return sum(len(metric.values.values_list()) for metric in metrics if metric)
+
+
+def count_of_jsonl(key: str) -> int:
+    with open("data/run.jsonl") as file:
+        return sum(key in json.loads(line) for line in file)
+
+
+def count_of_bare(key: str) -> int:
+    return os.path.getsize("data/bare") // 256
+
+
+def best_of_expman(key: str) -> Callable[[], Best]:
+    import expman
+
+    def one(path: str) -> tuple[float, Any]:  # load_runs has only the latest values
+        return max(row[key] for row in expman.read_metrics(path)), expman.load_config(path)
+
+    return lambda: [one(run["path"]) for run in expman.load_runs("data")]
+
+
 def best_of_trackio(key: str) -> Callable[[], Best]:
     database = sqlite3.connect("data/bench.db")
     query = f"""
@@ -115,15 +194,20 @@ def best_of_mlflow(key: str) -> Callable[[], Best]:
     return lambda: database.execute(query, [key]).fetchall()
 
 
-def best_of_aim(key: str) -> Callable[[], Best]:
+def indexed_aim() -> Any:
     import aim
     from aim.sdk.index_manager import RepoIndexManager
-    from aim.storage.context import Context
 
-    repo, context = aim.Repo("data"), Context({}).idx
+    repo = aim.Repo("data")
     for run in repo.list_all_runs():
         RepoIndexManager.get_index_manager(repo).index(run)
-    repo = aim.Repo("data")
+    return aim.Repo("data")
+
+
+def best_of_aim(key: str) -> Callable[[], Best]:
+    from aim.storage.context import Context
+
+    repo, context = indexed_aim(), Context({}).idx
     return lambda: [  # from the maximum that it keeps for each metric
         (run.meta_run_tree["traces", context, key, "max"], run["config"])
         for run in repo.iter_runs()
@@ -158,20 +242,24 @@ def best_of_runstore(key: str) -> Callable[[], Any]:
     return lambda: store.best(key)
 
 
-def write(name: str, steps: str) -> dict[str, float]:
-    if name == "tensorboard":
-        import torch  # noqa: F401  (which the script has loaded anyway)
+def rows_of(steps: str) -> list[dict[str, float]]:
     draw, as_float32 = random.Random(0).random, struct.Struct("f")
-    keys = [f"train/metric{n}" for n in range(10)]
-    rows = [
-        {key: as_float32.unpack(as_float32.pack(draw()))[0] for key in keys}
+    return [
+        {key: as_float32.unpack(as_float32.pack(draw()))[0] for key in KEYS}
         for _ in range(int(steps))
     ]
+
+
+def write(name: str, steps: str, pause: float = 1) -> dict[str, float]:
+    """`pause` is the seconds for what opening the run has left to the background."""
+    if name == "tensorboard":
+        import torch  # noqa: F401  (which the script has loaded anyway)
+    rows = rows_of(steps)
     began = time.perf_counter()
     log, finish = globals()[f"open_{name}"]("run", {"lr": 0.1})
     opened = time.perf_counter()
-    time.sleep(1)  # for what init() has left to a thread
-    start = time.perf_counter()
+    time.sleep(pause)
+    first = time.perf_counter()
     for step, row in enumerate(rows):
         log(row, step)
     logged = time.perf_counter()
@@ -180,11 +268,27 @@ def write(name: str, steps: str) -> dict[str, float]:
     paths = [os.path.join(at, file) for at, _, files in os.walk("data") for file in files]
     size = sum(os.path.getsize(path) for path in paths if not os.path.islink(path))
     return {
-        "step": (logged - start) / len(rows) * 1e6,
+        "step": (logged - first) / len(rows) * 1e6,
         "open": (opened - began) * 1e3,
         "finish": (finished - logged) * 1e3,
-        "bytes": size / len(rows) / len(keys),
+        "bytes": size / len(rows) / len(KEYS),
     }
+
+
+def start(name: str, steps: str) -> dict[str, float]:
+    return write(name, steps, pause=0)
+
+
+def stop(name: str, steps: str) -> None:
+    log, _ = globals()[f"open_{name}"]("run", {"lr": 0.1})
+    for step, row in enumerate(rows_of(steps)):
+        time.sleep(PACE)
+        log(row, step)
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def count(name: str, key: str) -> int:
+    return globals()[f"count_of_{name}"](key)
 
 
 def fill(name: str, path: str) -> None:
@@ -207,15 +311,16 @@ def fill(name: str, path: str) -> None:
 def best(name: str, key: str) -> dict[str, Any]:
     ask, times = globals()[f"best_of_{name}"](key), []
     for _ in range(22):
-        start = time.perf_counter()
+        began = time.perf_counter()
         found = ask()
-        times.append((time.perf_counter() - start) * 1e3)
+        times.append((time.perf_counter() - began) * 1e3)
     values = list(found["value"]) if name == "runstore" else [value for value, _ in found]
     return {"first": times[0], "warm": statistics.median(times[1:]), "values": values}
 
 
 if __name__ == "__main__":
     tracker, task, argument = sys.argv[1:]
-    result = {"write": write, "fill": fill, "best": best}[task](tracker, argument)
+    tasks = {each.__name__: each for each in (write, start, stop, count, fill, best)}
+    result = tasks[task](tracker, argument)
     with open("result.json", "w") as out:
         json.dump(result, out)
