@@ -321,7 +321,7 @@ class Catalog:
         objective = self._snapshot.metadata.objective
         if objective is None:
             return NotFoundError(f"{message}: pass maximize= or minimize= to init(), or score=")
-        keys = {key for key, _ in self._snapshot.records.stats["metrics"]}
+        keys = {key for key, _ in self._snapshot.scored.records.stats["metrics"]}
         if objective.key in keys:
             return NotFoundError(f"{message}: {objective.key!r} has no number at their steps")
         return not_found(f"{message}: {objective.key!r} was not logged", objective.key, keys)

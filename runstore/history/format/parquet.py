@@ -16,7 +16,7 @@ from runstore.errors import DamageError
 from runstore.history.format import columns
 from runstore.history.format.commit import MAX_PLACE, Entry, Table
 from runstore.history.format.payloads import PayloadReader
-from runstore.history.format.rows import Bounds, Payload, RecordTable, Rows
+from runstore.history.format.rows import Bounds, Payload, RecordTable, Rows, concat
 from runstore.history.format.segments import Batch
 from runstore.storage.root import FIRST_FORMAT
 
@@ -220,6 +220,23 @@ def read_rows(
     ):
         raise DamageError(f"{path} has a rank or attempt that no run has")
     return rows if key is None else rows.with_key(key)
+
+
+def read_rank(
+    path: Path,
+    table: RecordTable,
+    rank: int,
+    key: str | None = None,
+    groups: Sequence[int] | None = None,
+    payloads: PayloadReader | None = None,
+) -> Rows:
+    """Like `read_rows`, for one rank. It holds the other ranks' rows of one row group at a time."""
+    if groups is None:
+        of_key = {} if key is None else {"key": (key.encode(),) * 2}
+        groups = _groups(pq.read_metadata(path), {"rank": (rank, rank), **of_key})
+    payloads = payloads or PayloadReader()
+    each = (read_rows(path, table, key, [group], payloads) for group in groups)
+    return concat([rows.take(rows.rank == rank) for rows in each], table)
 
 
 def _groups(footer: pq.FileMetaData, bounds: Mapping[str, Sequence[Any]]) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ are shown. Parts, pieces and deletion vectors have them as they were logged.
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -72,7 +72,10 @@ class Records:
         metadata: RunMetadata,
         checkpoint_steps: list[int],
         checker: PartChecker,
+        rank: int | None = None,
     ) -> None:
+        """With `rank`, there are only that rank's records, as there must be in `batches`."""
+        self._rank = rank
         self._files, self._commit, self.batches = files, commit, batches
         self._metadata, self._steps, self._checker = metadata, checkpoint_steps, checker
         self._names = metadata.key_names
@@ -278,8 +281,7 @@ class Records:
                 groups = parquet.groups_within(self.path_of(part), bounds)
             if groups and not self.error_in(part):
                 if not self._last_read or self._last_read[0] != (part.name, groups):
-                    with storage_errors(f"read {self.path_of(part)}"):
-                        rows = parquet.read_rows(self.path_of(part), "metrics", groups=groups)
+                    rows = self._read(part, "metrics", groups=groups)
                     self._last_read = (part.name, groups), rows
                 yield self._shown(self._last_read[1].within(bounds))
         yield self._shown(self._logged["metrics"].within(bounds))
@@ -355,6 +357,7 @@ class Records:
         return any(
             steps is None or any(span.min_step <= step <= span.max_step for step in steps)
             for span in part.spans
+            if self._rank in (None, span.rank)
         )
 
     @cached_property
@@ -364,7 +367,10 @@ class Records:
     def _summaries(self, table: RecordTable) -> list[Summary]:
         if table not in self._stored:
             left = {name: vector.stats for name, vector in self.deletion_vectors.items()}
-            self._stored[table] = self.summaries.live(table, left)
+            stored = self.summaries.live(table, left)
+            if self._rank is not None:
+                stored = [tuple(s for s in some if s.rank == self._rank) for some in stored]
+            self._stored[table] = stored
         return [*self._stored[table], *(piece.stats for piece in self.pieces[table])]
 
     def _shown(self, rows: Rows) -> Rows:
@@ -386,6 +392,7 @@ class Records:
         return any(
             self._timelines[span.rank].may_supersede(span, keys, newer[span.rank])
             for span in some.spans
+            if self._rank in (None, span.rank)
         )
 
     def _with(self, pieces: list[Piece], new: Rows, table: RecordTable) -> list[Piece]:
@@ -404,11 +411,14 @@ class Records:
         table: RecordTable,
         key: str | None = None,
         payloads: PayloadReader | None = None,
+        groups: Sequence[int] | None = None,
     ) -> Rows:
         from runstore.history.format import parquet  # loads PyArrow, which most resumes do not need
 
-        with storage_errors(f"read {self.path_of(part)}"):
-            return parquet.read_rows(self.path_of(part), table, key, payloads=payloads)
+        with storage_errors(f"read {(path := self.path_of(part))}"):
+            if self._rank is None:
+                return parquet.read_rows(path, table, key, groups, payloads)
+            return parquet.read_rank(path, table, self._rank, key, groups, payloads)
 
     @cached_property
     def _logged(self) -> dict[RecordTable, Rows]:
@@ -416,7 +426,8 @@ class Records:
 
     @cached_property
     def _timelines(self) -> dict[int, Timeline]:
-        return {rank: Timeline(self._metadata, rank) for rank in self._metadata.ranks}
+        ranks = self._metadata.ranks if self._rank is None else [self._rank]
+        return {rank: Timeline(self._metadata, rank) for rank in ranks}
 
     @cached_property
     def _newer(self) -> dict[int, list[Rows]]:

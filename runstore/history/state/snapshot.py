@@ -60,7 +60,9 @@ class Snapshot:
         from runstore.history.state.records import Records  # loads NumPy
 
         steps = self.assembly.steps
-        records = Records(self.files, self.commit, self.batches, self.metadata, steps, self.checker)
+        records = Records(
+            self.files, self.commit, self.batches, self.metadata, steps, self.checker, self.rank
+        )
         earlier, self.latest_records = self.latest_records, None
         if earlier and self.goes_on_from(earlier.batches):
             records.go_on_from(earlier)

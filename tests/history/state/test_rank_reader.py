@@ -6,7 +6,7 @@ import random
 import pytest
 
 import runstore
-from runstore.history.format import skimming
+from runstore.history.format import parquet, skimming
 from runstore.history.state.reader import RunReader
 from runstore.storage import regular
 from runstore.storage.log import back_pointers, frames, wal
@@ -129,6 +129,22 @@ def test_values_of_the_objective_that_are_superseded_leave_the_scores_to_the_nex
     assert runs[2].load_state("best") == 1
     runs[0].rewind(0, keys=["acc"])
     assert [run.load_state("best") for run in runs] == [2] * RANKS
+
+
+def test_a_resume_holds_one_row_group_of_the_others_archive_at_a_time(rank, monkeypatch, checking):
+    monkeypatch.setattr(parquet, "MIN_ROW_GROUP", 25)
+    for run in [rank(number, minimize="loss") for number in range(RANKS)]:
+        train(run, range(60), save_at=[20, 40])
+        run.finish()
+    sizes, real = [], parquet.read_rows
+    monkeypatch.setattr(parquet, "read_rows", lambda *a: sizes.append(len(r := real(*a))) or r)
+    run = rank(1, minimize="loss")
+    assert run.restore() == 40 == run.last("loss") == run.step
+    assert run.history("loss") == [(step, step) for step in range(41)]
+    assert max(sizes) == 25
+    with pytest.warns(runstore.RunstoreWarning, match="not exact"):
+        train(run, range(41, 60), loss=-1)
+    assert run.load_state("best") == 20
 
 
 def write_anything(run, seed, count):
