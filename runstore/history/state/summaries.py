@@ -95,7 +95,7 @@ class Summaries:
         if before:
             with suppress(DamageError):
                 body = msgspec.msgpack.encode((_digest_of(before), self.of_parts(table, before)))
-                packed = b"".join(blobs.encode(body, compress=True, width=None))
+                packed = b"".join(blobs.encode(body, compress=True, width=None)[1])
                 return {_FOOTER_KEY: base64.b64encode(packed).decode()}
         return {}
 
@@ -136,7 +136,7 @@ class Summaries:
         with storage_errors(f"read {path}"), decoding(path, DamageError):
             if not (text := parquet.read_metadata(path, _FOOTER_KEY)):
                 return None
-            body = blobs.decode(base64.b64decode(text)) or b""
+            body, _ = blobs.decode(base64.b64decode(text)) or (b"", "")
             of_parts, summary = msgspec.msgpack.decode(body, type=tuple[str, Summary])
         return summary if of_parts == digest else None  # else an earlier part has been rewritten
 
