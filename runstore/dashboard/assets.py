@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import posixpath
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -16,6 +17,7 @@ from starlette.responses import Response
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _TYPES[".svg"] = "image/svg+xml"
+_IMPORTS = re.compile(r'from "(\.[^"]+)";')
 _STYLE_IDS = re.compile(rb'getElementById\("([0-9a-f]{32,})"\)')
 
 
@@ -53,7 +55,7 @@ def load() -> dict[str, _Asset]:
     own = dict(_files_in(files(__package__).joinpath("static")))
     plotly = files("plotly").joinpath("package_data").joinpath("plotly.min.js").read_bytes()
     # Or else the browser would learn of the modules in five round trips, one import at a time.
-    head = [f'<link rel="modulepreload" href="static/{n}">' for n in own if n.endswith(".js")]
+    head = [f'<link rel="modulepreload" href="static/{n}">' for n in _needed("main.js", own)]
     # plotly.js adds the styles of its maps, which the policy refuses, unless their ids are taken.
     head += [f'<meta id="{name.decode()}">' for name in _STYLE_IDS.findall(plotly)]
     folder = hashlib.sha256(repr(own).encode()).hexdigest()[:16]
@@ -65,6 +67,16 @@ def load() -> dict[str, _Asset]:
         assets[name] = _Asset(content, gzip.compress(content, 3), tag)
     kept = "private, max-age=31536000, immutable"
     return assets | {f"{folder}/{name}": assets[name]._replace(caching=kept) for name in own}
+
+
+def _needed(module: str, own: dict[str, bytes]) -> list[str]:
+    """A module and all that it imports as it starts."""
+    names = [module]
+    for name in names:
+        for path in _IMPORTS.findall(own[name].decode()):
+            if (other := posixpath.normpath(f"{name}/../{path}")) not in names:
+                names.append(other)
+    return names
 
 
 def _files_in(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, bytes]]:

@@ -6,7 +6,7 @@ import polars as pl
 from msgspec import Meta
 
 from runstore.dashboard import downloads
-from runstore.dashboard.questions import OfRuns, Question
+from runstore.dashboard.questions import OfRun, OfRuns, Question
 from runstore.query.analysis import curves as all_curves
 from runstore.query.analysis import selection
 from runstore.query.analysis.expressions import Expression
@@ -56,7 +56,7 @@ class Texts(Question):
 def outline(store: Store, asked: Outline) -> list[dict[str, Any]]:
     """Return what the page polls. It fetches a curve again only if its entry here changed.
 
-    A run's `keys` are null if the page has that `version`, or if the answer is full.
+    With `known`, a run's `keys` are null if the page has that `version`, or if the answer is full.
     """
     own, ids = where(run_id=asked.runs)
     query = f"""
@@ -75,10 +75,12 @@ def outline(store: Store, asked: Outline) -> list[dict[str, Any]]:
         order by run_id
     """
     frame, sent = store.sql(query, ids * 3), 0
+    if asked.known is None:
+        return frame.to_dicts()
     runs = frame.drop("keys").to_dicts()
     for number, run in enumerate(runs):
         run["keys"] = None
-        if sent < _MAX_KEYS and (asked.known or {}).get(run["run_id"]) != run["version"]:
+        if sent < _MAX_KEYS and asked.known.get(run["run_id"]) != run["version"]:
             run["keys"] = frame["keys"].slice(number, 1).to_list()[0] or []
             sent += len(run["keys"])
     return runs
@@ -133,28 +135,34 @@ def csv(store: Store, asked: Curves) -> downloads.Attachment:
 
 
 def marks(store: Store, asked: OfRuns) -> Any:
-    """Return the steps of checkpoints, and those that a run was taken back to.
-
-    A resume has the worst verdict of any rank and attempt that went on from its step.
-    """
+    """Return the steps of checkpoints, and those that a run was taken back to."""
     own, ids = where(run_id=asked.runs)
     query = f"""
-        select run_id, step, if(is_best, 'best', 'checkpoint') as kind, null as verdict,
+        select run_id, step, if(is_best, 'best', 'checkpoint') as kind,
             count(*) over (partition by run_id) > {_MAX_MARKS} as thinned
         from checkpoints where {own}
         qualify is_best or name is not null
             or (row_number() over (partition by run_id order by step desc) - 1)
                 % ceil(count(*) over (partition by run_id) / {_MAX_MARKS}) = 0
         union
-        select run_id, step, 'resume', verdict, false from events left join (
-            select run_id, step, arg_max(verdict, list_position({_VERDICTS}, verdict)) as verdict
-            from resumes where {own} group by all
-        ) using (run_id, step)
+        select run_id, step, 'resume', false from events
         where {own} and type in ('restored', 'rewound')
             and (type = 'rewound' or payload ->> 'checkpoint' is not null)
         order by all
     """
-    return store.sql(query, ids * 3)
+    return store.sql(query, ids * 2)
+
+
+def verdicts(store: Store, asked: OfRun) -> Any:
+    """Return the worst verdict of any rank and attempt at each step that a run resumed from.
+
+    It reads the run's numbers, and other queries wait for that, so it takes one run at a time.
+    """
+    query = f"""
+        select step, arg_max(verdict, list_position({_VERDICTS}, verdict)) as verdict
+        from resumes where run_id = ? group by step order by step
+    """
+    return store.sql(query, [asked.run])
 
 
 def _arguments(store: Store, asked: Curves) -> dict[str, Any]:

@@ -32,20 +32,30 @@ class Pair(Question):
 
 
 class Against(Question):
-    """A request to compare one run or several, `b`, with the baseline `a`."""
+    """A request to compare some runs, `b`, with the baseline `a`."""
 
     a: str
-    b: str | RunIds
+    b: RunIds
     offset: Annotated[int, Meta(ge=0)] = 0  # among the last values that differ
     limit: Annotated[int, Meta(ge=1)] = 100
 
     @property
     def run_ids(self) -> list[str]:
         """The baseline, and then the others."""
-        return [self.a, *([self.b] if isinstance(self.b, str) else self.b)]
+        return [self.a, *self.b]
 
 
-def config(store: DashboardStore, asked: Against) -> dict[str, Any]:
+def config(store: Store, pair: Pair) -> dict[str, Any]:
+    """Return the config entries that differ, and each metric with its last value in both runs."""
+    query = """
+        select key, any_value(last) filter (run_id = $a), any_value(last) filter (run_id = $b)
+        from summary where run_id in ($a, $b) group by key order by key
+    """
+    results = store.sql(query, {"a": pair.a, "b": pair.b})
+    return {"config": store.diff(pair.a, pair.b).rows(), "results": results.rows()}
+
+
+def differences(store: DashboardStore, asked: Against) -> dict[str, Any]:
     """Return the config entries and last values that differ, as a key and a cell for each run.
 
     It also gives the numbers of the keys that are `differing` and the `same`.
@@ -69,18 +79,22 @@ def parting(store: Store, pair: Pair) -> dict[str, Any]:
 
 def environment(store: Store, asked: Against) -> dict[str, Any]:
     """Return the facts that differ among the `runs` that have a provenance."""
-    known = {run_id: own for run_id in asked.run_ids if (own := _environment(store, run_id))}
-    names = dict.fromkeys(name for own in known.values() for name in own)
-    rows = [(name, *(own.get(name) for own in known.values())) for name in names]
-    return {"runs": list(known), "rows": [r for r in rows if any(c != r[1] for c in r[2:])]}
+    known = {run_id: own for run_id in asked.run_ids if (own := _environment(store.run(run_id)))}
+    pastable = [own | {"command": details.command_line(own)} for own in known.values()]
+    return {"runs": list(known), "rows": _differing(pastable)}
 
 
 def code(store: Store, pair: Pair) -> dict[str, Any]:
-    """Return the source files that differ, and the runs `without` a source."""
+    """Return the source files and the environment that differ, and the runs `without` a source."""
     runs = store.run(pair.a), store.run(pair.b)
     old, new = map(_source, runs)
     without = [run.id for run, source in zip(runs, (old, new), strict=True) if source is None]
-    return {"files": [] if old is None or new is None else _diffs(old, new), "without": without}
+    environments = list(map(_environment, runs))
+    return {
+        "environment": _differing(environments) if all(environments) else None,
+        "files": [] if old is None or new is None else _diffs(old, new),
+        "without": without,
+    }
 
 
 def _result(last: LatestValue) -> dict[str, Any]:
@@ -96,9 +110,16 @@ def _result(last: LatestValue) -> dict[str, Any]:
     return cell | {"text": text[:MAX_TEXT], "length": len(text), "identity": identity}
 
 
-def _environment(store: Store, run_id: str) -> dict[str, Any]:
+def _differing(environments: list[dict[str, Any]]) -> list[tuple[Any, ...]]:
+    """The name and the values of each fact that is not the same in all."""
+    names = dict.fromkeys(name for own in environments for name in own)
+    rows = [(name, *(own.get(name) for own in environments)) for name in names]
+    return [row for row in rows if any(cell != row[1] for cell in row[2:])]
+
+
+def _environment(run: StoredRun) -> dict[str, Any]:
     with suppress(NotFoundError):
-        facts = details.provenance_of(store, run_id)
+        facts = run.provenance()
         packages = {f"package {name}": v for name, v in facts.get("packages", {}).items()}
         return {name: facts.get(name) for name in _FACTS} | packages
     return {}

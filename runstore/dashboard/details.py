@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from runstore import events
-from runstore.dashboard import listing
+from runstore.dashboard import listing, words
 from runstore.dashboard.questions import OfRun
 from runstore.errors import NotFoundError, StorageError
 from runstore.store import Store
@@ -19,6 +19,7 @@ _BUCKETS = 300  # of a system curve, each of which keeps its extremes
 
 _SECTIONS = {
     "facts": "from runs where run_id = $run",
+    "config": "select key, text from params where run_id = $run order by key",
     "summary": "from summary where run_id = $run order by key",
     "attempts": "select * exclude (config) from attempts where run_id = $run "
     "order by attempt, rank",
@@ -39,35 +40,36 @@ class OfAttempt(OfRun):
 class Lines(OfRun):
     """A request for the last lines of a run's output."""
 
-    search: str = ""
+    search: str = ""  # a phrase
+    matching: words.Words = ""
     limit: Annotated[int, Meta(ge=1, le=100_000)] = 1000
 
 
 def run(store: Store, asked: OfRun) -> dict[str, Any]:
-    """Return a run's facts, config as JSON texts, and its rows of the summary views."""
+    """Return a run's facts, its rows of the summary views, and its config's `entries` as JSON."""
     store.run(asked.run)  # an unknown id is an error, with a suggestion
     lists = (f'array(select s from ({query}) s) as "{name}"' for name, query in _SECTIONS.items())
     sections = store.sql(f"select {', '.join(lists)}", {"run": asked.run}).row(0, named=True)
     if not sections["facts"]:
         raise StorageError(f"run {asked.run!r} cannot be read")
     (facts,) = sections["facts"]
-    entries = sorted(leaves(json.loads(facts.pop("config"))), key=lambda entry: entry[0])
-    config = [{"key": key, "text": events.to_json(value)} for key, value in entries]
-    return sections | {"facts": facts, "config": config}
+    entries = leaves(json.loads(facts.pop("config")))
+    typed = sorted((key, events.to_json(value)) for key, value in entries)
+    return sections | {"facts": facts, "entries": typed}
 
 
 def origin(store: Store, asked: OfAttempt) -> dict[str, Any]:
-    """Return an attempt's provenance, with its command as a shell takes it, and the objective."""
+    """Return an attempt's provenance, with a `command_line`, and the run's objective."""
     provenance = None
     with suppress(NotFoundError):
-        provenance = provenance_of(store, asked.run, asked.attempt)
+        provenance = store.run(asked.run).provenance(asked.attempt)
+        provenance["command_line"] = command_line(provenance)
     return {"provenance": provenance, "objective": listing.objective(store, asked.run)}
 
 
-def provenance_of(store: Store, run_id: str, attempt: int | None = None) -> dict[str, Any]:
-    """Return `StoredRun.provenance`, with the command as one line of a POSIX shell."""
-    facts = store.run(run_id).provenance(attempt)
-    return facts | {"command": shlex.join(facts.get("command") or ())}
+def command_line(provenance: dict[str, Any]) -> str:
+    """Return the command as one line of a POSIX shell."""
+    return shlex.join(provenance.get("command") or ())
 
 
 def alerts(store: Store, asked: OfRun) -> dict[str, Any]:
@@ -87,13 +89,21 @@ def consumers(store: Store, asked: OfRun) -> Any:
 
 
 def console(store: Store, asked: Lines) -> dict[str, Any]:
-    """Return the last lines that contain the text searched for."""
-    query = """
+    """Return the last lines that contain the phrase searched for, and match each of the words."""
+    params: list[Any] = [asked.run, asked.search]
+
+    def bind(value: str) -> str:
+        params.append(value)
+        return "?"
+
+    tests = [words.test(store, "text", word, bind) for word in asked.matching.split()]
+    query = f"""
         select time, stream, level, logger, text, rank, attempt, count(*) over () as total
-        from console where run_id = ? and contains(lower(text), lower(?))
+        from console
+        where {" and ".join(["run_id = ?", "contains(lower(text), lower(?))", *tests])}
         order by time desc, rank desc, attempt desc, seq desc limit ?
     """
-    lines = store.sql(query, [asked.run, asked.search, asked.limit])
+    lines = store.sql(query, [*params, asked.limit])
     return {"total": lines["total"].max() or 0, "lines": lines.drop("total").reverse()}
 
 

@@ -11,8 +11,7 @@ import polars as pl
 from starlette.responses import FileResponse
 from starlette.types import Receive, Scope, Send
 
-from runstore.dashboard.media import AtStep
-from runstore.dashboard.questions import OfRun, Step
+from runstore.dashboard.questions import AtStep, OfRun, Step
 from runstore.dashboard.store import DashboardStore
 from runstore.errors import InvalidError, NotFoundError, storage_errors
 from runstore.events import Text

@@ -11,6 +11,7 @@ from runstore.query.analysis.thinning import Numbers
 from runstore.store import Store
 
 _STEPS = 100  # kept for each of the three things whose extremes must show
+_FEW = 200  # steps, which are all kept
 _BINS = 64
 
 
@@ -36,7 +37,7 @@ def heat_map(store: Store, asked: Zoomed) -> dict[str, Any]:
     every = every.with_columns(low=edges.first(), high=edges.last(), lost=others / sizes)
     steps = every["step"].to_numpy()
     kept = [thinning.outline(steps, every[c].to_numpy(), _STEPS) for c in ("low", "high", "lost")]
-    shown = every[np.unique(np.concatenate(kept))]
+    shown = every if len(every) <= _FEW else every[np.unique(np.concatenate(kept))]
     low, high = asked.within or (min(shown["low"], default=0.0), max(shown["high"], default=1.0))
     share = np.linspace(0, 1, _BINS + 1)
     grid = low * (1 - share) + high * share  # high - low may overflow
@@ -51,7 +52,7 @@ def heat_map(store: Store, asked: Zoomed) -> dict[str, Any]:
 
 
 def _shares(grid: Numbers, edges: list[float], counts: list[int]) -> Numbers:
-    """Rounded up, so that a single outlier still shows."""
+    """Rounded, but never to zero, so that a single outlier still shows."""
     binned = np.diff(np.interp(grid, edges, np.cumsum([0, *counts])))
-    shares: Numbers = np.ceil(100 * np.nan_to_num(binned / (binned.max() or 1))) / 100
-    return shares
+    shares = np.nan_to_num(binned / (binned.max() or 1))
+    return np.where(shares > 0, shares.round(3).clip(0.001), 0.0)

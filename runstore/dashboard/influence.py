@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 import polars as pl
+from msgspec.structs import replace
 
-from runstore.dashboard import listing
+from runstore.dashboard import downloads, listing
 from runstore.query.analysis.selection import where
 from runstore.store import Store
 
@@ -15,13 +16,7 @@ def ranked(store: Store, asked: listing.Matching) -> dict[str, Any]:
 
     It also gives the numbers of the `runs` that count, and of those `without` a finite result.
     """
-    result = listing.Matching(
-        **{name: getattr(asked, name) for name in ("project", "search", "filters")},
-        sort=asked.sort,
-        descending=asked.descending,
-        columns=(asked.sort,),
-    )
-    runs = listing.sweep(store, result)["runs"]
+    runs = listing.sweep(store, replace(asked, columns=(asked.sort,)))["runs"]
     cells = [(run["run_id"], *run["cells"]) for run in runs]
     finite = [(i, float(v)) for i, v in cells if isinstance(v, int | float) and math.isfinite(v)]
     results = pl.DataFrame(finite, {"run_id": pl.String, "result": pl.Float64}, orient="row")
@@ -38,6 +33,12 @@ def ranked(store: Store, asked: listing.Matching) -> dict[str, Any]:
             settings.append({"key": key, "values": values, "share": share})
     settings.sort(key=lambda each: (each["share"] is None, -(each["share"] or 0), each["key"]))
     return {"settings": settings, "runs": len(finite), "without": len(runs) - len(finite)}
+
+
+def csv(store: Store, asked: listing.Matching) -> downloads.Attachment:
+    """Send that ranking as CSV."""
+    columns = {"key": pl.String, "values": pl.Int64, "share": pl.Float64}
+    return downloads.csv([pl.DataFrame(ranked(store, asked)["settings"], pl.Schema(columns))])
 
 
 def _explained(runs: pl.DataFrame) -> float | None:

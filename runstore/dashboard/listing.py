@@ -3,15 +3,15 @@
 A field is `run:COLUMN`, `config:KEY`, or `last:KEY`, `min:KEY` or `max:KEY` of a metric.
 """
 
-import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from runstore.dashboard import words
 from runstore.dashboard.questions import MAX_RUNS, Question, RunIds
 from runstore.dashboard.store import DashboardStore
-from runstore.errors import InvalidError, NotFoundError, QueryError
+from runstore.errors import InvalidError, NotFoundError
 from runstore.query.cache.summary_views import number_in
 from runstore.store import Store
 
@@ -19,7 +19,6 @@ MAX_SWEEP = 2000  # lines in the parallel coordinates
 MAX_REPORTS = 50  # of damage
 MAX_SUGGESTIONS = 100  # values of a field
 
-_PATTERN = re.compile(r"[|*+?^$[({\\]")  # with any of these, a word may be a regular expression
 _SPELLINGS = {"true": "true", "false": "false", "none": None, "null": None}
 _DURATION = "epoch(coalesce(ended_at, now()) - started_at)"
 _COLUMNS = {  # as a number and as text
@@ -48,7 +47,7 @@ class InProject(Question):
 class Matching(InProject):
     """A request for the runs that pass a search and filters, with some fields of each."""
 
-    search: Annotated[str, Meta(max_length=1000)] = ""
+    search: words.Words = ""
     filters: Annotated[tuple[Filter, ...], Meta(max_length=32)] = ()
     sort: str = "run:started"
     descending: bool = True
@@ -205,11 +204,7 @@ class _Query:
     def found(self, word: str) -> str:
         """Return the SQL for a word of a search, taken as it is or as a regular expression."""
         labels = "list_concat([r.run_id, name, run_group], tags)"
-        test = f"contains(lower(label), lower({self.bind(word)}))"
-        if _PATTERN.search(word):
-            with suppress(QueryError):
-                self._store.sql("select regexp_matches('', ?)", [word])
-                test += f" or regexp_matches(label, {self.bind(word)}, 'i')"
+        test = words.test(self._store, "label", word, self.bind)
         return f"len(list_filter({labels}, lambda label: {test})) > 0"
 
     def _needs_number(self, field: str, operator: str) -> bool:

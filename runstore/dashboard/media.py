@@ -1,14 +1,16 @@
 """The logged values that are not numbers, in forms that the page can draw."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import PIL.Image
-from msgspec import Meta
+import polars as pl
 
 from runstore import events
-from runstore.dashboard.questions import OfKey, OfRuns, Step
+from runstore.dashboard import downloads
+from runstore.dashboard.questions import AtStep, OfRuns
 from runstore.dashboard.store import DashboardStore
+from runstore.errors import InvalidError, NotFoundError
 from runstore.query.analysis.selection import where
 from runstore.store import Store
 from runstore.values.media import kinds
@@ -22,16 +24,15 @@ from runstore.values.media.table import Table
 from runstore.values.state.tensors import library_of
 from runstore.values.state.tree import named_leaves
 
+MAX_ROWS = 500  # of a table, unless all are asked for
 MAX_TEXT = 100_000  # characters
 MAX_POINTS = 200_000  # of a point cloud, and of a mesh that is drawn with its faces
 
 
-class AtStep(OfKey):
-    """A request for a key's value at one step, or for the one with a `number` among several."""
+class Wanted(AtStep):
+    """A request for a value. A `whole` table has all its rows, and every digit of its cells."""
 
-    step: Step
-    number: Annotated[int, Meta(ge=0)] | None = None
-    version: int = 0  # of the step's records. It only keeps a browser from reusing an old picture.
+    whole: bool = False
 
 
 def index(store: Store, asked: OfRuns) -> Any:
@@ -42,8 +43,9 @@ def index(store: Store, asked: OfRuns) -> Any:
     own, ids = where(run_id=asked.runs)
     query = f"""
         select
-            key, run_id, arg_max(kind, time) as kind, list(step order by step) as steps,
-            list(records order by step) as counts, list(version order by step) as versions
+            key, run_id, arg_max(kind, time) as kind, max(time) as time,
+            list(step order by step) as steps, list(records order by step) as counts,
+            list(version order by step) as versions
         from (
             select
                 key, run_id, step, arg_max(kind, time) as kind, max(time) as time,
@@ -60,13 +62,30 @@ def index(store: Store, asked: OfRuns) -> Any:
     return store.sql(query, ids * 2)
 
 
-def value(store: DashboardStore, asked: AtStep) -> dict[str, Any]:
+def value(store: DashboardStore, asked: Wanted) -> dict[str, Any]:
     """Return a logged value. Pictures and sound are only described: the page downloads them."""
-    event, blobs, rank = store.logged(asked.run, asked.key, asked.step, asked.number)
-    return _described(kinds.value_of(event, blobs)) | {"rank": rank}
+    try:
+        event, blobs, rank = store.logged(asked.run, asked.key, asked.step, asked.number)
+    except NotFoundError:
+        if asked.number is not None:
+            raise
+        return _described(str(store.run(asked.run).load(asked.key, asked.step)))  # a number
+    return _described(kinds.value_of(event, blobs), asked.whole) | {"rank": rank}
 
 
-def _described(logged: Any) -> dict[str, Any]:
+def points_csv(store: DashboardStore, asked: AtStep) -> downloads.Attachment:
+    """Send every point of a point cloud, or every vertex of a mesh, as CSV."""
+    event, blobs, _ = store.logged(asked.run, asked.key, asked.step, asked.number)
+    if not isinstance(shape := kinds.value_of(event, blobs), Mesh | PointCloud):
+        raise InvalidError(f"{asked.key!r} is not a mesh or a point cloud")
+    points = shape.vertices if isinstance(shape, Mesh) else shape.points
+    columns = dict(zip("xyz", points.T, strict=True))
+    if shape.colors is not None:
+        columns |= zip(("red", "green", "blue", "alpha"), shape.colors.T, strict=False)
+    return downloads.csv([pl.DataFrame(columns)])
+
+
+def _described(logged: Any, whole: bool = False) -> dict[str, Any]:
     match logged:
         case str():
             return {"kind": "text", "text": logged[:MAX_TEXT], "length": len(logged)}
@@ -80,19 +99,19 @@ def _described(logged: Any) -> dict[str, Any]:
         case Audio():
             return {"kind": "audio", "caption": logged.caption, "suffix": ".wav"}
         case Table():
-            rows = [[_whole(cell) for cell in row] for row in logged.rows]
-            return {"kind": "table", "suffix": ".csv", "columns": logged.columns, "rows": rows}
+            rows = [[*map(_exact, row)] for row in logged.rows] if whole else logged.rows[:MAX_ROWS]
+            table = {"columns": logged.columns, "rows": rows, "length": len(logged.rows)}
+            return {"kind": "table", "suffix": ".csv", **table}
         case Histogram():
             return {"kind": "histogram", "suffix": ".json", **vars(logged)}
         case Mesh():
             return _shape(logged.vertices, logged.faces, logged.colors, logged.caption)
         case PointCloud():
             return _shape(logged.points, None, logged.colors, logged.caption)
-    text = _arrays_as_text(logged)
-    return {"kind": "array", "text": text[:MAX_TEXT], "length": len(text), "suffix": ".npz"}
+    return _described(_arrays_as_text(logged)) | {"suffix": ".npz"}
 
 
-def _whole(cell: Any) -> Any:
+def _exact(cell: Any) -> Any:
     """A cell in a form that loses no digit in JavaScript, whose numbers are all floats."""
     is_long = isinstance(cell, int) and abs(cell) >= 2**53
     return events.to_json(cell) if is_long or isinstance(cell, list | dict) else cell

@@ -26,6 +26,14 @@ class OfKey(OfRun):
     key: str
 
 
+class AtStep(OfKey):
+    """A request for a key's value at one step, or for the one with a `number` among several."""
+
+    step: Step
+    number: Annotated[int, Meta(ge=0)] | None = None
+    version: int = 0  # of the step's records. It only keeps a browser from reusing an old picture.
+
+
 class OfRuns(Question):
     """A request about the runs that are ticked."""
 

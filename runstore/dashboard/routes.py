@@ -1,5 +1,6 @@
 """The app: which address leads where. The routes under api/ and download/ are internal."""
 
+import asyncio
 import gzip
 import re
 from collections.abc import Callable, Mapping
@@ -32,7 +33,7 @@ from runstore.dashboard import (
     named_views,
 )
 from runstore.dashboard.guard import Access, Guard
-from runstore.dashboard.store import DashboardStore
+from runstore.dashboard.store import DashboardStore, before_query
 from runstore.errors import Error, InvalidError, NotFoundError, StorageError
 from runstore.query import strict_json
 
@@ -52,14 +53,17 @@ _API: dict[str, Answerer] = {
     "suggestions": listing.suggestions,
     "sweep": listing.sweep,
     "influence": influence.ranked,
+    "influence-csv": influence.csv,
     "outline": charts.outline,
     "curves": charts.curves,
     "marks": charts.marks,
+    "verdicts": charts.verdicts,
     "groups": charts.groups,
     "operands": charts.operands,
     "curves-call": charts.call,
     "curves-csv": charts.csv,
     "config-diff": comparison.config,
+    "differences": comparison.differences,
     "code-diff": comparison.code,
     "environment-diff": comparison.environment,
     "parting": comparison.parting,
@@ -71,6 +75,7 @@ _API: dict[str, Answerer] = {
     "system": details.system,
     "media": media.index,
     "value": media.value,
+    "points-csv": media.points_csv,
     "histograms": histograms.heat_map,
     "sql": console.ask,
     "sql-csv": console.csv,
@@ -136,7 +141,17 @@ def _asking(path: str, store: DashboardStore, answerer: Answerer) -> Route:
             if len(body) > _MAX_BODY:
                 raise HTTPException(413)
         may_zip = "gzip" in request.headers.get("accept-encoding", "")
-        return await run_in_threadpool(answer, bytes(body), may_zip)
+        leaving = asyncio.ensure_future(request.receive())  # no other message can follow the body
+
+        def stop_if_left() -> None:
+            if leaving.done():
+                raise ClientDisconnect
+
+        before_query.set(stop_if_left)
+        try:
+            return await run_in_threadpool(answer, bytes(body), may_zip)
+        finally:
+            leaving.cancel()
 
     return Route(path, endpoint, methods=["POST"])
 

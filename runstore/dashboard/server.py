@@ -74,7 +74,7 @@ def _warm_up(store: DashboardStore) -> None:
     with suppress(Error):  # the page will meet it too, and show it
         first = listing.runs(store, listing.Page(limit=_CHOSEN_AT_FIRST))["runs"]
         if run_ids := [run["run_id"] for run in first]:
-            outline = charts.outline(store, charts.Outline(runs=run_ids))
+            outline = charts.outline(store, charts.Outline(runs=run_ids, known={}))
             if keys := next(filter(None, (run["keys"] for run in outline)), None):
                 charts.curves(store, charts.Curves(runs=run_ids, key=keys[0]["key"]))
             charts.marks(store, OfRuns(runs=run_ids))

@@ -1,7 +1,10 @@
 """The store as the dashboard uses it."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import polars as pl
 
 from runstore import events
 from runstore.errors import NotFoundError
@@ -13,6 +16,9 @@ from runstore.history.format.store_log import StoreLog
 from runstore.query.sql.connections import Connection
 from runstore.storage.blobs import Blobs
 from runstore.store import PolledStore
+
+# A request sets it to a function that raises once its page has gone, which ends the work for it.
+before_query: ContextVar[Callable[[], None]] = ContextVar("before_query", default=lambda: None)
 
 
 class Logged(NamedTuple):
@@ -30,6 +36,11 @@ class DashboardStore(PolledStore):
     def store_log(self) -> StoreLog:
         """The store log, which is the bucket's for a store in a bucket."""
         return self._run_cache.store_log
+
+    def sql(self, query: str, params: Any = None) -> pl.DataFrame:
+        """Run a query, unless nobody is waiting for it any more."""
+        before_query.get()()
+        return super().sql(query, params)
 
     def checkpoints(self, run_id: str) -> list[Checkpoint]:
         """Return the checkpoints of a run that can be loaded, by step and then as saved."""

@@ -1,10 +1,19 @@
+import asyncio
 import csv
+import json
 import math
+import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+
+from runstore.dashboard.guard import Access
+from runstore.dashboard.routes import create_app
+from runstore.store import Store
+from tests.support import HANG
 
 
 def test_an_empty_store_has_empty_answers(ask):
@@ -60,7 +69,7 @@ def test_a_resume_is_marked_and_its_tail_is_a_line_of_its_own(init, ask):
         run.log({"acc": 0.1}, step=run.restore() + 1)
     marks = [(mark["step"], mark["kind"]) for mark in ask("marks", runs=["r"])]
     assert marks == [(1, "best"), (2, "checkpoint"), (2, "resume")]
-    assert [mark["verdict"] for mark in ask("marks", runs=["r"])] == [None, None, "differs"]
+    assert ask("verdicts", run="r") == [{"step": 2, "verdict": "differs"}]
     lines = ask("curves", runs=["r"], key="acc", superseded=True)
     assert [(line["tail"], line["x"]) for line in lines] == [(None, [1, 2, 3]), (1, [3, 4])]
 
@@ -99,10 +108,49 @@ def test_an_outline_leaves_out_the_keys_that_the_page_has(run, ask):
     assert ask("outline", runs=["r"], known=known)[0]["keys"][0]["last"] == 2
 
 
+def test_only_a_request_with_known_versions_may_get_part_of_the_keys(init, ask, monkeypatch):
+    monkeypatch.setattr("runstore.dashboard.charts._MAX_KEYS", 1)
+    for run_id in "ab":
+        init(id=run_id).log({"x": 1})
+    for known, given in ((None, [True, True]), ({}, [True, False])):
+        assert [bool(run["keys"]) for run in ask("outline", runs=["a", "b"], known=known)] == given
+
+
+def test_no_more_is_read_for_a_page_that_has_gone(run, store, monkeypatch):
+    run.log({"loss": 1})
+    queries, sql = [], Store.sql
+
+    async def visit():
+        loop, inbox, heard = asyncio.get_running_loop(), asyncio.Queue(), asyncio.Event()
+
+        async def receive():
+            if (message := await inbox.get())["type"] == "http.disconnect":
+                heard.set()
+            return message
+
+        def leave_during(*arguments):
+            queries.append(arguments[1])
+            loop.call_soon_threadsafe(inbox.put_nowait, {"type": "http.disconnect"})
+            asyncio.run_coroutine_threadsafe(heard.wait(), loop).result(HANG)
+            return sql(*arguments)
+
+        monkeypatch.setattr(Store, "sql", leave_during)
+        body = json.dumps({"runs": ["r"], "key": "loss"}).encode()
+        inbox.put_nowait({"type": "http.request", "body": body})
+        scope = {"type": "http", "method": "POST", "path": "/api/curves"}
+        scope["headers"] = [(b"host", b"localhost")]
+        await create_app(store, Access())(scope, receive, asyncio.Queue().put)
+
+    with ThreadPoolExecutor() as pool:  # a browser's test may have left a loop in this thread
+        pool.submit(asyncio.run, visit()).result()
+    assert ["from metrics" in query for query in queries] == [False]
+
+
 def test_two_runs_are_compared_by_config_and_results(init, ask, client):
     init(id="a", config={"lr": 1, "same": 0}).log({"acc": 0.5})
     init(id="b", config={"lr": 2, "same": 0, "new": "x"}).log({"acc": 0.7, "loss": 1})
-    found = ask("config-diff", a="a", b="b")
+    assert ask("config-diff", a="a", b="b")["results"] == [["acc", 0.5, 0.7], ["loss", None, 1]]
+    found = ask("differences", a="a", b=["b"])
     assert found["config"] == [["lr", "1", "2"], ["new", None, "x"]]
     assert found["results"] == [
         ["acc", {"value": 0.5, "step": 0}, {"value": 0.7, "step": 0}],
@@ -126,4 +174,6 @@ def test_two_runs_are_compared_by_code(ask):
     changes = [(file["path"], file["change"]) for file in found["files"]]
     assert changes == [("model.py", "changed"), ("new.py", "added"), ("old.py", "removed")]
     assert found["files"][0]["lines"][1:] == [" depth = 2", "-name = 'a'", "+name = 'b'"]
-    assert [name for name, *_ in ask("environment-diff", a="a", b="b")["rows"]] == ["command"]
+    ((name, *commands),) = found["environment"]
+    assert (name, [words[-1] for words in commands]) == ("command", ["a", "b"])
+    assert ask("environment-diff", a="a", b=["b"])["rows"] == [[name, *map(shlex.join, commands)]]

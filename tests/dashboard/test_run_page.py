@@ -70,6 +70,8 @@ def test_the_console_gives_the_last_lines_that_match(init, ask):
         5,
         ["Epoch 3", "Epoch 4"],
     )
+    for words, total in {"3 epoch": 1, "^e [12]$": 2, "*ch 4|other": 1, "(": 0, "": 10}.items():
+        assert ask("console", run="r", matching=words)["total"] == total, words
 
 
 def test_system_curves_are_thinned(run, ask, monkeypatch):
@@ -86,6 +88,7 @@ def test_system_curves_are_thinned(run, ask, monkeypatch):
 
 def test_each_kind_of_value_is_described(run, ask, monkeypatch):
     monkeypatch.setattr("runstore.dashboard.media.MAX_POINTS", 3)
+    monkeypatch.setattr("runstore.dashboard.media.MAX_ROWS", 1)
     picture = Image.new("RGB", (3, 2))
     values = {
         "image": runstore.Image(picture, caption="dark"),
@@ -105,7 +108,9 @@ def test_each_kind_of_value_is_described(run, ask, monkeypatch):
     assert (found["image"]["width"], found["image"]["caption"]) == (3, "dark")
     assert [found[key]["suffix"] for key in ("image", "clip", "sound")] == [".png", ".gif", ".wav"]
     assert found["text"]["text"] == PAGE
-    assert found["table"]["rows"] == [["NaN", "[1152921504606846977]"], [2, "1152921504606846977"]]
+    assert (found["table"]["rows"], found["table"]["length"]) == ([["NaN", [2**60 + 1]]], 2)
+    rows = ask("value", run="r", key="table", step=1, whole=True)["rows"]
+    assert rows == [["NaN", "[1152921504606846977]"], [2, "1152921504606846977"]]
     assert (found["mesh"]["faces"], found["mesh"]["colors"][0]) == ([[0], [1], [2]], [255, 0, 0])
     assert (found["cloud"]["points"][0], found["cloud"]["length"]) == ([0, 6, 12], 6)
     assert found["array"]["text"] == "value: int8 [3]\n[0 1 2]"
@@ -113,6 +118,7 @@ def test_each_kind_of_value_is_described(run, ask, monkeypatch):
 
 def test_thinned_histograms_share_one_grid_and_keep_each_kind_of_extreme(run, ask, monkeypatch):
     monkeypatch.setattr("runstore.dashboard.histograms._STEPS", 4)
+    monkeypatch.setattr("runstore.dashboard.histograms._FEW", 4)
     odd = {3: [-5, 1], 5: [0, 9], 7: [0, 1, np.inf]}
     for step in range(10):
         run.log({"w": runstore.Histogram(odd.get(step, [0, 1]), bins=1)}, step=step)

@@ -6,8 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from starlette.testclient import TestClient
 
 import runstore
+from runstore.dashboard.guard import Access
+from runstore.dashboard.routes import create_app
+from runstore.dashboard.store import DashboardStore
+from tests.golden.make_dashboard import answer
 from tests.golden.make_format_2 import GRID, Progress, objects, train
 from tests.golden.reading import read
 from tests.support import curve
@@ -44,6 +49,13 @@ def test_it_reads_as_it_was_written(expected, store, root, tidied):
         store.gc()
     assert within(read(root), expected) == expected
     assert store.verify() == []
+
+
+@pytest.mark.usefixtures("expected")
+def test_the_dashboards_routes_answer_all_that_they_did(root):
+    client = TestClient(create_app(DashboardStore(root), Access()), "http://localhost")
+    for route, question, released in json.loads((HERE / "dashboard.json").read_text()):
+        assert within(answer(client, route, question), released) == released, (route, question)
 
 
 def test_it_holds_all_that_format_1_can(expected, store, root):

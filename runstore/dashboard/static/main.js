@@ -1,31 +1,29 @@
 // The page's frame, and the loop that keeps the current view up to date.
 
-import { polled } from "./core/api.js";
-import { changes, fill, h, iconButton, select } from "./core/dom.js";
+import { board } from "./charts/board.js";
+import { answered, polled } from "./core/api.js";
+import { arrange, changes, fill, h, iconButton, select } from "./core/dom.js";
 import { count, plural } from "./core/format.js";
 import * as listing from "./runs/listing.js";
 import { forgetRemoved } from "./core/pointing.js";
-import { runView } from "./run/run.js";
-import { sqlView } from "./sql.js";
 import { staleness } from "./runs/staleness.js";
 import * as state from "./core/state.js";
-import { sweepView } from "./sweep/sweep.js";
-import { tableView } from "./runs/table.js";
 import * as theme from "./core/theme.js";
-import { chartsView, compareView, mediaView } from "./runs/workspace.js";
+import { beside } from "./runs/workspace.js";
 import { openNamed, viewsMenu } from "./views.js";
 
 const PAUSE = 400; // milliseconds between one refresh and the next
 
 // Each view has a `node`, and a `refresh` that brings it in line with the address and the store.
+// Only the charts are loaded at first, since each module holds up the first one.
 const VIEWS = new Map([
-  ["", ["Charts", chartsView]],
-  ["runs", ["Runs", tableView]],
-  ["media", ["Media", mediaView]],
-  ["sweep", ["Sweep", sweepView]],
-  ["compare", ["Compare", compareView]],
-  ["sql", ["SQL", sqlView]],
-  ["run", [null, runView]],
+  ["", ["Charts", () => beside(board(true))]],
+  ["runs", ["Runs", async () => (await load("runs/table")).tableView()]],
+  ["media", ["Media", async () => beside((await load("media/gallery")).gallery(true))]],
+  ["sweep", ["Sweep", async () => (await load("sweep/sweep")).sweepView()]],
+  ["compare", ["Compare", async () => beside((await load("compare/compare")).comparison())]],
+  ["sql", ["SQL", async () => (await load("sql")).sqlView()]],
+  ["run", [null, async () => (await load("run/run")).runView()]],
   ["named", [null, () => ({ node: h("main"), refresh: openNamed })]],
 ]);
 
@@ -36,6 +34,25 @@ const age = staleness(refresh);
 const [askDamage, damageChanged] = [polled("damage", 1), changes()];
 const [viewChanged, navChanged, placeChanged] = [changes(), changes(), changes()];
 let [view, timer, busy, again] = [null, null, null, false];
+
+const load = (name) =>
+  import(`./${name}.js`).catch(() => {
+    throw new Error("This view did not load. Reload the page, if runstore ui is still running.");
+  });
+
+/** Gives a view that is put on the page once it has been made. */
+function upcoming(make) {
+  const made = make();
+  const own = {
+    async refresh() {
+      const { node, refresh } = await made;
+      if (view !== own) return;
+      arrange(holder, [node]);
+      await refresh();
+    },
+  };
+  return own;
+}
 
 function showView() {
   const wanted = state.has("named") ? "named" : state.get("view");
@@ -56,8 +73,8 @@ function showView() {
   if (!viewChanged(name, name === "run" && state.get("run"))) return;
   const [caption, make] = VIEWS.get(name);
   document.title = `${caption ?? state.get(name)} · runstore`;
-  view = make();
-  fill(holder, view.node);
+  view = upcoming(make);
+  fill(holder);
   banner.hidden = true;
   holder.classList.remove("stale");
   forgetRemoved();
@@ -113,7 +130,14 @@ async function refresh() {
   forgetRemoved();
   busy = null;
   if (again) refresh();
-  else timer = setTimeout(refresh, failure ? 5 * PAUSE : PAUSE);
+  else timer = setTimeout(poll, failure ? 5 * PAUSE : PAUSE);
+}
+
+/** Waits for what is being fetched, such as a chart, so as not to slow it down. */
+async function poll() {
+  const mine = timer;
+  await answered();
+  if (timer === mine && !busy) refresh();
 }
 
 const brand = h(

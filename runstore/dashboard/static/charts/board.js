@@ -1,6 +1,6 @@
 // The charts of some runs: the pinned ones, and then a section for each key prefix.
 
-import { ask } from "../core/api.js";
+import { versioned } from "../core/api.js";
 import { arrange, changes, fill, h } from "../core/dom.js";
 import { count, plural } from "../core/format.js";
 import { matcher } from "../core/search.js";
@@ -10,6 +10,7 @@ import { empty } from "../runs/empty.js";
 import * as listing from "../runs/listing.js";
 import { chart } from "./chart.js";
 import { legend } from "./legend.js";
+import { marksOf } from "./marks.js";
 import { outline, prefixOf } from "./outline.js";
 import { chartOf, ownCharts, pinned, settings } from "./settings.js";
 import { toolbar } from "./toolbar.js";
@@ -45,22 +46,12 @@ function section(id) {
   };
 }
 
-/** Gives a function that asks a route again only when its `version` has changed. */
-function versioned(route) {
-  let [last, answer] = [null, null];
-  return async (question, version) => {
-    const text = JSON.stringify([question, version]);
-    if (text !== last) [answer, last] = [await ask(route, question), text];
-    return answer;
-  };
-}
-
 export function board(mayGroup) {
   const [bar, key, load] = [toolbar(mayGroup), legend(), outline()];
   const [body, message, messageChanged] = [h(".sections"), h("div"), changes()];
   const end = h("p.note", { hidden: true });
   const content = h(".content", body, end, message);
-  const [askMarks, askGroups] = [versioned("marks"), versioned("groups")];
+  const [loadMarks, marksChanged, askGroups] = [marksOf(content), changes(), versioned("groups")];
   let [cards, sections, marks, room] = [new Map(), new Map(), [], NEW_CARDS];
 
   /** Makes only as many cards as have been scrolled to. */
@@ -155,16 +146,9 @@ export function board(mayGroup) {
         keys,
         config.filter((entry) => entry.values > 1).map((entry) => entry.key),
       );
-      if (!wantsMarks()) return;
-
-      // A restore follows the start of its attempt, and may change nothing but the counts.
-      const version = runs.map((run) => [
-        run.started_at,
-        run.saved,
-        run.attempts > 1 && run.version,
-      ]);
-      if (marks !== (marks = await askMarks({ runs: runs.map((run) => run.run_id) }, version)))
-        show(groups, scene());
+      // The marks would slow down the first chart.
+      if (!wantsMarks() || !body.querySelector("[data-points]")) return;
+      if (marksChanged((marks = await loadMarks(runs)))) show(groups, scene());
     },
   };
 }

@@ -24,7 +24,7 @@ export function chart(id) {
   let [visible, busy, parsed] = [false, false, { text: "[]", operands: [] }];
   const drawing = plot(id, (zoom) => setZoom(id, zoom));
   const [other, keyLegend, footer] = [h(".other"), h(".legend.keys"), h("p.remarks")];
-  const saving = saveMenu(() => saved ?? { call: async () => "There is no data." });
+  const saving = saveMenu(() => saved);
   const frame = card(id, () => ({ definition, scene }), saving, [
     keyLegend,
     drawing.node,
@@ -158,6 +158,7 @@ export function chart(id) {
       saves.length > 0 &&
         (lines.length > MANY_LINES || saves.some((mark) => mark.thinned)) &&
         "not every checkpoint is marked",
+      marks.some((mark) => mark.isPending) && "resumes are being checked",
       by && "mean ± standard deviation",
     ];
     return { why, picture, remarks: notes.flat(), keys, legend, points };

@@ -5,7 +5,10 @@ import { Unreachable, ask } from "../core/api.js";
 const POINTS = 30_000; // in one chart, shared among its lines
 const RETRY = 5000; // milliseconds after an error
 
-let queue = Promise.resolve(); // one request at a time, so that the top chart comes first
+let queue = Promise.resolve();
+
+/** Runs one request at a time, so that the top chart comes first. */
+export const inTurn = (job) => (queue = queue.then(job, job));
 
 /**
  * A `want` has the `question` for `Store.curves`, its `runs`, the `operands` of each expression,
@@ -72,7 +75,7 @@ export function source() {
    */
   return async (current, node) => {
     const turn = () => current() && fetchStale(current(), node);
-    if (plan(current()).stale.length) await (queue = queue.then(turn, turn));
+    if (plan(current()).stale.length) await inTurn(turn);
     return held;
   };
 }

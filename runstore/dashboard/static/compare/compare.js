@@ -163,7 +163,7 @@ export function comparison() {
     h(".stack"),
   ];
   const [askValues, askEnvironment, askCode] = [
-    polled("config-diff", 2),
+    polled("differences", 2),
     polled("environment-diff", 30),
     polled("code-diff", 30),
   ];

@@ -34,8 +34,18 @@ async function post(route, question, read) {
   throw new (response.status === 404 ? Missing : Error)(message);
 }
 
-export const ask = async (route, question = {}) =>
-  JSON.parse(await post(route, question, (response) => response.text()));
+const underWay = new Set();
+
+export function ask(route, question = {}) {
+  const answer = post(route, question, (response) => response.text()).then(JSON.parse);
+  const forget = () => underWay.delete(answer);
+  underWay.add(answer);
+  answer.then(forget, forget);
+  return answer;
+}
+
+/** Resolves once the requests that are now under way have ended. */
+export const answered = () => Promise.allSettled(underWay);
 
 export const askForFile = (route, question) => post(route, question, (response) => response.blob());
 
@@ -64,6 +74,16 @@ export function polled(route, seconds) {
     next.then(keep, () => (mine.failed = true));
     mine.expires = Infinity;
     return (mine.answer ??= next);
+  };
+}
+
+/** Gives a function that asks a route again only when its `version` has changed. */
+export function versioned(route) {
+  let [last, answer] = [null, null];
+  return async (question, version) => {
+    const text = JSON.stringify([question, version]);
+    if (text !== last) [answer, last] = [await ask(route, question), text];
+    return answer;
   };
 }
 

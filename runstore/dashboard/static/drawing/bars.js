@@ -1,6 +1,7 @@
 // Bars for keys with one value a run: a list on the page, and a picture for saving.
 //
-// A bar is `{name, color, owners, value}`, with `std` and `count` if it is a mean.
+// A bar is `{name, color, owners, value}`, with `std` and `count` if it is a mean. A `label`
+// takes the place of its number.
 
 import { clipped, h } from "../core/dom.js";
 import * as format from "../core/format.js";
@@ -23,7 +24,7 @@ function measured(bars) {
     const among = bar.count ? `, ${format.plural(bar.count, "run")}` : "";
     return {
       ...bar,
-      label: format.number(bar.value) + spread + among,
+      label: bar.label ?? format.number(bar.value) + spread + among,
       span: [Math.min(0, length), Math.max(0, length)].map(share),
       error: hasError && ends(bar).map(share),
     };

@@ -1,7 +1,7 @@
 // Saving a chart: as a picture for a paper, as its data, and as the call that gives that data.
 
 import { askForFile } from "../core/api.js";
-import { actionButton, fill, h, icon, menu } from "../core/dom.js";
+import { actionButton, fill, h, icon, menu, note } from "../core/dom.js";
 import { copy, save } from "../core/files.js";
 import { shorten } from "../core/format.js";
 import { PAPER } from "../core/theme.js";
@@ -9,6 +9,7 @@ import { paint, path, rectangle, text, toSvg, widthOf } from "./shapes.js";
 
 const [WIDTH, HEIGHT, ROW] = [560, 340, 17]; // pixels
 const PNG_RATIO = 4; // which makes 2,240 pixels: 300 dpi across a whole page
+const ABOUT = "The CSV is not thinned. This call gives the same data";
 
 /** The picture on white, with its axes named, and below it the legend and the remarks. */
 function onPaper({ picture, legend = [], remarks = [], width = WIDTH, height = HEIGHT }) {
@@ -44,53 +45,46 @@ export const fromSql = (sql) => ({
   call: async () => `store.sql(${JSON.stringify(sql)})`,
 });
 
+function asPng(chart) {
+  const canvas = h("canvas");
+  paint(canvas, ...onPaper(chart), PNG_RATIO);
+  return new Promise((resolve) => canvas.toBlob(resolve));
+}
+
+const asSvg = (chart) => new Blob([toSvg(...onPaper(chart))], { type: "image/svg+xml" });
+
 /**
- * `current()` gives the chart's `name`, its `picture`, perhaps a `legend` of names and colours and
- * some `remarks`, and the functions `csv` and `call`.
+ * `current()` gives the chart, or null if it has no data. That has a `name`, the functions `csv`
+ * and `call`, and perhaps a sentence `about` them. It may have a `picture`, with a `legend` of names
+ * and colours and some `remarks`, or else a function `png`.
  */
-export function saveMenu(current) {
+export function saveMenu(current, label = "Save", symbol = "download") {
   function content() {
+    if (!current()) return note("There is no data.");
+    const { picture, png, call, about = ABOUT } = current();
     const [message, code] = [h("p.muted", { role: "status" }), h("pre", { tabindex: 0 })];
-    const saving = (suffix, make) => async () => {
-      const chart = current();
-      save(`${chart.name}.${suffix}`, await make(chart));
-    };
-    const png = (chart) => {
-      const canvas = h("canvas");
-      paint(canvas, ...onPaper(chart), PNG_RATIO);
-      return new Promise((resolve) => canvas.toBlob(resolve));
-    };
-    const drawing = (chart) => new Blob([toSvg(...onPaper(chart))], { type: "image/svg+xml" });
-    current()
-      .call()
-      .then(
-        (call) => fill(code, call),
-        (error) => fill(message, h("span.error", error.message)),
-      );
+    const saving = (kind, make) =>
+      actionButton(kind, message, async () => {
+        const chart = current();
+        save(`${chart.name}.${kind.toLowerCase()}`, await make(chart));
+      });
+    call().then(
+      (source) => fill(code, source),
+      (error) => fill(message, h("span.error", error.message)),
+    );
     return h(
       ".stack.saving",
       h(
         ".group",
-        current().picture && [
-          actionButton("SVG", message, saving("svg", drawing)),
-          actionButton("PNG", message, saving("png", png)),
-        ],
-        actionButton(
-          "CSV",
-          message,
-          saving("csv", (chart) => chart.csv()),
-        ),
+        picture && saving("SVG", asSvg),
+        (picture || png) && saving("PNG", png ?? asPng),
+        saving("CSV", (chart) => chart.csv()),
         actionButton("Copy the call", message, () => copy(code.textContent)),
       ),
       message,
-      h(
-        "p.muted",
-        "The CSV is not thinned. This call gives the same data, after ",
-        h("code", "store = runstore.open()"),
-        ":",
-      ),
+      h("p.muted", `${about}, after `, h("code", "store = runstore.open()"), ":"),
       code,
     );
   }
-  return menu(icon("download"), content, { class: "plain", title: "Save", "aria-label": "Save" });
+  return menu(icon(symbol), content, { class: "plain", title: label, "aria-label": label });
 }

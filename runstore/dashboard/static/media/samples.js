@@ -5,8 +5,8 @@ import {
   fill,
   h,
   icon,
-  iconButton,
   note,
+  pages,
   searchBox,
   swatch,
   toggleButton,
@@ -106,23 +106,12 @@ export function samples(key) {
         columns[at].isLong ? h("div", text) : text,
       );
     const row = (at) => h("tr", h("td.number.muted", at), cellsAt(at).map(cell));
-    const range = `${format.count(page * PAGE + 1)}–${format.count(page * PAGE + shown.length)} of `;
-    const among = find ? `, among ${format.count(size)}` : "";
     fill(
       bar,
       columns.some((column) => column.isLong) &&
         toggleButton("Full height", isOpen, () => (state.toggle("unfold", key), draw())),
-      h(
-        ".pager",
-        h("span", (found.length > PAGE ? range : "") + format.plural(found.length, "row") + among),
-        iconButton("left", "Previous rows", () => set({ page: page - 1 }), !page),
-        iconButton(
-          "right",
-          "Next rows",
-          () => set({ page: page + 1 }),
-          (page + 1) * PAGE >= found.length,
-        ),
-      ),
+      find !== "" && h("span.muted", `Searched ${format.plural(size, "row")}`),
+      pages(page, PAGE, found.length, (to) => set({ page: to }), "rows"),
     );
     const head = h("tr", h("th.number", "#"), columns.map(heading));
     body.classList.toggle("unfolded", isOpen);

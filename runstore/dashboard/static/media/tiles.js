@@ -53,6 +53,8 @@ const rest = (key, { total, wheres }) =>
     `Show all ${count(total)} of this step`,
   );
 
+const valueAt = (where) => ask("value", { ...where, whole: true });
+
 const failure = (error) => h("p.note.error", error.message);
 
 export function tile({ run_id, key, kind }, isNamed) {
@@ -83,7 +85,7 @@ export function tile({ run_id, key, kind }, isNamed) {
       );
     if (!valueChanged(wheres, found.total, theme.current())) return;
     const one = (where) =>
-      ask("value", where)
+      valueAt(where)
         .then((value) => render(value, where))
         .catch((error) => (valueChanged(null), failure(error)));
     fill(body, await Promise.all(wheres.map(one)), rest(key, found)).dataset.step = step;
@@ -118,8 +120,7 @@ export function tables(key) {
           id: `${where.run} ${at} ${where.number}`,
         });
       }
-    const value = ([name, { where }]) =>
-      held.get(name) ?? ask("value", where).catch((error) => error);
+    const value = ([name, { where }]) => held.get(name) ?? valueAt(where).catch((error) => error);
     const values = await Promise.all([...wanted].map(value));
     const all = [...wanted.values()].map((source, at) => ({ ...source, value: values[at] }));
     held = new Map(

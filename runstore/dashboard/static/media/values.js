@@ -6,7 +6,7 @@ import { downloadLink } from "../core/files.js";
 import * as format from "../core/format.js";
 import { asLogged } from "./histograms.js";
 import { samples } from "./samples.js";
-import { scene } from "./scene.js";
+import { saveScene, scene } from "./scene.js";
 
 const SMALL_PICTURE = 256; // pixels across, below which they are enlarged without blurring
 
@@ -32,7 +32,6 @@ const RENDERERS = {
   },
   audio: (value, url) => h("audio", { src: url, controls: true, preload: "metadata" }),
   text,
-  array: text,
   table(value, url, where) {
     const table = samples(where.key);
     table.show([{ ...value, where }]);
@@ -43,9 +42,9 @@ const RENDERERS = {
 };
 
 /** What the page shows of a value that is not the value itself. */
-function caveat({ kind, levels, points, length }) {
+function caveat({ kind, suffix, levels, points, length }) {
   if (levels) return `Black is ${format.number(levels[0])}, and white ${format.number(levels[1])}.`;
-  if (kind === "array") return "Rounded, and shortened if long. The download has all.";
+  if (suffix === ".npz") return "Rounded, and shortened if long. The download has all.";
   if (kind === "shape" && length > points[0].length)
     return `${format.count(points[0].length)} of ${format.count(length)} points. The download has all.`;
 }
@@ -53,7 +52,7 @@ function caveat({ kind, levels, points, length }) {
 /** Gives a value's element. `where` is the run, key, step, number and version. */
 export async function render(value, where) {
   const query = { ...where, suffix: value.suffix ?? ".txt" };
-  const names = { title: "Download", "aria-label": "Download" };
+  const names = { title: `Download as ${query.suffix}`, "aria-label": "Download" };
   const said = [value.rank > 0 && `Rank ${value.rank}.`, value.caption, caveat(value)];
   return h(
     ".value",
@@ -61,6 +60,7 @@ export async function render(value, where) {
     h(
       "figcaption",
       h("span", said.filter(Boolean).join(" ")),
+      value.kind === "shape" && saveScene(value, where),
       value.kind !== "histogram" && // which has a menu for that
         downloadLink("a.plain", "value", query, names, icon("download")),
     ),

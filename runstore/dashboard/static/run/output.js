@@ -53,7 +53,7 @@ export function consoleTab() {
     node: h(".board", h(".toolbar", search.node, size, earlier, download, message), screen),
     async refresh(run) {
       search.show(state.get("grep"));
-      const { total, lines } = await askLines({ run, search: state.get("grep"), limit });
+      const { total, lines } = await askLines({ run, matching: state.get("grep"), limit });
       if (!changed(total, lines.length, lines.at(-1), state.get("grep"))) return;
       const isFollowing = screen.scrollTop + screen.clientHeight >= screen.scrollHeight - 30;
       const hasRanks = lines.some((line) => line.rank > 0);

@@ -83,7 +83,7 @@ function about(run, objective) {
 
 const config = (entries) =>
   entries.length
-    ? facts(entries.map(({ key, text }) => [key, h("code", text)]))
+    ? facts(entries.map(([key, text]) => [key, h("code", text)]))
     : note("It has no config.");
 
 function summary(rows, page) {
@@ -203,13 +203,13 @@ function provenance(found) {
   const said = h("span.muted", { role: "status" });
   const command = h(
     ".group",
-    mono(found.command),
-    actionButton("Copy", said, () => copy(found.command)),
+    mono(found.command_line),
+    actionButton("Copy", said, () => copy(found.command_line)),
     said,
   );
   return [
     facts([
-      ["Command", found.command && command],
+      ["Command", found.command_line && command],
       ["Directory", mono(found.directory)],
       [
         "Commit",
@@ -266,7 +266,7 @@ export function overviewTab() {
       place(left, [
         parts.run(facts, origin.objective),
         details.aliases.length && parts.aliases(details.aliases),
-        parts.config(details.config),
+        parts.config(details.entries),
       ]);
       place(right, [
         raised.total && parts.alerts(raised),

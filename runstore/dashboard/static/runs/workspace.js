@@ -1,14 +1,11 @@
 // The views that show something of the chosen runs, beside the list that chooses them.
 
-import { board } from "../charts/board.js";
-import { comparison } from "../compare/compare.js";
 import { arrange, changes, fill, h } from "../core/dom.js";
 import { noRuns } from "./empty.js";
-import { gallery } from "../media/gallery.js";
 import * as listing from "./listing.js";
 import { sidebar } from "./sidebar.js";
 
-function beside(content) {
+export function beside(content) {
   const side = sidebar();
   const [main, nothing, changed] = [h("main"), h(".content"), changes()];
   return {
@@ -24,7 +21,3 @@ function beside(content) {
     },
   };
 }
-
-export const chartsView = () => beside(board(true));
-export const compareView = () => beside(comparison());
-export const mediaView = () => beside(gallery(true));

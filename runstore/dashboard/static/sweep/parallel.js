@@ -5,6 +5,7 @@
 
 import { fill, h } from "../core/dom.js";
 import * as format from "../core/format.js";
+import * as state from "../core/state.js";
 import { plot } from "../drawing/plot.js";
 import { path, rectangle, text, widthOf } from "../drawing/shapes.js";
 import * as listing from "../runs/listing.js";
@@ -15,6 +16,8 @@ export const HEIGHT = 400;
 const SPAN = HEIGHT - TOP - BOTTOM;
 const SPREAD = 10; // pixels, or runs with one setting would hide each other
 const NEAR = 8;
+const PRESSES = 40; // of an arrow key, at most, from one end of an axis to the other
+export const KEYS = "Up and down move the upper end, and with Shift the lower. Escape clears.";
 
 const yOf = (share) => (share == null ? HEIGHT - 10 : TOP + SPAN * (1 - share));
 export const widthFor = (axes) => 2 * SIDE + LEAST_GAP * (axes.length - 1);
@@ -115,18 +118,41 @@ export const coordinates =
     };
   };
 
-/** `onrange` gets a field, and its least and greatest value that were dragged over, or null. */
-function handle({ field, scale }, share, onrange) {
+/** Moves the upper end of an axis's range by a value or a few, or with Shift the lower. */
+function press(event, field, values) {
+  const way = { ArrowUp: 1, ArrowDown: -1, Escape: 0 }[event.key];
+  if (way == null || event.altKey || !values.length) return;
+  event.preventDefault();
+  const [range, last] = [state.entry("range", 3, field), values.length - 1];
+  const isHeld = (value) => range && isWithin(value, range);
+  let [low, high] = values.some(isHeld)
+    ? [values.findIndex(isHeld), values.findLastIndex(isHeld)]
+    : [0, last];
+  const by = way * Math.ceil(values.length / PRESSES);
+  if (event.shiftKey) low = Math.max(0, Math.min(high, low + by));
+  else high = Math.max(low, Math.min(last, high + by));
+  const isWhole = !way || (low === 0 && high === last);
+  state.set(
+    state.withEntry("range", 3, field, isWhole ? null : [values[low], values[high]]),
+    way !== 0,
+  );
+}
+
+/** It keeps in the address the least and the greatest value that were dragged over. */
+function handle({ field, scale }, share) {
   const band = h("div");
   const style = {
     left: `calc(${SIDE}px + ${share} * (100% - ${2 * SIDE}px))`,
     top: `${TOP - 8}px`,
     height: `${SPAN + 16}px`,
   };
-  const node = h(".handle", { style, "data-field": field, title: format.label(field) }, band);
+  const label = `Range of ${format.label(field)}. ${KEYS}`;
+  const names = { role: "group", title: label, "aria-label": label, "data-field": field };
+  const node = h(".handle", { style, tabindex: 0, ...names }, band);
   let start = null;
   const ends = (event) => [start, event.offsetY].sort((a, b) => a - b);
   return Object.assign(node, {
+    onkeydown: (event) => press(event, field, scale.values),
     onpointerdown: (event) => ((start = event.offsetY), node.setPointerCapture(event.pointerId)),
     onpointermove(event) {
       const [from, to] = ends(event);
@@ -139,12 +165,17 @@ function handle({ field, scale }, share, onrange) {
         (v) => yOf(scale.place(v)) >= from && yOf(scale.place(v)) <= to,
       );
       [start, band.style.height] = [null, 0];
-      onrange(field, to - from > 3 && held.length ? [held[0], held.at(-1)] : null);
+      state.setEntry(
+        "range",
+        3,
+        field,
+        to - from > 3 && held.length ? [held[0], held.at(-1)] : null,
+      );
     },
   });
 }
 
-export function parallel(onrange) {
+export function parallel() {
   const [drawing, handles] = [plot("Parallel coordinates"), h("div")];
   const inner = h(".parallel", { style: { height: `${HEIGHT}px` } }, drawing.node, handles);
   return {
@@ -153,7 +184,7 @@ export function parallel(onrange) {
       inner.style.minWidth = `${widthFor(axes)}px`;
       fill(
         handles,
-        axes.map((axis, at) => handle(axis, at / (axes.length - 1), onrange)),
+        axes.map((axis, at) => handle(axis, at / (axes.length - 1))),
       );
       drawing.show(picture);
     },

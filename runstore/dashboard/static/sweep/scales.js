@@ -18,7 +18,7 @@ export function order(a, b) {
 }
 
 export const isWithin = (value, [low, high]) =>
-  isGiven(value) && order(low, value) <= 0 && order(value, high) <= 0;
+  isGiven(value) && low != null && order(low, value) <= 0 && order(value, high) <= 0;
 
 export function scaleOf(field, cells) {
   const values = [...new Set(cells.filter(isGiven))].sort(order);

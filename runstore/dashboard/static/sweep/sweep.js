@@ -22,16 +22,15 @@ import { fromSql, saveMenu } from "../drawing/saving.js";
 import { fieldGroups, fieldPicker, filters } from "../runs/controls.js";
 import { empty, noRuns } from "../runs/empty.js";
 import * as listing from "../runs/listing.js";
-import { HEIGHT, coordinates, parallel, widthFor } from "./parallel.js";
+import { replaceBrushes } from "./brushes.js";
+import { HEIGHT, KEYS, coordinates, parallel, widthFor } from "./parallel.js";
+import { ranking } from "./ranking.js";
 import { isWithin, scaleOf } from "./scales.js";
 import { scatter } from "./scatter.js";
 
-const [SETTINGS, LISTED, RANKED] = [6, 50, 10]; // at first
+const [SETTINGS, LISTED] = [6, 50]; // at first
 const LOW_IS_GOOD =
   /loss|err|perplex|latency|(^|[^a-z])(ppl|nll|bp[bc]|fid|[wc]er|r?mse|mae)($|[^a-z])/i;
-const METHOD =
-  "The share of the variance in the result's rank that each explains alone, less what chance " +
-  "would give. Settings that were changed together get the same credit.";
 
 const isSetting = (field) => field.startsWith("config:");
 
@@ -54,37 +53,6 @@ function queryOf(fields, runs) {
   };
   const ids = runs.map((run) => format.literal(run.run_id)).join(", ");
   return `select run_id, ${fields.map(column).join(", ")} from runs r where run_id in (${ids})`;
-}
-
-function ranking({ settings, runs, without }, across) {
-  const shown = state.has("ranked") ? settings : settings.slice(0, RANKED);
-  const row = ({ key, share }) => {
-    const onclick = () => state.set({ across: `config:${key}` });
-    const bar = h("span.bar", { style: { "--color": "var(--accent)", width: `${100 * share}%` } });
-    return h(
-      "div",
-      h(
-        "button.plain",
-        { onclick, title: `Plot ${key}`, "aria-pressed": String(across === `config:${key}`) },
-        h("span", key),
-      ),
-      share == null ? h("span.muted", "too few runs share a value") : h("span.track", bar),
-      h("span.number", share != null && `${Math.round(100 * share)}%`),
-    );
-  };
-  return [
-    h("header", h("h3", "What moves the result")),
-    h(".bars.ranking", shown.map(row)),
-    shown.length < settings.length &&
-      note(
-        h("button", { onclick: () => state.set({ ranked: "all" }) }, `Show all ${settings.length}`),
-      ),
-    note(
-      `${METHOD} From ${format.plural(runs, "run")}`,
-      without > 0 && `, leaving out ${format.count(without)} with no finite result`,
-      ".",
-    ),
-  ];
 }
 
 function table(runs, total, fields) {
@@ -131,7 +99,8 @@ function table(runs, total, fields) {
 
 function chip([field, low, high]) {
   const [name, from, to] = [format.label(String(field)), format.whole(low), format.whole(high)];
-  const text = from === to ? `${name} = ${from}` : `${from} ≤ ${name} ≤ ${to}`;
+  const between = from === to ? `${name} = ${from}` : `${from} ≤ ${name} ≤ ${to}`;
+  const text = low == null ? `${name}: an empty range` : between;
   const remove = () => state.setEntry("range", 3, field, null);
   return h(
     "span.chip",
@@ -149,16 +118,12 @@ export function sweepView() {
     h(".group"),
     h("p.remarks"),
   ];
-  const [content, ranked, list] = [
-    h(".content.stack"),
-    h("section.panel"),
-    h("section.panel.leaders"),
+  const [content, ranked, list] = [h(".content.stack"), ranking(), h("section.panel.leaders")];
+  const [lines, dots] = [parallel(), plot("A scatter plot")];
+  const hint = [
+    h("span.muted.by-pointer", "Drag along an axis to narrow it."),
+    h("span.muted.by-keys", KEYS),
   ];
-  const [lines, dots] = [
-    parallel((field, ends) => state.setEntry("range", 3, field, ends)),
-    plot("A scatter plot"),
-  ];
-  const hint = h("span.muted", "Drag along an axis to narrow it.");
   const top = h(
     "section.panel",
     h(
@@ -175,7 +140,7 @@ export function sweepView() {
   );
   const middle = h(
     ".halves",
-    ranked,
+    ranked.node,
     h(
       "section.panel.scatter",
       h(
@@ -210,7 +175,8 @@ export function sweepView() {
     );
   }
 
-  function draw(found, columns, influence, { shown, across, result, lowIsGood }) {
+  function draw(found, columns, influence, { shown, across, question }) {
+    const [result, lowIsGood] = [question.sort, !question.descending];
     const axisOf = (field) => ({
       ...{ field, range: state.entry("range", 3, field) },
       scale: scaleOf(
@@ -255,7 +221,8 @@ export function sweepView() {
       limits.map(chip),
       h("span.muted", "Orange is best, and violet worst. ", rest > 0 && others),
     );
-    fill(ranked, ranking(influence, across));
+    const settings = influence.settings.map(({ key }) => `config:${key}`);
+    ranked.show(influence, question, queryOf([...settings, result], runs), across);
     fill(pair, h("h3", format.label(result)), h(".field.roomy", "against", choice));
     fill(footer, dotted.remarks.join(" · "));
     fill(list, table(runs, found.total, [result, ...shown.slice(0, -1)]));
@@ -267,7 +234,7 @@ export function sweepView() {
     node: h("main", h(".board", h(".toolbar", bar.node, goal), content)),
     async refresh() {
       const fields = await listing.fields();
-      const given = state.list("axis");
+      const [address, given] = [state.text(), state.list("axis")];
       const result =
         state.get("result") ||
         (given.findLast((field) => !isSetting(field)) ??
@@ -295,11 +262,15 @@ export function sweepView() {
       const others = (state.has("axis") ? given : first).filter((field) => field !== result);
       const shown = [...others.toSorted((a, b) => isSetting(b) - isSetting(a)), result];
       const across = state.get("across") || shown[0];
-      const columns = [
-        ...new Set([...shown, across, ...state.tuples("range", 3).map(([field]) => field)]),
-      ];
+      const narrowed = ["range", "brush"].flatMap((list) => state.tuples(list, 3));
+      const columns = [...new Set([...shown, across, ...narrowed.map(([field]) => field)])];
       current = { fields, shown };
       const found = await askSweep({ ...question, columns });
+      if (address !== state.text()) return;
+      if (state.has("brush"))
+        return replaceBrushes((field) =>
+          found.runs.map((run) => run.cells[columns.indexOf(field)]),
+        );
       if (content.matches(":active") || !changed(found, influence, state.text(), theme.current()))
         return;
       if (!found.runs.length) fill(content, noRuns());
@@ -311,7 +282,7 @@ export function sweepView() {
             h("p", "These runs do not differ in their config. Choose some under Axes."),
           ),
         );
-      else draw(found, columns, influence, { shown, across, result, lowIsGood });
+      else draw(found, columns, influence, { shown, across, question });
     },
   };
 }
