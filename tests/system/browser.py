@@ -9,6 +9,8 @@ from functools import partial
 
 from playwright.sync_api import sync_playwright
 
+WEBGL_CONTEXTS = 3  # in place of 16, since each takes seconds to draw in with no GPU
+
 _FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -16,6 +18,7 @@ _FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--no-proxy-server",
     "--enable-unsafe-swiftshader",  # WebGL with no GPU
+    f"--max-active-webgl-contexts={WEBGL_CONTEXTS}",
 ]
 
 

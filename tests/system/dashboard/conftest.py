@@ -1,3 +1,4 @@
+import fcntl
 import shutil
 import subprocess
 import sys
@@ -16,17 +17,31 @@ expect.set_options(timeout=PATIENCE)
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
+def window():
+    """One page for a module's tests, since a new window costs as much as a short test."""
+    with chromium() as browser:
+        context = browser.new_context(timezone_id="Asia/Tokyo", permissions=["clipboard-read"])
+        context.set_default_timeout(PATIENCE)
+        page, faults, hosts = context.new_page(), [], set()
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
+        page.expose_function("refused", lambda what: faults.append(what))
+        page.add_init_script(
+            "addEventListener('securitypolicyviolation', (e) => refused(e.effectiveDirective))"
+        )
+        yield page, faults, hosts
 
 
 @pytest.fixture(scope="session")
-def sweep(tmp_path_factory):
-    """The address of a dashboard on the example's store."""
-    project = tmp_path_factory.mktemp("project")
-    command = [sys.executable, shutil.copy(EXAMPLE, project), project / "store"]
-    subprocess.run(command, check=True, capture_output=True, cwd=project)
+def sweep(tmp_path_factory, worker_id):
+    """The address of a dashboard on the example's store, which the first worker makes for all."""
+    own = tmp_path_factory.getbasetemp()
+    (project := (own if worker_id == "master" else own.parent) / "example").mkdir(exist_ok=True)
+    with project.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (project / "store").exists():
+            command = [sys.executable, shutil.copy(EXAMPLE, project), project / "store"]
+            subprocess.run(command, check=True, capture_output=True, cwd=project)
     with dashboard(project / "store") as address:
         yield address
 
@@ -39,21 +54,17 @@ def own(store):
 
 
 @pytest.fixture
-def page(browser):
+def page(window):
     """It must raise nothing, ask no other host, and break no policy."""
-    context = browser.new_context(
-        viewport={"width": 1440, "height": 1100}, timezone_id="Asia/Tokyo"
-    )
-    context.grant_permissions(["clipboard-read"])
-    context.set_default_timeout(PATIENCE)
-    page, faults, hosts = context.new_page(), [], set()
-    page.on("pageerror", lambda error: faults.append(error.stack))
-    page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
-    page.expose_function("refused", lambda what: faults.append(what))
-    page.add_init_script(
-        "addEventListener('securitypolicyviolation', (e) => refused(e.effectiveDirective))"
-    )
+    page, faults, hosts = window
+    page.set_viewport_size({"width": 1440, "height": 1100})
+    page.emulate_media(color_scheme="light")
+    faults.clear()
+    hosts.clear()
     yield page
-    context.close()
+    page.unroute_all(behavior="ignoreErrors")
+    page.evaluate("try { localStorage.clear(), sessionStorage.clear() } catch {}")
+    page.goto("about:blank")
+    page.context.clear_cookies()
     assert not faults
     assert hosts - {None} == {"127.0.0.1"}

@@ -51,6 +51,20 @@ def downloaded(page, control):
     return download.value.path()
 
 
+def tab_to(page, target):
+    """Press Tab until the target has the focus."""
+    for _ in range(60):
+        if target.evaluate("(one) => one === document.activeElement"):
+            return
+        page.keyboard.press("Tab")
+    pytest.fail("Tab never reaches it")
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
 def add_filter(page, field, operator, value):
     page.get_by_role("button", name="Filter", exact=True).click()
     page.get_by_label("Field").select_option(field)

@@ -80,10 +80,8 @@ def test_marks_tails_bands_and_other_axes(page, sweep):
     page.goto(f"{sweep}#show={RESUMED}&find=val/loss")
     loss = card(page, "val/loss")
     drawn(loss, "['checkpoint', 'best', 'resume'].every((k) => marks.some((m) => m.kind === k))")
-    (x, y), is_open = drawn(
-        loss, "marks.filter((m) => m.kind === 'resume').map((m) => [m.at, m.isOpen])"
-    )[0]
-    assert is_open
+    x, y = drawn(loss, "marks.find((mark) => mark.kind === 'resume' && mark.isOpen).at")
+    expect(loss).not_to_contain_text("being checked")
     loss.locator(".plot").hover(position={"x": x, "y": y})
     expect(page.get_by_role("tooltip")).to_contain_text("resumed at 500: differs")
     page.get_by_role("button", name="Superseded").click()

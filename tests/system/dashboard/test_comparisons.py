@@ -3,6 +3,7 @@
 import math
 import random
 import re
+from xml.etree import ElementTree
 
 from playwright.sync_api import expect
 
@@ -12,6 +13,8 @@ from tests.system.dashboard.pages import (
     downloaded,
     drag,
     drawn,
+    press,
+    tab_to,
 )
 
 
@@ -83,6 +86,23 @@ def test_a_range_on_an_axis_is_held_as_values(page, sweep):
     expect(page.locator(".picked")).to_have_text("6 shown")
 
 
+def test_an_axis_narrows_by_keyboard_and_by_the_brush_of_an_old_link(page, sweep):
+    page.goto(f'{sweep}#view=sweep&brush=["config:lr",0.4,1]')
+    chips, lines = page.locator(".chip"), page.locator(".parallel")
+    expect(chips).to_have_text(["0.001 ≤ lr ≤ 0.003"])
+    assert "brush" not in page.url
+    tab_to(page, page.locator('[data-field="config:lr"]'))
+    expect(page.get_by_text("Escape clears")).to_be_visible()
+    press(page, "ArrowDown", "Shift+ArrowDown")
+    expect(chips).to_have_text(["0.0003 ≤ lr ≤ 0.001"])
+    drawn(lines, "lines.filter((line) => line.inside).length === 12")
+    press(page, "Escape")
+    expect(chips).to_have_count(0)
+    for text in ("0.0003 ≤ lr ≤ 0.001", "0.001 ≤ lr ≤ 0.003"):
+        page.go_back()
+        expect(chips).to_have_text([text])
+
+
 def test_a_sweep_leads_with_the_setting_that_matters_and_the_best_run(page, own, init, store):
     rng, rates = random.Random(0), [0, 1e-4, 1e-2, 1]
     for n in range(24):
@@ -91,6 +111,14 @@ def test_a_sweep_leads_with_the_setting_that_matters_and_the_best_run(page, own,
             run.log({"perplexity": 10 * (1 + n % 4) + rng.random()})
     page.goto(f"{own}#view=sweep")
     expect(page.locator(".ranking > div").first).to_have_text(re.compile(r"^lr9\d%$"))
+    page.locator(".panel:has(.ranking)").get_by_role("button", name="Save").click()
+    svg, data = (downloaded(page, page.get_by_role("button", name=k)) for k in ("SVG", "CSV"))
+    texts = [text.text for text in ElementTree.parse(svg).findall("{*}text")]
+    assert re.fullmatch(r"lr 9\d%", " ".join(texts[1:3]))
+    assert data.read_text().splitlines()[1].startswith('"lr",4,0.9')
+    page.get_by_role("button", name="Copy the call").click()
+    assert eval(page.evaluate("navigator.clipboard.readText()"), {"store": store}).shape == (24, 12)
+    press(page, "Escape")
     lines, dots = page.locator(".parallel"), page.locator(".scatter")
     assert drawn(lines, "axes[0].field") == "config:lr"
     assert drawn(lines, "axes[0].scale.place(1e-4) - axes[0].scale.place(0)") > 0.05

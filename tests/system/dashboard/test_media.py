@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 import runstore
 from tests.support import wait_until
+from tests.system.browser import WEBGL_CONTEXTS
 from tests.system.dashboard.pages import (
     RESUMED,
     boxes_of,
@@ -97,22 +98,21 @@ def test_all_values_of_one_step_show_and_a_superseded_one_goes(page, own, init):
     wait_for("image", [44, 54, 64])
 
 
-def test_more_shapes_than_a_page_has_webgl_contexts_all_draw(page, own, init):
-    for n in range(10):
+def test_more_shapes_than_a_page_has_webgl_contexts_all_draw_and_save(page, own, init, store):
+    for n in range(2):
         with init(id=f"r{n}") as run:
             mesh = runstore.Mesh(np.eye(3), [[0, 1, 2]], [255, 0, 0])
             run.log({"a": mesh, "b": mesh})
-    page.set_viewport_size({"width": 2400, "height": 1600})
     page.goto(f"{own}#view=media")
     shapes = page.locator(".scene")
-    expect(shapes).to_have_count(20, timeout=300_000)
+    expect(shapes).to_have_count(WEBGL_CONTEXTS + 1, timeout=300_000)
     is_red = """(image) => {
         const pen = new OffscreenCanvas(48, 26).getContext('2d');
         pen.drawImage(image, 0, 0, 48, 26);
         const all = pen.getImageData(0, 0, 48, 26).data;
         return all.some((red, at) => at % 4 === 0 && red > all[at + 1] + 80);
     }"""
-    assert shapes.locator("img").evaluate_all(f"(all) => all.map({is_red})") == [True] * 20
+    assert shapes.locator("img").evaluate_all(f"(all) => all.map({is_red})") == [True] * 4
 
     still = shapes.first.locator("> img")
     before = still.get_attribute("src")
@@ -123,6 +123,23 @@ def test_more_shapes_than_a_page_has_webgl_contexts_all_draw(page, own, init):
     expect(shapes.last.locator("canvas")).to_be_visible()
     expect(page.locator("canvas")).to_have_count(1)
     wait_until(lambda: still.get_attribute("src") != before)
+
+    page.get_by_role("button", name="Save a picture").first.click()
+    png, data = (downloaded(page, page.get_by_role("button", name=k)) for k in ("PNG", "CSV"))
+    picture = Image.open(png).convert("RGB")
+    assert (picture.width, picture.getpixel((0, 0))) == (2240, (255, 255, 255))
+    assert np.ptp(np.asarray(picture), axis=2).max() > 80
+    assert data.read_text().splitlines()[:2] == [
+        '"x","y","z","red","green","blue"',
+        "1.0,0.0,0.0,255,0,0",
+    ]
+    page.get_by_role("button", name="Copy the call").click()
+    called = eval(page.evaluate("navigator.clipboard.readText()"), {"store": store})
+    assert called.vertices.tolist() == np.eye(3).tolist()
+
+    are_too_many = """(count) => Array.from({ length: count }, () =>
+        document.createElement('canvas').getContext('webgl')).some((gl) => gl.isContextLost())"""
+    assert page.evaluate(are_too_many, shapes.count())
 
 
 def test_tables_show_whole_values_and_all_rows_side_by_side(page, own, init):

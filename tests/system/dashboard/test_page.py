@@ -4,13 +4,21 @@ import re
 from pathlib import Path
 
 import numpy as np
-import pytest
 from playwright.sync_api import expect
 
 import runstore
 from tests.support import flip
 from tests.system.browser import dashboard
-from tests.system.dashboard.pages import RESUMED, boxes_of, card, downloaded, drawn, serving
+from tests.system.dashboard.pages import (
+    RESUMED,
+    boxes_of,
+    card,
+    downloaded,
+    drawn,
+    press,
+    serving,
+    tab_to,
+)
 
 MARKUP = """<a href="x">a</a><img src=x onerror="window.ran=1"><script>window.ran=1</script>"""
 
@@ -160,13 +168,6 @@ def test_a_named_view_opens_for_a_colleague_after_a_push(page, own, run, store, 
 
 
 def test_the_keyboard_alone_ticks_reads_and_zooms_and_back_undoes_each(page, own, init):
-    def tab_to(target):
-        for _ in range(60):
-            if target.evaluate("(one) => one === document.activeElement"):
-                return
-            page.keyboard.press("Tab")
-        pytest.fail("Tab never reaches it")
-
     for run_id in "ab":
         with init(id=run_id) as run:
             for step in range(101):
@@ -174,13 +175,12 @@ def test_the_keyboard_alone_ticks_reads_and_zooms_and_back_undoes_each(page, own
     page.goto(own)
     loss = card(page, "loss")
     drawn(loss, "lines.length === 2")
-    tab_to(page.get_by_label("Show b"))
+    tab_to(page, page.get_by_label("Show b"))
     page.keyboard.press("Space")
     drawn(loss, "lines.length === 1")
     expect(page.get_by_label("Show b")).to_be_focused()
-    tab_to(loss.locator(".plot"))
-    page.keyboard.press("ArrowRight")
-    page.keyboard.press("ArrowRight")
+    tab_to(page, loss.locator(".plot"))
+    press(page, "ArrowRight", "ArrowRight")
     expect(page.get_by_role("tooltip")).to_contain_text("step 55")
     page.keyboard.press("+")
     drawn(loss, "Math.round(x.range[1] - x.range[0]) === 50")
@@ -188,6 +188,46 @@ def test_the_keyboard_alone_ticks_reads_and_zooms_and_back_undoes_each(page, own
     drawn(loss, "x.range[1] === 100 && lines.length === 1")
     page.go_back()
     drawn(loss, "lines.length === 2")
+    page.go_forward()
+    drawn(loss, "lines.length === 1")
+
+    press(page, "Shift+Tab", "Shift+Tab", "Enter")
+    expect(page.locator(".section > summary")).to_have_text(["Pinned1"])
+    page.go_back()
+    expect(page.locator(".section > summary")).to_have_text(["metrics1"])
+
+
+def test_the_keyboard_alone_leads_through_the_views_and_back_retraces_them(page, sweep):
+    def follow(target):
+        tab_to(page, target)
+        press(page, "Enter")
+
+    page.goto(f"{sweep}#view=sql")
+    rows = page.locator(".runs tbody tr")
+    follow(page.get_by_role("link", name="Runs", exact=True))
+    expect(rows).to_have_count(18)
+    tab_to(page, page.get_by_label("Search runs"))
+    for typed, left in (("sgd", 9), (" baseline", 3)):
+        page.keyboard.type(typed)
+        expect(rows).to_have_count(left)
+    follow(button := page.get_by_role("button", name="Filter", exact=True))
+    tab_to(page, page.get_by_label("Value", exact=True))
+    page.keyboard.type("failed\n")
+    expect(rows).to_have_count(1)
+    expect(button).to_be_focused()
+    follow(rows.get_by_role("link"))
+    follow(tab := page.get_by_role("link", name="Console"))
+    expect(page.locator(".line").first).to_be_visible()
+    expect(tab).to_be_focused()
+
+    page.go_back()
+    expect(page.locator(".trouble")).to_contain_text("MemoryError")
+    for left in (1, 3, 18):  # all that was typed into the search is one step
+        page.go_back()
+        expect(rows).to_have_count(left)
+    expect(page.get_by_label("Search runs")).to_have_value("")
+    page.go_back()
+    expect(page.get_by_label("Query")).to_be_visible()
 
 
 def test_a_long_name_loses_its_middle_and_not_its_end(page, own, init):

@@ -69,8 +69,8 @@ def test_a_runs_page_has_its_output_readings_and_downloads(page, sweep):
     assert safetensors.numpy.load_file(weights)["model.weights"].shape == (50_000,)
 
     page.get_by_role("link", name="Console").click()
-    page.get_by_label("Search the output").fill("step 1900")
-    expect(page.locator(".line")).to_have_count(1)
+    page.get_by_label("Search the output").fill(r"loss ^step\s1[89]00")
+    expect(page.locator(".line")).to_have_count(2)
     page.get_by_role("link", name="Runs", exact=True).click()
     page.get_by_role("link", name="sgd-lr0.001-s0").click()
     page.get_by_role("link", name="Console").click()
