@@ -6,6 +6,7 @@ import { owned } from "../core/pointing.js";
 import * as state from "../core/state.js";
 
 const [ROOM, WIDEST] = [400, 40]; // letters of all entries at first, and of one
+const LEAST = 10; // entries at first, so that the runs of a first visit are all there
 
 export function legendEntry({ name, color, dash, runs }) {
   const sample = () =>
@@ -22,7 +23,7 @@ export function legend() {
       const isWhole = state.has("legend");
       if (!changed(entries, remarks, isWhole)) return;
       let left = ROOM;
-      const first = entries.filter(({ name }) => (left -= Math.min(name.length, WIDEST) + 4) >= 0);
+      const first = entries.filter(({ name }, at) => (left -= Math.min(name.length, WIDEST) + 4) >= 0 || at < LEAST);
       const toggle = () => state.set({ legend: !isWhole });
       fill(
         node,

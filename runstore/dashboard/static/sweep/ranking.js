@@ -1,7 +1,7 @@
 // The settings of a sweep, ranked by how much they move its result.
 
 import { askForFile } from "../core/api.js";
-import { fill, h, note } from "../core/dom.js";
+import { clipped, fill, h, note } from "../core/dom.js";
 import * as format from "../core/format.js";
 import * as state from "../core/state.js";
 import { PAPER } from "../core/theme.js";
@@ -24,7 +24,7 @@ function row({ key, share }, across) {
     h(
       "button.plain",
       { onclick, title: `Plot ${key}`, "aria-pressed": String(across === `config:${key}`) },
-      h("span", key),
+      h("span", clipped(key)),
     ),
     share == null ? h("span.muted", TOO_FEW) : h("span.track", bar),
     h("span.number", share != null && percent(share)),
