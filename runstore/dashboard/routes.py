@@ -19,16 +19,14 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from runstore.dashboard import (
-    assets,
+from runstore.dashboard import assets, downloads, listing
+from runstore.dashboard.answers import (
     charts,
     comparison,
     console,
     details,
-    downloads,
     histograms,
     influence,
-    listing,
     media,
     named_views,
 )

@@ -15,7 +15,8 @@ with needs_extra("ui", "runstore ui"):
     import plotly  # noqa: F401
     import uvicorn
 
-    from runstore.dashboard import assets, charts, listing, routes
+    from runstore.dashboard import assets, listing, routes
+    from runstore.dashboard.answers import charts
     from runstore.dashboard.guard import Access
 
 _PORTS = range(6116, 6136)  # tried in order, when none is given

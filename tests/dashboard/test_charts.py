@@ -109,7 +109,7 @@ def test_an_outline_leaves_out_the_keys_that_the_page_has(run, ask):
 
 
 def test_only_a_request_with_known_versions_may_get_part_of_the_keys(init, ask, monkeypatch):
-    monkeypatch.setattr("runstore.dashboard.charts._MAX_KEYS", 1)
+    monkeypatch.setattr("runstore.dashboard.answers.charts._MAX_KEYS", 1)
     for run_id in "ab":
         init(id=run_id).log({"x": 1})
     for known, given in ((None, [True, True]), ({}, [True, False])):

@@ -75,7 +75,7 @@ def test_the_console_gives_the_last_lines_that_match(init, ask):
 
 
 def test_system_curves_are_thinned(run, ask, monkeypatch):
-    monkeypatch.setattr("runstore.dashboard.details._BUCKETS", 2)
+    monkeypatch.setattr("runstore.dashboard.answers.details._BUCKETS", 2)
     readings = ({"bytes": value} for value in (5, 1, 4, 3, 2, 6, 99, 7, 8, 9))
     monkeypatch.setattr("runstore.record.capture.system.memory", lambda: next(readings))
     monkeypatch.setattr("runstore.events.now", itertools.count(0, 1000).__next__)
@@ -87,8 +87,8 @@ def test_system_curves_are_thinned(run, ask, monkeypatch):
 
 
 def test_each_kind_of_value_is_described(run, ask, monkeypatch):
-    monkeypatch.setattr("runstore.dashboard.media.MAX_POINTS", 3)
-    monkeypatch.setattr("runstore.dashboard.media.MAX_ROWS", 1)
+    monkeypatch.setattr("runstore.dashboard.answers.media.MAX_POINTS", 3)
+    monkeypatch.setattr("runstore.dashboard.answers.media.MAX_ROWS", 1)
     picture = Image.new("RGB", (3, 2))
     values = {
         "image": runstore.Image(picture, caption="dark"),
@@ -117,8 +117,8 @@ def test_each_kind_of_value_is_described(run, ask, monkeypatch):
 
 
 def test_thinned_histograms_share_one_grid_and_keep_each_kind_of_extreme(run, ask, monkeypatch):
-    monkeypatch.setattr("runstore.dashboard.histograms._STEPS", 4)
-    monkeypatch.setattr("runstore.dashboard.histograms._FEW", 4)
+    monkeypatch.setattr("runstore.dashboard.answers.histograms._STEPS", 4)
+    monkeypatch.setattr("runstore.dashboard.answers.histograms._FEW", 4)
     odd = {3: [-5, 1], 5: [0, 9], 7: [0, 1, np.inf]}
     for step in range(10):
         run.log({"w": runstore.Histogram(odd.get(step, [0, 1]), bins=1)}, step=step)

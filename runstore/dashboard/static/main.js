@@ -121,7 +121,12 @@ async function refresh() {
   if (again) return;
   const mine = (busy = view);
   clearTimeout(timer);
-  const outcomes = await Promise.allSettled([view.refresh(), showPlace(), showDamage(), age.show()]);
+  const outcomes = await Promise.allSettled([
+    view.refresh(),
+    showPlace(),
+    showDamage(),
+    age.show(),
+  ]);
   if (mine !== view) return;
   const failure = outcomes.find((outcome) => outcome.status === "rejected")?.reason;
   banner.hidden = !failure;

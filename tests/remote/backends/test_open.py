@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import runstore
 from runstore.cli.commands import app
-from runstore.dashboard import named_views
+from runstore.dashboard.answers import named_views
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
 from runstore.dashboard.store import DashboardStore

@@ -23,7 +23,9 @@ export function legend() {
       const isWhole = state.has("legend");
       if (!changed(entries, remarks, isWhole)) return;
       let left = ROOM;
-      const first = entries.filter(({ name }, at) => (left -= Math.min(name.length, WIDEST) + 4) >= 0 || at < LEAST);
+      const first = entries.filter(
+        ({ name }, at) => (left -= Math.min(name.length, WIDEST) + 4) >= 0 || at < LEAST,
+      );
       const toggle = () => state.set({ legend: !isWhole });
       fill(
         node,

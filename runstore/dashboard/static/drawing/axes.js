@@ -45,7 +45,7 @@ function scale({ range, log, spare = 0, unit, scale: own }, from, to, room) {
   }
   const [forth, back] = log ? [Math.log10, (power) => finite(10 ** power)] : [same, same];
   let [low, high] = range.map(forth);
-  const least = log || unit ? 1 : Math.abs(low) / 10 || 1;
+  const least = unit === "time" ? 1000 : log || unit ? 1 : Math.abs(low) / 10 || 1;
   const margin = low === high ? least : (high / 2 - low / 2) * (2 * spare);
   [low, high] = [finite(low - margin), finite(high + margin)];
   const perHalf = (to - from) / (high / 2 - low / 2);

@@ -223,7 +223,11 @@ export function sweepView() {
     );
     const settings = influence.settings.map(({ key }) => `config:${key}`);
     ranked.show(influence, question, queryOf([...settings, result], runs), across);
-    fill(pair, h("h3", { title: format.label(result) }, format.shorten(format.label(result), 32)), h(".field.roomy", "against", choice));
+    fill(
+      pair,
+      h("h3", { title: format.label(result) }, format.shorten(format.label(result), 32)),
+      h(".field.roomy", "against", choice),
+    );
     fill(footer, dotted.remarks.join(" · "));
     fill(list, table(runs, found.total, [result, ...shown.slice(0, -1)]));
     lines.show(axes, saved.lines.picture);
@@ -279,7 +283,7 @@ export function sweepView() {
           content,
           empty(
             "A sweep needs two axes",
-            h("p", "These runs do not differ in their config. Choose some under Axes."),
+            h("p", "These runs do not differ in their config. Add a metric under Axes."),
           ),
         );
       else draw(found, columns, influence, { shown, across, question });

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from runstore.dashboard import details
+from runstore.dashboard.answers import details
 from runstore.dashboard.questions import Question, RunIds
 from runstore.dashboard.store import DashboardStore
 from runstore.errors import NotFoundError

@@ -1,0 +1,1 @@
+"""What the routes answer, in a module for each part of the page."""
