@@ -119,7 +119,12 @@ def home_of(prefix: str) -> str:
 def _asking(path: str, store: DashboardStore, answerer: Answerer) -> Route:
     question = list(get_type_hints(answerer).values())[1]
 
-    def answer(body: bytes, may_zip: bool) -> Response:
+    def answer(body: bytes, may_zip: bool, has_left: Callable[[], bool]) -> Response:
+        def stop_if_left() -> None:
+            if has_left():
+                raise ClientDisconnect
+
+        before_query.set(stop_if_left)  # in this call's own copy of the context
         try:
             asked = msgspec.json.decode(body, type=question)
         except (msgspec.DecodeError, UnicodeError) as error:
@@ -140,14 +145,8 @@ def _asking(path: str, store: DashboardStore, answerer: Answerer) -> Route:
                 raise HTTPException(413)
         may_zip = "gzip" in request.headers.get("accept-encoding", "")
         leaving = asyncio.ensure_future(request.receive())  # no other message can follow the body
-
-        def stop_if_left() -> None:
-            if leaving.done():
-                raise ClientDisconnect
-
-        before_query.set(stop_if_left)
         try:
-            return await run_in_threadpool(answer, bytes(body), may_zip)
+            return await run_in_threadpool(answer, bytes(body), may_zip, leaving.done)
         finally:
             leaving.cancel()
 

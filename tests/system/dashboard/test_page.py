@@ -208,7 +208,7 @@ def test_the_keyboard_alone_leads_through_the_views_and_back_retraces_them(page,
     expect(rows).to_have_count(18)
     tab_to(page, page.get_by_label("Search runs"))
     for typed, left in (("sgd", 9), (" baseline", 3)):
-        page.keyboard.type(typed)
+        page.keyboard.insert_text(typed)
         expect(rows).to_have_count(left)
     follow(button := page.get_by_role("button", name="Filter", exact=True))
     tab_to(page, page.get_by_label("Value", exact=True))
