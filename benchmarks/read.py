@@ -1,12 +1,17 @@
 """Queries on large stores, each beside DuckDB on the bare Parquet files. Name stores to choose."""
 
 import json
+import os
+import resource
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import duckdb
 import psutil
@@ -14,6 +19,7 @@ import stores
 from common import median_ms, print_machine, print_table
 
 import runstore
+from runstore.cli import listing
 
 KEY = "val/metric1"
 BEST = f"select run_id, max(value) from BARE where key = '{KEY}' and live group by all"
@@ -43,6 +49,21 @@ QUERIES: dict[str, Query] = {
     ),
 }
 USUAL = ("large", "many", "wide")
+
+FILTERS = {"project": "bench", "status": "finished", "config": {"lr": 0.01, "opt.name": "adam"}}
+# What reads every run: in a process that has asked before, and as arguments of a new Python.
+OF_ALL_RUNS: dict[str, tuple[Callable[[runstore.Store], object], list[str]]] = {
+    "`ls`": (lambda _: listing.ls(), ["-m", "runstore", "ls"]),
+    "`best`, the command": (lambda _: listing.best(KEY), ["-m", "runstore", "best", KEY]),
+    "`best`": (
+        lambda store: store.best(KEY),
+        ["-c", f"import runstore; runstore.open().best({KEY!r})"],
+    ),
+    "A filtered `runs()`": (
+        lambda store: store.runs(**FILTERS),
+        ["-c", f"import runstore; runstore.open().runs(**{FILTERS!r})"],
+    ),
+}
 
 
 def first_query(folder: Path, label: str) -> list[float]:
@@ -76,6 +97,38 @@ def measure(name: str) -> None:
     print_table([str(size), "Warm, ms", "Bare DuckDB, ms", "Ratio", "First, ms", "Peak, MB"], rows)
 
 
+def seconds(work: Callable[[], object]) -> list[float]:
+    """The least of three wall times, and of three CPU times, with those of child processes."""
+
+    def clocks() -> tuple[float, float]:
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return time.perf_counter(), time.process_time() + children.ru_utime + children.ru_stime
+
+    times = []
+    for _ in range(3):
+        before = clocks()
+        work()
+        times.append([end - start for start, end in zip(before, clocks(), strict=True)])
+    return list(map(min, zip(*times, strict=True)))
+
+
+def measure_all_runs(name: str) -> None:
+    """A new process is timed from its start to its exit, with its output going to a pipe."""
+    folder, rows = stores.get(name), []
+    store, variables = runstore.open(folder), os.environ | {"RUNSTORE_DIR": str(folder)}
+    time.sleep(2)
+    store.runs()  # which brings the index up to date
+    for label, (ask, arguments) in OF_ALL_RUNS.items():
+        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+            with patch.object(runstore, "open", lambda _: store):
+                warm = seconds(partial(ask, store))
+        command = [sys.executable, *arguments]
+        start = partial(subprocess.run, command, env=variables, stdout=subprocess.PIPE, check=True)
+        rows.append([label, *warm, *seconds(start)])
+    header = [f"{stores.SIZES[name].runs:,} runs", "Warm, s", "CPU", "New process, s", "CPU"]
+    print_table(header, [*rows, ["Target, at 100,000 runs", 1, None, 5, None]])
+
+
 def measure_live(runs: int = 20, steps: int = 20_000, more: int = 100) -> None:
     row, rows = dict.fromkeys(stores.keys_of(10), 0.5), []
     with tempfile.TemporaryDirectory() as folder:
@@ -103,4 +156,10 @@ if __name__ == "__main__":
     else:
         print_machine("duckdb", "polars", "pyarrow")
         for wanted in sys.argv[1:] or [*USUAL, "live"]:
-            measure_live() if wanted == "live" else measure(wanted)
+            if wanted == "live":
+                measure_live()
+                continue
+            if wanted != "many-x10":  # which has too many files to time bare DuckDB on
+                measure(wanted)
+            if wanted.startswith("many"):
+                measure_all_runs(wanted)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -137,14 +137,16 @@ class Store:
         self, key: str, mode: Literal["max", "min"] = frames.MAX, *, runs: Runs | None = None
     ) -> pl.DataFrame:
         """Each run's best value of `key`, its step and the config, best first. NaN is ignored."""
-        run_ids = selection.known_ids(self, runs)
-        return frames.best(self._database, checked_text(key, "key"), mode, run_ids)
+        with one_look(self):
+            run_ids = selection.known_ids(self, runs)
+            return frames.best(self._database, checked_text(key, "key"), mode, run_ids)
 
     def at_best(
         self, key: str, mode: Literal["max", "min"] = frames.MAX, *, runs: Runs | None = None
     ) -> pl.DataFrame:
         """Each run's best step of `key`, best first, with every metric logged at that step."""
-        ranked = comparison.at_best(self, checked_text(key, "key"), mode, runs)
+        with one_look(self):
+            ranked = comparison.at_best(self, checked_text(key, "key"), mode, runs)
         if mode is frames.MAX:
             minimized = self._run_cache.gather({"minimized": frozenset(ranked["run_id"])})
             frames.warn_if_minimized(minimized["minimized"], key, ranked)
@@ -165,7 +167,8 @@ class Store:
         of `key`, unless that ends in ":last", ":min" or ":max". For a list of keys, each group has
         a row for each `key`. Runs that crashed or failed count only with `crashed=True`.
         """
-        return comparison.seeds(self, key, by, stat, runs, crashed)
+        with one_look(self):
+            return comparison.seeds(self, key, by, stat, runs, crashed)
 
     def diff(self, *runs: Runs) -> pl.DataFrame:
         """The config entries in which runs differ: `key`, and a column of text for each run.
@@ -445,6 +448,11 @@ class Store:
         """Return the ids in `runs`. A misspelt one is an error, not an empty table."""
         self._run_cache.check_exist((run_ids := selection.ids_in(runs)) or ())
         return run_ids
+
+
+def one_look(store: Store) -> AbstractContextManager[None]:
+    """Let the queries of one call or command share a look at all runs, which is most of a query."""
+    return store._run_cache.one_look()
 
 
 class PolledStore(Store):

@@ -54,13 +54,14 @@ def ls(
     """
     from runstore.query.analysis import listing
 
-    opened = runstore.open(store)
-    runs = opened.runs(**options.filters(project, tag, status, config))
-    if columns is not None:
-        names = ["run_id", *filter(None, map(str.strip, columns.split(",")))]
-    else:
-        names = [*(runs.columns if form in _WHOLE else _LABELS), *filter(None, [sort])]
-    print_table(listing.arranged(opened, runs, names, sort, reverse)[:limit], form)
+    with options.opened(store) as opened:
+        runs = opened.runs(**options.filters(project, tag, status, config))
+        if columns is not None:
+            names = ["run_id", *filter(None, map(str.strip, columns.split(",")))]
+        else:
+            names = [*(runs.columns if form in _WHOLE else _LABELS), *filter(None, [sort])]
+        table = listing.arranged(opened, runs, names, sort, reverse)
+    print_table(table[:limit], form)
 
 
 def best(
@@ -86,20 +87,20 @@ def best(
 
     if by and metrics:
         raise typer.BadParameter("give --by or --metrics, not both")
-    opened = runstore.open(store)
-    listing.check_logged(opened, [key])
-    runs = options.chosen(opened, None, options.filters(project, tag, status, config))
-    mode = mode or (Mode.min if _is_minimized(opened, key, runs) else Mode.max)
-    if by:
-        keys = [key] if form in FOR_PAPER else key
-        table = opened.seeds(keys, by, stat=mode.value, runs=runs, crashed=crashed)
-        table = listing.ordered(table, table["mean"], reverse=mode is Mode.max)
-        table = paper.condensed(table, [key]) if form in FOR_PAPER else table
-    elif metrics:
-        table = opened.at_best(key, mode.value, runs=runs)
-    else:
-        table = opened.best(key, mode.value, runs=runs)
-        table = table if form in _WHOLE else _with_what_varies(table)
+    with options.opened(store) as opened:
+        listing.check_logged(opened, [key])
+        runs = options.chosen(opened, None, options.filters(project, tag, status, config))
+        mode = mode or (Mode.min if _is_minimized(opened, key, runs) else Mode.max)
+        if by:
+            keys = [key] if form in FOR_PAPER else key
+            table = opened.seeds(keys, by, stat=mode.value, runs=runs, crashed=crashed)
+            table = listing.ordered(table, table["mean"], reverse=mode is Mode.max)
+            table = paper.condensed(table, [key]) if form in FOR_PAPER else table
+        elif metrics:
+            table = opened.at_best(key, mode.value, runs=runs)
+        else:
+            table = opened.best(key, mode.value, runs=runs)
+            table = table if form in _WHOLE else _with_what_varies(table)
     print_table(table[:limit], form)
 
 
@@ -124,10 +125,11 @@ def seeds(
 
     if not by:
         raise typer.BadParameter("give --by, with a config entry, group, project or name")
-    opened, keys = runstore.open(store), list(dict.fromkeys(keys))
-    listing.check_logged(opened, keys, with_stats=True)
-    runs = options.chosen(opened, None, options.filters(project, tag, status, config))
-    table = opened.seeds(keys, by, runs=runs, crashed=crashed)
+    keys = list(dict.fromkeys(keys))
+    with options.opened(store) as opened:
+        listing.check_logged(opened, keys, with_stats=True)
+        runs = options.chosen(opened, None, options.filters(project, tag, status, config))
+        table = opened.seeds(keys, by, runs=runs, crashed=crashed)
     print_table(paper.condensed(table, keys) if form in FOR_PAPER else table, form)
 
 

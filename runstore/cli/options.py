@@ -1,16 +1,19 @@
 """What several subcommands share: their arguments, and how --help shows them."""
 
 import json
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+import runstore
 from runstore import naming
 from runstore.cli.tables import Format
 from runstore.errors import Error
 from runstore.history.maintenance import deletion
+from runstore.storage import layout
 
 if TYPE_CHECKING:
     from runstore.store import Store
@@ -19,10 +22,11 @@ if TYPE_CHECKING:
 def complete_run(context: typer.Context, incomplete: str) -> list[str]:
     """Return the run ids that the shell may complete a word to."""
     try:
-        run_ids = deletion.run_ids(naming.locate(context.params.get("store")))
+        root = naming.locate(context.params.get("store"))
+        fitting = (run_id for run_id in layout.run_ids(root) if run_id.startswith(incomplete))
+        return deletion.not_deleted(root, fitting)
     except (Error, OSError):
         return []
-    return [run_id for run_id in run_ids if run_id.startswith(incomplete)]
 
 
 RunArgument = Annotated[
@@ -63,6 +67,15 @@ CrashedOption = Annotated[
 ]
 
 
+@contextmanager
+def opened(store: str | None) -> Iterator["Store"]:
+    """Open the store for a command whose queries share one look at all runs."""
+    from runstore.store import one_look
+
+    with one_look(result := runstore.open(store)):
+        yield result
+
+
 def filters(
     project: list[str] | None,
     tag: list[str] | None,
@@ -86,7 +99,8 @@ def chosen(store: "Store", named: list[str] | None, wanted: dict[str, Any]) -> l
         return named or None
     for run_id in named or ():
         store.run(run_id)  # a misspelt id is an error, not filtered out
-    return [run_id for run_id in store.runs(**wanted)["run_id"] if not named or run_id in named]
+    passing = store.runs(**wanted)["run_id"].to_list()
+    return [run_id for run_id in passing if not named or run_id in named]
 
 
 def value_of(text: str) -> Any:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 _MAX_CELL = 80  # characters, on a terminal
+_TIME = "%Y-%m-%d %H:%M:%S"
 _JSON_CONTROLS = {code: f"\\u{code:04x}" for code in CONTROLS if code >= 0x20}
 
 
@@ -71,7 +72,7 @@ def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.6g}"
     if isinstance(value, datetime):
-        return value.strftime("%Y-%m-%d %H:%M:%S %Z").strip()
+        return value.strftime(f"{_TIME} %Z").strip()
     return inert(str(value if isinstance(value, timedelta) else _flat(value)))
 
 
@@ -87,20 +88,39 @@ def _check_dates(frame: pl.DataFrame) -> None:
 
 
 def _print_aligned(frame: pl.DataFrame, numbers: Callable[[Any], str]) -> None:
-    from rich.cells import cell_len
-
     columns = []
     for series in frame.iter_columns():
         numeric = series.dtype.is_numeric()
-        texts = [inert(series.name), *map(numbers if numeric else cell, series.to_list())]
+        texts = [inert(series.name), *_cells(series, numbers if numeric else cell)]
         if sys.stdout.isatty() and frame.width > 1:
             texts = [t if len(t) <= _MAX_CELL else t[: _MAX_CELL - 3] + "..." for t in texts]
-        width = max(map(cell_len, texts))
-        texts.insert(1, "-" * width)
-        padding = (" " * (width - cell_len(text)) for text in texts)
-        columns.append([p + t if numeric else t + p for t, p in zip(texts, padding, strict=True)])
-    for row in zip(*columns, strict=True):
-        print("  ".join(row).rstrip())
+        columns.append(_padded(texts, str.rjust if numeric else str.ljust))
+    sys.stdout.writelines("  ".join(row).rstrip() + "\n" for row in zip(*columns, strict=True))
+
+
+def _cells(series: pl.Series, spell: Callable[[Any], str]) -> list[str]:
+    """Spell each value. For what `ls` has, Polars does as `cell` would, at ten times its speed."""
+    import polars as pl
+
+    if spell is not cell:
+        return list(map(spell, series.to_list()))
+    if series.dtype == pl.Datetime("us", "UTC"):
+        series = series.dt.replace_time_zone(None).dt.strftime(f"{_TIME} UTC")
+    if series.dtype == pl.String or series.dtype.is_integer():
+        texts = series.cast(pl.String).fill_null("").to_list()
+        return texts if "".join(texts).isprintable() else list(map(inert, texts))
+    return list(map(cell, series.to_list()))
+
+
+def _padded(texts: list[str], pad: Callable[[str, int], str]) -> list[str]:
+    """Make a heading and its cells equally wide on a terminal, with a rule between them."""
+    from rich.cells import cell_len
+
+    widths = list(map(len if "".join(texts).isascii() else cell_len, texts))
+    most = max(widths)
+    padded = [pad(text, len(text) + most - own) for text, own in zip(texts, widths, strict=True)]
+    padded.insert(1, "-" * most)
+    return padded
 
 
 def _print_csv(frame: pl.DataFrame) -> None:

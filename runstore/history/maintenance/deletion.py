@@ -1,7 +1,7 @@
 """Deleting a run, bringing it back, and purging what is deleted."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,6 +22,8 @@ from runstore.history.state.snapshot import Snapshot
 from runstore.storage import fs, layout
 from runstore.storage.log import lease
 
+_MAX_ALIKE = 20  # runs that are looked at for a suggestion
+
 
 def delete(root: Path, run_id: str) -> None:
     """Hide a run behind a tombstone. Raises if it is being written."""
@@ -31,7 +33,7 @@ def delete(root: Path, run_id: str) -> None:
         while True:
             generations = Generations.of(folder)
             if not generations.current:
-                raise not_found(f"there is no run {run_id!r} in {root}", run_id, run_ids(root))
+                raise not_found(f"there is no run {run_id!r} in {root}", run_id, like(root, run_id))
             if _switch(root, generations, generations.current, deleted=True):
                 return
 
@@ -98,8 +100,16 @@ def sizes_of(generations: Generations, numbers: list[int]) -> list[int]:
     return [fs.size_of(f) for path in paths for f in (path, *path.rglob("*")) if not f.is_dir()]
 
 
-def run_ids(root: Path) -> list[str]:
-    """List the runs that are not deleted, for suggesting one in a message."""
+def like(root: Path, run_id: str) -> list[str]:
+    """List some runs whose ids are near this one, to suggest one. It looks at no others."""
+    from difflib import get_close_matches
+
+    others = (other for other in layout.run_ids(root) if other != run_id)
+    return not_deleted(root, get_close_matches(run_id, others, _MAX_ALIKE))
+
+
+def not_deleted(root: Path, run_ids: Iterable[str]) -> list[str]:
+    """Return those of some runs that are not deleted, for suggesting one."""
 
     def exists(run_id: str) -> bool:
         try:
@@ -107,7 +117,7 @@ def run_ids(root: Path) -> list[str]:
         except OSError:
             return True
 
-    return list(filter(exists, layout.run_ids(root)))
+    return list(filter(exists, run_ids))
 
 
 @contextmanager

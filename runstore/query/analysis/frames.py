@@ -1,6 +1,7 @@
 """The tables behind `Store.runs`, `best` and `metrics`, with a typed column per config entry."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import Any, Literal, cast
@@ -28,11 +29,14 @@ MAX = cast(Literal["max", "min"], _Default("max"))  # the default `mode`
 
 def runs(database: Database, choose: Callable[[pl.DataFrame], pl.DataFrame] | None) -> pl.DataFrame:
     """Return the runs, oldest first. Only those that `choose` keeps give the config columns."""
-    table = database.run_cache.gather({"runs": None})["runs"]
+    with database.run_cache.one_look():
+        table = database.run_cache.gather({"runs": None})["runs"]
+        if choose:
+            chosen = choose(pl.DataFrame(table.drop_columns("config")))["run_id"]
+            if len(chosen):  # or else only the order is empty, so that the columns stay
+                table = table.filter(pc.is_in(table["run_id"], chosen.to_arrow().cast(pa.string())))
     order = pc.sort_indices(table, [("started_at", "ascending"), ("run_id", "ascending")])
-    if choose:
-        chosen = choose(pl.DataFrame(table.drop_columns("config")))["run_id"]
-        table, order = _only(table, order, chosen.to_list())
+    order = order[: len(chosen)] if choose else order
     return _with_config(table.drop_columns("config"), table["config"], order)
 
 
@@ -130,22 +134,27 @@ def _with_config(table: pa.Table, configs: pa.ChunkedArray, order: pa.Array) -> 
 @lru_cache(8)
 def _entries(configs: tuple[str, ...]) -> tuple[list[str], pl.DataFrame]:
     """The name of each entry, and a column of its values."""
-    values: dict[tuple[str, int], list[Any]] = {}
+    alike: dict[tuple[str, ...], list[tuple[Any, ...]]] = {}  # rows, by the keys of their entries
     for row, config in enumerate(configs):
-        for key, value in _numbered(leaves(json.loads(config))):
-            if key not in values:
-                values[key] = [None] * len(configs)
-            values[key][row] = value
+        if entries := list(leaves(json.loads(config))):
+            keys, own = zip(*entries, strict=True)
+            alike.setdefault(keys, []).append((row, *own))
+    values: dict[tuple[str, int], list[Any]] = defaultdict(lambda: [None] * len(configs))
+    for keys, rows in alike.items():
+        for place, key in enumerate(_numbered(keys), start=1):
+            column = values[key]
+            for own in rows:
+                column[own[0]] = own[place]
     typed = {str(number): _typed(column) for number, column in enumerate(values.values())}
     return [name for name, _ in values], pl.DataFrame(typed)
 
 
-def _numbered(entries: Iterable[tuple[str, Any]]) -> Iterable[tuple[tuple[str, int], Any]]:
+def _numbered(keys: Iterable[str]) -> Iterable[tuple[str, int]]:
     """Tell apart entries that flatten to one key, as `{"a.b": 1, "a": {"b": 2}}` do."""
     counts: dict[str, int] = {}
-    for key, value in entries:
+    for key in keys:
         counts[key] = counts.get(key, -1) + 1
-        yield (key, counts[key]), value
+        yield key, counts[key]
 
 
 def free_name(name: str, prefix: str, taken: Collection[str], spoken_for: Collection[str]) -> str:

@@ -1,7 +1,7 @@
 """Choosing runs: by their ids, by their labels and config, and in groups of seeds."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, get_args
 
 import polars as pl
@@ -23,6 +23,8 @@ Runs = Texts | pl.DataFrame | pl.LazyFrame
 STATUSES = ("queued", "running", *get_args(events.Ending), "crashed")
 DIED = ("crashed", "failed")
 STATS = ("last", "min", "max")
+
+_MAX_NAMED = 200  # runs in a query's text; with more, planning it costs more than reading all
 
 
 class Views(Protocol):
@@ -54,9 +56,11 @@ def ids_in(runs: Runs | None) -> list[str] | None:
 def known_ids(store: Views, runs: Runs | None) -> list[str] | None:
     """Like `ids_in`, but raise for an id that does not exist, so that a typo is noticed."""
     if run_ids := ids_in(runs):
-        names = dict(store.sql("select run_id, name from runs").iter_rows())
+        test, params = where(run_id=run_ids if len(run_ids) <= _MAX_NAMED else None)
+        known = set(store.sql(f"select run_id from runs where {test}", params)["run_id"].to_list())
         for run_id in run_ids:
-            if run_id not in names:
+            if run_id not in known:
+                names = dict(store.sql("select run_id, name from runs").iter_rows())
                 raise errors.no_run(f"there is no run {run_id!r}", run_id, names)
     return run_ids
 
@@ -105,8 +109,8 @@ def matching(
             hint = suggestion(name, STATUSES) or f": use one of {', '.join(STATUSES)}"
             raise InvalidError(f"there is no status {name!r}{hint}")
     projects, tags = checked_texts(project, "project"), checked_texts(tag, "tag") or []
-    warn_if_near("no run has the project", projects or [], frame["project"])
-    warn_if_near("no run has the tag", tags, (name for own in frame["tags"] for name in own))
+    warn_if_near("no run has the project", projects or [], frame["project"].unique())
+    warn_if_near("no run has the tag", tags, _tags_in(frame))
     tests = [pl.col("tags").list.contains(pl.lit(name)) for name in tags]
     for column, wanted in (("project", projects), ("status", statuses)):
         if wanted is not None:
@@ -140,20 +144,28 @@ def seeds_among(store: Tables, runs: Runs | None, crashed: bool) -> pl.DataFrame
     return frame if crashed else frame.filter(~pl.col("status").is_in(DIED))
 
 
+def _tags_in(runs: pl.DataFrame) -> Iterator[str]:
+    for tags in runs["tags"].unique().to_list():
+        yield from tags
+
+
 def _configured(store: Views, config: Mapping[str, Any]) -> set[str] | None:
     check_type(config, Mapping, "config must be a dict")
     wanted = dict(leaves(plain_config(_with_lists(config))))
     test, params = where(key=list(wanted))
     entries = store.sql(f"select run_id, key, number, text from params where {test}", params)
-    if unknown := wanted.keys() - set(entries["key"]):
-        warn_if_near("no run has the config entry", unknown, store.sql("from params")["key"])
-    passing: dict[str, set[str]] = {key: set() for key in wanted}
-    for run_id, key, number, text in entries.iter_rows():
-        value = wanted[key]
+    if unknown := wanted.keys() - set(entries["key"].unique()):
+        known = store.sql("select distinct key from params")["key"]
+        warn_if_near("no run has the config entry", unknown, known)
+    passing = []
+    for key, value in wanted.items():
         choices = [value, *value] if type(value) is list else [value]
-        if any(_same(choice, number, text) for choice in choices):
-            passing[key].add(run_id)
-    return set.intersection(*passing.values()) if passing else None
+        own = entries.filter(pl.col("key") == key).group_by("number", "text").agg("run_id")
+        pairs = own.select("number", "text").iter_rows()
+        same = [any(_same(choice, *pair) for choice in choices) for pair in pairs]
+        run_ids = own["run_id"].filter(pl.Series(same, dtype=pl.Boolean)).to_list()
+        passing.append(set().union(*run_ids))
+    return set.intersection(*passing) if passing else None
 
 
 def _with_lists(value: Any) -> Any:

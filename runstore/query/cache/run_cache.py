@@ -34,7 +34,7 @@ from runstore.query.cache.folders import Folders
 from runstore.query.cache.pace import Pace
 from runstore.query.cache.resumes import ResumeRows
 from runstore.query.cache.sources import Renamed, Sources
-from runstore.query.cache.summary_index import IdleRun, SummaryIndex
+from runstore.query.cache.summary_index import IdlePart, IdleRun, SummaryIndex
 from runstore.storage import layout, regular, workers
 from runstore.storage.blobs import Fetch
 from runstore.storage.root import bucket_of
@@ -50,6 +50,12 @@ RunIds = frozenset[str] | None  # None for all
 def union(*sets: RunIds) -> RunIds:
     """Return the runs that are in any of the sets."""
     return None if None in sets else frozenset().union(*filter(None, sets))
+
+
+class _Thread(threading.local):
+    """What a thread has done within `RunCache.one_look`."""
+
+    is_sharing = has_looked = False
 
 
 class RunCache:
@@ -79,7 +85,7 @@ class RunCache:
         self._resume_rows = ResumeRows()
         self._warnings: list[str] = []
         self._reported: set[str] = set()
-        self._lock = threading.RLock()
+        self._lock, self._thread = threading.RLock(), _Thread()
         self._start_afresh()
 
     def run_ids(self) -> list[str]:
@@ -87,6 +93,16 @@ class RunCache:
         self.sync(None)
         with self._lock:
             return list(self._folders.run_ids())
+
+    @contextmanager
+    def one_look(self) -> Iterator[None]:
+        """Let this thread's queries share the first look at all runs that one of them takes."""
+        thread = self._thread
+        was_sharing, thread.is_sharing = thread.is_sharing, True
+        try:
+            yield
+        finally:
+            thread.is_sharing, thread.has_looked = was_sharing, was_sharing and thread.has_looked
 
     def keep_pace(self, pause: float) -> None:
         """Ration the looks if the disk is not local, for a reader that asks every `pause` seconds.
@@ -170,6 +186,7 @@ class RunCache:
                 rows: dict[str, Any] = {t: self._sources(t, wanted[t], packed) for t in tables}
                 if len(self._warnings) == known:
                     break
+                self._thread.has_looked = False
                 if self._pace:
                     self._pace.expire(every)
             enough = max(MIN_INDEXED, len(self._index.runs) * _UNSAVED)
@@ -206,6 +223,11 @@ class RunCache:
     def _start_afresh(self) -> None:
         self._index, self._has_index = SummaryIndex(self.root), False
         self._active: dict[str, ActiveRun] = {}
+        self._distrust()
+
+    def _distrust(self) -> None:
+        """Have the next look check every run."""
+        self._listed: list[str] | None = None
         self._folders.checked.clear()
         if self._pace:
             self._pace.expire(None)
@@ -243,14 +265,17 @@ class RunCache:
 
     def _look(self, runs: RunIds) -> None:
         """Bring what is known of these runs up to date, as far as the pace allows."""
-        index, pace = self._index, self._pace
+        index, pace, thread = self._index, self._pace, self._thread
+        if runs is None and thread.has_looked and self._listed is not None:
+            return
         is_listing = runs is None and (not pace or pace.wants_listing())
         run_ids = (
             self._folders.run_ids() if is_listing else sorted(filter(naming.is_id, runs or ()))
         )
         if len(run_ids) >= MIN_INDEXED and not self._has_index:
             self._load_index()
-        if is_listing:
+        if is_listing and run_ids is not self._listed:
+            self._listed = run_ids
             for run_id in (index.runs.keys() | self._active.keys()).difference(run_ids):
                 self._forget(run_id)
         if pace:
@@ -261,15 +286,14 @@ class RunCache:
         for run_id in self._folders.changed(run_ids, index.runs):
             with self._leaving_out(run_id):
                 self._refresh(run_id)
+        thread.has_looked |= thread.is_sharing and runs is None
 
     def _load_index(self) -> None:
         self._has_index = True
         if self._index.load():
-            self._folders.checked.clear()
+            self._distrust()
             for run_id in self._active:
                 self._index.drop(run_id)
-            if self._pace:
-                self._pace.expire(None)
 
     def _cost(self, run_id: str) -> int:
         """Return about how many metadata calls it takes to look at a run."""
@@ -312,7 +336,7 @@ class RunCache:
         if snapshot is None:
             return IdleRun(names)
         commit = snapshot.files.commit(snapshot.commit.number).name
-        parts = tuple(Part(p.name, p.table, p.rows, p.digest) for p in snapshot.commit.parts)
+        parts = tuple(IdlePart(p.name, p.table, p.rows, p.digest) for p in snapshot.commit.parts)
         stamp = self._folders.commit_stamp(snapshot.run_id, commit)
         return IdleRun(names, commit, stamp, parts, tuple(snapshot.damage), _renamed(snapshot))
 

@@ -1,18 +1,19 @@
 """The summary index: the idle runs' rows of the summary views, in memory and in a file.
 
-It is derived. An entry counts only while its run's folder holds the same files.
+It is derived. An entry counts only while its run's folder holds the same files. The file has
+the hash of the rest, a version, an Arrow stream for each view, and then the entries in MessagePack.
+The tables are used where they lie in its bytes, with no copy.
 """
 
 import os
+from bisect import bisect_left, bisect_right
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from runstore.history.format import columns
 from runstore.history.format.commit import Damage, Part
 from runstore.query.cache import packs
 from runstore.query.cache.sources import Renamed
@@ -22,8 +23,13 @@ from runstore.storage.blobs import digest_of
 from runstore.storage.stamps import Stamp
 
 _VERSION = 4  # raise it when a change of the code gives other rows for the same events
-_DIGEST = 64  # bytes at the start of the file: the hash of the rest, in hex
+_DIGEST = 64  # bytes of a hash in hex, which the version is too
+_MAX_CHUNKS = 100  # of a table, before it is copied into one
 _MAX_WAITING = 1000  # runs whose tables have not been merged into the others yet
+
+
+class IdlePart(Part, frozen=True, gc=False):
+    """A part without its statistics. Python's garbage collector need not visit it, for each run."""
 
 
 class IdleRun(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -32,18 +38,10 @@ class IdleRun(msgspec.Struct, frozen=True, array_like=True, gc=False):
     names: str  # the hash of those names
     commit: str = ""  # the commit's file name
     stamp: tuple[int, int] = (0, 0)  # the commit's size and modification time
-    parts: tuple[Part, ...] = ()
+    parts: tuple[IdlePart, ...] = ()
     damage: tuple[Damage, ...] = ()
     renamed: Renamed = ()
     folder: Stamp | None = None  # on a local disk, which saves the next process a listing
-
-
-class _Index(msgspec.Struct):
-    """The body of the file `index/overview`."""
-
-    version: str
-    runs: dict[str, IdleRun]
-    tables: dict[str, bytes]  # the summary views, as Arrow streams
 
 
 class SummaryIndex:
@@ -79,38 +77,52 @@ class SummaryIndex:
     def tables(self) -> dict[str, pa.Table]:
         """Return each summary view of all the runs, after merging in the changes that wait."""
         if self._added or self._dropped:
-            dropped, tables = columns.of_texts(sorted(self._dropped), pa.string()), {}
-            for name, table in self._tables.items():
-                if self._dropped:
-                    table = table.filter(pc.invert(pc.is_in(table["run_id"], dropped)))
-                if added := [own[name] for own in self._added.values() if name in own]:
-                    table = pa.concat_tables([table, *added]).sort_by("run_id")
-                tables[name] = table.combine_chunks() if len(table) else table_of(name, [])
-            self._tables, self._added, self._dropped = tables, {}, set()
+            changed = sorted(self._dropped.union(self._added))
+            self._tables = {name: self._merged(name, changed) for name in VIEWS}
+            self._added, self._dropped = {}, set()
         return self._tables
 
     def load(self) -> bool:
         """Replace the runs with those in the file. Return False if there is no usable file."""
         with suppress(OSError, msgspec.DecodeError, pa.ArrowException, KeyError):
-            if (body := _body(self._path)) is not None:
-                index = msgspec.msgpack.decode(body, type=_Index)
-                if index.version == _version():
-                    self._tables = {n: _table(index.tables[n], n) for n in VIEWS}
-                    self.runs, self._added, self._dropped, self.unsaved = index.runs, {}, set(), 0
-                    return True
+            if (body := _body(self._path)) is not None and body[:_DIGEST] == _version():
+                streams = pa.BufferReader(body := body[_DIGEST:])
+                tables = {name: _table(streams, name) for name in VIEWS}
+                self.runs = msgspec.msgpack.decode(body[streams.tell() :], type=dict[str, IdleRun])
+                self._tables, self._added, self._dropped, self.unsaved = tables, {}, set(), 0
+                return True
         return False
 
     def save(self) -> None:
         """Write the file, for the next process."""
-        self.unsaved, streams = 0, {}
-        for name, table in self.tables().items():
-            with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
-                writer.write_table(table)
-            streams[name] = sink.getvalue().to_pybytes()
-        body = msgspec.msgpack.encode(_Index(_version(), self.runs, streams))
+        self.unsaved, sink = 0, pa.BufferOutputStream()
+        sink.write(_version())
+        for table in self.tables().values():
+            with pa.ipc.new_stream(sink, table.schema) as writer:
+                writer.write_table(table.combine_chunks())
+        sink.write(msgspec.msgpack.encode(self.runs))
+        body = memoryview(sink.getvalue()).cast("B")
         with suppress(FileExistsError):
             fs.mkdir(self._path.parent)
         fs.place(self._path, [digest_of(body).encode(), body])
+
+    def _merged(self, name: str, changed: list[str]) -> pa.Table:
+        """Return a view with the rows of these runs replaced. The others' are not copied."""
+        table, start = self._tables[name], 0
+        run_ids, pieces = table["run_id"], []
+        added: list[pa.Table] = []
+        for run_id in changed:  # in order, as the rows are
+            if (end := bisect_left(run_ids, run_id, start, key=str)) > start:
+                pieces += [*_joined(added), table.slice(start, end - start)]
+                added = []
+            start = bisect_right(run_ids, run_id, end, key=str) if run_id in self._dropped else end
+            if name in (own := self._added.get(run_id, {})):
+                added.append(own[name])
+        pieces += [*_joined(added), table.slice(start)]
+        if not (pieces := list(filter(len, pieces))):
+            return table_of(name, [])
+        table = pa.concat_tables(pieces)
+        return table.combine_chunks() if table["run_id"].num_chunks > _MAX_CHUNKS else table
 
 
 def damaged_files(root: Path) -> list[tuple[Path, str]]:
@@ -138,9 +150,9 @@ def names_hash(names: list[str]) -> str:
 
 
 @cache
-def _version() -> str:
+def _version() -> bytes:
     schemas = [schema.to_string() for _, schema in VIEWS.values()]
-    return digest_of(repr([_VERSION, *schemas]).encode())
+    return digest_of(repr([_VERSION, *schemas]).encode()).encode()
 
 
 def _body(path: Path) -> memoryview | None:
@@ -148,8 +160,12 @@ def _body(path: Path) -> memoryview | None:
     return data[_DIGEST:] if digest_of(data[_DIGEST:]).encode() == data[:_DIGEST] else None
 
 
-def _table(stream: bytes, name: str) -> pa.Table:
-    table = pa.ipc.open_stream(stream).read_all()
+def _joined(tables: list[pa.Table]) -> list[pa.Table]:
+    return [pa.concat_tables(tables).combine_chunks()] if tables else []
+
+
+def _table(streams: pa.BufferReader, name: str) -> pa.Table:
+    table = pa.ipc.open_stream(streams).read_all()
     table.validate(full=True)
     if table.schema != VIEWS[name][1]:
         raise KeyError(name)

@@ -142,7 +142,7 @@ def _starts_afresh(request: Request, run: Snapshot | None) -> bool:
     if run is None:
         if request.resume in ("must", "attach"):
             message = f"resume={request.resume!r}, but there is no {label} in {request.root}"
-            raise not_found(message, request.run_id, deletion.run_ids(request.root))
+            raise not_found(message, request.run_id, deletion.like(request.root, request.run_id))
         return True
     metadata = run.metadata
     if metadata.project and request.project not in metadata.projects:

@@ -1,15 +1,19 @@
 """The index and the packs are derived: whatever becomes of them, the answers are the same."""
 
 import errno
+import random
 import shutil
+from itertools import chain
 from pathlib import Path
 
 import pytest
 
 import runstore
+from runstore.cli import listing, show
 from runstore.history.state.reader import RunReader
-from runstore.query.cache import packs, run_cache, summary_index
-from runstore.storage import fs, stamps
+from runstore.query.cache import packs, run_cache, summary_index, summary_views
+from runstore.storage import fs, host, stamps
+from tests.metadata_calls import metadata_calls
 from tests.support import flip
 
 RUNS = [f"run{number}" for number in range(6)]
@@ -75,6 +79,7 @@ def test_a_stale_index_gives_no_stale_answer(change, init, store, root, tmp_path
         fs.touch(path, (0, 0))
     monkeypatch.setattr(stamps, "GRANULARITY", -1)  # so that the open store goes by timestamps
     before = answers(store)
+    store._run_cache.reindex()  # and so that a new one does
     change(init, store)
     expected = without_index(root, tmp_path)
     assert answers(store) == answers(runstore.open()) == expected != before
@@ -92,6 +97,76 @@ def test_a_new_process_reads_no_run_and_opens_no_small_part(root, monkeypatch):
     assert store.best("b")["value"].to_list() == [5, 4, 3, 2, 1, 0]
     sources = store._run_cache.gather({"metrics": None})["metrics"]
     assert (sources.files, list(sources.packs.values())) == ([], [[]])
+
+
+@pytest.fixture
+def stamped(root, monkeypatch):
+    """The folders count as old, and the index has their stamps."""
+    monkeypatch.setattr(host, "is_local", lambda _: True)
+    monkeypatch.setattr(stamps, "GRANULARITY", -1)
+    runstore.open().runs()
+
+
+def test_a_new_process_lists_no_folder_of_a_run_and_notices_a_rewritten_commit(
+    stamped, root, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(summary_index, "names_hash", None)
+        assert len(runstore.open().runs()) == 6
+    next(root.glob("runs/run2/*.commit")).write_bytes(b"")
+    with pytest.warns(runstore.RunstoreWarning, match="'run2' is left out"):
+        assert len(runstore.open().runs()) == 5
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda store: store.runs(tag="t", config={"n": [1, 2]}),
+        lambda store: store.seeds("b", "n"),
+        lambda store: listing.ls(config=["n=1"], sort="b"),
+        lambda store: listing.best("b", config=["n=1"]),
+    ],
+)
+def test_one_call_looks_once_at_each_run_and_the_next_looks_again(
+    ask, stamped, store, root, monkeypatch
+):
+    monkeypatch.setattr(runstore, "open", lambda _: store)
+    store.runs()
+    with metadata_calls(root) as calls:
+        ask(store)
+        ask(store)
+    assert calls.count("run4") == 2
+
+
+def test_what_is_about_one_run_looks_at_no_other(init, root):
+    with metadata_calls(root) as calls:
+        run = init(id="new")
+        show.show("run1")
+        runstore.open().diff("run1", "run2")
+        with pytest.raises(KeyError, match="did you mean 'new'"):
+            init(id="news", resume="must")
+    run.finish()
+    assert not [path for path in calls if "run4" in path or "overview" in path]
+
+
+def test_its_rows_stay_whole_and_in_order_through_any_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(summary_index, "_MAX_CHUNKS", 8)
+    draw, index, rows = random.Random(0), summary_index.SummaryIndex(tmp_path), {}
+    for turn in range(60):
+        for run_id in (f"r{draw.randrange(20)}" for _ in range(draw.randrange(6))):
+            if draw.random() < 0.3:
+                index.drop(run_id)
+                rows.pop(run_id, None)
+                continue
+            own = rows[run_id] = [(run_id, f"{turn}-{n}") for n in range(draw.randrange(3))]
+            tables = {"minimized": summary_views.table_of("minimized", own)} if own else {}
+            index.put(run_id, summary_index.IdleRun(""), tables)
+        if turn % 20 == 19:
+            index.save()
+            assert index.load()
+        table = index.tables()["minimized"].to_pylist()
+        assert [tuple(row.values()) for row in table] == sorted(chain(*rows.values()))
+        assert index.runs.keys() == rows.keys()
 
 
 @pytest.mark.parametrize("name", ["overview", "*.pack"])

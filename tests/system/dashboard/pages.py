@@ -26,6 +26,15 @@ def serving(store, **options):
         thread.join()
 
 
+def hide(page, hidden):
+    """Tell a page that it is out of sight, or back. Headless Chromium never hides a tab itself."""
+    script = """(value) => {
+      Object.defineProperty(document, "hidden", { value, configurable: true });
+      document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    page.evaluate(script, hidden)
+
+
 def card(page, key):
     return page.locator(f".card[data-key='{key}']")
 

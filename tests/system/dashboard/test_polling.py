@@ -7,14 +7,11 @@ from playwright.sync_api import expect
 from runstore.dashboard import server
 from runstore.query.cache import pace
 from runstore.storage import host
-from tests.system.dashboard.pages import card, drawn, serving
+from tests.system.dashboard.pages import card, drawn, hide, serving
 
-# Headless Chromium has no tab that is out of sight, so the page is told that it is.
-HIDE = """(hidden) => {
-  Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
-  document.dispatchEvent(new Event("visibilitychange"));
-  const fetches = (window.fetches = []);
-  window.real ??= fetch;
+NOTE_FETCHES = """() => {
+  const real = fetch;
+  window.fetches = [];
   window.fetch = (...all) => (fetches.push(all[0]), real(...all));
 }"""
 
@@ -25,12 +22,13 @@ def test_a_hidden_tab_asks_nothing_and_catches_up_when_it_is_shown(page, own, ru
     page.clock.install()
     page.goto(own)
     drawn(card(page, "loss"), "lines[0].x.length === 2")
-    page.evaluate(HIDE, True)
+    hide(page, True)
+    page.evaluate(NOTE_FETCHES)
     run.log({"loss": 2})
     for _ in range(5):
         page.clock.run_for(10_000)
     assert page.evaluate("fetches") == []
-    page.evaluate(HIDE, False)
+    hide(page, False)
     drawn(card(page, "loss"), "lines[0].x.length === 3")
     assert "api/outline" in page.evaluate("fetches")
 
