@@ -1,5 +1,6 @@
 """Queries on large stores, each beside DuckDB on the bare Parquet files. Name stores to choose."""
 
+import io
 import json
 import os
 import resource
@@ -119,9 +120,8 @@ def measure_all_runs(name: str) -> None:
     time.sleep(2)
     store.runs()  # which brings the index up to date
     for label, (ask, arguments) in OF_ALL_RUNS.items():
-        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-            with patch.object(runstore, "open", lambda _: store):
-                warm = seconds(partial(ask, store))
+        with patch.object(runstore, "open", lambda _: store), redirect_stdout(io.StringIO()):
+            warm = seconds(partial(ask, store))
         command = [sys.executable, *arguments]
         start = partial(subprocess.run, command, env=variables, stdout=subprocess.PIPE, check=True)
         rows.append([label, *warm, *seconds(start)])
