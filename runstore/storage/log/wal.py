@@ -118,13 +118,13 @@ class LogWriter:
             if self.segment.error and len(self._unsynced) > MAX_HELD_BYTES:
                 raise self.write_error(self.segment.error, "; no more can be held")
             while True:
-                seq, target = self.next_seq, None
+                seq, target = self.next_seq, self._target
                 data = (frame_twice if twice else frame)(self._salt, seq, body)
                 if self._time_of:
                     at = self._durable_bytes + len(self._unsynced)
                     if twice or at % back_pointers.SPACING + len(data) >= back_pointers.SPACING:
                         data, target = self._with_pointers(
-                            data, at, seq, self._time_of(body), twice
+                            data, at, target, seq, self._time_of(body), twice
                         )
                 if seq == self.next_seq:  # else a signal handler has appended meanwhile
                     break
@@ -132,10 +132,8 @@ class LogWriter:
             if self._refusal:
                 raise StateError(self._refusal)
             segment = self.segment
-            self.next_seq = seq + 1
+            self.next_seq, self._target = seq + 1, target
             self._unsynced += data
-            if target is not None:
-                self._target = target
             if not segment.error:
                 try:
                     if fs.write(segment.fd, data) == len(data):
@@ -257,10 +255,9 @@ class LogWriter:
         self.close(reason)
 
     def _with_pointers(
-        self, data: bytes, at: int, seq: int, time: int, twice: bool
+        self, data: bytes, at: int, target: range, seq: int, time: int, twice: bool
     ) -> tuple[bytes, range]:
         """Add back-pointers to the frames for byte `at` of the log. Also returns their target."""
-        target = self._target
         if twice:
             data = back_pointers.frame(self._salt, seq - 1, time, at, target) + data
             target = range(at, at + len(data))

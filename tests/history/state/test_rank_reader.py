@@ -174,6 +174,24 @@ def test_skipping_gives_what_reading_all_gives_while_segments_come_and_go(rank, 
             assert not full.damage
 
 
+def test_the_chain_holds_if_a_signal_handler_writes_while_a_pointer_is_made(rank, root, bytes_read):
+    writer = (run := rank(1))._recorder._writer
+    real, names = writer._time_of, ["a", "b", "c"]
+
+    def interrupted(body):
+        if names:
+            run.edit(name=names.pop())
+        return real(body)
+
+    writer._time_of = interrupted
+    train(run, range(100))
+    bytes_read[1].clear()
+    some = skipped(root)
+    assert sum(bytes_read[1]) < 30_000
+    assert controls(some) == controls(RunReader(root, "r").read())
+    assert some.metadata.name == "c"
+
+
 def test_skipping_gives_what_reading_all_gives_after_a_cut_or_a_flipped_bit(rank, root):
     list(write_anything(run := rank(1), 1, 60))
     kill(run)
