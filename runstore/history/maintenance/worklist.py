@@ -40,15 +40,20 @@ def run_ids(root: Path) -> list[str]:
 def take(root: Path, run_id: str) -> bool:
     """Return whether the caller should compact the run, which it should unless another does."""
     path = layout.worklist(root) / run_id
-    taken = path.with_name(run_id + _TAKEN)
-    with suppress(OSError):
-        with suppress(FileNotFoundError):
-            fs.touch(path)
-            fs.rename(path, taken)
-            return True
-        if run_id + _TAKEN in regular.names_in(path.parent):  # a `stat` may be from a cache
-            return fs.age_of(taken) > STALE
+    try:
+        fs.touch(path)
+        fs.rename(path, path.with_name(run_id + _TAKEN))
+    except OSError:
+        return not is_taken(root, run_id)
     return True
+
+
+def is_taken(root: Path, run_id: str) -> bool:
+    """Whether some process has taken the run, and may still be at work."""
+    taken = layout.worklist(root) / (run_id + _TAKEN)
+    with suppress(OSError):  # a `stat` alone may be answered from a cache
+        return taken.name in regular.names_in(taken.parent) and fs.age_of(taken) <= STALE
+    return False
 
 
 def is_scan_due(root: Path) -> bool:

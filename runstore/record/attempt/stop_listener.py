@@ -7,9 +7,10 @@ from contextlib import suppress
 from runstore import events
 from runstore.errors import warn
 from runstore.events import Ended
-from runstore.history.maintenance import stopping
+from runstore.history.maintenance import stopping, worklist
 from runstore.history.maintenance.stopping import Decision, Reply, StopRequest
 from runstore.history.state.reader import RunReader
+from runstore.record.attempt.compactor import Compactor
 from runstore.record.process.ranks import number_in_env
 from runstore.record.request import Request
 from runstore.storage import host
@@ -94,14 +95,19 @@ class StopListener:
         return Ended(events.now(), "interrupted", 0 if has_restarts else EXIT_CODE, why)
 
     def wait_for_other_ranks(self) -> None:
-        """Wait until they have saved and ended, since a launcher kills them when one exits."""
+        """Wait until they have saved, ended and compacted: a launcher kills them when one exits."""
         logs = set(self._request.logs if self._request else ()) - {self._log}
-        reader = RunReader(self._opened.root, self._opened.run_id, control_only=True)
+        root, run_id = self._opened.root, self._opened.run_id
+        reader = RunReader(root, run_id, control_only=True)
         deadline = time.monotonic() + SAVE_PATIENCE
         with suppress(OSError):
             while logs and time.monotonic() < deadline and (run := reader.read()):
                 if logs := logs.intersection(stopping.running(run)):
                     time.sleep(5 * stopping.POLL)
+                elif run.liveness:  # some log is not archived yet
+                    Compactor(self._opened).finish()  # the last rank may be about to take that
+                    while worklist.is_taken(root, run_id) and time.monotonic() < deadline:
+                        time.sleep(5 * stopping.POLL)
 
     def after_fork(self) -> None:
         """Leave requests to the parent."""

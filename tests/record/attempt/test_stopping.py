@@ -134,7 +134,7 @@ def test_a_request_never_stops_a_later_attempt(spawn, init, store, root):
     assert leftovers(root) == []
 
 
-def test_a_checkpoint_that_needs_an_absent_rank_refuses_until_that_is_there(init, store):
+def test_a_checkpoint_that_needs_an_absent_rank_refuses_until_that_is_there(init, store, root):
     first = init(rank=0, world_size=2)
     first.exit_if_stopped(1, all_ranks=True)
     with pytest.raises(RuntimeError, match="goes on: its checkpoint needs all 2 ranks"):
@@ -149,14 +149,14 @@ def test_a_checkpoint_that_needs_an_absent_rank_refuses_until_that_is_there(init
     codes = []
 
     def end(run):
-        codes.append(exit_code_of(run.exit_if_stopped, 3, all_ranks=True))
+        codes.append((exit_code_of(run.exit_if_stopped, 3, all_ranks=True), leftovers(root)))
 
     (waiting := threading.Thread(target=end, args=[second])).start()
     wait_until(lambda: ("interrupted", 3) in store.sql(ENDINGS).rows())
     assert codes == []  # it does not exit before the other has saved
     end(first)
     waiting.join(HANG)
-    assert codes == [3, 3]
+    assert codes == [(3, []), (3, [])]  # nor before the run is compacted
     assert store.sql("select step, ranks from checkpoints").rows() == [(3, 2)]
 
 
