@@ -23,9 +23,8 @@ Between = tuple[Bound, Bound]
 
 BATCH_ROWS = 2_500_000  # fetched at once, give or take a run. More is slower, and takes memory.
 
-# A number for each row's series, at half the cost of its texts or of a join. Among series of one
-# key and rank the run's will do, and saves a third of the time.
-_NUMBERS = {"of_series": "hash(run_id, key, rank::int)", "of_run": "hash(run_id)"}
+# A number for each row's series, at half the cost of its texts or of a join.
+_SERIES = "hash(run_id, key, rank::int) as series"
 _CLOCKS = ("time", "elapsed")
 _SHADOWED = re.compile(r"(metric\.)+(step|time|elapsed)")  # metrics that are named as an axis is
 _TIME = pl.Datetime("us", "UTC")
@@ -194,9 +193,8 @@ def _listed(store: Tables, request: Request, run_ids: list[str] | None) -> pl.Da
             select run_id, key, coalesce(min(rank) filter (live), min(rank)) rank, count(*) count
             from all_metrics where {test} group by run_id, key
         """
-    numbers = ", ".join(f"{sql} as {name}" for name, sql in _NUMBERS.items())
     query = f"""
-        select s.*, {numbers}, epoch_us(started_at) as started
+        select s.*, {_SERIES}, epoch_us(started_at) as started
         from ({series}) s join runs using (run_id)
     """
     listed = store.sql(query, params)
@@ -231,12 +229,11 @@ def _fetched(
         columns, params = f"{columns}, {repeats.PLACE_COLUMNS}", [*params, *more]
     else:
         source, columns = f"({rows})", columns + ", attempt" * request.superseded
-    numbering = "of_run" if series.n_unique(["key", "rank"]) == 1 else "of_series"
-    points = store.sql(f"select {_NUMBERS[numbering]} as series, {columns} from {source}", params)
+    points = store.sql(f"select {_SERIES}, {columns} from {source}", params)
     whole = {column.name: column.to_numpy() for column in points.iter_columns()}
     stretches = _stretches(whole.pop("series"), whole["step"])
     fetched = {}
-    for number, run_id, key in series.select(numbering, "run_id", "key").iter_rows():
+    for number, run_id, key in series.select("series", "run_id", "key").iter_rows():
         if number not in stretches:
             continue
         own = {name: _joined(column, stretches[number]) for name, column in whole.items()}
