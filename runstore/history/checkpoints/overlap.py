@@ -162,7 +162,7 @@ class Resume:
         return first
 
     def _config_at(self, time: int) -> dict[str, object]:
-        metadata = self.run.metadata
+        metadata = self.run.config_history
         entries = (entry for entry, event in metadata.entries if event and event.time <= time)
         return RunMetadata.of(metadata.attempts, entries, metadata).logged_config
 

@@ -99,7 +99,9 @@ def results(snapshot: Snapshot, which: str) -> ResultSet:
     if not catalog.ever and (peak := _peak(snapshot)):
         moment, score = peak
     else:
-        moment, score = Moment.of(catalog.best()), catalog.best().score
+        if assembled(best := catalog.best()).leader.at in snapshot.metadata.lone_leaders:
+            best = Catalog(snapshot.unabridged).best()  # which has the marks of the other ranks
+        moment, score = Moment.of(best), best.score
     timely, late = [], []
     for _, rows, is_late in left_by(snapshot, moment):
         timely += _lasts(snapshot, rows.take(~is_late))

@@ -119,6 +119,15 @@ class Damage(Struct, frozen=True):
     what: str
 
 
+class Abridgment(Struct, frozen=True):
+    """Says that a commit leaves out the control events that are spent. It needs format 2.
+
+    `lone_leaders` are the dropped checkpoints of which it has only rank 0's shard.
+    """
+
+    lone_leaders: tuple[Position, ...] = ()
+
+
 class Commit(Struct, frozen=True):
     """A run's archive. Its control events and scores repeat the Parquet, which init() skips."""
 
@@ -131,6 +140,7 @@ class Commit(Struct, frozen=True):
     scored_by: str | None = None  # the objective's key
     scores: dict[int, Score] = {}  # its values at the steps of checkpoints
     merged_stats: dict[str, Summary] = {}  # by table, for parts that have no `stats`
+    abridged: Abridgment | None = None
 
     @property
     def cursor_by_log(self) -> dict[layout.Log, Cursor]:

@@ -1,7 +1,7 @@
 """The three Parquet tables, and rows to and from them."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -87,6 +87,12 @@ def events_table(run_id: str, batches: Sequence[Batch]) -> pa.Table:
     plain["payload"] = (events.body_to_json(entry.body) for entry in entries)
     steps = columns.of_values([head.step for head in heads], pa.int64())
     return _table(run_id, "events", plain, step=steps)
+
+
+def of_types(rows: pa.Table, types: Collection[str]) -> pa.Table:
+    """Select the rows of the table `events` that have one of these types."""
+    is_wanted = np.array([kind in types for kind in rows["type"].to_pylist()], bool)
+    return rows.filter(columns.of_numbers(is_wanted, pa.bool_()))
 
 
 def entries_in(rows: pa.Table) -> Iterator[Entry]:

@@ -43,7 +43,7 @@ def replace_part(run: Snapshot, part: Part) -> None:
     if part.table == "events":
         if len(rows := _with_control_events(run, part, rows)):
             made.append(_write_events(run, rows))
-        cost = ", of output and system readings"
+        cost = ", of output and system readings" + " and spent control events" * bool(old.abridged)
     elif len(rows):
         made.append(compaction.write_records(run, part.table, salvage.as_records(rows)))
     damage = old.damage
@@ -89,7 +89,7 @@ def _keys_hit(part: Part, made: list[Part]) -> str:
 
 
 def _with_control_events(run: Snapshot, part: Part, rows: pa.Table) -> pa.Table:
-    """Add the control events that no other part has. The commit repeats them all."""
+    """Add the control events that no other part has. The commit repeats all but the spent."""
     others = [other for other in run.records.parts("events") if other.name != part.name]
     paths = [run.records.path_of(other) for other in others if not run.records.error_in(other)]
     by_log = salvage.events_of([parquet.read_table(path, "events") for path in paths])

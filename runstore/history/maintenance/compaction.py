@@ -18,6 +18,7 @@ from runstore.history.format import parquet, rows, stats
 from runstore.history.format.commit import Commit, Part, Table
 from runstore.history.format.rows import RECORD_TABLES, RecordTable, Rows
 from runstore.history.maintenance import stopping, tiers
+from runstore.history.state import abridging
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.storage import fs, host, layout
@@ -61,16 +62,17 @@ def _archive(snapshot: Snapshot) -> bool:
         parts = [part for table in RECORD_TABLES for part in _record_parts(snapshot, table, made)]
         parts += _event_parts(snapshot, made)
         replaced = {part.name for part in old.parts} - {part.name for part in parts}
-        fresh = (entry for batch in snapshot.batches for entry in batch.control_events)
+        control_events, abridged = abridging.for_commit(snapshot.assembly)
         commit = Commit(
             number=old.number + 1,
             cursors=tuple(snapshot.cursors.values()),
             parts=tuple(parts),
             retired=old.in_grace() | dict.fromkeys(sorted(replaced), events.now()),
             damage=tuple(snapshot.damage),
-            control_events=(*old.control_events, *fresh),
+            control_events=control_events,
             scored_by=objective.key if (objective := snapshot.metadata.logged_objective) else None,
             scores=snapshot.records.scores,
+            abridged=abridged,
         )
     return publish(snapshot, commit, made)
 
@@ -78,7 +80,7 @@ def _archive(snapshot: Snapshot) -> bool:
 def publish(snapshot: Snapshot, commit: Commit, made: list[Part]) -> bool:
     """Publish a commit with its new parts `made`. Returns False if another commit came first."""
     commit = snapshot.records.summaries.bounded(commit)
-    if any(map(commit.is_merged, RECORD_TABLES)):
+    if commit.abridged or any(map(commit.is_merged, RECORD_TABLES)):
         store_root.upgrade(snapshot.root, 2)
     if (outcome := commits.publish(snapshot.files, commit)) is fs.Outcome.TAKEN:
         discard(snapshot, made)

@@ -196,13 +196,15 @@ class Assembly:
         self._dropped: dict[Position, bool] = {}  # by the leader's position: whether it is void
         self._recent: list[Shard | int] = []  # rank 0's last shards, and steps of cuts
         self._before_recent = _Fold()
+        self._lone: set[Position] = set()  # leaders that are whole, and whose shards are not listed
         if earlier and (new := self._events_after(earlier)) is not None:
             self._saves, self._dropped = earlier._saves.copy(), earlier._dropped.copy()
             self._cut, self._recent = earlier._cut, earlier._recent.copy()
-            self._before_recent = earlier._before_recent
+            self._before_recent, self._lone = earlier._before_recent, earlier._lone
+            self._read(new)
         else:
-            new = {log: attempt.control_events for log, attempt in metadata.attempts.items()}
-        self._read(new)
+            self._read({log: attempt.control_events for log, attempt in metadata.attempts.items()})
+            self._lone = self._dropped.keys() & metadata.lone_leaders
         self._fold = self._assemble()
         self.pending = self._fold.pending  # not whole: the shards, by leader
         # The whole checkpoints that have not been dropped, in the order of `whole`.
@@ -254,6 +256,28 @@ class Assembly:
             for shard in shards.values()
         )
         return [*kept, *waiting, *self._open()]
+
+    def spent(self) -> dict[Position, list[Shard]]:
+        """Return, by leader, the other shards of those dropped checkpoints that can do without.
+
+        Leaving them out must not change how the rest are paired. So each has to be the only one
+        of its step, and to lie between two that have found their leaders.
+        """
+        paired = {shard for saved in self.whole for shard in saved.shards.values()}
+
+        def can_go(shard: Shard) -> bool:
+            saves = self._of(shard.rank, cut=False)
+            if len(places := saves.places.get(shard.event.step, ())) != 1:
+                return False
+            around = saves.shards[max(places[0] - 1, 0) : places[0] + 2]
+            own = [each for each in around if each.at.attempt == shard.at.attempt]
+            return own[-1] is not shard and paired.issuperset(own)
+
+        return {
+            saved.leader.at: [shard for shard in saved.shards.values() if shard.rank]
+            for saved in self.whole
+            if saved.dropped and len(saved.shards) > 1 and all(map(can_go, saved.shards.values()))
+        }
 
     def _open(self) -> Iterable[Shard]:
         """Yield the shards that may yet join a checkpoint that rank 0 is to save."""
@@ -345,12 +369,13 @@ class Assembly:
                 fold.cut(save)
                 continue
             event, cut, members = save.event, save in self._cut, {0: save}
-            for rank, is_cut in self._saves:
+            is_lone = save.at in self._lone
+            for rank, is_cut in () if is_lone else self._saves:
                 if rank and is_cut == cut and (shard := self._pair(fold, save, rank, cut)):
                     members[rank] = shard
             if self._dropped.get(save.at):
                 continue
-            if all(rank in members for rank in range(event.ranks)):
+            if is_lone or all(rank in members for rank in range(event.ranks)):
                 by_rank = dict(sorted(members.items()))
                 fold.add(AssembledCheckpoint(by_rank, event.name, event.score, dropped=False))
                 if event.ranks > 1 and not cut:

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable
-from copy import copy
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -69,10 +68,9 @@ class Attempt:
 
     def extended(self, entries: Iterable[Decoded]) -> "Attempt":
         """Return the attempt as it is after its next events."""
-        new = copy(self)
-        for name, value in vars(self).items():
-            if isinstance(value, list | dict):
-                setattr(new, name, value.copy())
+        new = Attempt(self.log, self.fence)
+        for name, value in vars(self).items() if self.entries else ():
+            setattr(new, name, value.copy() if isinstance(value, list | dict) else value)
         for decoded in entries:
             new.entries.append(decoded)
             entry, event = decoded

@@ -17,12 +17,13 @@ from runstore.events import (
     Event,
     Forked,
     Objective,
+    Position,
     Restored,
     Rewound,
     Saved,
     Started,
 )
-from runstore.history.format.commit import MAX_PLACE, Entry
+from runstore.history.format.commit import MAX_PLACE, Abridgment, Entry
 from runstore.history.state.attempts import LABELS, Attempt, Decoded
 from runstore.history.state.corrections import KeyNames, corrected_config
 from runstore.storage.layout import Log
@@ -36,7 +37,8 @@ EDITS = range(10**6, MAX_PLACE)
 class RunMetadata:
     """What a run's control events add up to. It costs what is in force, not what was logged."""
 
-    def __init__(self, attempts: Mapping[Log, Attempt]) -> None:
+    def __init__(self, attempts: Mapping[Log, Attempt], abridged: Abridgment | None = None) -> None:
+        self.abridged = abridged  # if the attempts lack events that are spent
         self.attempts = {log: attempts[log] for log in sorted(attempts)}
         self.run_id = self.project = ""
         self.projects: set[str] = set()  # all that it has been in
@@ -66,11 +68,15 @@ class RunMetadata:
 
     @classmethod
     def of(
-        cls, logs: Iterable[Log], entries: Iterable[Entry], earlier: "RunMetadata | None" = None
+        cls,
+        logs: Iterable[Log],
+        entries: Iterable[Entry],
+        earlier: "RunMetadata | None" = None,
+        abridged: Abridgment | None = None,
     ) -> "RunMetadata":
         """Apply the control events in `entries`. Those that `earlier` has decoded are reused."""
         known = {entry.body: event for entry, event in earlier.entries} if earlier else {}
-        return cls({}).extended(logs, entries, known)
+        return cls({}, abridged).extended(logs, entries, known)
 
     def extended(
         self,
@@ -90,12 +96,18 @@ class RunMetadata:
                 if log in attempts and fence != attempts[log].fence:
                     added[log] = [*attempts[log].entries, *added.get(log, ())]
                     attempts[log] = Attempt(log, fence)
-        return RunMetadata(attempts | {log: attempts[log].extended(added[log]) for log in added})
+        attempts |= {log: attempts[log].extended(added[log]) for log in added}
+        return RunMetadata(attempts, self.abridged)
 
     @property
     def entries(self) -> Iterator[Decoded]:
         """The control events in order, those past a fence too."""
         return (decoded for attempt in self.attempts.values() for decoded in attempt.entries)
+
+    @property
+    def lone_leaders(self) -> tuple[Position, ...]:
+        """The dropped checkpoints whose other shards the commit leaves out."""
+        return self.abridged.lone_leaders if self.abridged else ()
 
     @cached_property
     def config(self) -> dict[str, Any]:

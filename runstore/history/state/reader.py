@@ -20,6 +20,7 @@ from runstore.history.format.generations import Generations
 from runstore.history.format.parts import PartChecker
 from runstore.history.format.segments import Batch, Unread
 from runstore.history.format.skimming import Skimmer
+from runstore.history.state import abridging
 from runstore.history.state.liveness import Liveness, liveness_of
 from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.snapshot import Snapshot
@@ -130,7 +131,7 @@ class RunReader:
         liveness: dict[Log, Liveness] = {}
         while True:
             heartbeats, whole = self._read_logs(progress, listing, liveness, limit)
-            progress.metadata = _metadata_of(progress, self._snapshot)
+            progress.metadata = self._metadata_of(progress, listing.files)
             before, liveness = liveness, _liveness(progress.metadata, heartbeats, liveness)
             # A writer may log, and even finish, between that read and the test of its liveness.
             # So all that it left is known only from a read that starts after it was seen gone.
@@ -174,6 +175,21 @@ class RunReader:
                 latest_assembly=old.latest_assembly if old else None,
             )
         return self._snapshot
+
+    def _metadata_of(self, progress: _Progress, files: RunFiles) -> RunMetadata:
+        """Bring the metadata up to date with the batches. It stays the same if they add nothing."""
+        batches, progress.applied = progress.batches[progress.applied :], len(progress.batches)
+        fresh = [entry for batch in batches for entry in batch.control_events]
+        commit, logs, metadata = progress.commit, progress.cursors, progress.metadata
+        if metadata is None:
+            entries = [*commit.control_events, *fresh]
+            earlier = self._snapshot.metadata if self._snapshot else None
+            metadata = RunMetadata.of(logs, entries, earlier, commit.abridged)
+        elif fresh or len(metadata.attempts) < len(logs):
+            metadata = metadata.extended(logs, fresh)
+        if any(entry.seq == 0 for entry in fresh) and abridging.is_undercut(metadata, commit):
+            return abridging.completed(metadata, files, commit, self._checker)
+        return metadata
 
     def _list(self) -> Listing:
         # One listing is not atomic: it could miss both a new commit and the segments it covers.
@@ -252,17 +268,6 @@ def _read_from(path: Path, offset: int, progress: _Progress) -> tuple[bytes, flo
         return file.readall(), os.fstat(file.fileno()).st_mtime
 
     return regular.read_with(path, read)
-
-
-def _metadata_of(progress: _Progress, earlier: Snapshot | None) -> RunMetadata:
-    """Bring the metadata up to date with the batches. It stays the same if they add nothing."""
-    batches, progress.applied = progress.batches[progress.applied :], len(progress.batches)
-    fresh = [entry for batch in batches for entry in batch.control_events]
-    if (metadata := progress.metadata) is None:
-        entries = [*progress.commit.control_events, *fresh]
-        return RunMetadata.of(progress.cursors, entries, earlier.metadata if earlier else None)
-    is_current = not fresh and len(metadata.attempts) == len(progress.cursors)
-    return metadata if is_current else metadata.extended(progress.cursors, fresh)
 
 
 def _liveness(

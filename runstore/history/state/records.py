@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 
 import msgspec
@@ -30,6 +30,7 @@ from runstore.history.format.parts import PartChecker
 from runstore.history.format.payloads import PayloadReader
 from runstore.history.format.rows import RECORD_TABLES, Bounds, Ints, RecordTable, Rows
 from runstore.history.format.segments import Batch
+from runstore.history.state import abridging
 from runstore.history.state.corrections import Name
 from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.resume_rules import Timeline
@@ -301,9 +302,9 @@ class Records:
                 raise error
             with storage_errors(f"read {self.path_of(part)}"):
                 table = parquet.read_table(self.path_of(part), part.table)
-            columns = (table[name].to_pylist() for name in ("rank", "attempt", "seq", "payload"))
-            for rank, attempt, seq, payload in zip(*columns, strict=True):
-                if (rank, attempt, seq) not in control_events:
+            names = "rank", "attempt", "seq", "type", "payload"
+            for *place, kind, payload in zip(*(table[n].to_pylist() for n in names), strict=True):
+                if tuple(place) not in control_events and kind not in abridging.TYPES:
                     yield payload
         for batch in self.batches:
             yield from (events.body_to_json(entry.body) for entry, _ in batch.keyed)
@@ -389,10 +390,11 @@ class Records:
         self, some: Part | DeletionVector | Piece, newer: dict[int, list[Rows]]
     ) -> bool:
         keys = None if some.stats is None else sorted({summary.key for summary in some.stats})
+        by_rank = groupby(some.spans, lambda span: span.rank)
         return any(
-            self._timelines[span.rank].may_supersede(span, keys, newer[span.rank])
-            for span in some.spans
-            if self._rank in (None, span.rank)
+            self._timelines[rank].may_supersede(list(spans), keys, newer[rank])
+            for rank, spans in by_rank
+            if self._rank in (None, rank)
         )
 
     def _with(self, pieces: list[Piece], new: Rows, table: RecordTable) -> list[Piece]:

@@ -22,7 +22,7 @@ _ROWS = 1 << 16  # that are Python objects at a time
 
 
 def control_events(run: Snapshot) -> dict[Log, list[Entry]]:
-    """List each log's control events in order, those of unknown types and past a fence too."""
+    """List each log's control events in order, unknown and fenced too, as the metadata has them."""
     by_log: dict[Log, list[Entry]] = {log: [] for log in run.cursors}
     for entry, _ in run.metadata.entries:
         by_log[Log(entry.rank, entry.attempt)].append(entry)

@@ -18,8 +18,13 @@ alike but for their step. So replaying the boundaries alone gives a plan, and th
 records, in any order, without replaying them.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property, reduce
+from itertools import accumulate
+from operator import or_
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,8 +37,7 @@ from runstore.history.state.metadata import RunMetadata
 _BELOW_ALL, _ABOVE_ALL = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 
 
-@dataclass(frozen=True)
-class _Boundary:
+class _Boundary(NamedTuple):
     """A position in a rank's logs at which one epoch ends and the next begins."""
 
     at: Position  # records from here on come after it
@@ -47,7 +51,17 @@ class _Plan:
     """What the rules have made of each epoch, for one group of keys."""
 
     ceiling: Ints  # by epoch: its records above this step are superseded
-    replaces: Mask  # [later, earlier]: the earlier epoch is replaceable during the later
+    replaces: list[int]  # by epoch, a bit for each earlier one that is replaceable during it
+
+    @cached_property
+    def ever_replaced(self) -> int:
+        """A bit for each epoch that is replaceable during any other."""
+        return reduce(or_, self.replaces)
+
+    def replaced_in(self, epoch: int) -> Mask:
+        """Return which epochs are replaceable during this one."""
+        bits = self.replaces[epoch].to_bytes(len(self.replaces) // 8 + 1, "little")
+        return np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little").view(bool)
 
 
 class Timeline:
@@ -57,6 +71,7 @@ class Timeline:
         attempts = metadata.of_rank(rank)
         self._attempts = {attempt.log.attempt: attempt for attempt in attempts}
         self._boundaries = _boundaries_of(attempts, metadata.in_absence.get(rank, ()))
+        self._numbers = [boundary.at.attempt for boundary in self._boundaries]
         self._names = metadata.key_names
         self._keyed = [
             self._with_synonyms(boundary.event.keys)
@@ -74,7 +89,7 @@ class Timeline:
         for plan, keys in self._plans_for(rows.keys):
             gone |= keys[rows.key] & (rows.step > plan.ceiling[epoch])
             for later_epoch, later in self._by_epoch(newer):
-                suspects = np.flatnonzero(plan.replaces[later_epoch][epoch] & ~gone)
+                suspects = np.flatnonzero(plan.replaced_in(later_epoch)[epoch] & ~gone)
                 suspects = suspects[keys[rows.key[suspects]]]
                 if len(suspects):
                     gone[suspects] = _logged_again(*map(self._joined, (rows.take(suspects), later)))
@@ -93,29 +108,32 @@ class Timeline:
         epochs = self._epochs(rows.attempt, rows.seq)
         return bool((epochs == len(self._boundaries)).all() and not self._fenced(rows).any())
 
-    def may_supersede(self, span: Span, keys: list[str] | None, newer: Sequence[Rows]) -> bool:
-        """Whether `superseded` may find any record within `span`. False is always certain.
+    def may_supersede(
+        self, spans: Sequence[Span], keys: list[str] | None, newer: Sequence[Rows]
+    ) -> bool:
+        """Whether `superseded` may find any record within the spans. False is always certain.
 
         `keys` are those of the records, or None if they may be any.
         """
         if keys is None:  # those that a rewind names, and one that none does
             keys = ["", *(key for named in self._keyed for key in named)]
-        fence = self._attempts[span.attempt].fence
-        if fence is not None and span.last_seq >= fence:
-            return True
-        first, last = np.searchsorted(
-            self._bounds(span.attempt), [span.first_seq, span.last_seq], side="right"
-        )
-        epochs = slice(first, last + 1)
-        for plan, _ in self._plans_for(keys):
-            if span.max_step > plan.ceiling[epochs].min():
+        plans = [plan for plan, _ in self._plans_for(keys)]
+        later = cache(lambda: [(at, np.unique(rows.step)) for at, rows in self._by_epoch(newer)])
+        for span in spans:
+            fence = self._attempts[span.attempt].fence
+            if fence is not None and span.last_seq >= fence:
                 return True
-            if plan.replaces[:, epochs].any() and any(
-                plan.replaces[epoch, epochs].any()
-                and ((later.step >= span.min_step) & (later.step <= span.max_step)).any()
-                for epoch, later in self._by_epoch(newer)
-            ):
-                return True
+            first, last = (self._epoch(span.attempt, s) for s in (span.first_seq, span.last_seq))
+            epochs = _bits(first, last + 1)
+            for plan in plans:
+                if span.max_step > min(plan.ceiling[first : last + 1].tolist()):
+                    return True
+                if plan.ever_replaced & epochs and any(
+                    plan.replaces[epoch] & epochs
+                    and bisect_left(steps, span.min_step) < bisect_right(steps, span.max_step)
+                    for epoch, steps in later()
+                ):
+                    return True
         return False
 
     def _joined(self, rows: Rows) -> Rows:
@@ -129,14 +147,14 @@ class Timeline:
     def _replay(self, key: str) -> _Plan:
         count, synonyms = len(self._boundaries) + 1, self._with_synonyms([key])
         ceiling = np.full(count, _ABOVE_ALL)
-        replaces = np.zeros((count, count), bool)
+        replaces = [0] * count
         began: dict[Position, int] = {}  # the epoch that began with a restored checkpoint's call
         attempt_began = 0
         for now, boundary in enumerate(self._boundaries, start=1):
             event = boundary.event
             replaces[now] = replaces[now - 1]
             if boundary.starts:  # rule 1
-                replaces[now, :now] = True
+                replaces[now] = _bits(0, now)
                 attempt_began = now
             elif event is None:
                 began[boundary.at] = now
@@ -147,7 +165,7 @@ class Timeline:
                 if isinstance(event, Restored) and event.mark in began:  # rule 3
                     since = began[event.mark]
                     replaces[now] = replaces[since]
-                replaces[now, since:now] = True
+                replaces[now] |= _bits(since, now)
                 ceiling[since:now] = np.minimum(ceiling[since:now], event.step)  # rule 6
         return _Plan(ceiling, replaces)
 
@@ -159,28 +177,27 @@ class Timeline:
                 self._plans[group] = self._replay(key)
             yield self._plans[group], np.array([other == group for other in groups])
 
-    def _bounds(self, attempt: int) -> Ints:
-        """Return, for each boundary, the first seq of this attempt that comes after it."""
+    def _bounds(self, attempt: int) -> tuple[int, list[int]]:
+        """Return an attempt's first epoch, and the seq at which each of its later ones begins."""
         if self._attempts[attempt].attached:
             # It runs beside the others, so each boundary notes how much of it came before.
-            seen = [
+            seen = (
                 next((at.seq for at in boundary.seen if at.attempt == attempt), 0)
                 for boundary in self._boundaries
-            ]
-            return np.maximum.accumulate(np.array(seen, np.int64))
-        return np.array(
-            [
-                at.seq if at.attempt == attempt else 0 if at.attempt < attempt else _ABOVE_ALL
-                for at in (boundary.at for boundary in self._boundaries)
-            ],
-            np.int64,
-        )
+            )
+            return 0, list(accumulate(seen, max))
+        first, stop = (bisect_right(self._numbers, number) for number in (attempt - 1, attempt))
+        return first, [boundary.at.seq for boundary in self._boundaries[first:stop]]
+
+    def _epoch(self, attempt: int, seq: int) -> int:
+        first, seqs = self._bounds(attempt)
+        return first + bisect_right(seqs, seq)
 
     def _epochs(self, attempts: Ints, seqs: Ints) -> Ints:
         epochs = np.empty(len(seqs), np.int32)
         for attempt in np.flatnonzero(np.bincount(attempts)).tolist():
-            own = attempts == attempt
-            epochs[own] = np.searchsorted(self._bounds(attempt), seqs[own], side="right")
+            own, (first, bounds) = attempts == attempt, self._bounds(attempt)
+            epochs[own] = first + np.searchsorted(np.array(bounds, np.int64), seqs[own], "right")
         return epochs
 
     def _by_epoch(self, pieces: Sequence[Rows]) -> Iterator[tuple[int, Rows]]:
@@ -219,6 +236,10 @@ def _boundaries_of(
             marks.add(event.mark)
     # The sort is stable, so a call comes before the event that stands at its mark.
     return sorted([*map(_Boundary, marks), *boundaries], key=lambda boundary: boundary.at)
+
+
+def _bits(start: int, stop: int) -> int:
+    return (1 << stop) - (1 << start)
 
 
 def _logged_again(rows: Rows, later: Rows) -> Mask:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from runstore.history.format.commit import Commit, Cursor, Damage
 from runstore.history.format.parts import PartChecker
 from runstore.history.format.segments import Batch
+from runstore.history.state import abridging
 from runstore.history.state.attempts import Attempt
 from runstore.history.state.liveness import Liveness
 from runstore.history.state.metadata import RunMetadata
@@ -98,6 +99,18 @@ class Snapshot:
         if not (earlier and earlier.metadata is self.metadata):
             self.latest_assembly = earlier = Assembly(self.metadata, earlier)
         return earlier
+
+    @cached_property
+    def unabridged(self) -> Snapshot:
+        """The run with the control events that its commit leaves out."""
+        metadata = abridging.completed(self.metadata, self.files, self.commit, self.checker)
+        return replace(self, metadata=metadata, latest_records=None)
+
+    @cached_property
+    def config_history(self) -> RunMetadata:
+        """The metadata with all updates of the config, the overwritten ones too."""
+        files, commit = self.files, self.commit
+        return abridging.completed(self.metadata, files, commit, self.checker, ["configured"])
 
     @property
     def blobs(self) -> Blobs:

@@ -70,10 +70,11 @@ def check_same(run: Snapshot, replica: Snapshot, where: str) -> None:
             {entry.seq: entry.body for entry in entries if entry.seq < min(end.seq, dest_end.seq)}
             for entries in (at_source[log], at_dest[log])
         )
-        if run.damage or replica.damage:  # either may have lost some
-            differs = any(sent[seq] != received[seq] for seq in sent.keys() & received)
-        else:
-            differs = sent != received or (end.seq == dest_end.seq and end.time != dest_end.time)
+        differs = any(sent[seq] != received[seq] for seq in sent.keys() & received)
+        if not (run.damage or replica.damage):  # or else either may have lost some
+            differs |= end.seq == dest_end.seq and end.time != dest_end.time
+            if not (run.metadata.abridged or replica.metadata.abridged):
+                differs |= sent.keys() != received.keys()
         if differs:
             what = f"attempt {log.attempt} of rank {log.rank} is another one"
     if what:
@@ -172,14 +173,15 @@ class Writer:
 
         Rank 0 goes last, or it could drop a checkpoint before the next one is whole there.
         """
-        in_parts, control_events = archive.since(from_seqs), replay.control_events(self._run)
+        in_parts, attempts = archive.since(from_seqs), self._run.metadata.attempts
 
         def send(logs: Iterable[Log]) -> None:
             for log in logs:
                 fresh = (event for event in tails[log] if event[0] >= from_seqs[log])
                 numbered = chain(in_parts[log].bodies(), fresh)
-                control_seqs = {entry.seq for entry in control_events[log]}
-                for first, data in self._segments(log, from_seqs[log], numbered, control_seqs):
+                own = attempts[log]
+                twice = {e.seq for e, event in own.entries if not own.is_overwritten(e.seq, event)}
+                for first, data in self._segments(log, from_seqs[log], numbered, twice):
                     if not self._add_segment(log, first, data):
                         return
 
