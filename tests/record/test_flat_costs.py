@@ -2,7 +2,10 @@
 
 import sys
 
+import pytest
+
 from runstore import Keep
+from runstore.history.state.reader import RunReader
 from tests.support import weights
 
 
@@ -21,7 +24,7 @@ def calls_in(work, *arguments):
     return count
 
 
-def test_a_checkpoint_costs_what_is_kept(init, store):
+def test_a_checkpoint_costs_what_is_kept(init):
     run, state, calls = init(keep=Keep(last=2, best=1, every=1000), maximize="acc"), {}, []
     run.register(state=state)
     for step in range(1, 51):
@@ -32,3 +35,19 @@ def test_a_checkpoint_costs_what_is_kept(init, store):
         calls.append(calls_in(run.checkpoint, step))
         assert len(run._recorder.read().assembly.loadable) <= 3
     assert min(calls[-6:]) < 1.05 * min(calls[8:14])
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_frequent_updates_take_little_log_and_every_reader_finds_them(init, root, world_size):
+    run = init(rank=0, world_size=world_size)
+    (segment,) = root.glob("runs/*/*.wal")
+    sizes = []
+    for step in range(40):
+        run.config["epoch"] = step
+        run.edit(tags=[str(step)])
+        sizes.append(segment.stat().st_size)
+    assert sizes[-1] - sizes[-2] < 350
+    assert sizes[1] - sizes[0] > 8192  # the first are written twice
+    run.log({"text": "x" * 10_000})
+    metadata = RunReader(root, run.id, control_only=True).read().metadata
+    assert (metadata.config, metadata.tags) == ({"epoch": 39}, ("39",))

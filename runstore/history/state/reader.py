@@ -94,6 +94,7 @@ class RunReader:
         self._folder = layout.run_folder(root, run_id)
         self._progress: _Progress | None = None
         self._snapshot: Snapshot | None = None
+        self._listed: tuple[Generations, Listing] | None = None
         self._checker = checker or PartChecker()
 
     def read(self, limit: int | None = None) -> Snapshot | None:
@@ -121,7 +122,7 @@ class RunReader:
 
     def forget(self) -> None:
         """Free the memory of what was read. The next call reads all again."""
-        self._progress = self._snapshot = None
+        self._progress = self._snapshot = self._listed = None
 
     def _read(self, progress: _Progress | None, limit: int | None) -> Snapshot | None:
         listing = self._list()
@@ -193,13 +194,17 @@ class RunReader:
 
     def _list(self) -> Listing:
         # One listing is not atomic: it could miss both a new commit and the segments it covers.
-        listing, again = (
-            generations.contents.listing(self._generation or generations.current)
-            for generations in (Generations.of(self._folder), Generations.of(self._folder))
-        )
+        listing, again = self._list_once(), self._list_once()
         if (listing.files, listing.commit) != (again.files, again.commit):
             raise _StaleError
         return listing
+
+    def _list_once(self) -> Listing:
+        generations, listed = Generations.of(self._folder), self._listed
+        if not listed or listed[0] != generations:  # else the names need not be sorted again
+            number = self._generation or generations.current
+            self._listed = listed = generations, generations.contents.listing(number)
+        return listed[1]
 
     def _progress_for(self, progress: _Progress | None, listing: Listing) -> _Progress:
         path = listing.files.commit(listing.commit)

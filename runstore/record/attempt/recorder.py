@@ -1,5 +1,6 @@
 """One open attempt: where its events go, and how it reads the run back."""
 
+import itertools
 import os
 import threading
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from runstore import events
 from runstore.errors import Error, StateError, StorageError, storage_errors, warn
-from runstore.events import Ended, Event
+from runstore.events import Configured, Described, Ended, Event
 from runstore.history.state.corrections import KeyNames
 from runstore.history.state.metadata import EDITS
 from runstore.history.state.rank_reader import RankReader
@@ -24,6 +25,9 @@ from runstore.storage import fs, layout
 from runstore.storage.blobs import Blobs
 from runstore.storage.layout import Area, Log
 from runstore.storage.pins import BlobWriter
+
+# A second copy takes 4 kB. Updates beyond these come with the steps, and are kept as records are.
+UPDATES_TWICE = 16
 
 
 class WithdrawnError(Exception):
@@ -51,7 +55,7 @@ class Recorder:
         """Append an encoded record."""
 
     def write_control(self, event: Event) -> None:
-        """Append an event that the rest of history depends on. It is written twice."""
+        """Append an event that the rest of history depends on."""
 
     def mark(self) -> int:
         """Return the seq that the next event will get."""
@@ -121,6 +125,7 @@ class DiskRecorder(Recorder):
         self._reader = self._new_reader()
         self._reading = threading.Lock()
         self._compactor = Compactor(request)
+        self._updates = itertools.count()
         self._has_claimed = self._ended = self._closed = False
 
     def open(self) -> tuple[Snapshot | None, Snapshot]:
@@ -152,8 +157,9 @@ class DiskRecorder(Recorder):
         return before, after
 
     def write_control(self, event: Event) -> None:
-        """Append a control event, twice."""
-        self._writer.append(events.encode(event), twice=True)
+        """Append a control event: twice, unless it is one of many updates of config or labels."""
+        twice = not isinstance(event, Configured | Described) or next(self._updates) < UPDATES_TWICE
+        self._writer.append(events.encode(event), twice=twice, linked=True)
 
     def mark(self) -> int:
         """Log the values that wait, if the disk takes them, and return the next seq."""

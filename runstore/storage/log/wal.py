@@ -84,7 +84,7 @@ class LogWriter:
         """Go on from the log's published first segment. `on_full` asks for a compaction.
 
         With `time_of`, which tells a record's time, the log gets back-pointers to the opening and
-        to the records that are written twice.
+        to the records that are linked.
         """
         self.files, self.log, self._salt = opening.files, opening.log, opening.salt
         self.uploads_late = host.may_upload_late(self.files.folder)
@@ -110,8 +110,11 @@ class LogWriter:
         self.lock = threading.RLock()
         self._stop = threading.Event()
 
-    def append(self, body: bytes, twice: bool = False) -> None:
-        """Hand a record to the kernel. If the disk refuses, hold it for a retry and warn."""
+    def append(self, body: bytes, twice: bool = False, linked: bool = False) -> None:
+        """Hand a record to the kernel. If the disk refuses, hold it for a retry and warn.
+
+        Back-pointers lead to those that are `linked`.
+        """
         if len(body) > MAX_BODY:
             raise InvalidError(f"an event of {len(body)} bytes is over the limit of {MAX_BODY}")
         with self.lock:
@@ -122,9 +125,9 @@ class LogWriter:
                 data = (frame_twice if twice else frame)(self._salt, seq, body)
                 if self._time_of:
                     at = self._durable_bytes + len(self._unsynced)
-                    if twice or at % back_pointers.SPACING + len(data) >= back_pointers.SPACING:
+                    if linked or at % back_pointers.SPACING + len(data) >= back_pointers.SPACING:
                         data, target = self._with_pointers(
-                            data, at, target, seq, self._time_of(body), twice
+                            data, at, target, seq, self._time_of(body), linked
                         )
                 if seq == self.next_seq:  # else a signal handler has appended meanwhile
                     break
@@ -255,10 +258,10 @@ class LogWriter:
         self.close(reason)
 
     def _with_pointers(
-        self, data: bytes, at: int, target: range, seq: int, time: int, twice: bool
+        self, data: bytes, at: int, target: range, seq: int, time: int, linked: bool
     ) -> tuple[bytes, range]:
         """Add back-pointers to the frames for byte `at` of the log. Also returns their target."""
-        if twice:
+        if linked:
             data = back_pointers.frame(self._salt, seq - 1, time, at, target) + data
             target = range(at, at + len(data))
         return data + back_pointers.frame(self._salt, seq, time, at + len(data), target), target

@@ -86,14 +86,18 @@ def test_dropped_shards_leave_the_commit_and_a_dropped_best_keeps_its_results(
         for rank in (1, 0):
             runs[rank].register(state=states[rank])
             states[rank]["w"] = weights([step, rank])
-            runs[rank].log({f"own/{rank}": step}, step=step)
+            runs[rank].log({"went_on": 1}, step=step)
+            runs[rank].log({f"own/{rank}": step}, step=0)  # only the rank's mark tells which counts
             runs[rank].checkpoint(step, all_ranks=True)
-            runs[rank].log({f"own/{rank}": -1}, step=0)
     before = store.run(runs[0].id).results("best")
     for run in runs:
         run.finish()
     assert types_in_commit(root).count("checkpointed") == 6 + 1
-    assert store.run(run.id).results("best") == before == {"acc": 0, "own/0": 2, "own/1": 2}
+    assert (
+        store.run(run.id).results("best")
+        == before
+        == {"acc": 0, "own/0": 2, "own/1": 2, "went_on": 1}
+    )
     store.gc()
     assert not store.verify().problems
     again = init(rank=1, world_size=2)
