@@ -99,7 +99,7 @@ def test_dropped_shards_leave_the_commit_and_a_dropped_best_keeps_its_results(
         == {"acc": 0, "own/0": 2, "own/1": 2, "went_on": 1}
     )
     store.gc()
-    assert not store.verify().problems
+    assert not store.verify()
     again = init(rank=1, world_size=2)
     again.register(state=(state := {}))
     assert again.restore() == 6
