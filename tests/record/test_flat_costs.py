@@ -2,11 +2,13 @@
 
 import sys
 
+import pyarrow.parquet as pq
 import pytest
 
 from runstore import Keep
+from runstore.history.maintenance import tiers
 from runstore.history.state.reader import RunReader
-from tests.support import weights
+from tests.support import curve, weights
 
 
 def calls_in(work, *arguments):
@@ -51,3 +53,16 @@ def test_frequent_updates_take_little_log_and_every_reader_finds_them(init, root
     run.log({"text": "x" * 10_000})
     metadata = RunReader(root, run.id, control_only=True).read().metadata
     assert (metadata.config, metadata.tags) == ({"epoch": 39}, ("39",))
+
+
+def test_a_run_that_is_often_resumed_does_not_keep_a_copy_for_each_time(init, root, monkeypatch):
+    monkeypatch.setattr(tiers, "OFTEN", 2)
+    with init() as run:
+        for step in range(100):
+            run.log({"loss": step}, step=step)
+    for step in range(100, 105):
+        with init() as run:
+            run.log({"loss": step}, step=step)
+    rows = sorted(pq.read_metadata(path).num_rows for path in root.glob("runs/*/*.metrics.parquet"))
+    assert rows == [1, 2, 3, 4, 100, 101]
+    assert curve("loss") == [(step, step) for step in range(105)]

@@ -161,7 +161,8 @@ class Commit(Struct, frozen=True):
 
     def in_grace(self) -> dict[str, int]:
         """Return the retired parts that a reader may still be reading."""
-        return {name: at for name, at in self.retired.items() if events.now() - at < GRACE * 1e6}
+        since = events.now() - GRACE * 1e6
+        return {name: at for name, at in self.retired.items() if at > since}
 
     def needs(self) -> set[str]:
         """Return the names of the parts that must not be removed."""

@@ -127,8 +127,8 @@ def _event_parts(snapshot: Snapshot, made: list[Part]) -> list[Part]:
 
 def _to_merge(snapshot: Snapshot, table: Table, count: int, payload_bytes: int) -> list[Part]:
     """List the last parts, which are to be merged with new rows. A damaged one is left as it is."""
-    records = snapshot.records
-    chosen = tiers.to_merge(records.parts(table), table, count, payload_bytes)
+    records, retired = snapshot.records, len(snapshot.commit.in_grace())
+    chosen = tiers.to_merge(records.parts(table), table, count, payload_bytes, retired)
     damaged = [index for index, part in enumerate(chosen) if records.error_in(part)]
     return chosen[max(damaged, default=-1) + 1 :]
 
