@@ -34,10 +34,9 @@ from runstore.history.state import abridging
 from runstore.history.state.corrections import Name
 from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.resume_rules import Timeline
+from runstore.history.state.score_rows import Memory, ScoreRows
 from runstore.history.state.summaries import Summaries
 from runstore.storage.layout import Log, RunFiles
-
-_MAX_KEPT = 50_000  # rows
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class Records:
         self._names = metadata.key_names
         self.summaries = Summaries(files.folder, commit, metadata.attached, checker)
         self._stored: dict[RecordTable, list[Summary]] = {}  # of what is live in the parts
-        self._scoring: dict[tuple[str, str], Rows] = {}  # the objective's rows, by part and key
+        self._scoring: Memory = {}
         self._pieces: dict[RecordTable, list[Piece]] | None = None
         self._last_read: tuple[object, Rows] | None = None  # some row groups of a part
 
@@ -203,13 +202,8 @@ class Records:
         if not (ranks := [of_rank for name, of_rank in self.stats["metrics"] if name == key]):
             return {}
         rank = rank if rank is not None and rank in ranks else min(ranks)
-        pieces = []
-        for rows in self.live("metrics", key, self._scoring):
-            own = rows.take(rows.rank == rank)  # sorted by step
-            is_wanted = np.isin(own.step, steps)
-            lower = np.searchsorted(own.step, steps) - 1
-            is_wanted[lower[lower >= 0]] = True
-            pieces.append(own.take(is_wanted))
+        near = ScoreRows(rank, steps, self._scoring)
+        pieces = list(map(near.select, self.live("metrics", key, near)))
         every = rows_.concat(pieces, "metrics")
         last = every.take(order.latest(self.places(every), by=[every.step]))
         columns = (last.step, self.places(last).stream, last.value, last.attempt, last.seq)
@@ -225,14 +219,14 @@ class Records:
         self,
         table: RecordTable,
         key: str | None = None,
-        kept: dict[tuple[str, str], Rows] | None = None,
+        kept: ScoreRows | None = None,
         *,
         steps: Collection[int] | None = None,
     ) -> Iterator[Rows]:
         """Yield the live records, or those of one key or of some steps, a part at a time.
 
-        A damaged part is left out, with a warning. What is read of a key is cached in `kept`,
-        unless it is large.
+        A damaged part is left out, with a warning. With `kept`, a part may give only the rows that
+        it selects.
         """
         for logged in [None] if key is None else self._names.logged_as(Name(key)):
             yield from map(self._shown, self.live_as_logged(table, logged, kept, steps=steps))
@@ -241,7 +235,7 @@ class Records:
         self,
         table: RecordTable,
         key: str | None = None,
-        kept: dict[tuple[str, str], Rows] | None = None,
+        kept: ScoreRows | None = None,
         *,
         steps: Collection[int] | None = None,
     ) -> Iterator[Rows]:
@@ -254,15 +248,15 @@ class Records:
         for part in self.parts(table):
             if not self._may_hold(part, table, key, steps):
                 continue
-            if kept and key and (part.name, key) in kept:
-                yield at_steps(kept[part.name, key])
+            if kept and key and (rows := kept.recall(part.name, key)) is not None:
+                yield at_steps(rows)
             elif error := self.error_in(part):
                 warn(str(error))
             else:
                 rows = self.judged_rows(part, table, key, payloads)
                 rows = rows.take(rows.live)
-                if kept is not None and key and len(rows) <= _MAX_KEPT:
-                    kept[part.name, key] = rows
+                if kept and key:
+                    kept.remember(part.name, key, rows)
                 yield at_steps(rows)
         for piece in self.pieces[table]:
             rows = piece.rows if key is None else piece.rows.with_key(key)
