@@ -9,7 +9,6 @@ import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 from common import WORK, print_machine, print_table
@@ -48,21 +47,22 @@ def train(run: runstore.Run, state: dict[str, object], step: int) -> None:
     run.log({"loss": 1 + np.sin(step * step)}, step=step)
 
 
+def state_files() -> int:
+    return sum(len(names) for _, _, names in os.walk(STORE / "blobs" / "state"))
+
+
 def saves(counts: list[int]) -> Iterator[Figures]:
-    times, most = [], 0
+    times, files = [], []
     with opened(state := {}) as run:
         for step in range(1, counts[-1] + 1):
             train(run, state, step)
             times.append(cpu_ms(run.checkpoint, step))
-            if step % 10 == 0:
-                files = sum(len(names) for _, _, names in os.walk(STORE / "blobs" / "state"))
-                most = max(most, files)
-            if step == 1:
-                of_one = sum(len(names) for _, _, names in os.walk(STORE / "blobs" / "state"))
+            if step % 10 == 1:
+                files.append(state_files())
             if step in counts:
                 yield {
                     "a checkpoint, ms": statistics.median(times[-WINDOW:]),
-                    "files on disk at most, in checkpoints (Keep says 3)": most / of_one,
+                    "checkpoints on disk at most (Keep says 3)": max(files) / files[0],
                 }
 
 
@@ -102,7 +102,7 @@ def updates(counts: list[int]) -> Iterator[Figures]:
             "the last update, µs": statistics.median(sets[-WINDOW:]) * 1e3,
             "its bytes of log": logged,
             "a checkpoint after it, ms": statistics.median(checkpoints),
-            "control events in the commit": len(commit.read(Path(path)).control_events),
+            "control events in the commit": len(commit.read(path).control_events),
             "the commit, kB": path.stat().st_size / 1e3,
         }
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from runstore import RunstoreWarning
 from runstore.compat import wandb
 from runstore.compat.tensorboard import SummaryWriter
-from tests.support import curve, ours
+from tests.support import calls_in, curve, ours
 
 PIXELS = np.arange(60, dtype=np.uint8).reshape(4, 5, 3)
 WANDB = "from runstore.compat import wandb"
@@ -385,3 +385,19 @@ def test_a_missing_artifact_or_one_of_another_type_raises_what_scripts_catch():
         run.log_model(__file__, "m")
         with pytest.raises(ValueError, match="has the type 'model'"):
             run.use_artifact("m:latest", type="dataset")
+
+
+def test_setting_config_summary_and_labels_at_every_step_stays_as_cheap(root):
+    run = wandb.init()
+    (segment,) = root.glob("runs/*/*.wal")
+
+    def set_all(step):
+        wandb.config.epoch = wandb.summary["best"] = step
+        run.notes, run.tags = f"at {step}", ["tag"]
+
+    calls, sizes = [], []
+    for step in range(60):
+        calls.append(calls_in(set_all, step))
+        sizes.append(segment.stat().st_size)
+    assert min(calls[-10:]) <= min(calls[10:20])
+    assert sizes[-1] - sizes[-2] < 500

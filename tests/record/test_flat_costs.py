@@ -1,42 +1,32 @@
 """Late in a run, a call does as much work as early. Work is counted in calls of functions."""
 
-import sys
-
 import pyarrow.parquet as pq
 import pytest
 
 from runstore import Keep
 from runstore.history.maintenance import tiers
 from runstore.history.state.reader import RunReader
-from tests.support import curve, weights
+from tests.support import calls_in, curve, weights
 
 
-def calls_in(work, *arguments):
-    count = 0
-
-    def note(frame, event, argument):
-        nonlocal count
-        count += event in ("call", "c_call")
-
-    sys.setprofile(note)
-    try:
-        work(*arguments)
-    finally:
-        sys.setprofile(None)
-    return count
-
-
-def test_a_checkpoint_costs_what_is_kept(init):
-    run, state, calls = init(keep=Keep(last=2, best=1, every=1000), maximize="acc"), {}, []
-    run.register(state=state)
-    for step in range(1, 51):
+@pytest.mark.parametrize("world_size", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_checkpoint_costs_what_is_kept(init, world_size):
+    keep, state, calls = Keep(last=2, best=1, every=1000), {}, []
+    runs = [
+        init(rank=r, world_size=world_size, keep=keep, maximize="acc") for r in range(world_size)
+    ]
+    for run in runs:
+        run.register(state=state)
+    for step in range(1, 41):
         state["w"] = weights(step)
-        run.log({"acc": -step}, step=step)
-        run.config["epoch"] = step
-        run.edit(notes=f"at {step}")
-        calls.append(calls_in(run.checkpoint, step))
+        for run in runs:
+            run.log({"acc": -step}, step=step)
+            run.config["epoch"] = step
+            run.edit(notes=f"at {step}")
+            calls.append(calls_in(run.checkpoint, step))
         assert len(run._recorder.read().assembly.loadable) <= 3
-    assert min(calls[-6:]) < 1.05 * min(calls[8:14])
+    leaders = calls[::world_size]
+    assert min(leaders[-8:]) < 1.03 * min(leaders[8:16])
 
 
 @pytest.mark.parametrize("world_size", [1, 2])

@@ -177,10 +177,16 @@ class Saver:
             raise InvalidError(
                 f"if_best needs a score: pass score=, or log the objective first{hint}"
             )
-        # Rank 0 may have saved this very step already.
-        best = next((c.score for c in catalog.ranked if not rank or c.step < step), None)
-        own, other = (scoring.cost(each, run.metadata.objective) for each in (score, best))
-        return own is not None and (other is None or own < other)
+        own = scoring.cost(score, objective := run.metadata.objective)
+
+        def beats(ranked: list[Checkpoint]) -> bool:
+            # Rank 0 may have saved this very step already.
+            best = next((c.score for c in ranked if not rank or c.step < step), None)
+            other = scoring.cost(best, objective)
+            return own is not None and (other is None or own < other)
+
+        # Most calls lose to a checkpoint that is kept, and need not score the dropped ones.
+        return beats(catalog.rank(catalog.all)) and beats(catalog.ranked)
 
     def _start(self, step: int, save: Callable[[], None]) -> None:
         def work() -> None:
