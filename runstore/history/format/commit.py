@@ -1,5 +1,6 @@
 """The commit: which Parquet files hold a run, and how far into each log they reach."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -84,9 +85,10 @@ Summary = tuple[KeyStats, ...]
 
 
 class Part(Struct, frozen=True, omit_defaults=True):
-    """A Parquet file. `spans`, `stats` and `payload_bytes` are derived from its rows.
+    """A Parquet file. The fields after `digest` are derived from its rows.
 
-    `stats` is null if the commit has merged those of the table, which needs format 2.
+    `stats` is null if the commit has merged those of the table, which needs format 2. The first
+    release writes no `payload_bytes` and no `ends`.
     """
 
     name: Annotated[str, Meta(pattern=layout.PART_PATTERN)]
@@ -96,6 +98,14 @@ class Part(Struct, frozen=True, omit_defaults=True):
     spans: tuple[Span, ...] = ()
     stats: Summary | None = ()
     payload_bytes: int | None = None  # unpacked
+    ends: tuple[tuple[int, int, int], ...] | None = None  # rank, attempt and last seq of each log
+
+    def may_hold(self, firsts: Mapping[layout.Log, int]) -> bool:
+        """Whether it may have events of these logs from these seqs on, superseded or not."""
+        return self.ends is None or any(
+            last >= firsts.get(layout.Log(rank, attempt), last + 1)
+            for rank, attempt, last in self.ends
+        )
 
 
 class Score(Struct, frozen=True, array_like=True):

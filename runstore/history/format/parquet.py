@@ -137,7 +137,7 @@ def encode(table: pa.Table, metadata: dict[str, str] | None = None) -> memoryvie
         write_page_checksum=True,
         store_schema=False,
     ) as writer:
-        for some in _cut_by_bytes(table):
+        for some in cut_by_bytes(table, GROUP_BYTES):
             writer.write_table(some, min(max(len(table) // 16, MIN_ROW_GROUP), MAX_ROW_GROUP))
         # No later format has changed the parts.
         writer.add_key_value_metadata({"runstore.format": str(FIRST_FORMAT), **(metadata or {})})
@@ -150,12 +150,21 @@ def payload_bytes(table: pa.Table) -> int | None:
     return int(columns.sizes_of(table["payload"]).sum()) if has_payloads else None
 
 
-def _cut_by_bytes(table: pa.Table) -> list[pa.Table]:
-    """Cut a table after each row with which its payloads pass a multiple of `GROUP_BYTES`."""
+def ends(table: pa.Table) -> tuple[tuple[int, int, int], ...]:
+    """Return the rank, attempt and last seq of each log that has rows in a table."""
+    rank, attempt, seq = (columns.as_numpy(table[name]) for name in ("rank", "attempt", "seq"))
+    starts = np.flatnonzero(np.diff(rank, prepend=-1) | np.diff(attempt, prepend=-1))
+    stretches = rank[starts], attempt[starts], np.maximum.reduceat(seq, starts)
+    in_order = sorted(zip(*(column.tolist() for column in stretches), strict=True))
+    return tuple({end[:2]: end for end in in_order}.values())
+
+
+def cut_by_bytes(table: pa.Table, size: int) -> list[pa.Table]:
+    """Cut a table after each row with which its payloads pass a multiple of `size` bytes."""
     if not payload_bytes(table):
         return [table]
     sizes = columns.sizes_of(table["payload"])
-    starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // GROUP_BYTES, prepend=-1))
+    starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // size, prepend=-1))
     return [table[start:stop] for start, stop in pairwise([*starts.tolist(), len(table)])]
 
 

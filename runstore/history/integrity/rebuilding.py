@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import msgspec
@@ -15,7 +16,7 @@ from runstore.history.format.commit import Commit, Cursor, Damage, Part, Table
 from runstore.history.format.generations import Generations
 from runstore.history.format.rows import RECORD_TABLES, Mask, Rows
 from runstore.history.integrity import salvage
-from runstore.history.maintenance import compaction
+from runstore.history.maintenance import compaction, tiers
 from runstore.history.state.metadata import INHERITED, RunMetadata
 from runstore.history.state.resume_rules import Timeline
 from runstore.history.state.snapshot import Snapshot
@@ -138,11 +139,10 @@ def rebuild_commit(root: Path, run_id: str, lost: Path) -> None:
     with compaction.writing_parts(run) as made:
         records = _judged(metadata, [salvage.as_records(tables[table]) for table in RECORD_TABLES])
         for table, rows in zip(RECORD_TABLES, records, strict=True):
-            for start in range(0, len(rows), _PART_ROWS):
-                some = rows.take(np.arange(start, min(start + _PART_ROWS, len(rows))))
-                made.append(compaction.write_records(run, table, some))
-        if len(tables["events"]):
-            made.append(_write_events(run, tables["events"]))
+            for start, stop in _stretches(tables[table]):
+                made.append(compaction.write_records(run, table, rows.take(np.arange(start, stop))))
+        for start, stop in _stretches(tables["events"]):
+            made.append(_write_events(run, tables["events"][start:stop]))
         retired = dict.fromkeys(sorted(listing.parts), events.now())
         new = Commit(number, (*cursors.values(),), (*made,), retired, (*damage,), control_events)
         # With no batch at all, the scores would be taken from the commit.
@@ -151,6 +151,12 @@ def rebuild_commit(root: Path, run_id: str, lost: Path) -> None:
         quarantine.add(lost)
     if listing.files.list().commit == listing.commit:  # else another repair was quicker
         compaction.publish(run, msgspec.structs.replace(new, scored_by=key, scores=scores), made)
+
+
+def _stretches(rows: pa.Table) -> list[tuple[int, int]]:
+    """Say where each of the parts starts and stops into which these rows are to be cut."""
+    by_bytes = accumulate(map(len, parquet.cut_by_bytes(rows, tiers.SMALL_BYTES)))
+    return list(pairwise(sorted({*range(0, len(rows), _PART_ROWS), *by_bytes})))
 
 
 def _gather(listing: Listing) -> tuple[dict[Table, pa.Table], list[Damage]]:

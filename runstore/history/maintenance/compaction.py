@@ -26,7 +26,9 @@ from runstore.storage import root as store_root
 from runstore.storage.blobs import digest_of
 from runstore.storage.log import wal
 
-BATCH_BYTES = 32 << 20  # of log for each commit, give or take a segment: this bounds memory
+BATCH_BYTES = (
+    32 << 20
+)  # of log for each commit, and up to `reader.OVERSHOOT` more: this bounds memory
 
 _MAX_ROUNDS_LOST = 20
 
@@ -149,10 +151,11 @@ def write(
     snapshot: Snapshot, table: Table, content: pa.Table, footer: dict[str, str] | None = None
 ) -> Part:
     """Write a table as a part for the next commit."""
-    data, size = parquet.encode(content, footer), parquet.payload_bytes(content)
+    data = parquet.encode(content, footer)
     path = snapshot.files.new_part(snapshot.commit.number + 1, len(snapshot.cursors), table)
     fs.publish(path, [data])
-    return Part(path.name, table, len(content), digest_of(data), payload_bytes=size)
+    size, ends = parquet.payload_bytes(content), parquet.ends(content)
+    return Part(path.name, table, len(content), digest_of(data), payload_bytes=size, ends=ends)
 
 
 @contextmanager

@@ -29,6 +29,8 @@ from runstore.storage.blobs import Fetch
 from runstore.storage.layout import Listing, Log, RunFiles
 from runstore.storage.log import frames
 
+OVERSHOOT = 8 << 20  # bytes by which a read may pass its limit, to reach the end of a segment
+
 _TRIES = 100
 
 
@@ -101,7 +103,7 @@ class RunReader:
         """Return a snapshot of the run as it is now, or None if there is no such run.
 
         The same object comes back while nothing changes. With `limit`, reading stops at the
-        first end of a segment after that many bytes.
+        first end of a segment after that many bytes, or else `OVERSHOOT` bytes later.
         """
         with storage_errors(f"read {self._folder}"), decoding(self._folder, DamageError):
             for tried in range(_TRIES):
@@ -226,12 +228,12 @@ class RunReader:
     ) -> tuple[dict[Log, float], bool]:
         """Read on in every log. Returns their heartbeats, and whether all was read."""
         # Records are decoded only after all the reading, to give compaction less time to cut in.
-        pieces: list[tuple[Log, Unread, bytes]] = []
+        pieces: list[tuple[Log, Unread, bytes, bool]] = []
         heartbeats: dict[Log, float] = {}
         size, whole = 0, True
         for log, firsts in listing.segments.items():
             for segment in segments.unread(firsts, progress.cursors.get(log, Cursor(*log))):
-                if limit is not None and size >= limit:
+                if limit is not None and (size >= limit or not whole):
                     whole = False
                     break
                 if self._control_only or self._rank not in (None, log.rank):
@@ -239,13 +241,16 @@ class RunReader:
                     heartbeats[log] = self._skim(listing.files, log, segment, progress, growing)
                     continue
                 path = listing.files.segment(log, segment.first)
-                data, heartbeats[log] = _read_from(path, segment.offset, progress)
-                pieces.append((log, segment, data))
-                size += len(data) + 1
-        for log, segment, data in pieces:
+                most = None if limit is None else limit + OVERSHOOT - size
+                data, is_cut, heartbeats[log] = _read_from(path, segment.offset, most, progress)
+                pieces.append((log, segment, data, is_cut))
+                size, whole = size + len(data) + 1, not is_cut
+        for log, segment, data, is_cut in pieces:
             cursor = progress.cursors.get(log, Cursor(*log))
             growing = liveness.get(log, Liveness.ALIVE).running
-            read = segments.read_segment(listing.files, cursor, segment, data, growing=growing)
+            read = segments.read_segment(
+                listing.files, cursor, segment, data, growing=growing, partial=is_cut
+            )
             progress.add(segment.first, *read)
         return heartbeats, whole
 
@@ -266,11 +271,17 @@ class RunReader:
         return regular.read_with(path, read)
 
 
-def _read_from(path: Path, offset: int, progress: _Progress) -> tuple[bytes, float]:
-    def read(file: io.FileIO) -> tuple[bytes, float]:
+def _read_from(
+    path: Path, offset: int, most: int | None, progress: _Progress
+) -> tuple[bytes, bool, float]:
+    """Return up to `most` bytes of a segment, whether it has more, and its heartbeat."""
+
+    def read(file: io.FileIO) -> tuple[bytes, bool, float]:
         progress.check_head(path, file)
         file.seek(offset)
-        return file.readall(), os.fstat(file.fileno()).st_mtime
+        is_cut = most is not None and os.fstat(file.fileno()).st_size - offset > most
+        data = file.read(most) if is_cut else file.readall()
+        return data, is_cut, os.fstat(file.fileno()).st_mtime
 
     return regular.read_with(path, read)
 

@@ -84,22 +84,34 @@ class Archive:
 
     def payloads_since(self, firsts: Mapping[Log, int]) -> Iterator[str]:
         """Yield the JSON of each event that is not `Metrics`, in no order."""
-        for rows in self._rows(firsts, "values", "events").values():
+        for _, rows in self._pieces(firsts, "values", "events"):
             for batch in rows.to_batches(_ROWS):
                 yield from batch["payload"].to_pylist()
 
     def _rows(self, firsts: Mapping[Log, int], *tables: Table) -> dict[Log, "pa.Table"]:
-        wanted = {log: at for log, at in firsts.items() if at < _archived_to(self._run, log).seq}
-        parts = [part for part in self._run.commit.parts if part.table in tables]
-        if not (wanted and parts):
+        pieces: dict[Log, list[pa.Table]] = {}
+        for log, rows in self._pieces(firsts, *tables):
+            pieces.setdefault(log, []).append(rows)
+        if not pieces:
             return {}
+        from pyarrow import concat_tables
+
+        return {log: concat_tables(some).sort_by("seq") for log, some in pieces.items()}
+
+    def _pieces(
+        self, firsts: Mapping[Log, int], *tables: Table
+    ) -> Iterator[tuple[Log, "pa.Table"]]:
+        """Yield the rows of each log from its seq on, a part at a time."""
+        wanted = {log: at for log, at in firsts.items() if at < _archived_to(self._run, log).seq}
+        parts = [p for p in self._run.commit.parts if p.table in tables and p.may_hold(wanted)]
+        if not (wanted and parts):
+            return
         import pyarrow as pa
         import pyarrow.parquet as pq
 
         from runstore.history.format import columns
 
         own = ["time", "step", "key", "value"] if "metrics" in tables else ["payload"]
-        pieces: dict[Log, list[pa.Table]] = {}
         for data in filter(None, map(self._read, parts)):
             file = pq.ParquetFile(pa.BufferReader(data))
             rows = file.read(["rank", "attempt", "seq", *own], use_threads=False)
@@ -107,9 +119,7 @@ class Archive:
             for log, first in wanted.items():
                 mask = (rank == log.rank) & (attempt == log.attempt) & (seq >= first)
                 if mask.any():
-                    selected = rows.filter(columns.of_numbers(mask, pa.bool_()))
-                    pieces.setdefault(log, []).append(selected)
-        return {log: pa.concat_tables(some).sort_by("seq") for log, some in pieces.items()}
+                    yield log, rows.filter(columns.of_numbers(mask, pa.bool_()))
 
 
 def _archived_to(run: Snapshot, log: Log) -> Cursor:

@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING
 from runstore.errors import warn
 from runstore.history.maintenance import worklist
 from runstore.history.state.reader import RunReader
+from runstore.printing import notify
 from runstore.record.process import background
 from runstore.record.request import Request
+from runstore.storage import root as store_root
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -28,17 +30,22 @@ class Compactor:
     def __init__(self, request: Request) -> None:
         self._request, self._root, self._run_id = request, request.root, request.run_id
         self._process: Popen[bytes] | None = None
+        self._format = store_root.LATEST_FORMAT  # the store's, before the first process began
 
     def start(self) -> None:
         """Compact in another process, where it holds neither our GIL nor our memory."""
         is_busy = self._process and self._process.poll() is None  # then it will catch up
         if not is_busy and self._take():
+            if not self._process:
+                with suppress(OSError):
+                    self._format = store_root.format_of(self._root)
             self._process = self._spawn()
 
     def finish(self) -> None:
         """Compact what is left, unless another rank will. A failure only warns: the log has it."""
         if self._process:
             self._process.wait()
+            self._tell_of_upgrade()
         if self._is_left_to_others() or not self._take():
             return
         try:
@@ -51,6 +58,12 @@ class Compactor:
                 warn("the run is saved in its log, but was not compacted: try `runstore compact`")
         except (OSError, ImportError) as error:
             warn(f"the run is saved in its log, but was not compacted: {error}")
+
+    def _tell_of_upgrade(self) -> None:
+        """Say so if the store's format has risen. The process that compacts has no stderr."""
+        with suppress(OSError):
+            if (version := store_root.format_of(self._root)) > self._format:
+                notify(store_root.upgrade_notice(self._root, version))
 
     def _take(self) -> bool:
         """Whether the work falls to this rank. Its process, if that was killed, still has it."""

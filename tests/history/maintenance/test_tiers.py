@@ -12,6 +12,8 @@ from runstore.history.format import parquet, payloads
 from runstore.history.format.commit import Part
 from runstore.history.format.parts import PartChecker
 from runstore.history.maintenance import compaction, tiers
+from runstore.history.state import reader
+from runstore.remote.replicate.replicator import Replicator
 from tests.support import flip
 
 
@@ -113,15 +115,49 @@ def test_a_resume_rewrites_only_the_part_that_it_supersedes_rows_of(texts, touch
     ]
 
 
+def test_a_push_of_the_last_events_reads_only_their_part(texts, init, store, tmp_path, monkeypatch):
+    store.push(tmp_path / "copy")
+    with init() as run:
+        run.log({"t": "more"})
+    asked, read_part = [], Replicator._read_part
+    monkeypatch.setattr(Replicator, "_read_part", lambda *a: asked.append(a[1]) or read_part(*a))
+    store.push(tmp_path / "copy")
+    assert {part.rows for part in asked if part.table == "values"} == {1}
+    assert runstore.open(tmp_path / "copy").run("r").load("t") == "more"
+
+
+def test_a_long_segment_is_archived_in_pieces_and_a_longer_event_whole(run, store, monkeypatch):
+    monkeypatch.setattr(compaction, "BATCH_BYTES", 5000)
+    monkeypatch.setattr(reader, "OVERSHOOT", 2000)
+    monkeypatch.setitem(tiers.SMALL_ROWS, "values", 1)
+    logged = [text(step) * (20 if step == 10 else 1) for step in range(11)]
+    for each in logged:
+        run.log({"t": each})
+    run.finish()
+    (path,) = store.path.glob("runs/r/*.commit")
+    assert max(part.rows for part in commits.read(path).parts_of("values")) == 3
+    assert store.sql("select text from texts order by step")["text"].to_list() == logged
+    assert store.verify() == []
+    assert not list(store.path.glob("runs/r/*.wal"))
+
+
+def test_a_lost_commit_is_rebuilt_with_bounded_parts(texts, store):
+    next(store.path.glob("runs/r/*.commit")).unlink()
+    store.verify(repair=True)
+    (path,) = store.path.glob("runs/r/*.commit")
+    assert max(part.rows for part in commits.read(path).parts_of("values")) == 10
+    assert store.sql("select count(*) from texts").item() == 60
+
+
 def test_going_through_all_texts_holds_few_of_them(texts, store, monkeypatch):
     monkeypatch.setattr(payloads, "CACHE_BYTES", 10_000)
-    records, reader = store._run_cache.snapshot("r").records, payloads.PayloadReader()
-    monkeypatch.setattr("runstore.history.state.records.PayloadReader", lambda: reader)
+    records, cache = store._run_cache.snapshot("r").records, payloads.PayloadReader()
+    monkeypatch.setattr("runstore.history.state.records.PayloadReader", lambda: cache)
     list(records.live("values"))
     tracemalloc.start()
     every = [payload for rows in records.live("values") for payload in rows.value]
     assert all(text(step) in payload.json for step, payload in enumerate(every))
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert (len(every), len(reader._groups)) == (60, 3)
+    assert (len(every), len(cache._groups)) == (60, 3)
     assert held < 60 * len(text(0)) / 2

@@ -79,6 +79,17 @@ def test_the_commit_has_each_key_once_and_only_then_needs_format_2(run, root, st
     assert read == set()
 
 
+def test_the_script_is_told_when_the_background_compaction_raises_the_format(run, root, capsys):
+    values = {f"{n:0200}": n for n in range(7000)}
+    for step in range(20):
+        run.log(values)
+        if step == 9:
+            compaction.compact(root, "r")
+    run._recorder._compactor.start()
+    run.finish()
+    assert capsys.readouterr().err.count("now has format 2") == 1
+
+
 def test_keys_that_do_not_repeat_leave_the_store_in_format_1(run, root):
     for step in range(4):
         run.log({f"{step}/{n}": n for n in range(40)})
