@@ -140,6 +140,7 @@ def test_a_commit_is_rebuilt_for_a_fork_and_beside_a_live_rank(init, store, root
     live.log({"y": 1}, 2)
     with init(**forking) as run:
         run.log({"x": 2}, run.restore() + 1)
+    store.compact()  # which rank 0 leaves to the rank that is still running
     before = views(root)
     lose_the_commit(root)
     assert costs(store.verify(repair=True)) == [None]
