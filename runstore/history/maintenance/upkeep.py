@@ -31,11 +31,11 @@ def tidy(root: Path, own_id: str) -> None:
 
     deadline, looks = time.monotonic() + PATIENCE, 0
     if worklist.is_scan_due(root):
-        for run_id in _shuffled(os.listdir(root / layout.RUNS))[:MAX_SCANNED]:
+        for run_id in _rotated(os.listdir(root / layout.RUNS))[:MAX_SCANNED]:
             with suppress(OSError):
                 if run_id != own_id and naming.is_id(run_id) and _has_work(_list(root, run_id)):
                     worklist.add(root, run_id)
-    for run_id in _shuffled([each for each in worklist.run_ids(root) if each != own_id]):
+    for run_id in _rotated([each for each in worklist.run_ids(root) if each != own_id]):
         if looks >= MAX_LOOKS or time.monotonic() > deadline:
             return
         looks += not _attend_to(root, run_id)
@@ -103,7 +103,8 @@ def _list(root: Path, run_id: str) -> Listing:
     return Generations.of(layout.run_folder(root, run_id)).listing
 
 
-def _shuffled(run_ids: list[str]) -> list[str]:
+def _rotated(run_ids: list[str]) -> list[str]:
+    """Start the list at a random place, so that each run that ends looks at different ones."""
     start = SystemRandom().randrange(len(run_ids) or 1)
     return run_ids[start:] + run_ids[:start]
 

@@ -1,6 +1,7 @@
 """Reading a run as one of its ranks does: its own records, and the others' control events."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from runstore.history.format.segments import Batch
@@ -70,7 +71,8 @@ class _Search:
     def ranks(self) -> set[int]:
         """Return the ranks that have them in a log or in the archive. They may be superseded."""
         run = self._reader.read()
-        return self._ranks.union(filter(run.has_objective, run.metadata.ranks) if run else ())
+        archived = chain(*run.records.summaries.live("metrics", {})) if run else ()
+        return self._ranks | {summary.rank for summary in archived if summary.key in self._keys}
 
     def _look_at(self, batch: Batch) -> None:
         if not all(map(self._keys.isdisjoint, batch.shapes)):
