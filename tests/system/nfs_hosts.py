@@ -1,7 +1,8 @@
 """What happens inside the guest of `nfs.py`. It prints each outcome as a line of JSON.
 
 A job on one host has many runs open, and is suspended. The other host does something else to each
-run. Then the job wakes, and makes a call on each. Python starts slowly here, so it is done once.
+run. Then the job wakes, and makes a call on each. Python starts slowly here, so it is done once,
+and the same two processes then play `nfs_race.py`.
 """
 
 import itertools
@@ -16,6 +17,7 @@ import warnings
 import runstore
 from runstore.storage import regular
 from runstore.storage.log import background_sync, lease
+from tests.system import nfs_race
 
 DEEDS = ["finished", "resumed", "overwritten", "deleted", "purged"]
 CALLS = ["checkpoint", "flush", "finish", "log"]
@@ -29,6 +31,12 @@ class Host:
 
     def __init__(self, name):
         self.root, self.runs = f"/mnt/{name}/store", {}
+        self._racer = nfs_race.Racer(name)
+
+    def race(self, method):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", runstore.RunstoreWarning)
+            return getattr(self._racer, method)()
 
     def open(self, run_id, **arguments):
         run = runstore.init(id=run_id, store=self.root, quiet=True, capture=False, **arguments)
@@ -112,7 +120,13 @@ class Link:
         )
 
     def __call__(self, *call):
+        self.send(*call)
+        return self.receive()
+
+    def send(self, *call):
         print(json.dumps(call), file=self.process.stdin, flush=True)
+
+    def receive(self):
         return json.loads(self.process.stdout.readline())
 
     def signal(self, number):
@@ -144,6 +158,7 @@ def main():
     assert other("read_as_the_other_compacts", "stale") == "paused"
     job("call", "stale", "finish")
     outcomes["stale"] = other("go on")
+    outcomes["race"] = nfs_race.play([job, other])
     for case, outcome in outcomes.items():
         print("outcome:", json.dumps([case, outcome]), flush=True)
 
