@@ -69,7 +69,7 @@ def open(path: str | _os.PathLike[str] | None = None) -> "Store":
     """Open a store for queries. The default is $RUNSTORE_DIR, or else ./runstore-data.
 
     It shows runs that are still being written too, and needs no write access.
-    "s3://bucket/prefix" opens a store in object storage, read-only.
+    "s3://bucket/prefix" opens a store in object storage, which only `gc` can change.
     """
     from runstore.store import Store
 

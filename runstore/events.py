@@ -96,6 +96,7 @@ class Started(Event, frozen=True, tag="started"):
     `seen` says how far each attached log had got. `fences` names an attempt that was presumed
     dead, and the point from which anything that it still writes is superseded. `world_size` is
     null for a rank that was not told it. A `queued` attempt only prepares the run for its job.
+    `flags_changes` says that its saves leave the flags that the reference index depends on.
     """
 
     run_id: str
@@ -108,6 +109,7 @@ class Started(Event, frozen=True, tag="started"):
     fences: Position | None = None
     queued: bool = False
     hydra: HydraJob | None = None
+    flags_changes: bool = False
 
 
 class Described(Event, frozen=True, tag="described"):

@@ -403,9 +403,13 @@ class Store:
     def gc(self, *, dry_run: bool = False, progress: bool = False) -> garbage.Collected:
         """Remove deleted and overwritten runs for good, and every blob that nothing needs.
 
-        It is safe beside writers. The result has the ids in `runs`, and counts of `files` and
-        `bytes`. With `dry_run` it only says what would go.
+        It is safe beside writers and copies, and works on a bucket too. The result has the ids in
+        `runs`, and counts of `files` and `bytes`. With `dry_run` it only says what would go.
         """
+        if not isinstance(self._address, Path):
+            from runstore.remote.replicate import bucket_garbage
+
+            return bucket_garbage.collect(self._address, dry_run, progress)
         root.check_writable(self._root)
         collected = garbage.collect(self._root, dry_run, progress)
         if collected.runs and not dry_run:

@@ -76,6 +76,28 @@ def arrays_in_blobs(monkeypatch):
 
 
 @pytest.fixture
+def all_stores_large(monkeypatch):
+    """Every store is large enough for a reference index, which is stored after each change."""
+    for name, value in (("MIN_RUNS", 0), ("STALE_RUNS", 1)):
+        monkeypatch.setattr(f"runstore.history.maintenance.reference_index.{name}", value)
+
+
+@pytest.fixture
+def before(monkeypatch):
+    """Have something happen just before the next call of a function."""
+
+    def arrange(owner, name, happening):
+        def once(*arguments, real=getattr(owner, name)):  # noqa: B008
+            monkeypatch.setattr(owner, name, real)
+            happening()
+            return real(*arguments)
+
+        monkeypatch.setattr(owner, name, once)
+
+    return arrange
+
+
+@pytest.fixture
 def init():
     return lambda **arguments: runstore.init(
         **{"id": "r", "quiet": True, "capture": False, **arguments}

@@ -110,7 +110,8 @@ def ours(caught):
 
 
 def blob_files(root, area="state"):
-    return {path for path in root.glob(f"blobs/{area}/*/*") if not path.name.startswith(".")}
+    files = set(root.glob(f"blobs/{area}/*/*")) - set(layout.references(root).glob("*"))
+    return {path for path in files if not path.name.startswith(".")}
 
 
 def blob_of(root, array):

@@ -37,6 +37,8 @@ _LOG = f"g{_NUMBER}-r{_SMALL}-a{_SMALL}"
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
 _TRASHED = re.compile(r"([0-9a-f]{64})-[0-9a-f]{16}")
+_CHANGE_FLAG = re.compile(r"(.+)-[0-9a-f]{16}\.changed")
+_OF_INDEX = re.compile(r"([0-9a-f]{16})\.(index|valid)")
 _FORMAT_FLAG = re.compile(rf"format-{_SMALL}")
 _PACK = re.compile(r"([0-9a-f]{64})\.pack")
 _POINTER = re.compile(rf"f{_NUMBER}\.fate")
@@ -216,6 +218,42 @@ def new_trashed(root: Path, area: Area, digest: str) -> Path:
 def trashed_digest(name: str) -> str | None:
     """Return the digest in the name of a file in the trash, or None if it has none."""
     return match[1] if (match := _TRASHED.fullmatch(name)) else None
+
+
+def references(root: Path) -> Path:
+    """Return the folder of the reference index. Only a large store has one."""
+    return root / BLOBS / "state" / "references"
+
+
+def new_change_flag(run_id: str) -> str:
+    """Name a flag that says that a run may need blobs which the reference index does not list."""
+    return f"{run_id}-{os.urandom(8).hex()}.changed"
+
+
+def change_flags(names: Iterable[str]) -> dict[str, str]:
+    """Return the run's id of each change flag among these names, by the flag's name."""
+    return {m[0]: m[1] for m in map(_CHANGE_FLAG.fullmatch, names) if m and is_id(m[1])}
+
+
+class IndexNames(NamedTuple):
+    """The name of a reference index, and that of the flag without which it does not count."""
+
+    file: str
+    flag: str
+
+    @classmethod
+    def new(cls) -> "IndexNames":
+        """Return names that are never used again."""
+        return cls._of(os.urandom(8).hex())
+
+    @classmethod
+    def among(cls, names: Iterable[str]) -> set["IndexNames"]:
+        """Return the indexes of which these names have the file, the flag or both."""
+        return {cls._of(match[1]) for match in map(_OF_INDEX.fullmatch, names) if match}
+
+    @classmethod
+    def _of(cls, stem: str) -> "IndexNames":
+        return cls(f"{stem}.index", f"{stem}.valid")
 
 
 def index(root: Path) -> Path:
@@ -412,6 +450,10 @@ class Contents:
     def unfreed(self) -> dict[str, str]:
         """The manifest that each `.unfreed` file names, by the file's name."""
         return {match[0]: match[1] for match in map(_UNFREED.fullmatch, self.names) if match}
+
+    def omits(self, area: Area) -> bool:
+        """Whether some generation was copied without some of its blobs in an area."""
+        return any(match and match[1] == area for match in map(_OMITTED.fullmatch, self.names))
 
     def arriving(self, generation: int) -> list[int]:
         """List the numbers of the commits that have an `.arriving` file."""

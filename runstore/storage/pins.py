@@ -6,11 +6,12 @@ the pins. So one of them always sees what the other did. schemas/blobs.md has th
 
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from runstore.errors import DamageError, InvalidError, storage_errors
 from runstore.storage import blobs as codec
-from runstore.storage import fs, host, layout, regular
+from runstore.storage import fs, host, layout, regular, stamps
 from runstore.storage.blobs import MAX_BLOB, Blobs, Visit
 
 
@@ -22,6 +23,7 @@ class BlobWriter:
         self.pinned: set[str] = set()
         self._pin = pin
         self._has_pin = False
+        self._must_flag = blobs.area == "state"
         self._taken: set[str] = set()  # stored, or being stored by some thread
         self._unsynced: set[Path] = set()
         self._lock = threading.Lock()
@@ -101,10 +103,23 @@ class BlobWriter:
                     fs.make_folders_unsynced(layout.trash(self.blobs.root, self.blobs.area))
                     fs.close(fs.create(self._pin))
                     self._has_pin = True
+                if self._must_flag:
+                    flag_change(self.blobs.root, self._pin.parent.name)
+                    self._must_flag = False
                 fs.append(self._pin, f"\n{digest}".encode())
                 self.pinned.add(digest)
             self._taken.add(digest)
             return True
+
+
+def flag_change(root: Path, run_id: str) -> None:
+    """Have collectors read a run again, if the store has a reference index. The pin comes first."""
+    folder = layout.references(root)
+    with suppress(FileNotFoundError):  # an index that is begun later will find the pin
+        host.refresh(folder.parent)  # or NFS may remember that there was no folder
+        if stamps.at(folder):
+            fs.close(fs.create(folder / layout.new_change_flag(run_id)))
+            fs.sync_folder(folder)
 
 
 def pinned_in(pin: Path) -> list[str]:

@@ -8,7 +8,11 @@ import PIL.Image
 import runstore
 from runstore.history.checkpoints import results
 from runstore.history.checkpoints.catalog import Catalog
+from runstore.history.maintenance.reachability import Reachability
+from runstore.history.maintenance.reference_index import IndexFolder, ReferenceIndex
 from runstore.history.state.reader import RunReader
+from runstore.storage import layout
+from runstore.storage.blobs import Blobs
 
 MEDIA_EVERY = 3  # steps
 
@@ -128,3 +132,13 @@ def resume(root, run_id, **arguments):
     step = run.restore()
     assert is_same(state, state_at(step))
     return run, state, step
+
+
+def check_index(root):
+    """The reference index and its change flags must cover all that each run needs."""
+    reachability = Reachability(Blobs(root, "state"))
+    index = ReferenceIndex(IndexFolder(root), reachability)
+    if index._take_in_flags():
+        for run_id in set(layout.run_ids(root)) - index._index.unsettled:
+            listed = np.frombuffer(index._index.needs.get(run_id, b""), "<u8")
+            assert np.isin(reachability.of_run(run_id).prefixes, listed).all(), run_id

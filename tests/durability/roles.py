@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import runstore
 from runstore.errors import NotFoundError
 from runstore.history.checkpoints.catalog import Catalog
-from runstore.history.maintenance import compaction, garbage
+from runstore.history.maintenance import compaction, garbage, reference_index
 from runstore.history.state.reader import RunReader
 from runstore.record.attempt.compactor import Compactor
 from runstore.storage import fs, layout
@@ -27,6 +27,7 @@ def prepare(fuse):
     warnings.simplefilter("error", runstore.RunstoreWarning)
     wal.SEGMENT_BYTES, background_sync.SYNC_INTERVAL = 20_000, 0.02
     Compactor.start = lambda compactor: None  # there is a process for that, which gets killed
+    reference_index.MIN_RUNS, reference_index.STALE_RUNS = 3, 1  # so it is made in mid-storm
     changes = itertools.count(1)
 
     def fused(real):

@@ -19,7 +19,7 @@ from runstore.history.format import commit
 from runstore.history.state.reader import RunReader
 from runstore.storage import fs, layout, root
 from tests.durability import roles
-from tests.durability.promises import Found, check
+from tests.durability.promises import Found, check, check_index
 from tests.durability.roles import Receipts
 from tests.support import Remote
 
@@ -72,6 +72,7 @@ class Storm:
 
     def calm(self):
         """Finish the runs, and check that all that the kills have left gets cleaned up."""
+        check_index(self.root)
         for series in WRITERS:
             self._check_writer(series)
             roles.train(self.root, series, self._numbers[series])
@@ -138,7 +139,12 @@ class Storm:
 
     def _files(self):
         folders = (self.root / layout.RUNS, self.root / layout.BLOBS)
-        return [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+        files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+        # The format's flag stays, and so does one index.
+        lasting = {layout.format_flag(self.root, 2)}
+        for suffix in ("index", "valid"):
+            lasting.update(sorted(layout.references(self.root).glob(f"*.{suffix}"))[:1])
+        return [path for path in files if path not in lasting]
 
     def _leftovers(self):
         wanted = set()

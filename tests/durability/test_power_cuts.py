@@ -14,10 +14,19 @@ from runstore.history.format.generations import Generations
 from runstore.storage import fs, host, layout
 from runstore.storage.log import lease
 from tests.durability.disk import SECTOR, Cuts, Luck, Sync, Write, is_traced, lay_out
-from tests.durability.promises import Found, Promised, check, resume, state_at, values_at
+from tests.durability.promises import (
+    Found,
+    Promised,
+    check,
+    check_index,
+    resume,
+    state_at,
+    values_at,
+)
 from tests.durability.workloads import STORE, WORKLOADS, Bench
 
 KEPT = Luck(names=1, data="kept")
+INDEXED = "a_store_with_a_reference_index"  # its syncs back each other up, but for that of a flag
 
 # Syncs that no power cut can show to be needed, and why they are there.
 SPARE = {
@@ -79,6 +88,7 @@ class Trial:
             os.utime(segment, (before_the_boot, before_the_boot))
         if root.exists():
             runstore.open(root)
+            check_index(root)
         for run_id in layout.run_ids(root):
             for generation in Generations.of(layout.run_folder(root, run_id)).hidden:
                 check(Found.of(root, run_id, generation), Promised(at_most=1000))  # for undelete
@@ -182,9 +192,19 @@ def breaks_without(trial, site):
 
 @pytest.mark.slow
 def test_each_sync_is_missed_when_it_is_taken_out(trial):
-    trials = sorted(map(trial, WORKLOADS), key=lambda trial: trial.end)
+    trials = sorted(
+        (trial(name) for name in WORKLOADS if name != INDEXED), key=lambda trial: trial.end
+    )
     sites = {t: {step.site for step in t.disk.trace if isinstance(step, Sync)} for t in trials}
     every = {site for own in sites.values() for site in own if "workloads" not in site.function}
     spare = {s for s in every if not any(breaks_without(t, s) for t in trials if s in sites[t])}
     print(f"\n{len(every)} syncs, of which {len(spare)} were not missed")
     assert sorted(site[:2] for site in spare) == sorted(SPARE)
+
+
+@pytest.mark.slow
+def test_the_sync_of_a_change_flag_is_missed_when_it_is_taken_out(trial):
+    trial = trial(INDEXED)
+    sites = {step.site for step in trial.disk.trace if isinstance(step, Sync)}
+    (site,) = (site for site in sites if site.function == "pins.flag_change")
+    assert breaks_without(trial, site)

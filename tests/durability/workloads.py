@@ -9,7 +9,9 @@ from types import SimpleNamespace
 
 import runstore
 from runstore import Keep
-from runstore.history.maintenance import compaction
+from runstore.history.maintenance import compaction, reference_index
+from runstore.history.maintenance.reachability import Reachability
+from runstore.history.maintenance.reference_index import IndexFolder, ReferenceIndex
 from runstore.record.attempt.compactor import Compactor
 from runstore.record.process import exits
 from runstore.storage import fs, host, layout, trash, workers
@@ -72,6 +74,11 @@ class Bench:
         with self.disk.dying(*where, **when):
             yield
         self.kill()
+
+    def index_references(self):
+        """Let the store count as large."""
+        self._monkeypatch.setattr(reference_index, "MIN_RUNS", 0)
+        self._monkeypatch.setattr(reference_index, "STALE_RUNS", 1)
 
     def compact(self, run_id):
         compaction.compact(self.root, run_id)
@@ -292,6 +299,15 @@ def a_collector_killed_with_needed_blobs_in_the_trash(bench):
             fs.sync_folder(folder)
             fs.rmdir(folder)
     bench.store.gc()
+
+
+@workload
+def a_store_with_a_reference_index(bench):
+    bench.index_references()
+    job = bench.open("a", keep=Keep(best=0))
+    ReferenceIndex(IndexFolder(bench.root), Reachability(Blobs(bench.root, "state"))).among(set())
+    job.train(1).checkpoint()
+    job.train(2).checkpoint()
 
 
 @workload

@@ -173,6 +173,11 @@ def test_a_synced_run_resumes_on_an_empty_disk_and_is_read_in_the_bucket(trained
         store = page.python(runstore=runstore, model=model)["store"]
     assert model["w"].tolist() == [2, 2]
     assert store.sql("select attempts, status from runs").rows() == [(2, "finished")]
+    runstore.open().delete("lr3e-4")
+    runstore.open().push(bucket)
+    with reading("docs/how-to/remote.md", "Freeing space in a bucket", bucket=bucket) as page:
+        assert "Would remove" in page.command()
+        assert "Deleted or overwritten runs: lr3e-4" in page.command()
 
 
 def run_python(words):

@@ -16,11 +16,13 @@ import pytest
 
 import runstore
 from runstore.errors import StorageError
+from runstore.history.maintenance.garbage import Collected
 from runstore.interchange.exports import live
 from runstore.remote.backends import cache, s3
+from runstore.remote.replicate import bucket_garbage
 from tests.remote import test_format_upgrade
 from tests.remote.backends import test_backend, test_open
-from tests.remote.replicate import test_aliases, test_races, test_transfer
+from tests.remote.replicate import test_aliases, test_bucket_garbage, test_races, test_transfer
 from tests.remote.support import files, has_weights, history, opened, train, trained
 from tests.remote.sync import test_sync
 from tests.remote.sync.test_sync import old_machine  # noqa: F401
@@ -45,6 +47,9 @@ for test in (
     test_aliases.test_the_destination_keeps_what_its_own_alias_points_to,
     test_aliases.test_a_bucket_is_read_by_alias_and_forked_but_not_changed,
     test_aliases.test_a_remote_sync_sends_moves_and_a_new_machine_can_overrule_them,
+    test_bucket_garbage.test_gc_removes_exactly_what_its_dry_run_says,
+    test_bucket_garbage.test_gc_spares_what_a_push_has_found_or_sent_ahead_of_its_history,
+    test_bucket_garbage.test_a_sync_indexes_a_large_bucket_bit_by_bit_and_then_reads_few_runs,
     test_races.test_the_notice_of_a_dead_collector_lapses,
     test_sync.test_a_run_that_is_alive_elsewhere_is_not_taken_over,
     test_sync.test_a_takeover_fences_the_old_machine,
@@ -213,6 +218,27 @@ def test_the_commands_take_a_bucket(root, bucket):
     assert (refused.returncode, "read-only" in refused.stderr) == (1, True)
     assert command("pull", bucket, "--store", "new").stdout.startswith("Pulled 1 run: ")
     assert history("new") == history(root)
+    runstore.open(root).delete("r")
+    runstore.open(root).push(bucket)
+    assert "Deleted or overwritten runs: r" in command("gc", "--store", bucket).stdout
+    assert not files(bucket, "blobs/state")
+
+
+def test_gc_aborts_the_stores_abandoned_uploads_and_no_others(
+    server, root, store, bucket, monkeypatch
+):
+    opened(root).finish()
+    store.push(bucket)
+    client, prefix = server.client(), bucket.removeprefix(f"s3://{BUCKET}/")
+    for key in (f"{prefix}/blobs/values/ab/{'ab' * 32}", f"{prefix}/notes.tar"):
+        upload = client.create_multipart_upload(Bucket=BUCKET, Key=key)["UploadId"]
+        client.upload_part(Bucket=BUCKET, Key=key, UploadId=upload, PartNumber=1, Body=b"piece")
+    remote = runstore.open(bucket)
+    assert remote.gc().files == 0
+    monkeypatch.setattr(bucket_garbage, "UPLOAD_LEASE", -3600)
+    assert remote.gc(dry_run=True) == remote.gc() == Collected((), 1, 5)
+    left = client.list_multipart_uploads(Bucket=BUCKET, Prefix=f"{prefix}/")["Uploads"]
+    assert [upload["Key"] for upload in left] == [f"{prefix}/notes.tar"]
 
 
 def test_a_push_and_a_run_outlast_the_death_of_the_server(server, store, root, bucket, monkeypatch):

@@ -84,6 +84,20 @@ class Generations:
         """When the current generation was chosen, in a form that compares between stores."""
         return self.top, self.pointer.time if self.top == self.pointer.top else 0
 
+    def next_pointer(
+        self,
+        generation: int,
+        *,
+        deleted: bool,
+        purge: tuple[int, ...] = (),
+        forget: dict[str, int] | None = None,
+    ) -> GenerationPointer:
+        """Make the pointer for a decision that follows the one in force."""
+        time = self.decided[1] if purge else events.now()  # a purge leaves what counts alone
+        purged = tuple(sorted({*self.pointer.purged, *purge}))
+        forgotten = self.pointer.forgotten | (forget or {})
+        return GenerationPointer(time, generation, deleted, self.top, purged, forgotten)
+
     def decide(
         self,
         generation: int,
@@ -93,10 +107,7 @@ class Generations:
         forget: dict[str, int] | None = None,
     ) -> bool:
         """Publish the next generation pointer. Returns False if another decision came first."""
-        time = self.decided[1] if purge else events.now()  # a purge leaves what counts alone
-        purged = tuple(sorted({*self.pointer.purged, *purge}))
-        forgotten = self.pointer.forgotten | (forget or {})
-        pointer = GenerationPointer(time, generation, deleted, self.top, purged, forgotten)
+        pointer = self.next_pointer(generation, deleted=deleted, purge=purge, forget=forget)
         folder, earlier = self.contents.folder, self.contents.pointers
         number = max(earlier, default=0) + 1
         outcome = fs.publish_and_confirm(

@@ -20,7 +20,7 @@ from runstore.history.integrity import rebuilding, verification
 from runstore.history.integrity.verification import Finding, Problem, Remedy, Verifier
 from runstore.history.maintenance import compaction, editing
 from runstore.history.state.snapshot import Snapshot
-from runstore.storage import fs, layout, quarantine, regular
+from runstore.storage import fs, layout, pins, quarantine, regular
 from runstore.storage import root as roots
 
 _TRIES = 3  # of a remedy that leaves its problem there, as when a compaction got in first
@@ -57,6 +57,7 @@ def _repair_run(root: Path, run_id: str, verifier: Verifier) -> list[Problem]:
             folder = layout.run_folder(root, run_id)
             with decoding(folder), storage_errors(f"write to {folder}"):
                 _apply(root, run_id, remedy, chosen)
+                pins.flag_change(root, run_id)  # a checkpoint that was replaced may count again
         except StorageError as error:
             warn(f"run {run_id!r} is not repaired: {error}")
             findings = verifier.examine(run_id)

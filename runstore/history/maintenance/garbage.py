@@ -7,11 +7,13 @@ from pathlib import Path
 from runstore import progress
 from runstore.errors import DamageError, StorageError, storage_errors, warn
 from runstore.history.format.generations import Generations
-from runstore.history.maintenance import deletion
+from runstore.history.maintenance import deletion, reference_index
 from runstore.history.maintenance.reachability import Reachability, dead_pins
+from runstore.history.maintenance.reference_index import IndexFolder, ReferenceIndex
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import ABANDON_AFTER
 from runstore.storage import fs, layout, trash
+from runstore.storage import root as roots
 from runstore.storage.blobs import Blobs
 from runstore.storage.layout import Contents
 
@@ -44,7 +46,7 @@ def _collect(
     root: Path, dry_run: bool, shown: bool, runs: list[str], sizes: list[int]
 ) -> list[StorageError]:
     doomed, refusals = set[tuple[str, int]](), []
-    for folder in (root, root / layout.STORE_LOG):
+    for folder in (root, root / layout.BLOBS, root / layout.STORE_LOG, layout.references(root)):
         sizes += _remove_temp_files(Contents.of(folder), dry_run)
     for run_id in progress.each("Looking for deleted runs", layout.run_ids(root), shown):
         try:
@@ -68,14 +70,28 @@ def _collect(
         sizes += own
     for area in layout.AREAS:
         blobs = Blobs(root, area)
+        reachability = Reachability(blobs, doomed, shown)
         try:
-            sizes += _sweep(blobs, Reachability(blobs, doomed, shown), dry_run, shown)
+            sizes += _sweep(blobs, reachability, dry_run, shown)
         except StorageError as error:
-            what = "checkpoints" if area == "state" else "logged values"
-            warn(
-                f"no blob of {what} is removed, since not all that needs them can be read: {error}"
-            )
+            warn_of_doubt(area, error)
+            continue  # and the index stays, since it may know what the unreadable run needs
+        if area == "state" and not dry_run:
+            reindex(IndexFolder(root), reachability, roots.format_of(root), shown)
     return refusals
+
+
+def warn_of_doubt(area: layout.Area, error: object) -> None:
+    """Say that an area's blobs all stay, since something that may need them cannot be read."""
+    what = "checkpoints" if area == "state" else "logged values"
+    warn(f"no blob of {what} is removed, since not all that needs them can be read: {error}")
+
+
+def reindex(folder: IndexFolder, reachability: Reachability, version: int, shown: bool) -> None:
+    """Make the reference index anew, if the store's format allows one."""
+    if version >= reference_index.FORMAT:
+        with suppress(OSError):  # then the one before still counts
+            ReferenceIndex(folder, reachability, warn=lambda _: None).rebuild(shown)
 
 
 def _remove_temp_files(contents: Contents, dry_run: bool) -> list[int]:

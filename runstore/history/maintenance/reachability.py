@@ -1,8 +1,11 @@
 """Which blobs a store needs: those that a pin, an alias or an event names, deleted runs' too."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,11 +26,29 @@ from runstore.storage.pins import pinned_in
 from runstore.values.state.manifest import blobs_of
 
 # The first 64 bits of digests. Two that collide only keep a blob for longer.
-_Prefixes = NDArray[np.uint64]
+Prefixes = NDArray[np.uint64]
+
+_REMEMBERED = 100  # runs that are being written, whose readers and manifests stay in memory
+
+
+class Needs(NamedTuple):
+    """The blobs that one run needs."""
+
+    prefixes: Prefixes
+    may_grow: bool  # it may come to need more, with no further change flag
+    damage: DamageError | None = None  # of a manifest, which may list any other blob
+
+
+@dataclass
+class _Memory:
+    """What the last look has read of a run that is being written, or of the store log."""
+
+    readers: dict[int, RunReader] = field(default_factory=dict)  # by generation
+    manifests: dict[str, Prefixes] = field(default_factory=dict)
 
 
 class Reachability:
-    """Finds the blobs that a store needs. It looks at every run, but reads only what changed."""
+    """Finds the blobs that a store needs. It reads only what has changed since its last look."""
 
     def __init__(
         self,
@@ -45,26 +66,60 @@ class Reachability:
         self._refresh, self._store_log = refresh, store_log or StoreLog(blobs.root)
         self._synced: object = None  # the store log's listing, when it was last made durable
         self._blobs, self._without, self._shown = blobs, without, shown
-        self._idle: dict[str, tuple[int, _Prefixes]] = {}  # with the hash of the folder's names
-        self._readers: dict[tuple[str, int], RunReader] = {}  # of runs that are being written
-        self._manifests: dict[str, _Prefixes] = {}  # of those runs, and of aliases
-        self._earlier: dict[str, _Prefixes] = {}
+        self._idle: dict[str, tuple[int, Needs]] = {}  # with the hash of the folder's names
+        self._memories: dict[str | None, _Memory] = {}  # None stands for the store log
+        self._earlier = self._memory = _Memory()  # of what is being read
 
     def among(self, digests: set[str]) -> set[str]:
-        """Return the digests that are needed. Raises if a run is unreadable: it may need any."""
-        self._earlier, self._manifests = self._manifests, {}
+        """Return the digests that are needed, by a look at every run.
+
+        It raises if a run is unreadable, since that may need any.
+        """
         prefixes = []
         run_ids = layout.run_ids(self._blobs.root)
         for run_id in progress.each("Finding what runs need", run_ids, self._shown):
-            with decoding(f"run {run_id!r}"), storage_errors(f"read run {run_id!r}"):
-                prefixes.append(self._of_readable_run(run_id))
-        prefixes += self._of_store_log()  # last, since the pins of aliases lie with the runs
-        ordered = list(digests)
-        is_needed = np.isin(_prefixes(ordered), _joined(prefixes))
-        return {digest for digest, needed in zip(ordered, is_needed, strict=True) if needed}
+            if (needs := self.of_run(run_id)).damage:
+                raise needs.damage
+            prefixes.append(needs.prefixes)
+        # Last, since the pins of aliases lie with the runs.
+        return found_in([*prefixes, self.of_store_log()], digests)
 
-    def _of_store_log(self) -> list[_Prefixes]:
+    def of_run(self, run_id: str) -> Needs:
+        """Return what a run's pins and events name. Raises if its history cannot be read."""
+        missed: set[str] = set()
+        with decoding(f"run {run_id!r}"), storage_errors(f"read run {run_id!r}"):
+            while True:
+                unreadable: dict[str, DamageError] = {}
+                with self._remembering(run_id):
+                    needs = self._of_run(run_id, unreadable)
+                if not unreadable:
+                    return needs
+                if missed.issuperset(unreadable):  # else it may just have been freed
+                    break
+                missed.update(unreadable)
+                self._refresh(run_id)
+        damage = DamageError(
+            f"run {run_id!r} needs a list of blobs that cannot be read: "
+            f"{unreadable[min(unreadable)]}. Put that file back, or accept its loss with "
+            "`runstore verify --repair`"
+        )
+        return needs._replace(damage=damage)
+
+    def of_store_log(self) -> Prefixes:
         """Return what the aliases point to, and what the events of later versions may name."""
+        with self._remembering(None):
+            return _joined(self._of_store_log())
+
+    @contextmanager
+    def _remembering(self, key: str | None) -> Iterator[None]:
+        self._earlier, self._memory = self._memories.pop(key, _Memory()), _Memory()
+        yield
+        if self._memory != _Memory():
+            self._memories[key] = self._memory
+        if len(self._memories) > _REMEMBERED:
+            del self._memories[next(iter(self._memories))]
+
+    def _of_store_log(self) -> list[Prefixes]:
         log = self._store_log
         while True:
             subjects = log.subjects()
@@ -91,7 +146,7 @@ class Reachability:
             else:
                 return pieces
 
-    def _of_alias(self, name: str, manifests: list[str]) -> list[_Prefixes]:
+    def _of_alias(self, name: str, manifests: list[str]) -> list[Prefixes]:
         try:
             return [self._expanded(BlobRef("state", digest, "manifest")) for digest in manifests]
         except DamageError as error:
@@ -100,31 +155,15 @@ class Reachability:
                 "file back, or move or remove the alias"
             ) from None
 
-    def _expanded(self, ref: BlobRef, remember: bool = True) -> _Prefixes:
+    def _expanded(self, ref: BlobRef, remember: bool = True) -> Prefixes:
         """Return all that a reference needs. Raises for a manifest that cannot be read."""
-        if (prefixes := self._earlier.get(ref.digest)) is None:
-            prefixes = _prefixes(ref.expand(self._blobs))
+        if (prefixes := self._earlier.manifests.get(ref.digest)) is None:
+            prefixes = prefixes_of(ref.expand(self._blobs))
         if remember and ref.kind == "manifest":
-            self._manifests[ref.digest] = prefixes
+            self._memory.manifests[ref.digest] = prefixes
         return prefixes
 
-    def _of_readable_run(self, run_id: str) -> _Prefixes:
-        """Like `_of_run`, with a second look if a manifest is missing: it may just be freed."""
-        missed: set[str] = set()
-        while True:
-            try:
-                return self._of_run(run_id)
-            except _UnreadableManifestError as unreadable:
-                digest, error = unreadable.args
-                if digest in missed:
-                    raise DamageError(
-                        f"run {run_id!r} needs a list of blobs that cannot be read: {error}. "
-                        "Put that file back, or accept its loss with `runstore verify --repair`"
-                    ) from None
-                missed.add(digest)
-                self._refresh(run_id)
-
-    def _of_run(self, run_id: str) -> _Prefixes:
+    def _of_run(self, run_id: str, unreadable: dict[str, DamageError]) -> Needs:
         first = layout.Contents.of(layout.run_folder(self._blobs.root, run_id))
         names = hash(first.names)
         if (known := self._idle.get(run_id)) and known[0] == names:
@@ -133,15 +172,18 @@ class Reachability:
         copies = [
             pin for pin in first.copy_pins(self._blobs.area) if fs.age_of(pin) < ABANDON_AFTER
         ]
-        pieces, idle = [_prefixes(pinned_in(pin)) for pin in copies], not copies
+        pieces, idle = [prefixes_of(pinned_in(pin)) for pin in copies], not copies
         generations = Generations.of(first.folder)
         if generations.pointer.purged:
             fs.sync_folder(
                 generations.contents.folder
             )  # the purge may be another's, and not durable yet
+        # A manifest that was left out may yet arrive with another run.
+        may_grow = bool(first.copy_pins(self._blobs.area))
+        if generations.contents.omits(self._blobs.area):
+            idle, may_grow = False, True
         for generation in generations.contents.generations:
-            name = run_id, generation
-            if generation in generations.pointer.purged or name in self._without:
+            if generation in generations.pointer.purged or (run_id, generation) in self._without:
                 continue
             # The pins come first: a writer removes one only after it has written the event.
             pins = [
@@ -149,7 +191,7 @@ class Reachability:
                 for pin, (log, area) in generations.contents.listing(generation).pins.items()
                 if area == self._blobs.area
             ]
-            reader = self._readers.pop(name, None) or RunReader(
+            reader = self._earlier.readers.get(generation) or RunReader(
                 self._blobs.root,
                 run_id,
                 generation,
@@ -161,37 +203,41 @@ class Reachability:
             # Or else a power cut could bring back a checkpoint that we took for replaced.
             run.sync_logs()
             open_logs = {log for log in run.liveness if not run.is_over(log)}
-            if any(liveness is not Liveness.DEAD for liveness in run.liveness.values()):
+            if undead := {log for log, now in run.liveness.items() if now is not Liveness.DEAD}:
                 idle = False
                 if self._blobs.area == "state":
-                    self._readers[name] = reader
-            if run.files.omitted(self._blobs.area).name in generations.contents.names:
-                idle = False  # a manifest may yet arrive, with no change of the names here
-            pieces += [_prefixes(pinned) for log, pinned in pins if log in open_logs]
-            pieces += self._named_in(run, remember=bool(open_logs))
-        prefixes = np.unique(_joined(pieces))
+                    self._memory.readers[generation] = reader
+            may_grow |= any(log in undead for log, _ in pins) or has_old_writer(run)
+            pieces += [prefixes_of(pinned) for log, pinned in pins if log in open_logs]
+            pieces += self._named_in(run, bool(open_logs), unreadable)
+        needs = Needs(np.unique(_joined(pieces)), may_grow)
+        idle = idle and not unreadable
         if idle and layout.Contents.of(first.folder) == generations.contents == first:
-            self._idle[run_id] = names, prefixes
-        return prefixes
+            self._idle[run_id] = names, needs
+        return needs
 
-    def _named_in(self, run: Snapshot, remember: bool) -> Iterator[_Prefixes]:
+    def _named_in(
+        self, run: Snapshot, remember: bool, unreadable: dict[str, DamageError]
+    ) -> Iterator[Prefixes]:
         plain, listing = list[str](), dict[str, BlobRef]()
         for ref in blob_refs.of_run(run, self._blobs.area):
             if ref.kind == "plain":
                 plain.append(ref.digest)
             elif ref.kind == "manifest" or ref.digest not in listing:
                 listing[ref.digest] = ref
-        yield _prefixes([*plain, *listing])
+        yield prefixes_of([*plain, *listing])
         for digest, ref in listing.items():
             try:
                 yield self._expanded(ref, remember)
             except DamageError as error:
                 if _may_come_back(run, ref):
-                    raise _UnreadableManifestError(digest, error) from None
+                    unreadable[digest] = error
 
 
-class _UnreadableManifestError(Exception):
-    """Its arguments are the manifest's digest and the error in reading it."""
+def has_old_writer(run: Snapshot) -> bool:
+    """Whether a process of the first release may still write to the run."""
+    starts = (run.metadata.attempts[log].started for log in run.liveness if not run.is_over(log))
+    return not all(started and started.flags_changes for started in starts)
 
 
 def _may_come_back(run: Snapshot, ref: BlobRef) -> bool:
@@ -207,12 +253,19 @@ def _may_come_back(run: Snapshot, ref: BlobRef) -> bool:
     return is_wanted and not run.is_omitted(ref.digest, ref.area)
 
 
-def _prefixes(digests: Iterable[str]) -> _Prefixes:
+def found_in(pieces: list[Prefixes], digests: Iterable[str]) -> set[str]:
+    """Return those of the digests that are among the prefixes."""
+    ordered = list(digests)
+    return set(compress(ordered, np.isin(prefixes_of(ordered), _joined(pieces))))
+
+
+def prefixes_of(digests: Iterable[str]) -> Prefixes:
+    """Return the first 64 bits of each digest."""
     return np.array([int(digest[:16], 16) for digest in digests], np.uint64)
 
 
-def _joined(pieces: list[_Prefixes]) -> _Prefixes:
-    return np.concatenate([_prefixes([]), *pieces])
+def _joined(pieces: list[Prefixes]) -> Prefixes:
+    return np.concatenate([prefixes_of([]), *pieces])
 
 
 def state_blobs(blobs: Blobs, manifests: Iterable[str]) -> Iterator[str]:

@@ -179,6 +179,7 @@ def _opening(
             fences=fences,
             queued=request.queued,
             hydra=request.hydra,
+            flags_changes=True,
         )
     ]
     labelled = before.metadata.after_labels(now) if before else now

@@ -29,9 +29,9 @@ from runstore.storage.layout import Log
 from runstore.storage.pins import pinned_in
 
 if TYPE_CHECKING:
-    from runstore.history.maintenance.reachability import Reachability
+    from runstore.history.maintenance.reference_index import ReferenceIndex
 
-# Freeing has to look at every run. In a large store it goes on behind the training.
+# Freeing may have to look at every run, and then goes on behind the training.
 PATIENCE = 1.0  # seconds
 _UNSCORED = 4  # surplus checkpoints that may wait for a first evaluation without a warning
 
@@ -44,7 +44,7 @@ class Pruner:
         self._keep = recorder.request.keep if recorder.request.rank == 0 else None
         self._blobs = Blobs(recorder.request.root, "state")
         self._store_log = StoreLog(recorder.request.root)
-        self._reachability: Reachability | None = None
+        self._references: ReferenceIndex | None = None
         self._has_saved = False
         self._warned: set[str] = set()
         # As of the last look: the manifests that were needed, and each log's next seq.
@@ -209,9 +209,12 @@ class Pruner:
 
     def _sweep(self) -> None:
         from runstore.history.maintenance.reachability import Reachability
+        from runstore.history.maintenance.reference_index import IndexFolder, ReferenceIndex
 
-        self._reachability = self._reachability or Reachability(
-            self._blobs, store_log=self._store_log
+        self._references = self._references or ReferenceIndex(
+            IndexFolder(self._blobs.root),
+            Reachability(self._blobs, store_log=self._store_log),
+            self._warn_from_thread,
         )
         while True:
             with self._lock:
@@ -220,8 +223,11 @@ class Pruner:
                 if not candidates:
                     return
             try:
-                trash.sweep(self._blobs, candidates, self._reachability.among)
+                trash.sweep(self._blobs, candidates, self._references.among)
             except Exception as error:
                 self._looked = set(), {}  # so that the next checkpoint tries them again
-                with suppress(Warning):  # raised under -W error, and must not leave anyone waiting
-                    warn_once(self._warned, f"the disk of old checkpoints is not freed: {error}")
+                self._warn_from_thread(f"the disk of old checkpoints is not freed: {error}")
+
+    def _warn_from_thread(self, message: str) -> None:
+        with suppress(Warning):  # raised under -W error, and must not leave anyone waiting
+            warn_once(self._warned, message)

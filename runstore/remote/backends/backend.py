@@ -1,6 +1,7 @@
 """Reading and writing files by key, which is all that a copy asks of a folder or a bucket."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -18,6 +19,7 @@ class Listed(NamedTuple):
 
     time: float  # when it was last written, by the backend's clock
     tag: str  # differs once it has been written or touched again
+    size: int
 
 
 class Fetched(NamedTuple):
@@ -53,6 +55,9 @@ class Backend(Protocol):
     def delete(self, key: str) -> None:
         """Remove a file, if it is there."""
 
+    def abort_uploads(self, before: float, dry_run: bool) -> Sequence[int]:
+        """Remove the uploads that have had no new piece since a time, and return their sizes."""
+
 
 class Folder:
     """The `Backend` of a store in a folder."""
@@ -69,8 +74,8 @@ class Folder:
                     is_file = regular.retry_if_stale(Path.is_file, path)
                     if is_file and not layout.is_temp_file(path.name):
                         stat = regular.status_of(path)
-                        tag = str(stamps.of(stat))
-                        files[path.relative_to(top).as_posix()] = Listed(stat.st_ctime, tag)
+                        listed = Listed(stat.st_ctime, str(stamps.of(stat)), stat.st_size)
+                        files[path.relative_to(top).as_posix()] = listed
         return files
 
     def has(self, key: str) -> bool:
@@ -106,6 +111,10 @@ class Folder:
         """Remove a file."""
         with storage_errors(f"remove {self._root / key}"):
             fs.remove(self._root / key)
+
+    def abort_uploads(self, before: float, dry_run: bool) -> Sequence[int]:
+        """Do nothing. Here they are temporary files, which a folder's `gc` removes."""
+        return ()
 
     def _write(self, key: str, data: bytes, exclusive: bool) -> bool:
         path = self._root / key

@@ -26,7 +26,7 @@ class BucketCache:
         backend = endpoints.backend_at(url)
         version = endpoints.check_marker(backend)
         self._url, self._backend, self.root = url, backend, _folder_for(backend)
-        self._mirror = Mirror(backend, self.root, parts=True)
+        self._mirror = Mirror(backend, self.root, parts=lambda _: True)
         self.store_log = endpoints.BucketStoreLog(backend, self.root)
         self._listed_at: dict[str | None, float] = {}  # None stands for all runs
         self._lock = threading.Lock()

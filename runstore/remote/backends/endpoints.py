@@ -1,22 +1,28 @@
 """The two stores of a copy. Each is read through a folder, and written through its backend."""
 
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 
-from runstore.errors import NoFileError, StorageError, storage_errors
+from runstore.errors import NoFileError, StorageError, storage_errors, warn
 from runstore.history.format.generations import Generations
 from runstore.history.format.store_log import StoreLog
-from runstore.history.maintenance import deletion
+from runstore.history.maintenance import deletion, reference_index
 from runstore.history.maintenance.reachability import Reachability
+from runstore.history.maintenance.reference_index import (
+    IndexFolder,
+    ReferenceIndex,
+    UnfinishedError,
+)
+from runstore.printing import notify
 from runstore.remote.backends import bucket_blobs
 from runstore.remote.backends.address import Address
 from runstore.remote.backends.backend import Backend, Folder
-from runstore.remote.backends.bucket_blobs import BucketBlobWriter
-from runstore.remote.backends.mirror import Mirror
-from runstore.storage import fs, layout, root, trash
+from runstore.remote.backends.bucket_blobs import REFERENCES, BucketBlobWriter
+from runstore.remote.backends.mirror import PAGE, Mirror, WantsPart
+from runstore.storage import fs, layout, root, trash, workers
 from runstore.storage.blobs import Blobs, Fetch
 from runstore.storage.pins import BlobWriter
 
@@ -29,6 +35,10 @@ class Endpoint:
         self._spelled_alike: set[str] = set()  # the ids whose folders have just that name
         self.fetch: Fetch | None = None
         self.store_log = StoreLog(folder)
+        # For `free`: what tells the user, and how many runs that are new to the index it may read.
+        self.say: Callable[[str], None] = notify
+        self.warn: Callable[[str], None] = warn
+        self.index_limit: int | None = None
 
     def blobs(self, area: layout.Area) -> Blobs:
         """Return one area of its blobs, for reading."""
@@ -70,10 +80,16 @@ class Endpoint:
 
     def free(self, chunks: set[str], manifests: set[str]) -> bool:
         """Remove those blobs of checkpoints that no run needs. False if it must be done again."""
-        with storage_errors(f"free the old checkpoints in {self.root}"):
-            candidates = [*chunks - manifests, *manifests]
-            trash.sweep(Blobs(self.root, "state"), candidates, self._reachability.among)
-        return True
+        with storage_errors(f"free the old checkpoints in {self.name}"), suppress(UnfinishedError):
+            return self._sweep(chunks, manifests)
+        return False
+
+    def index_folder(self) -> IndexFolder:
+        """Return the place of its reference index."""
+        return IndexFolder(self.root, self.say)
+
+    def await_purge(self, run_id: str) -> None:
+        """Wait for a `gc` that may still remove files of the run. Only a bucket's can tell."""
 
     def fence_silent_writers(self, run_id: str, generation: int) -> None:
         """Stop the suspended jobs of a generation that is about to be hidden."""
@@ -92,17 +108,23 @@ class Endpoint:
             layout.check_spelling(self.root, run_id)
             self._spelled_alike.add(run_id)
 
+    def _sweep(self, chunks: set[str], manifests: set[str]) -> bool:
+        candidates = [*chunks - manifests, *manifests]
+        trash.sweep(Blobs(self.root, "state"), candidates, self._references.among)
+        return True
+
     @cached_property
-    def _reachability(self) -> Reachability:
-        return Reachability(self.blobs("state"), refresh=self.look, store_log=self.store_log)
+    def _references(self) -> ReferenceIndex:
+        runs = Reachability(self.blobs("state"), refresh=self.look, store_log=self.store_log)
+        return ReferenceIndex(self.index_folder(), runs, self.warn, self.index_limit)
 
 
 class BucketEndpoint(Endpoint):
     """A store in object storage. `root` is its mirror."""
 
-    def __init__(self, backend: Backend, folder: Path) -> None:
+    def __init__(self, backend: Backend, folder: Path, parts: WantsPart = lambda _: False) -> None:
         super().__init__(backend, folder)
-        self._mirror = Mirror(backend, folder, parts=False)
+        self.mirror = Mirror(backend, folder, parts=parts)
         self._checked: dict[str, float] = {}
         self.fetch = partial(fetch_blob, backend)
         self.store_log = BucketStoreLog(backend, folder)
@@ -137,11 +159,11 @@ class BucketEndpoint(Endpoint):
 
     def run_ids(self) -> list[str]:
         """List the ids of the bucket's runs."""
-        return sorted(self._mirror.list())
+        return sorted(self.mirror.list())
 
     def look(self, run_id: str) -> Generations:
         """Refresh the run's mirror, and return its generations."""
-        self._mirror.refresh([run_id])
+        self.mirror.refresh([run_id])
         return super().look(run_id)
 
     def fence_silent_writers(self, run_id: str, generation: int) -> None:
@@ -151,14 +173,53 @@ class BucketEndpoint(Endpoint):
         """Return a writer of the bucket's blobs."""
         return BucketBlobWriter(self.backend, run_id, area, self._checked)
 
-    def free(self, chunks: set[str], manifests: set[str]) -> bool:
-        """Remove the blobs that no run in the bucket needs. False if time ran out."""
+    def index_folder(self) -> IndexFolder:
+        """Return the place of the bucket's reference index."""
+        return _BucketIndexFolder(self)
 
-        def needed(some: set[str]) -> set[str]:
-            self._mirror.refresh()
-            return self._reachability.among(some)
+    def await_purge(self, run_id: str) -> None:
+        """Wait while a notice names the run."""
+        blob_writer = self.blob_writer(run_id, "state")
+        try:
+            blob_writer.pin([bucket_blobs.hash_of_run(run_id)])
+        finally:
+            blob_writer.release()
 
-        return bucket_blobs.sweep(self.backend, chunks, manifests, needed)
+    def _sweep(self, chunks: set[str], manifests: set[str]) -> bool:
+        return bucket_blobs.sweep(self.backend, chunks, manifests, self._references.among)
+
+
+class _BucketIndexFolder(IndexFolder):
+    """The reference index of a bucket, which is read from there and not through the mirror."""
+
+    def __init__(self, bucket: BucketEndpoint) -> None:
+        self._bucket, self._backend = bucket, bucket.backend
+
+    def names(self) -> set[str]:
+        return set(self._backend.list(REFERENCES))
+
+    def read(self, name: str) -> bytes | None:
+        fetched = self._backend.get(f"{REFERENCES}/{name}")
+        return fetched.data if fetched else None
+
+    def write(self, name: str, data: bytes) -> None:
+        self._backend.put(f"{REFERENCES}/{name}", data)
+
+    def remove(self, names: Collection[str]) -> None:
+        keys = [f"{REFERENCES}/{name}" for name in names]
+        workers.each(self._backend.delete, keys, alone=len(keys) < 4)
+
+    def create(self) -> None:
+        self._bucket.upgrade(reference_index.FORMAT, self._bucket.say)
+
+    def run_ids(self) -> list[str]:
+        return self._bucket.run_ids()
+
+    def refresh(self, run_ids: Collection[str] | None) -> None:
+        self._bucket.mirror.refresh(None if len(run_ids or ()) > PAGE else run_ids)
+
+    def stored(self) -> Iterable[str]:
+        return bucket_blobs.stored_in(self._backend, "state")
 
 
 class BucketStoreLog(StoreLog):
@@ -201,11 +262,14 @@ def backend_at(address: Address) -> Backend:
 
 
 @contextmanager
-def endpoint_at(address: Address) -> Iterator[Endpoint]:
-    """Open a store as an endpoint. A bucket's mirror lasts as long as the `with` block."""
+def endpoint_at(address: Address, parts: WantsPart = lambda _: False) -> Iterator[Endpoint]:
+    """Open a store as an endpoint. A bucket's mirror lasts as long as the `with` block.
+
+    The mirror has only the parts that `parts` accepts.
+    """
     backend = backend_at(address)
     if isinstance(address, Path):
         yield Endpoint(backend, address)
         return
     with tempfile.TemporaryDirectory(prefix="runstore-", ignore_cleanup_errors=True) as name:
-        yield BucketEndpoint(backend, Path(name))
+        yield BucketEndpoint(backend, Path(name), parts)

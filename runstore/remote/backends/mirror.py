@@ -3,7 +3,7 @@
 Files are added in the order in which a store gains them, so a reader may look at any moment.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +23,7 @@ _BATCH = 24  # files in memory
 _TRIES = 20
 
 _Tags = dict[str, str]
+WantsPart = Callable[[commits.Part], bool]
 
 
 class _GoneError(Exception):
@@ -32,9 +33,9 @@ class _GoneError(Exception):
 class Mirror:
     """Keeps the run folders under `root` equal to those of a bucket."""
 
-    def __init__(self, backend: Backend, root: Path, *, parts: bool) -> None:
-        """Without `parts`, each Parquet file is mirrored as an empty one: its name is evidence."""
-        self._backend, self._root, self._with_parts = backend, root, parts
+    def __init__(self, backend: Backend, root: Path, *, parts: WantsPart) -> None:
+        """A part that `parts` refuses is mirrored as an empty file: its name is evidence."""
+        self._backend, self._root, self._wants = backend, root, parts
         self._current: dict[str, _Tags] = {}
 
     def list(self) -> dict[str, _Tags]:
@@ -125,7 +126,7 @@ class Mirror:
             staged = path.with_name(f".new-{path.name}")
             fs.place(staged, [self._get(path).data])
         with suppress(DamageError):  # whoever reads the run will be told
-            named = commits.read(staged).parts if self._with_parts else ()
+            named = filter(self._wants, commits.read(staged).parts)
             parts = [files.folder / part.name for part in named if part.name in listing.parts]
             if parts := [part for part in parts if part.name in stale or not fs.size_of(part)]:
                 fs.place(files.arriving(listing.commit), [])

@@ -5,7 +5,7 @@ import hashlib
 import math
 import re
 import time as clock
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from runstore.errors import StorageError, needs_extra
 from runstore.remote.backends.backend import Fetched, Listed, UnreachableError
-from runstore.storage import workers
+from runstore.storage import layout, workers
 
 with needs_extra("s3", "object storage"):
     import boto3
@@ -33,6 +33,7 @@ _CONFIG = Config(
     request_checksum_calculation="when_required",
 )
 _MISSING = ("NoSuchKey", "404")
+_NO_UPLOAD = ("NoSuchUpload",)
 _TRANSIENT = ("BadDigest", "ConditionalRequestConflict", "RequestTimeout", "SlowDown")
 _TRANSIT = (
     exceptions.ConnectionError,
@@ -67,7 +68,8 @@ class S3:
             assert page is not None
             for entry in page.get("Contents", ()):
                 time = entry["LastModified"].timestamp()
-                files[entry["Key"].removeprefix(prefix)] = Listed(time, f"{entry['ETag']}/{time}")
+                listed = Listed(time, f"{entry['ETag']}/{time}", entry["Size"])
+                files[entry["Key"].removeprefix(prefix)] = listed
             if not page.get("IsTruncated") or len(files) >= enough:
                 return files
             where["ContinuationToken"] = page["NextContinuationToken"]
@@ -124,6 +126,35 @@ class S3:
     def delete(self, key: str) -> None:
         """Remove an object."""
         self._call("remove", "delete_object", key, _MISSING)
+
+    def abort_uploads(self, before: float, dry_run: bool) -> Sequence[int]:
+        """Abort the store's multipart uploads that have had no new piece since a time."""
+        sizes = []
+        for folder in (layout.BLOBS, layout.RUNS):  # there may be others' files beside the store's
+            prefix = f"{self._prefix}{folder}/"
+            for upload in self._all("list_multipart_uploads", "Uploads", folder, Prefix=prefix):
+                key, its = (
+                    upload["Key"].removeprefix(self._prefix),
+                    {"UploadId": upload["UploadId"]},
+                )
+                pieces = self._all("list_parts", "Parts", key, Key=upload["Key"], **its)
+                times = filter(
+                    None, [upload.get("Initiated"), *(p["LastModified"] for p in pieces)]
+                )
+                if max((time.timestamp() for time in times), default=math.inf) < before:
+                    if not dry_run:
+                        self._call("remove", "abort_multipart_upload", key, _NO_UPLOAD, **its)
+                    sizes.append(sum(piece["Size"] for piece in pieces))
+        return sizes
+
+    def _all(self, method: str, field: str, key: str, **options: str) -> Sequence[Any]:
+        """Return the entries on all pages of a listing that is about uploads."""
+
+        def request() -> Sequence[Any]:
+            pages = self._client.get_paginator(method).paginate(Bucket=self._bucket, **options)
+            return [entry for page in pages for entry in page.get(field, ())]
+
+        return self._ask("list the uploads of", key, request, _NO_UPLOAD) or ()
 
     def _call(
         self, verb: str, method: str, key: str, expected: tuple[str, ...] = (), /, **options: Any

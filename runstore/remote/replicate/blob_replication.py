@@ -91,6 +91,13 @@ class BlobReplicator:
             blob_writer.pin(digests)
         return digests
 
+    def pin_absent(self, manifests: Collection[str]) -> None:
+        """Pin manifests that are not sent, so that the destination's reference index has them."""
+        if manifests:
+            blob_writer = self._dest.blob_writer(self._run_id, "state")
+            self._pins.callback(blob_writer.release)
+            blob_writer.pin(manifests)
+
     def pin_and_look(self, manifests: Collection[str]) -> bool:
         """Pin the blobs of some checkpoints at the destination, and return whether it has all."""
         needs = self._contents("state", of_checkpoints(manifests))
@@ -159,8 +166,8 @@ def of_checkpoints(manifests: Iterable[str]) -> list[BlobRef]:
     return [BlobRef("state", digest, "manifest") for digest in manifests]
 
 
-def free(endpoint: Endpoint, run_ids: Iterable[str]) -> None:
-    """Remove the checkpoints that copies have flagged as unfreed, in one sweep."""
+def free(endpoint: Endpoint, run_ids: Iterable[str]) -> bool:
+    """Remove the checkpoints that copies have flagged as unfreed. False if some are left."""
     flags: dict[str, str] = {}
     chunks: set[str] = set()
     for contents in (endpoint.look(run_id).contents for run_id in run_ids):
@@ -168,5 +175,7 @@ def free(endpoint: Endpoint, run_ids: Iterable[str]) -> None:
             flags[endpoint.key(contents.folder / name)] = manifest
             with suppress(DamageError):  # it has been freed, or never arrived
                 chunks.update(blobs_of(endpoint.blobs("state"), manifest))
-    if not chunks or endpoint.free(chunks, set(flags.values())):
-        workers.each(endpoint.backend.delete, flags, alone=len(flags) < 4)
+    if chunks and not endpoint.free(chunks, set(flags.values())):
+        return False
+    workers.each(endpoint.backend.delete, flags, alone=len(flags) < 4)
+    return True

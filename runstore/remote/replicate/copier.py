@@ -57,7 +57,8 @@ class Copier:
             self._undo_purge(current, at_dest)
             replicator.replicate(run, advance)
         now = Generations.of(run_folder(self._dest.root, self._run_id))
-        if now.current not in (at_dest.current, current):
+        # A gc there may have purged the generation while it was still hidden.
+        if now.current not in (at_dest.current, current) or (run and current in now.pointer.purged):
             raise StaleError
         if outdated:
             self._publish(now, generations.reviving(now, current))
@@ -81,6 +82,7 @@ class Copier:
             if at_dest.contents.paths_of(generation):
                 where = self._dest.name
                 raise StorageError(f"gc is removing it from {where}: run gc, and try again")
+            self._dest.await_purge(self._run_id)
             generations.publish(self._dest, at_dest, generations.unpurging(at_dest, generation))
             raise StaleError
 

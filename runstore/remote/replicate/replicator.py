@@ -130,6 +130,8 @@ class Replicator:
                     self._lacks_values = True
                 elif rechecks:
                     self._lacks_values = False
+                if from_seqs:
+                    blobs.pin_absent(omitted | (manifests & blobs.errors.keys()))
                 self._flag_omitted("state", bool(omitted))
                 self._flag_omitted("values", bool(self._lacks_values))
                 replica = self._send_history(run, before, archive, tails)

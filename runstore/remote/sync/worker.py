@@ -34,7 +34,7 @@ from runstore.storage.log import lease
 INTERVAL = 10.0  # seconds between pushes, if no checkpoint comes
 POLL = 0.25  # seconds between looks for a checkpoint
 MAX_SEGMENTS = 200  # that are sent before the run is compacted, so that Parquet replaces them
-MAX_FILES = 10_000  # of a bucket's runs. Freeing reads them all, so above that it is left to `push`
+INDEX_LIMIT = 500  # runs that are added to a store's reference index between two pushes
 
 
 class TakenError(ExistsError):
@@ -123,6 +123,9 @@ class Pusher:
     ) -> None:
         """`alone` says that the attempt began without a look at the remote."""
         self._local, self._remote, self._run_id, self._log = local, remote, run_id, log
+        for endpoint in (local, remote):
+            endpoint.say, endpoint.warn = _note, lambda text: say(warning=remote.worded(text))
+        remote.index_limit = INDEX_LIMIT
         yielding = (local,) if alone else (local, remote)
         route = Route(local, remote, pins_source=True, yielding=yielding, say=_note)
         self._route, self._unfreed = route, set[str]()  # runs with blobs to free at the remote
@@ -245,10 +248,8 @@ class Pusher:
     def _free(self) -> None:
         start = time.monotonic()
         try:
-            runs = self._remote.backend.list(layout.RUNS, MAX_FILES) if self._is_bucket else ()
-            if len(runs) < MAX_FILES:
-                blob_replication.free(self._remote, self._unfreed)
-            self._unfreed.clear()
+            if blob_replication.free(self._remote, self._unfreed):
+                self._unfreed.clear()
         except OSError as error:
             say(warning=self._remote.worded(f"old checkpoints are not freed: {error}"))
         self._free_from = time.monotonic() + 10 * (time.monotonic() - start)

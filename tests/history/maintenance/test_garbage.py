@@ -11,7 +11,7 @@ import runstore
 from runstore import events
 from runstore.history.format.generations import Generations
 from runstore.history.maintenance.reachability import Reachability
-from runstore.storage import fs
+from runstore.storage import fs, layout
 from tests.support import blob_files, blob_of, curve, flip, weights
 
 
@@ -244,9 +244,11 @@ def test_an_old_checkpoint_is_freed_only_once_the_new_one_is_durable(init, root,
 
 CHURN = """
     import random, time, warnings
+    from runstore.history.maintenance import reference_index
     from runstore.storage import host
     from tests.support import weights
     warnings.simplefilter("error")
+    reference_index.MIN_RUNS, reference_index.STALE_RUNS = min_runs, 2
     if far:
         host.name = host.scope = lambda: "elsewhere"
     draw, pool, state, saves = random.Random(name), [weights(n) for n in range(4)], {}, 0
@@ -262,10 +264,13 @@ CHURN = """
 
 
 @pytest.mark.slow
-def test_writers_that_free_and_want_the_same_blobs_race_gc_and_lose_none(spawn, store, root):
-    writers, until = [spawn() for _ in range(3)], time.time() + 4
+@pytest.mark.parametrize("min_runs", [100, 0], ids=["reading all runs", "with an index"])
+def test_writers_that_free_and_want_the_same_blobs_race_gc_and_lose_none(
+    spawn, store, root, min_runs
+):
+    writers, until = [spawn() for _ in range(3)], time.time() + 3
     for number, writer in enumerate(writers):
-        writer.start(CHURN, name=f"w{number}", far=number == 0, until=until)
+        writer.start(CHURN, name=f"w{number}", far=number == 0, until=until, min_runs=min_runs)
     draw = random.Random(0).random
     while not all(writer.is_done() for writer in writers):
         store.gc()
@@ -275,3 +280,4 @@ def test_writers_that_free_and_want_the_same_blobs_race_gc_and_lose_none(spawn, 
         assert isinstance(store.run(f"w{number}").checkpoint().load()["state"]["w"], np.ndarray)
     store.gc()
     assert len(blob_files(root)) <= 3 * 4
+    assert layout.references(root).exists() == (not min_runs)

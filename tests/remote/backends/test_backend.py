@@ -19,6 +19,8 @@ def test_a_listing_has_all_under_a_folder_and_nothing_of_a_longer_name(backend):
         backend.put(key, b"")
     assert sorted(backend.list("runs/r")) == ["deep/y", "x"]
     assert backend.get("runs/r/x").data == b""
+    backend.put("runs/r/x", b"four")
+    assert backend.list("runs/r")["x"].size == 4
 
 
 def test_a_tag_changes_with_the_content(backend):

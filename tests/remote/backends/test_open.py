@@ -122,7 +122,7 @@ def test_what_writes_is_refused(store, root, bucket):
     remote = runstore.open(bucket)
     for write in (
         remote.compact,
-        remote.gc,
+        runstore.open(remote.path).gc,
         lambda: remote.delete("r"),
         lambda: remote.undelete("r"),
         lambda: remote.pull(root),

@@ -18,6 +18,7 @@ from runstore.record.checkpoints import pruner
 from runstore.record.process import exits
 from runstore.storage import fs, host, layout, workers
 from runstore.storage.log import lease
+from tests.durability.promises import check_index
 from tests.remote.support import dying, new_store, opened
 
 SEEDS = range(100 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 2)
@@ -115,7 +116,11 @@ def includes(logs, some):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_copy_adds_what_is_lacking_or_says_why_not_and_loses_nothing(tmp_path, monkeypatch, seed):
+def test_a_copy_adds_what_is_lacking_or_says_why_not_and_loses_nothing(
+    tmp_path, monkeypatch, request, seed
+):
+    if seed % 2:
+        request.getfixturevalue("all_stores_large")
     user = User(seed, monkeypatch)
     draw, stores = user.draw, [new_store(tmp_path / name) for name in "xyz"]
     rare = [user.overwrite, user.fork, user.evaluate, user.edit, user.delete, user.undelete]
@@ -131,6 +136,7 @@ def test_a_copy_adds_what_is_lacking_or_says_why_not_and_loses_nothing(tmp_path,
             with suppress(NotFoundError):
                 act(one, run_id)
             assert one.verify() == []
+            check_index(one.path)
             continue
         named, whole, cut = draw.random() < 0.2, draw.random() < 0.85, draw.random() < 0.25
         before = {i: (every_log(two, i), shown_logs(two, i), loadable(two, i)) for i in IDS}
@@ -142,6 +148,7 @@ def test_a_copy_adds_what_is_lacking_or_says_why_not_and_loses_nothing(tmp_path,
                 conflicts = str(error)
             done = True
         assert two.verify() == []
+        check_index(two.path)
         for i, (every, shown, had) in before.items():
             assert includes(every_log(two, i), every)
             if not includes(shown_logs(two, i), shown):

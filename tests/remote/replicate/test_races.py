@@ -24,21 +24,6 @@ from tests.remote.support import (
 from tests.support import blob_files, wait_until
 
 
-@pytest.fixture
-def before(monkeypatch):
-    """Have something happen just before the next call of a function."""
-
-    def arrange(owner, name, happening):
-        def once(*arguments, real=getattr(owner, name)):  # noqa: B008
-            monkeypatch.setattr(owner, name, real)
-            happening()
-            return real(*arguments)
-
-        monkeypatch.setattr(owner, name, once)
-
-    return arrange
-
-
 def test_gc_at_the_destination_spares_what_is_ahead_of_its_commit(store, root, tmp_path, before):
     trained(root)
     dest = new_store(tmp_path / "dest")
