@@ -9,6 +9,8 @@ import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 from common import WORK, print_machine, print_table
@@ -17,7 +19,7 @@ import runstore
 from runstore.history.format import commit
 
 STORE = WORK / "flat-history"
-EARLY, WINDOW = 30, 15
+EARLY, WINDOW, ANEW = 30, 15, 3
 KEEP = runstore.Keep(last=2, best=1)
 CONFIG = {f"setting_{n}": n / 7 for n in range(40)}
 
@@ -66,23 +68,35 @@ def saves(counts: list[int]) -> Iterator[Figures]:
                 }
 
 
+def resume() -> float:
+    """Resume the run and train a little. Returns the ms of init, restore and finish."""
+    start = time.process_time()
+    run = opened(state := {"w": np.zeros(4, int)})
+    first = run.restore() + 1
+    spent = (time.process_time() - start) * 1e3
+    for step in range(first, first + 12):  # the last two are logged again after the resume
+        train(run, state, step)
+        if step == first + 9:
+            run.checkpoint(step)
+    return spent + cpu_ms(run.finish)
+
+
+def resume_in_new_process() -> float:
+    """As a requeued job does, so it includes what those calls import."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(resume).result()
+
+
 def resumes(counts: list[int]) -> Iterator[Figures]:
-    times = []
-    for count in range(1, counts[-1] + 1):
-        start = time.process_time()
-        run = opened(state := {"w": np.zeros(4, int)})
-        first = run.restore() + 1
-        spent = (time.process_time() - start) * 1e3
-        for step in range(first, first + 12):  # the last two are logged again after the resume
-            train(run, state, step)
-            if step == first + 9:
-                run.checkpoint(step)
-        times.append(spent + cpu_ms(run.finish))
-        if count in counts:
-            yield {
-                "init, restore and finish, ms": statistics.median(times[-WINDOW // 2 :]),
-                "disk for each resume, kB": size_of("*") / count / 1e3,
-            }
+    done = 0
+    for count in counts:
+        times = [resume() for _ in range(count - done - ANEW)]
+        anew, done = [resume_in_new_process() for _ in range(ANEW)], count
+        yield {
+            "init, restore and finish in a new process, ms": statistics.median(anew),
+            "the same in a process that has done it before, ms": statistics.median(times[-7:]),
+            "disk for each resume, kB": size_of("*") / count / 1e3,
+        }
 
 
 def updates(counts: list[int]) -> Iterator[Figures]:

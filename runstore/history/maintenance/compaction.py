@@ -33,9 +33,12 @@ BATCH_BYTES = (
 _MAX_ROUNDS_LOST = 20
 
 
-def compact(root: Path, run_id: str) -> int:
-    """Archive all that the run had logged by the call. Returns the number of events moved."""
-    reader = RunReader(root, run_id)
+def compact(root: Path, run_id: str, earlier: Snapshot | None = None) -> int:
+    """Archive all that the run had logged by the call. Returns the number of events moved.
+
+    An `earlier` snapshot of the run saves decoding its control events again.
+    """
+    reader = RunReader(root, run_id, earlier=earlier)
     moved, rounds_lost = 0, 0
     limit = BATCH_BYTES
     folder = layout.run_folder(root, run_id)

@@ -12,6 +12,7 @@ from runstore.history.format import commit as commits
 from runstore.history.format.generations import Generations
 from runstore.history.maintenance import compaction, worklist
 from runstore.history.state.reader import RunReader
+from runstore.history.state.snapshot import Snapshot
 from runstore.storage import fs, layout
 from runstore.storage.layout import Listing
 from runstore.storage.log import lease
@@ -22,9 +23,9 @@ MAX_SCANNED = 200  # runs, by chance, in one search for those that the worklist 
 QUIET = 2 * lease.HEARTBEAT  # seconds; a log that was touched since is not worth reading
 
 
-def tidy(root: Path, own_id: str) -> None:
-    """Compact one run, and then the others that need it."""
-    own = _compact(root, own_id)
+def tidy(root: Path, own_id: str, earlier: Snapshot | None = None) -> None:
+    """Compact one run, and then the others that need it. `earlier` is as for `compact`."""
+    own = _compact(root, own_id, earlier)
     # A rank that has ended meanwhile has left its log to us.
     if own.segments and _is_due(root, own, quiet=0):
         _compact(root, own_id)
@@ -52,9 +53,9 @@ def _attend_to(root: Path, run_id: str) -> bool:
         return False
 
 
-def _compact(root: Path, run_id: str) -> Listing:
+def _compact(root: Path, run_id: str, earlier: Snapshot | None = None) -> Listing:
     try:
-        compaction.compact(root, run_id)
+        compaction.compact(root, run_id, earlier)
     finally:
         listing = _update_worklist(root, run_id)
     return listing

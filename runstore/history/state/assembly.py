@@ -199,7 +199,7 @@ class Assembly:
         self._lone: set[Position] = set()  # leaders that are whole, and whose shards are not listed
         if earlier and (new := self._events_after(earlier)) is not None:
             self._saves, self._dropped = earlier._saves.copy(), earlier._dropped.copy()
-            self._cut, self._recent = earlier._cut, earlier._recent.copy()
+            self._cut, self._recent = earlier._cut.copy(), earlier._recent.copy()
             self._before_recent, self._lone = earlier._before_recent, earlier._lone
             self._read(new)
         else:
@@ -305,10 +305,13 @@ class Assembly:
 
     def _can_take(self, log: Log, seq: int, event: Event) -> bool:
         """Whether an event leaves alone all that comes before the recent leaders."""
-        if not isinstance(event, Checkpointed):
-            return checkpoint_cut(event) is None and not (isinstance(event, Dropped) and event.void)
+        cut = checkpoint_cut(event)
+        if cut is None and not isinstance(event, Checkpointed):
+            return not (isinstance(event, Dropped) and event.void)
         if self._last_to_act.get(log.rank, log) > log:
             return False  # it does not go to the end of its rank's saves
+        if not isinstance(event, Checkpointed):
+            return all(cut is not None and step <= cut for step in self._of(log.rank, False).places)
         shard, leaders = Shard(log.rank, Position(log.attempt, seq), event), self._of(0, False)
         return not log.rank or not any(
             leader not in self._recent and self._jobs.is_one(leader, shard)

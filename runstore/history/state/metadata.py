@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -74,30 +75,18 @@ class RunMetadata:
         earlier: "RunMetadata | None" = None,
         abridged: Abridgment | None = None,
     ) -> "RunMetadata":
-        """Apply the control events in `entries`. Those that `earlier` has decoded are reused."""
-        known = {entry.body: event for entry, event in earlier.entries} if earlier else {}
-        return cls({}, abridged).extended(logs, entries, known)
+        """Apply the control events in `entries`. Where a log is as `earlier` had it, go on."""
+        added, attempts = _by_log(entries), {log: Attempt(log) for log in logs}
+        for log, attempt in earlier.attempts.items() if earlier else ():
+            had = [entry for entry, _ in attempt.entries]
+            if log in added and added[log][: len(had)] == had:
+                attempts[log], added[log] = attempt, added[log][len(had) :]
+        return cls(_extended(attempts, added), abridged)
 
-    def extended(
-        self,
-        logs: Iterable[Log],
-        entries: Iterable[Entry],
-        known: Mapping[bytes, Event | None] = {},
-    ) -> "RunMetadata":
+    def extended(self, logs: Iterable[Log], entries: Iterable[Entry]) -> "RunMetadata":
         """Return the metadata as it is once these logs have gone on with `entries`."""
-        added = {
-            Log(*log): [(e, known.get(e.body) or events.decode(e.body)) for e in own]
-            for log, own in groupby(sorted(entries), lambda entry: (entry.rank, entry.attempt))
-        }
         attempts = {log: self.attempts.get(log) or Attempt(log) for log in logs}
-        has_starts = any(isinstance(e, Started) for own in added.values() for _, e in own)
-        if has_starts or len(attempts) > len(self.attempts):
-            for log, fence in _fences(attempts, added).items():
-                if log in attempts and fence != attempts[log].fence:
-                    added[log] = [*attempts[log].entries, *added.get(log, ())]
-                    attempts[log] = Attempt(log, fence)
-        attempts |= {log: attempts[log].extended(added[log]) for log in added}
-        return RunMetadata(attempts, self.abridged)
+        return RunMetadata(_extended(attempts, _by_log(entries)), self.abridged)
 
     @property
     def entries(self) -> Iterator[Decoded]:
@@ -200,6 +189,8 @@ class RunMetadata:
 
     def _apply(self, attempt: Attempt, event: Event) -> None:
         match event:
+            case Configured():
+                pass  # only when the config is asked for
             case Started():
                 self.run_id, self.project = event.run_id, event.project
                 self.projects.add(event.project)
@@ -230,11 +221,21 @@ class RunMetadata:
                             self._objective_set_by = attempt.log.rank
 
 
-def _fences(attempts: Mapping[Log, Attempt], added: Mapping[Log, list[Decoded]]) -> dict[Log, int]:
-    """Return the seq at which each fenced log stops counting. A fenced `Started` fences too."""
-    fences = {}
+def _by_log(entries: Iterable[Entry]) -> dict[Log, list[Entry]]:
+    groups = groupby(sorted(entries), attrgetter("rank", "attempt"))
+    return {Log(*log): list(own) for log, own in groups}
+
+
+def _extended(attempts: dict[Log, Attempt], added: dict[Log, list[Entry]]) -> dict[Log, Attempt]:
+    """Give each attempt its new events. One whose fence has changed starts from its first."""
+    new = {log: [(e, events.decode(e.body)) for e in own] for log, own in added.items() if own}
+    fences = {}  # a `Started` that is itself fenced still counts for this
     for log in sorted(attempts):
-        for _, event in (*attempts[log].entries[:1], *added.get(log, ())):
+        for _, event in attempts[log].entries[:1] or new.get(log, [])[:1]:
             if isinstance(event, Started) and event.fences:
                 fences[Log(log.rank, event.fences.attempt)] = event.fences.seq
-    return fences
+    for log, attempt in attempts.items():
+        if fences.get(log) != attempt.fence:
+            new[log] = [*attempt.entries, *new.get(log, ())]
+            attempts[log] = Attempt(log, fences.get(log))
+    return attempts | {log: attempts[log].extended(own) for log, own in new.items()}

@@ -82,20 +82,21 @@ class RunReader:
         on_batch: Callable[[Batch], None] = lambda batch: None,
         checker: PartChecker | None = None,
         fetch: Fetch | None = None,
+        earlier: Snapshot | None = None,
     ) -> None:
         """Read this `generation`, or else whichever counts at each call.
 
         With `control_only` the snapshots have no records from the logs, and with `rank` only that
         rank's. The others are skipped where they can be, and so damage to them is not seen. If
         `thorough` they are checked, and shown to `on_batch`. `fetch` is where the snapshots get
-        the blobs that are not in this store.
+        the blobs that are not in this store. An `earlier` snapshot, of any reader, may save work.
         """
         self._root, self._run_id, self._fetch = root, run_id, fetch
         self._generation, self._control_only = generation, control_only
         self._rank, self._thorough, self._on_batch = rank, thorough, on_batch
         self._folder = layout.run_folder(root, run_id)
         self._progress: _Progress | None = None
-        self._snapshot: Snapshot | None = None
+        self._snapshot = earlier
         self._listed: tuple[Generations, Listing] | None = None
         self._checker = checker or PartChecker()
 
@@ -121,6 +122,11 @@ class RunReader:
             f"cannot read {self._folder}: {missing} is listed but keeps disappearing. If the store "
             "is on a mount that has just started, wait and try again: that needs no repair."
         )
+
+    @property
+    def latest(self) -> Snapshot | None:
+        """The snapshot that it took last."""
+        return self._snapshot
 
     def forget(self) -> None:
         """Free the memory of what was read. The next call reads all again."""

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from runstore.errors import warn
 from runstore.history.maintenance import worklist
 from runstore.history.state.reader import RunReader
+from runstore.history.state.snapshot import Snapshot
 from runstore.printing import notify
 from runstore.record.process import background
 from runstore.record.request import Request
@@ -41,7 +42,7 @@ class Compactor:
                     self._format = store_root.format_of(self._root)
             self._process = self._spawn()
 
-    def finish(self) -> None:
+    def finish(self, earlier: Snapshot | None = None) -> None:
         """Compact what is left, unless another rank will. A failure only warns: the log has it."""
         if self._process:
             self._process.wait()
@@ -52,7 +53,7 @@ class Compactor:
             if threading.main_thread().is_alive():
                 from runstore.history.maintenance.upkeep import tidy
 
-                tidy(self._root, self._run_id)
+                tidy(self._root, self._run_id, earlier)
             # Python is exiting, and some of what PyArrow imports no longer loads.
             elif self._spawn().wait():
                 warn("the run is saved in its log, but was not compacted: try `runstore compact`")

@@ -248,7 +248,7 @@ class DiskRecorder(Recorder):
         self._closed = True
         self._writer.close("it is finished")
         if not self.request.temporary:
-            self._compactor.finish()
+            self._compactor.finish(self._reader.latest)
         self.remote_sync.finish()
 
     def abandon(self, ended: Ended) -> None:

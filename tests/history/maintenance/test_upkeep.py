@@ -76,7 +76,7 @@ def ranks(init):
 def end_without_compacting(run):
     """Return what compacts it."""
     compactor = run._recorder._compactor
-    finish, compactor.finish = compactor.finish, lambda: None
+    finish, compactor.finish = compactor.finish, lambda earlier: None
     run.finish()
     return finish
 

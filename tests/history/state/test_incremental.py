@@ -18,11 +18,14 @@ def test_metadata_and_assembly_do_not_depend_on_when_the_logs_were_read(monkeypa
     went_on = 0
     for seed in range(100 * recent, 100 * recent + 12):
         history, metadata, assembled = History(random.Random(seed)), RunMetadata({}), None
-        for _ in range(40):
+        for turn in range(40):
             entries = history.go_on()
-            metadata = metadata.extended(history.logs, entries)
+            if turn % 5:
+                metadata = metadata.extended(history.logs, entries)
+            else:  # as after a compaction
+                metadata = RunMetadata.of(history.logs, history.entries, metadata)
             earlier, assembled = assembled, Assembly(metadata, assembled)
-            went_on += bool(earlier) and assembled._cut is earlier._cut
+            went_on += bool(earlier) and assembled._events_after(earlier) is not None
             full = RunMetadata.of(history.logs, history.entries)
             assert answers(metadata, assembled) == answers(full, Assembly(full)), seed
     assert went_on > 150
