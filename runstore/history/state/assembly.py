@@ -117,8 +117,6 @@ class _Saves:
     places: dict[int, tuple[int, ...]] = field(default_factory=dict)  # their indexes, by step
 
     def extended(self, new: list[Shard]) -> "_Saves":
-        if not new:
-            return self
         places = self.places.copy()
         for index, shard in enumerate(new, start=len(self.shards)):
             places[shard.event.step] = (*places.get(shard.event.step, ()), index)
