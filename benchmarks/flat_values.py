@@ -104,9 +104,14 @@ def text(root: Path, steps: int) -> Figures:
 
 def readers(root: Path, steps: int) -> Figures:
     measure(_WRITE_TEXT, root, steps)
+    garbage = """
+        with runstore.init(id="garbage", store=root, quiet=True, capture=False) as run:
+            run.log({"array": [0.5] * 1000})
+    """
+    measure(garbage, root, steps)
     calls = {
         "`verify`": "assert not store.verify()",
-        "`gc`": "store.gc()",
+        "`gc`": "store.delete('garbage'); assert store.gc().files",
         "`push`": "store.push(Path(root).with_name('copy'))",
         "`export`": "store.run('r').export(Path(root).with_name('export'))",
         "A scan of the view `texts`": "store.sql('select sum(strlen(text)) from texts')",

@@ -1,5 +1,6 @@
 """Real processes, really killed, against a record-by-record model of the six rules."""
 
+import itertools
 import random
 import shutil
 import tempfile
@@ -112,9 +113,19 @@ class Model:
         return rows
 
     def scores(self):
-        values = {r.step: r.value for r in self.live if r.key == "a" and isinstance(r.value, float)}
-        plain = (step for step, saved in self.checkpoints.items() if not saved.may_score_nearby)
-        return {step: values.get(step) for step in plain}
+        """The scores that are certain. A value that counted its way up to the step may be none."""
+        own = [r for r in self.live if r.key == "a" and isinstance(r.value, float)]
+        values = {r.step: r.value for r in own}
+
+        def counted_up(saved):
+            later = [r.step for r in own if r not in saved.replaceable_then]
+            return any(a < b == saved.step for a, b in itertools.combinations(later, 2))
+
+        return {
+            step: values.get(step)
+            for step, saved in self.checkpoints.items()
+            if not (saved.may_score_nearby or counted_up(saved))
+        }
 
 
 class History(RuleBasedStateMachine):
