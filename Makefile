@@ -36,9 +36,10 @@ schemas: .venv/.dev
 reference: .venv/.dev
 	$(BIN)/python -m docs.generate
 
-# The first time, it installs five other trackers and makes its stores, in BENCH_DIR or .bench/.
+# The first time, it installs six other trackers and makes its stores, in BENCH_DIR or .bench/.
 bench: .venv/.bench
-	for name in peers write long_run read checkpoints imports dashboard scale; do \
+	for name in peers write long_run read checkpoints imports dashboard scale \
+		flat_values flat_ranks flat_history flat_keep flat_idle flat_requests; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -22,7 +22,7 @@ from runstore.errors import (
     warn_once,
 )
 from runstore.history.format import parquet
-from runstore.history.format.commit import Part, Table
+from runstore.history.format.commit import Table
 from runstore.history.format.parts import PartChecker
 from runstore.history.format.store_events import Aliased
 from runstore.history.format.store_log import StoreLog
@@ -31,11 +31,12 @@ from runstore.history.state.snapshot import Snapshot
 from runstore.query.cache import packs, summary_index, summary_views
 from runstore.query.cache.active import ActiveRun
 from runstore.query.cache.folders import Folders
+from runstore.query.cache.locating import Locator
 from runstore.query.cache.pace import Pace
 from runstore.query.cache.resumes import ResumeRows
-from runstore.query.cache.sources import Renamed, Sources
+from runstore.query.cache.sources import Sources
 from runstore.query.cache.summary_index import IdlePart, IdleRun, SummaryIndex
-from runstore.storage import layout, regular, workers
+from runstore.storage import layout, regular
 from runstore.storage.blobs import Fetch
 from runstore.storage.root import bucket_of
 
@@ -78,6 +79,9 @@ class RunCache:
         self._runs = self._folders.prefix
         self._checker = PartChecker()
         self._packs = packs.Packs(root, self._checker)
+        self._locator = Locator(
+            self._runs, self._checker, self._packs, self._warn_later, self._leaving_out
+        )
         self._reader = lru_cache(64)(
             lambda run_id: RunReader(root, run_id, checker=self._checker, fetch=fetch)
         )
@@ -213,7 +217,7 @@ class RunCache:
             if len(runs) >= MIN_INDEXED or layout.index(self.root).exists():
                 self._index.save()
             small = {
-                run_id: (self._path(run_id, part), part)
+                run_id: (self._locator.path(run_id, part), part)
                 for run_id, idle in runs.items()
                 for part in idle.parts
                 if part.table == "metrics" and 0 < part.rows <= packs.SMALL_ROWS
@@ -251,6 +255,9 @@ class RunCache:
             warnings, self._warnings = self._warnings, []  # each is given only once
             for warning in warnings:
                 warn_once(self._reported, warning)
+
+    def _warn_later(self, message: str) -> None:
+        self._warnings.append(message)
 
     @contextmanager
     def _leaving_out(self, run_id: str) -> Iterator[None]:
@@ -338,7 +345,8 @@ class RunCache:
         commit = snapshot.files.commit(snapshot.commit.number).name
         parts = tuple(IdlePart(p.name, p.table, p.rows, p.digest) for p in snapshot.commit.parts)
         stamp = self._folders.commit_stamp(snapshot.run_id, commit)
-        return IdleRun(names, commit, stamp, parts, tuple(snapshot.damage), _renamed(snapshot))
+        renamed = snapshot.metadata.key_names.as_shown()
+        return IdleRun(names, commit, stamp, parts, tuple(snapshot.damage), renamed)
 
     def _has(self, run_id: str) -> bool:
         """Whether the run existed at the last look."""
@@ -381,61 +389,5 @@ class RunCache:
 
     def _sources(self, table: Table, runs: RunIds, packed: bool) -> Sources:
         idle = self._index.runs
-        wanted = idle.keys() if runs is None else runs & idle.keys()
-        renamed = {run_id: own for run_id in wanted if (own := idle[run_id].renamed)}
-        renamed |= {r: own for r, a in self._active_among(runs) if (own := _renamed(a.snapshot))}
-        if table == "events" or not renamed:
-            return self._sources_as_logged(table, runs, packed)
-        every = frozenset([*idle, *self._active]) if runs is None else runs
-        sources = self._sources_as_logged(table, every.difference(renamed), packed)
-        sources.corrected = self._sources_as_logged(table, frozenset(renamed), packed)
-        sources.renamed = renamed
-        return sources
-
-    def _sources_as_logged(self, table: Table, runs: RunIds, packed: bool) -> Sources:
-        sources, idle = Sources(table), self._index.runs
-        parts = {
-            part.digest: (run_id, part)
-            for run_id in sorted(idle if runs is None else runs & idle.keys())
-            for part in idle[run_id].parts
-            if part.table == table
-        }
-        if packed and table == "metrics" and len(parts) >= packs.MIN_PARTS:
-            for pack, members in self._packs.current().items():
-                if taken := {d for d in members if parts.pop(d, None)}:
-                    sources.packs[str(pack)] = [members[d] for d in members.keys() - taken]
-        sources.files = self._valid_paths(parts.values())
-        for run_id, active in self._active_among(runs):
-            with self._leaving_out(run_id):
-                records = active.snapshot.records
-                deletion_vectors, fresh = records.deletion_vectors, active.fresh(table)
-                for path in self._valid_paths((run_id, part) for part in records.parts(table)):
-                    if vector := deletion_vectors.get(os.path.basename(path)):
-                        sources.with_deletions[path] = vector.superseded
-                    else:
-                        sources.files.append(path)
-                sources.fresh += fresh
-        return sources
-
-    def _valid_paths(self, parts: Iterable[tuple[str, Part]]) -> list[str]:
-        """Return the paths of the parts that match their hashes, and warn of the rest."""
-        by_path = {self._path(run_id, part): part for run_id, part in parts}
-
-        def check(path: str) -> None:
-            try:
-                if damage := self._checker.error_in(path, by_path[path]):
-                    raise damage
-            except StorageError as error:
-                self._warnings.append(str(error))
-                del by_path[path]
-
-        unknown = [p for p, part in by_path.items() if not self._checker.knows(p, part.digest)]
-        workers.each(check, unknown, alone=len(unknown) < 4)
-        return list(by_path)
-
-    def _path(self, run_id: str, part: Part) -> str:
-        return f"{self._runs}{run_id}{os.sep}{part.name}"
-
-
-def _renamed(snapshot: Snapshot) -> Renamed:
-    return snapshot.metadata.key_names.as_shown()
+        wanted = idle if runs is None else {run_id: idle[run_id] for run_id in runs & idle.keys()}
+        return self._locator.sources(table, wanted, dict(self._active_among(runs)), packed)
