@@ -117,14 +117,19 @@ def sweep(store: Store, matching: Matching) -> dict[str, Any]:
 
 
 def fields(store: Store, asked: InProject) -> dict[str, Any]:
-    """Return the projects, config entries and metrics that there are to sort, filter and show."""
+    """Return the projects, config entries and metrics that there are to sort, filter and show.
+
+    An entry's `values` leave out None. It also `varies` if only some runs have a value for it.
+    """
     query = """
         with own as (select run_id, started_at from runs where project = coalesce(?, project))
         select
             (select list({'name': project, 'runs': n} order by project)
              from (select project, count(*) as n from runs group by all)) as projects,
-            (select list({'key': key, 'values': n, 'numeric': is_numeric} order by key)
-             from (select key, count(distinct text) as n, count(number) = count(text) as is_numeric
+            (select list({'key': key, 'values': n, 'numeric': is_numeric,
+                          'varies': n + (given < (select count(*) from own))::int > 1} order by key)
+             from (select key, count(distinct text) as n, count(number) = count(text) as is_numeric,
+                          count(distinct run_id) filter (text is not null) as given
                    from params semi join own using (run_id) group by all)) as config,
             (select list({'key': key, 'runs': n} order by key)
              from (select key, count(*) as n
@@ -272,15 +277,18 @@ def _select(
     frame = store.sql(query, sql.params)
     rows = frame.drop("total", "place").to_dicts()
     for row in rows:
-        cells = {f"config:{e['key']}": _setting(e) for e in row.pop("config") or ()}
+        cells = {f"config:{e['key']}": setting(e) for e in row.pop("config") or ()}
         for entry in row.pop("metrics") or ():
             cells |= {f"{kind}:{entry['key']}": entry[kind] for kind in ("last", "min", "max")}
         row["cells"] = [cells.get(field) for field in asked.columns]
     return {"total": frame["total"][0] if rows else 0, "runs": rows}
 
 
-def _setting(entry: dict[str, Any]) -> Any:
-    """Booleans, ids such as 007 and integers that a float cannot hold stay as they were written."""
+def setting(entry: dict[str, Any]) -> Any:
+    """Return a row of `params` as the page shows it.
+
+    Booleans, ids such as 007 and integers that a float cannot hold stay as they were written.
+    """
     number, text = entry["number"], entry["text"]
     if number is None or text in ("true", "false"):
         return text

@@ -72,6 +72,8 @@ def test_a_resume_is_marked_and_its_tail_is_a_line_of_its_own(init, ask):
     assert ask("verdicts", run="r") == [{"step": 2, "verdict": "differs"}]
     lines = ask("curves", runs=["r"], key="acc", superseded=True)
     assert [(line["tail"], line["x"]) for line in lines] == [(None, [1, 2, 3]), (1, [3, 4])]
+    lines = ask("curves", runs=["r"], expressions=["1 / acc"], superseded=True)
+    assert [(line["tail"], line["value"]) for line in lines] == [(None, [1, 2, 10]), (1, [3, 4])]
 
 
 def test_bands_join_the_runs_that_differ_only_in_their_seed(init, ask):

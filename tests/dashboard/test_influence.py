@@ -22,3 +22,12 @@ def test_settings_are_ranked_by_how_much_they_move_the_result(init, ask):
     assert "half" not in [setting["key"] for setting in odd["settings"]]
     assert {s["share"] for s in ask("influence", sort="last:unknown")["settings"]} == {None}
     assert ask("influence", search="nobody") == {"settings": [], "runs": 0, "without": 0}
+
+
+def test_values_that_an_axis_shows_as_one_are_ranked_as_one(init, ask):
+    for n in range(4):
+        config = {"wd": None, "drop": 0, "clip": 1} if n < 2 else {"drop": 0.0}
+        with init(id=f"r{n}", config=config | ({"clip": None} if n == 2 else {})) as run:
+            run.log({"loss": n})
+    (setting,) = ask("influence", sort="last:loss")["settings"]
+    assert setting == {"key": "clip", "values": 2, "share": pytest.approx(0.7)}

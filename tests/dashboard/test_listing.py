@@ -9,9 +9,12 @@ from runstore.dashboard.routes import create_app
 from runstore.dashboard.store import DashboardStore
 
 RUNS = {
-    "a": ({"lr": 0.1, "opt": {"name": "adam"}, "it's": True}, [0.2, 0.9, 0.5]),
+    "a": (
+        {"lr": 0.1, "opt": {"name": "adam"}, "it's": True, "clip": 1, "wd": None},
+        [0.2, 0.9, 0.5],
+    ),
     "b": ({"lr": "1e-3", "opt": {"name": "sgd"}, "seed": 2**60 + 1}, [0.3, 0.6]),
-    "c": ({"lr": 10, "code": "007"}, [0.1, math.nan]),
+    "c": ({"lr": 10, "code": "007", "clip": None}, [0.1, math.nan]),
     "d": ({"lr": "auto"}, []),
 }
 
@@ -22,7 +25,9 @@ def client(tmp_path_factory):
     for run_id, (config, values) in RUNS.items():
         labels = {"tags": [f"tag-{run_id}", "all"], "name": f"Run {run_id}", "maximize": "val/acc"}
         options = {"id": run_id, "store": folder, "quiet": True, "capture": False}
-        run = runstore.init("q" if run_id == "d" else "p", config=config, **labels, **options)
+        run = runstore.init(
+            "q" if run_id == "d" else "p", config=config | {"bs": 8}, **labels, **options
+        )
         for value in values:
             run.log({"val/acc": value})
         run.finish(exit_code=int(run_id == "c"))
@@ -102,7 +107,9 @@ def test_cells_keep_their_meaning(ask):
 def test_the_fields_are_those_of_the_project(ask):
     found = ask("fields", project="p")
     assert found["projects"] == [{"name": "p", "runs": 3}, {"name": "q", "runs": 1}]
-    assert {"key": "lr", "values": 3, "numeric": True} in found["config"]
+    assert {"key": "lr", "values": 3, "numeric": True, "varies": True} in found["config"]
+    varies = {entry["key"]: entry["varies"] for entry in found["config"]}
+    assert [varies[key] for key in ("clip", "code", "bs", "wd")] == [True, True, False, False]
     assert found["metrics"] == [{"key": "val/acc", "runs": 3}]
     assert found["objective"] == {"key": "val/acc", "mode": "max"}
     assert ask("fields", project="q")["metrics"] == []

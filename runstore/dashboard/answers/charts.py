@@ -114,7 +114,7 @@ def curves(store: Store, asked: Curves) -> list[dict[str, Any]]:
         frame = frame.with_columns(pl.col("x").dt.epoch("us") / 1000)
     tail = pl.when(~pl.col("live")).then("attempt") if asked.superseded else pl.lit(None, pl.Int32)
     frame = frame.with_columns(tail=tail).drop("live", "attempt", strict=False)
-    names = ["id", "key", "tail", *["total"] * asked.for_drawing]
+    names = ["id", "key", "tail", *["total", "early"] * asked.for_drawing]
     lines = frame.partition_by(*names, as_dict=True, include_key=False)
     return [
         dict(zip(names, own, strict=True)) | {c.name: c.to_numpy() for c in line.iter_columns()}

@@ -14,6 +14,7 @@ from runstore.store import Store
 def ranked(store: Store, asked: listing.Matching) -> dict[str, Any]:
     """Rank the settings that vary by the share that each explains of the field that is sorted by.
 
+    Values are told apart as on the page's axes: None is like no value, and 0 like 0.0.
     It also gives the numbers of the `runs` that count, and of those `without` a finite result.
     """
     runs = listing.sweep(store, replace(asked, columns=(asked.sort,)))["runs"]
@@ -23,13 +24,15 @@ def ranked(store: Store, asked: listing.Matching) -> dict[str, Any]:
     results = results.with_columns(pl.col("result").rank())  # so that no outlier decides
     test, params = where(run_id=[run["run_id"] for run in runs])
     query = f"""
-        select key, run_id, any_value(number) as number, coalesce(any_value(text), 'null') as text
-        from params where {test} group by key, run_id
+        select key, run_id, any_value(number) as number, any_value(text) as text
+        from params where {test} and text is not null group by key, run_id
     """
     settings = []
     for (key,), entry in store.sql(query, params).partition_by("key", as_dict=True).items():
-        if (values := entry["text"].n_unique() + (len(entry) < len(runs))) > 1:
-            share = _explained(results.join(entry, "run_id", "left"))
+        shown = {e["text"]: repr(listing.setting(e)) for e in entry.unique("text").to_dicts()}
+        if (values := len(set(shown.values())) + (len(entry) < len(runs))) > 1:
+            levels = entry.with_columns(pl.col("text").replace(shown))
+            share = _explained(results.join(levels, "run_id", "left"))
             settings.append({"key": key, "values": values, "share": share})
     settings.sort(key=lambda each: (each["share"] is None, -(each["share"] or 0), each["key"]))
     return {"settings": settings, "runs": len(finite), "without": len(runs) - len(finite)}

@@ -3,8 +3,12 @@
 import { ask } from "./core/api.js";
 import { actionButton, fill, h, iconButton, menu, note } from "./core/dom.js";
 import { copy } from "./core/files.js";
-import { time } from "./core/format.js";
+import { plural, time } from "./core/format.js";
 import * as state from "./core/state.js";
+import * as listing from "./runs/listing.js";
+
+const OF_CHOSEN = ["", "media", "compare"]; // the views that show the chosen runs
+const OF_MATCHING = ["runs", "sweep"]; // and those that show all that pass the filters
 
 /** Turns the address `#named=NAME` into that view's. */
 export async function openNamed() {
@@ -24,6 +28,9 @@ function content(close) {
   });
   const button = h("button.primary", "Save");
   const fail = (error, advice = "") => fill(message, h("span.error", error.message), advice);
+  const keep = h("input", { type: "checkbox", checked: true });
+  const view = state.get("view");
+  const mayKeep = OF_CHOSEN.includes(view) && !state.has("show");
   let names = [];
   const isTaken = () => names.includes(name.value.trim());
   name.oninput = () => (button.textContent = isTaken() ? "Replace" : "Save");
@@ -51,10 +58,21 @@ function content(close) {
     );
   }
 
+  /** Gives what to say of the runs that the saved view will show. */
+  async function save() {
+    const question = { name: name.value.trim(), replace: isTaken() };
+    const ids = mayKeep && keep.checked ? [...(await listing.load()).chosen.keys()] : [];
+    const address = ids.length ? state.link({ show: ids }).slice(1) : state.text();
+    await ask("save-view", { ...question, address });
+    if (ids.length) return `Saved, with its ${plural(ids.length, "run")}.`;
+    const follows = mayKeep || OF_MATCHING.includes(view);
+    return follows ? "Saved. It will show newer runs too, as they come." : "Saved.";
+  }
+
   function onsubmit(event) {
     event.preventDefault();
-    ask("save-view", { name: name.value.trim(), address: state.text(), replace: isTaken() }).then(
-      () => (fill(message, "Saved."), (name.value = ""), load().catch(fail)),
+    save().then(
+      (report) => (fill(message, report), (name.value = ""), load().catch(fail)),
       (error) => fail(error, " The address still holds this view."),
     );
   }
@@ -65,6 +83,7 @@ function content(close) {
     ".stack.saving",
     list,
     h("form.group.end", { onsubmit }, name, button),
+    mayKeep && h("label.field", keep, "Keep these runs, when newer ones come"),
     h(".group", address),
     message,
   );

@@ -37,6 +37,7 @@ class _Curve:
     owner: str  # a run's id, or a group's label
     key: str
     columns: dict[str, Numbers]
+    early: int = 0  # points that were left out, since the axis had no value yet
 
     def take(self, which: Numbers) -> "_Curve":
         """Return the curve with only the points at these indexes, or under this mask."""
@@ -58,8 +59,8 @@ class Request:
     between: tuple[float | None, float | None]
     superseded: bool
     expressions: list[Expression]
-    # Keeps the points just outside `between`, so that lines cross it, and adds the column `total`,
-    # with the number of a curve's points before thinning.
+    # Keeps the points just outside `between`, so that lines cross it. Adds the columns `total`,
+    # with the number of a curve's points before thinning, and `early`.
     for_drawing: bool
 
     @property
@@ -120,7 +121,11 @@ def of_groups(
     }
     for curve in _of_runs(store, request, list(labels)):
         members[labels[curve.owner], curve.key].append(curve)
-    means = (_Curve(*name, _averaged(own, request)) for name, own in members.items() if own)
+    means = (
+        _Curve(*name, _averaged(own, request), sum(seed.early for seed in own))
+        for name, own in members.items()
+        if own
+    )
     schema = {"mean": pl.Float64, "std": pl.Float64, "count": pl.Int64}
     frame = _frame([_shown(mean, request, "mean") for mean in means], "group", request, schema)
     return frame.with_columns(std=pl.when(pl.col("count") > 1).then(pl.col("std")))
@@ -165,14 +170,23 @@ def _of_runs(store: Tables, request: Request, run_ids: list[str] | None) -> Iter
 def _computed(
     expression: Expression, run_id: str, fetched: dict[tuple[str, str], _Curve]
 ) -> _Curve | None:
-    """An expression's curve, at the steps at which each of its keys has a live value."""
+    """An expression's curve: the live branch, and each other that all of its keys have."""
     if any((run_id, key) not in fetched for key in expression.keys):
         return None
-    operands = [_latest(next(_branches(fetched[run_id, key]))) for key in expression.keys]
+    wholes = [fetched[run_id, key] for key in expression.keys]
+    operands = [dict(zip([None, *_abandoned(w)], _branches(w), strict=True)) for w in wholes]
+    common = [attempt for attempt in operands[0] if all(attempt in own for own in operands)]
+    parts = [_evaluated(expression, [_latest(own[a]) for own in operands]) for a in common]
+    columns = {name: np.concatenate([p.columns[name] for p in parts]) for name in parts[0].columns}
+    return _Curve(run_id, expression.text, columns)
+
+
+def _evaluated(expression: Expression, operands: list[_Curve]) -> _Curve:
+    """The first operand with the expression's values, at the steps that all of them have."""
     steps = reduce(np.intersect1d, (operand.columns["step"] for operand in operands))
     shared = [each.take(np.searchsorted(each.columns["step"], steps)) for each in operands]
     value = expression.at(steps, {each.key: each.columns["value"] for each in shared})
-    return replace(shared[0], key=expression.text).adding(value=value)
+    return shared[0].adding(value=value)
 
 
 def _latest(curve: _Curve) -> _Curve:
@@ -266,8 +280,14 @@ def _branches(curve: _Curve) -> Iterator[_Curve]:
         yield curve
         return
     yield curve.take(live)
-    for attempt in np.unique(curve.columns["attempt"][~live]):
+    for attempt in _abandoned(curve):
         yield curve.take(~live & (curve.columns["attempt"] == attempt))
+
+
+def _abandoned(curve: _Curve) -> list[int]:
+    """The attempts that have superseded points in a curve."""
+    live = curve.columns.get("live")
+    return [] if live is None else np.unique(curve.columns["attempt"][~live]).tolist()
 
 
 def _along(curve: _Curve, request: Request, axis: _Curve | None, started: int) -> _Curve:
@@ -282,7 +302,8 @@ def _along(curve: _Curve, request: Request, axis: _Curve | None, started: int) -
         return timed if (x[1:] >= x[:-1]).all() else timed.take(np.argsort(x, kind="stable"))
     known = next(_branches(axis)).columns if axis else {"step": steps[:0], "value": np.empty(0)}
     before = np.searchsorted(known["step"], steps, side="right") - 1
-    return curve.take(before >= 0).adding(x=known["value"][before[before >= 0]])
+    placed = curve.take(before >= 0).adding(x=known["value"][before[before >= 0]])
+    return replace(placed, early=int((before < 0).sum()))
 
 
 def _smoothed(curve: _Curve, weight: float) -> _Curve:
@@ -316,7 +337,8 @@ def _shown(curve: _Curve, request: Request, spiky: str) -> _Curve:
     if request.points is not None:
         curve = curve.take(thinning.outline(places, curve.columns[spiky], request.points))
     if request.for_drawing:
-        curve = curve.adding(total=np.full(len(curve.columns["x"]), len(places)))
+        size = len(curve.columns["x"])
+        curve = curve.adding(total=np.full(size, len(places)), early=np.full(size, curve.early))
     return curve
 
 
@@ -324,7 +346,7 @@ def _frame(
     curves: list[_Curve], owner: str, request: Request, values: dict[str, Any]
 ) -> pl.DataFrame:
     schema = {"x": {"step": pl.Int64, "time": _TIME}.get(request.x, pl.Float64), **values}
-    schema |= {"total": pl.Int64} if request.for_drawing else {}
+    schema |= {"total": pl.Int64, "early": pl.Int64} if request.for_drawing else {}
     if not curves:
         return pl.DataFrame(schema={owner: pl.String, "key": pl.String, **schema})
     index = np.repeat(np.arange(len(curves)), [len(curve.columns["x"]) for curve in curves])

@@ -1,5 +1,6 @@
 import csv
 import math
+from itertools import combinations
 from xml.etree import ElementTree
 
 import numpy as np
@@ -101,7 +102,7 @@ def test_marks_tails_bands_and_other_axes(page, sweep):
     assert first < start < end < last
 
 
-def test_a_resume_does_not_hide_the_star_of_the_best_checkpoint(page, own, init):
+def test_resumes_hide_neither_each_other_nor_the_star_of_any_run(page, own, init, store):
     for _ in range(2):
         with init(minimize="loss") as run:
             if not run.restore():
@@ -111,6 +112,56 @@ def test_a_resume_does_not_hide_the_star_of_the_best_checkpoint(page, own, init)
     page.goto(own)
     star, resume = drawn(card(page, "loss"), "marks.length === 2 && marks.map((mark) => mark.at)")
     assert math.dist(star, resume) >= 15
+    with init(id="fork", fork=store.run("r").checkpoint(1)) as run:
+        run.log({"loss": 3}, step=run.restore() + 1)
+    resumes = "marks.filter((mark) => mark.kind === 'resume').map((mark) => mark.at)"
+    star = "marks.find((mark) => mark.kind === 'best').at"
+    places = drawn(card(page, "loss"), f"{resumes}.length === 2 && [{star}, ...{resumes}]")
+    assert min(math.dist(*pair) for pair in combinations(places, 2)) >= 15
+
+
+def test_a_chart_and_its_picture_say_what_they_leave_out(page, own, init):
+    for n in range(4):
+        with init(id=f"r{n}", group="g") as run:
+            for step in range(0, 8, 2):
+                run.log({"loss": step}, step=step)
+                run.log({"val": step} if step else {"other": 0}, step=step + (n == 1))
+            run.finish(exit_code=int(n == 3))
+    page.goto(f'{own}#find=loss&chart=["chart:1","gap",[],["val - loss"]]')
+    gap, loss = card(page, "gap"), card(page, "loss")
+    expect(gap.locator(".remarks")).to_have_text("no step has all the metrics of val - loss in r1")
+    expect(gap.get_by_role("img", name="gap. Arrow keys")).to_be_visible()
+    page.get_by_label("X axis").select_option("val")
+    expect(loss).to_contain_text("5 points before the first val")
+    page.get_by_label("Bands").select_option("run:group")
+    expect(loss).to_contain_text("4 points before the first val")
+    expect(gap).to_contain_text("not every run counts: 2 of 3 in run_group=g")
+    gap.hover()
+    gap.get_by_role("button", name="Save", exact=True).click()
+    svg = downloaded(page, page.get_by_role("button", name="SVG")).read_text()
+    assert "2 of 3 in run_group=g" in svg
+    assert "Left out: 1 run that crashed or failed." in svg
+
+
+def test_values_that_are_not_finite_or_repeat_at_a_step_always_show(page, own, init):
+    curves = {"late": [math.nan] * 2 + [1] * 9, "blown": [2, 1.5, 1, 1e6, math.inf, math.nan]}
+    for run_id, values in curves.items():
+        with init(id=run_id) as run:
+            for value in values:
+                run.log({"loss": value})
+    with init(id="repeats") as run:
+        for value in (1, 5, 3):
+            run.log({"again": value}, step=2)
+    loss, crosses = card(page, "loss"), "marks.map((m) => [m.line.id, m.at[0], m.at[1] - box[1]])"
+    page.goto(f"{own}#typical=1")
+    expect(loss).to_contain_text("NaN or infinite values in late, blown")
+    at = drawn(loss, "[0, 3].map(x.place)")
+    assert drawn(loss, crosses) == [["late", at[0], 0], ["blown", at[1], 0]]
+    card(page, "again").locator(".plot").hover()
+    expect(page.get_by_role("tooltip")).to_contain_text("3 values: 1, 5, 3")
+    page.goto(f"{own}#span=[3.5,10]")
+    expect(loss.locator(".remarks")).to_have_text("NaN or infinite values in blown")
+    assert drawn(loss, crosses) == [["blown", drawn(loss, "x.place(4)"), 0]]
 
 
 def test_a_sparse_line_crosses_a_zoom_between_two_of_its_points(page, own, run):
@@ -182,14 +233,20 @@ def test_outliers_can_be_ignored_and_the_chart_then_counts_them(page, own, run):
 def test_charts_of_ones_own_are_made_pinned_ordered_and_resized(page, own, run):
     for step in range(3):
         run.log({"train/loss": step, "val/loss": 3 * step, "lr": 1})
-    page.goto(own)
+    page.goto(f"{own}#find=l")
     drawn(card(page, "lr"), "lines")
     page.get_by_role("button", name="New chart").click()
+    expect(page.get_by_role("dialog")).to_contain_text("3 metrics")
+    page.get_by_label("Metrics: a name").fill("loss")
+    expect(page.get_by_role("dialog")).to_contain_text("write .*loss")
     page.get_by_label("Title").fill("gap")
     page.get_by_label("Metrics: a name").fill("/loss$")
     page.get_by_label("Expressions").fill("val/loss - 1")
     page.get_by_role("button", name="Add").click()
     expect(page.get_by_role("dialog")).to_contain_text("Put each key in quotes.")
+    page.get_by_label("Expressions").fill('"val/los"')
+    page.get_by_role("button", name="Add").click()
+    expect(page.locator("dialog .error")).to_have_text('These runs have no metric "val/los".')
     page.get_by_label("Expressions").fill('"val/loss" - "train/loss"')
     page.get_by_role("button", name="Add").click()
     gap = card(page, "gap")

@@ -148,6 +148,7 @@ def test_tables_show_whole_values_and_all_rows_side_by_side(page, own, init):
         with init(id=run_id) as run:
             for step in (1, 2):
                 rows = [[f"q{n}", f"{run_id}{step} {essay}", (n * 7) % 600] for n in range(600)]
+                rows = rows[: 595 if run_id == "a" else None]
                 table = runstore.Table(rows, ["prompt", "completion", "reward"])
                 run.log({"samples": table}, step=step)
             run.log({"ids": runstore.Table({"n": [1234567890123456789, 1700000000.25]})})
@@ -157,6 +158,7 @@ def test_tables_show_whole_values_and_all_rows_side_by_side(page, own, init):
     samples = card(page, "samples")
     first = samples.locator("tbody tr").first.locator("td")
     expect(first).to_have_text(["0", "q0", f"a2 {essay}", f"b2 {essay}", "0"])
+    expect(samples).to_contain_text("The tables have from 595 to 600 rows.")
     assert boxes_of(samples)[0]["width"] > 1000
     samples.get_by_role("button", name="reward").click()
     expect(first.last).to_have_text("599")

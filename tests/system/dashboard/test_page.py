@@ -153,18 +153,20 @@ def test_a_named_view_opens_for_a_colleague_after_a_push(page, own, run, store, 
     run.log({"loss": 1, "acc": 1})
     page.goto(f"{own}#find=acc")
     save(MARKUP)
+    expect(page.locator(".menu:popover-open")).to_contain_text("Saved, with its 1 run.")
     page.get_by_role("button", name="Copy link").click()
     link = page.evaluate("navigator.clipboard.readText()")
     store.push(copy := tmp_path / "copy")
     with serving(runstore.open(copy)) as theirs:
         page.goto(link.replace(own, theirs))
         expect(page.locator(".card h3")).to_have_text(["acc"])
+        assert page.url == f"{theirs}#find=acc&show=r"
         (copy / ".cache-of").write_text("s3://bucket")  # read-only, for root too
         save("another")
         expect(page.locator(".menu:popover-open")).to_contain_text(
             re.compile("read-only.*The address still holds this view")
         )
-        assert page.url == f"{theirs}#find=acc"
+        assert page.url == f"{theirs}#find=acc&show=r"
 
 
 def test_the_keyboard_alone_ticks_reads_and_zooms_and_back_undoes_each(page, own, init):
@@ -181,7 +183,7 @@ def test_the_keyboard_alone_ticks_reads_and_zooms_and_back_undoes_each(page, own
     expect(page.get_by_label("Show b")).to_be_focused()
     tab_to(page, loss.locator(".plot"))
     press(page, "ArrowRight", "ArrowRight")
-    expect(page.get_by_role("tooltip")).to_contain_text("step 55")
+    expect(page.get_by_role("tooltip")).to_contain_text("step 52")
     page.keyboard.press("+")
     drawn(loss, "Math.round(x.range[1] - x.range[0]) === 50")
     page.go_back()

@@ -86,7 +86,7 @@ export function board(mayGroup) {
     for (const each of held) cards.get(each.id).update(each, scene);
   }
 
-  /** The legend's entries and remarks. */
+  /** The legend's entries, the remarks that hold for every chart, and perhaps a hint. */
   async function entries(runs) {
     const { by } = settings();
     const idsOf = (some) => some.map((run) => run.run_id);
@@ -99,7 +99,7 @@ export function board(mayGroup) {
         runs: idsOf(own),
       }));
       const repeats = !state.has("color") && all.length > PALETTE.length;
-      return [all, [repeats && "Colours repeat: point at a run to pick it out."]];
+      return [all, [], repeats && "Colours repeat: point at a run to pick it out."];
     }
     const version = runs.map((run) => [run.status, run.attempts, run.started_at]);
     const { labels, passed } = await askGroups({ runs: idsOf(runs), by }, version);
@@ -110,7 +110,7 @@ export function board(mayGroup) {
       [
         passed.length > 0 && `Averaged over ${passed.join(", ")}.`,
         died > 0 && `Left out: ${plural(died, "run")} that crashed or failed.`,
-      ],
+      ].filter(Boolean),
     ];
   }
 
@@ -126,7 +126,7 @@ export function board(mayGroup) {
     /** `chosen` has the runs by their ids, with their colours. */
     async refresh(chosen) {
       const { runs, keys } = await load(chosen);
-      const [named, remarks] = await entries(runs);
+      const [named, remarks, hint] = await entries(runs);
       const found = keys.filter(matcher(state.get("find")));
       const own = new Map(ownCharts().map((each) => [each.id, each]));
       const top = runs.length ? pinned().filter((id) => own.has(id) || keys.includes(id)) : [];
@@ -138,13 +138,16 @@ export function board(mayGroup) {
       const reason = explain(runs, keys, found);
       if (messageChanged(reason)) fill(message, reason && empty(reason[0], h("p", reason[1])));
       const wantsMarks = () => runs.length > 0 && !state.has("unmarked") && !settings().by;
-      const scene = () => ({ runs, keys, top, legend: named, marks: wantsMarks() ? marks : [] });
-      key.show(mayGroup ? named : [], remarks);
+      const scene = () => ({
+        ...{ runs, keys, top, remarks, legend: named },
+        marks: wantsMarks() ? marks : [],
+      });
+      key.show(mayGroup ? named : [], [...remarks, hint]);
       show(groups, scene());
       const config = mayGroup ? (await listing.fields()).config : [];
       bar.show(
         keys,
-        config.filter((entry) => entry.values > 1).map((entry) => entry.key),
+        config.filter((entry) => entry.varies).map((entry) => entry.key),
       );
       // The marks would slow down the first chart.
       if (!wantsMarks() || !body.querySelector("[data-points]")) return;

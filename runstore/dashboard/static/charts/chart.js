@@ -6,11 +6,12 @@ import * as format from "../core/format.js";
 import * as state from "../core/state.js";
 import * as theme from "../core/theme.js";
 import { BAR_ROW, barList, barPicture } from "../drawing/bars.js";
-import { MANY_LINES, curves } from "../drawing/lines.js";
+import { curves } from "../drawing/lines.js";
 import { plot } from "../drawing/plot.js";
 import { fromSql, saveMenu } from "../drawing/saving.js";
 import { card, isLog } from "./card.js";
 import { legendEntry } from "./legend.js";
+import { remarksOn } from "./remarks.js";
 import { resolve, setZoom, settings, xKey, zoomOf } from "./settings.js";
 import { source } from "./source.js";
 
@@ -18,7 +19,10 @@ const MAX_KEYS = 32; // in one chart
 const DASHES = [[], [7, 4], [1.5, 3], [9, 3, 2, 3], [14, 4], [3, 7]];
 const WHOLE = "Spikes, gaps and both ends are kept. Zoom in for detail, or save the CSV for all.";
 
-/** A `scene` has the `runs`, all their `keys`, the `marks`, the `legend` and the `top` charts. */
+/**
+ * A `scene` has the `runs`, all their `keys`, the `marks`, the `legend`, the `top` charts, and the
+ * `remarks` that hold for every chart, which the page shows once and each saved picture repeats.
+ */
 export function chart(id) {
   let [definition, scene, saved] = [null, null, null];
   let [visible, busy, parsed] = [false, false, { text: "[]", operands: [] }];
@@ -64,8 +68,6 @@ export function chart(id) {
     const remarks = [
       found.length > key.length && `the first ${key.length} of ${found.length} metrics`,
       unknown.length > 0 && `no metric matches ${unknown.join(", ")}`,
-      drawn.length < having.length &&
-        `${format.plural(having.length - drawn.length, "run")} without ${axis}`,
     ];
     const why = !having.length
       ? "These runs have none of its metrics."
@@ -138,30 +140,20 @@ export function chart(id) {
     };
   }
 
-  function asLines(held, look) {
-    const { by, smooth, expressions } = held.question;
+  function asLines(wanted, held, look) {
+    const { by } = held.question;
     const [lines, keys, legend] = styled(held);
-    if (!lines.length && by)
-      return { why: "No points: crashed and failed runs are left out of bands." };
-    const computed = (text) => held.lines.some((line) => line.key === text);
+    const owners = by
+      ? scene.legend.map((band) => ({ ...band, id: band.name }))
+      : scene.runs.map(({ run_id }) => ({ ...owner(by, run_id), id: run_id }));
+    if (!owners.length) return { why: "No points: crashed and failed runs are left out of bands." };
     const { why, picture, remarks = [] } = curves(lines, look);
-    const sum = (count) => lines.reduce((total, line) => total + count(line), 0);
-    const [points, total] = [sum((line) => line.x.length), sum((line) => line.total)];
-    const marks = look.marks.filter((mark) => lines.some((line) => line.id === mark.run_id));
-    const saves = marks.filter((mark) => mark.kind === "checkpoint");
-    const notes = [
-      points < total && `thinned to ${format.count(points)} of ${format.count(total)} points`,
-      ...remarks,
-      smooth > 0 && `smoothed by ${smooth}`,
-      !look.xRange &&
-        expressions.filter((text) => !computed(text)).map((text) => `no step has all of ${text}`),
-      saves.length > 0 &&
-        (lines.length > MANY_LINES || saves.some((mark) => mark.thinned)) &&
-        "not every checkpoint is marked",
-      marks.some((mark) => mark.isPending) && "resumes are being checked",
-      by && "mean ± standard deviation",
-    ];
-    return { why, picture, remarks: notes.flat(), keys, legend, points };
+    const answered = { ...wanted, question: held.question, runs: scene.runs };
+    return {
+      ...{ why, picture, keys, legend },
+      remarks: [...remarksOn(lines, answered, owners, look.marks), ...remarks],
+      points: lines.reduce((sum, line) => sum + line.x.length, 0),
+    };
   }
 
   function show(wanted, held, error) {
@@ -175,11 +167,12 @@ export function chart(id) {
       single && run.keys.get(wanted.question.key[0]),
     ]);
     const inputs = [held?.serial, look, runs, wanted.question, wanted.remarks, wanted.why, error];
-    if (!needsDrawing(inputs, scene.legend, theme.current())) return;
+    if (!needsDrawing(inputs, scene.legend, scene.remarks, theme.current())) return;
     const why = error ?? wanted.why;
-    const shown = why ? { why } : single ? asBars(wanted, held) : asLines(held, look);
+    const shown = why ? { why } : single ? asBars(wanted, held) : asLines(wanted, held, look);
     const remarks = [...wanted.remarks, ...(shown.remarks ?? [])].filter(Boolean);
-    saved = why ? null : { name: definition.title, ...fromCurves(wanted), ...shown, remarks };
+    const whole = { ...shown, remarks: [...remarks, ...scene.remarks] };
+    saved = why ? null : { name: definition.title, ...fromCurves(wanted), ...whole };
     frame.showBars(Boolean(shown.list));
     fill(other, shown.list ?? (shown.why && (error ? h("p.note.error", error) : note(shown.why))));
     fill(keyLegend, (shown.keys ?? []).map(legendEntry));
@@ -187,7 +180,7 @@ export function chart(id) {
       ? WHOLE
       : "";
     drawing.node.hidden = Boolean(shown.why || shown.list);
-    if (!drawing.node.hidden) drawing.show(shown.picture);
+    if (!drawing.node.hidden) drawing.show(shown.picture, definition.title);
     node.dataset.points = shown.points ?? 0;
   }
 

@@ -4,7 +4,7 @@ import { ask } from "../core/api.js";
 import { dialog, fill, h } from "../core/dom.js";
 import { plural } from "../core/format.js";
 import * as state from "../core/state.js";
-import { ownCharts, pinned, resolve } from "./settings.js";
+import { asPart, ownCharts, pinned, resolve } from "./settings.js";
 
 const LISTED = 8;
 
@@ -37,7 +37,10 @@ export function edit(keys, { id, title = "", names = [], expressions = [] }) {
   function preview() {
     const found = resolve(linesOf(metrics), keys);
     const listed = found.slice(0, LISTED).join(", ") + (found.length > LISTED ? ", …" : "");
-    fill(matches, plural(found.length, "metric"), listed && `: ${listed}`);
+    const isPart = (name) => !resolve([name], keys).length && resolve([asPart(name)], keys).length;
+    const part = linesOf(metrics).find(isPart);
+    const advice = part && `. For all with ${part} in their names, write ${asPart(part)}`;
+    fill(matches, plural(found.length, "metric"), listed && `: ${listed}`, advice);
   }
 
   async function submit(close) {
@@ -45,8 +48,11 @@ export function edit(keys, { id, title = "", names = [], expressions = [] }) {
     if (!wanted.length && !computed.length) throw new Error("Name a metric, or an expression.");
     const operands = await ask("operands", { expressions: computed });
     const unknown = operands.flat().find((key) => !keys.includes(key));
-    if (unknown != null)
-      throw new Error(`These runs have no metric "${unknown}". Put each key in quotes.`);
+    if (unknown != null) {
+      const isQuoted = [`"${unknown}"`, `'${unknown}'`].some((key) => formulas.value.includes(key));
+      const advice = isQuoted ? "" : " Put each key in quotes.";
+      throw new Error(`These runs have no metric "${unknown}".${advice}`);
+    }
     const [own, name] = [
       id ?? freeId(),
       heading.value.trim() || [...wanted, ...computed].join(", "),

@@ -56,6 +56,9 @@ export function ownCharts() {
 
 export const chartOf = (key) => ({ id: key, title: key, names: [key], expressions: [] });
 
+/** A pattern for the keys that a search finds. A plain name stands for that key alone. */
+export const asPart = (text) => (isPattern(text) || !text.trim() ? "" : ".*") + text.trim();
+
 /** The keys that some names and patterns stand for. */
 export function resolve(names, keys) {
   const found = (name) =>

@@ -3,7 +3,7 @@
 import { changes, fill, h, icon, searchBox, select, toggleButton } from "../core/dom.js";
 import * as state from "../core/state.js";
 import { edit } from "./editor.js";
-import { AXES, axisOf, isZoomed, resetZoom, settings, xKey } from "./settings.js";
+import { AXES, asPart, axisOf, isZoomed, resetZoom, settings, xKey } from "./settings.js";
 
 const MARKS = "◆ checkpoint, ★ best checkpoint, ▶ resume, ▷ resume that differs";
 
@@ -16,7 +16,7 @@ export function toolbar(mayGroup) {
     oninput: () => (amount.value = Number(slider.value).toFixed(2)),
     onchange: () => state.set({ smooth: Number(slider.value) || null }, true),
   });
-  const start = () => edit(known, { names: [state.get("find")].filter(Boolean) });
+  const start = () => edit(known, { names: [asPart(state.get("find"))].filter(Boolean) });
   const add = h("button", { onclick: start }, icon("plus"), "New chart");
   const reset = h("button", { onclick: resetZoom }, "Reset zoom");
   const [menus, switches] = [h(".group"), h(".group")];

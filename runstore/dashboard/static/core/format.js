@@ -13,6 +13,13 @@ export const count = (value) => value?.toLocaleString("en-US") ?? "";
 
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
+/** The first few of some names, without repeats, and the number of the others. */
+export function some(names, most = 3) {
+  const all = [...new Set(names)];
+  const rest = all.length > most ? ` and ${count(all.length - most)} more` : "";
+  return all.slice(0, most).join(", ") + rest;
+}
+
 export function bytes(size, digits = 3) {
   const power = Math.min(4, Math.floor(Math.log10(Math.max(size, 1)) / 3));
   return `${number(size / 1000 ** power, digits)} ${["B", "kB", "MB", "GB", "TB"][power]}`;

@@ -12,10 +12,12 @@ export const MANY_LINES = 20;
 const FEW_POINTS = 12;
 const TIP_ROWS = 12;
 const NEAR = 6; // pixels from a line, within which its run is highlighted
+const ASIDE = 16; // pixels by which a mark makes way for another
 const MARKS = {
   checkpoint: ["checkpoint", (x, y) => polygon(x, y, 4, [4.5])],
   best: ["best checkpoint", (x, y) => polygon(x, y, 10, [8, 3.6])],
   resume: ["resumed", (x, y) => polygon(x, y, 3, [7], 0)],
+  gap: ["not finite", (x, y) => polygon(x, y, 12, [6.5, 6.5, 2.2], 0.083)],
 };
 const X_FORMATS = { time: format.time, elapsed: format.duration, step: format.count };
 const X_TITLES = { time: "wall time", elapsed: "seconds elapsed" };
@@ -63,8 +65,9 @@ function typical(lists, passes) {
 export function curves(whole, look) {
   const lines = look.xRange ? whole.flatMap((line) => within(line, look.xRange)) : whole;
   const xRange = look.xRange ?? extent(lines.map((line) => line.x));
+  const isShown = (x) => x != null && x >= xRange[0] && x <= xRange[1];
   const inSight = (line, values) => [
-    ...values.filter((_, at) => line.x[at] >= xRange[0] && line.x[at] <= xRange[1]),
+    ...values.filter((_, at) => isShown(line.x[at])),
     ...(look.xRange ?? []).map((x) => heightAt(line.x, values, x)),
   ];
   if (!lines.length || !xRange)
@@ -77,7 +80,8 @@ export function curves(whole, look) {
     ),
   );
   const passes = (y) => Number.isFinite(y) && (!look.log || y > 0);
-  if (!extent(main)) return { why: "Every value is NaN or infinite." };
+  if (!extent(main))
+    return { why: `Every value ${look.xRange ? "in this zoom " : ""}is NaN or infinite.` };
   if (!extent(main, passes)) return { why: "No value is above zero, as a log scale needs." };
   const zoomed = look.yRange && passes(look.yRange[0]) ? look.yRange : null;
   const all = [...main, ...around, look.fromZero ? [0] : []];
@@ -86,7 +90,12 @@ export function curves(whole, look) {
   const counted = (test) => main.reduce((sum, ys) => sum + ys.filter(test).length, 0);
   const beyond = counted((y) => passes(y) && (y < yRange[0] || y > yRange[1]));
   const unplaced = look.log ? counted((y) => y != null && y <= 0) : 0;
+  const named = (some) => format.some(some.map((line) => line.name));
+  const broken = lines.filter((line) => line.value.includes(null));
+  const adrift = whole.filter((line) => line.x.includes(null));
   const remarks = [
+    broken.length > 0 && `NaN or infinite values in ${named(broken)}`,
+    adrift.length > 0 && `points whose X is NaN or infinite in ${named(adrift)}`,
     beyond > 0 && `${format.plural(beyond, "point")} beyond the y range`,
     unplaced > 0 && `${format.plural(unplaced, "point")} not above zero`,
   ].filter(Boolean);
@@ -113,13 +122,14 @@ export function curves(whole, look) {
     }));
     const faint = ({ xs, raw, color, owners }) =>
       path(through(xs, raw.map(axes.y.place)), { stroke: color, opacity: 0.16, owners });
-    const marks = placed.flatMap((line) => marked(line, look, axes, lines.length));
-    const mark = ({ d, line, isOpen }) => {
+    const wanted = placed.flatMap((line) => marked(line, look, axes, lines.length));
+    const marks = spread(wanted, axes.box, lines.length);
+    const mark = ({ kind, at, line, isOpen }) => {
       const color = isAlone ? sheet.inks.text : line.color;
       const ink = isOpen
         ? { fill: sheet.inks.surface, stroke: color, width: 1.8 }
         : { fill: color, stroke: sheet.inks.surface };
-      return path(d, { ...ink, owners: line.owners });
+      return path(MARKS[kind][1](...at), { ...ink, owners: line.owners });
     };
     const [left, top, width, height] = axes.box;
     const shapes = [
@@ -173,27 +183,42 @@ function band(line, axes) {
   return path(stretches.map(outline).join(""), style);
 }
 
-/** A line's checkpoints and resumes, and a cross where it stops being finite. */
+/** A line's checkpoints and resumes, and a cross for each gap. */
 function marked(line, look, { x, y, box: [left, top, width, height] }, among) {
   if (line.tail != null) return [];
-  const isInside = (px, py) =>
-    px >= left - 1 && px <= left + width + 1 && py >= top - 1 && py <= top + height + 1;
+  const isAcross = (px) => px >= left - 1 && px <= left + width + 1;
   const marks = (look.marks ?? []).filter((mark) => mark.run_id === line.id);
   const found = [];
   for (const { kind, step, verdict } of marks) {
     const [px, py] = [x.place(step), y.place(heightAt(line.x, line.value, step))];
-    if (!isInside(px, py) || (kind === "checkpoint" && among > MANY_LINES)) continue;
-    // A resume starts from a checkpoint, so it steps aside for the star.
-    const isCrowded = kind === "resume" && marks.some((m) => m.kind === "best" && m.step === step);
-    const at = [px, isCrowded ? py + (py > top + height / 2 ? -15 : 15) : py];
-    found.push({ kind, at, d: MARKS[kind][1](...at), line, isOpen: verdict === "differs" });
+    const isInside = isAcross(px) && py >= top - 1 && py <= top + height + 1;
+    if (isInside && (kind !== "checkpoint" || among <= MANY_LINES))
+      found.push({ kind, at: [px, py], line, isOpen: verdict === "differs" });
   }
+  // A cross is on the last value before a gap, or else at the edge, so that none is ever hidden.
+  const cross = (px, py) =>
+    found.push({ kind: "gap", at: [px, Math.max(top, Math.min(top + height, py))], line });
   line.value.forEach((value, n) => {
-    const at = [line.xs[n], line.ys[n]];
-    if (value != null && line.value[n + 1] === null && isInside(...at))
-      found.push({ kind: "gap", at, d: polygon(...at, 12, [6.5, 6.5, 2.2], 0.083), line });
+    if (!isAcross(line.xs[n])) return;
+    if (value == null && !isAcross(line.xs[n - 1])) cross(line.xs[n], top);
+    if (value != null && line.value[n + 1] === null)
+      cross(line.xs[n], Number.isNaN(line.ys[n]) ? Infinity : line.ys[n]);
   });
   return found;
+}
+
+/** A resume starts from a checkpoint, as a fork may too, so it steps aside for stars and others. */
+function spread(marks, [, top, , height], among) {
+  const taken = marks.filter(({ kind }) => kind === "best").map(({ at }) => at);
+  return marks.map((mark) => {
+    if (mark.kind !== "resume") return mark;
+    const [x, y] = mark.at;
+    const places = [0, 1, 2, 3].map((n) => [x, y + n * (y > top + height / 2 ? -ASIDE : ASIDE)]);
+    const isFree = ([px, py]) => taken.every((at) => Math.hypot(at[0] - px, at[1] - py) > NEAR);
+    const at = places.find(isFree) ?? places[1];
+    if (among <= MANY_LINES) taken.push(at);
+    return { ...mark, at };
+  });
 }
 
 function probed(lines, look, { box }, inks, x, y) {
@@ -212,6 +237,7 @@ function probed(lines, look, { box }, inks, x, y) {
   const yText = look.unit === "bytes" ? format.bytes : (value) => format.number(value, 6);
   const here = closest.line.x[closest.at];
   const valueOf = ({ line, at }) => line.value[at];
+  const textOf = (value) => (value == null ? "not finite" : yText(value));
   const remark = ({ kind, step, verdict }) =>
     `${MARKS[kind][0]} at ${format.count(step)}${verdict ? `: ${verdict}` : ""}`;
 
@@ -220,7 +246,9 @@ function probed(lines, look, { box }, inks, x, y) {
     const events = (look.marks ?? []).filter(
       (mark) => mark.run_id === line.id && line.tail == null && nearest(line.x, mark.step) === at,
     );
+    const repeats = line.value.filter((_, n) => line.x[n] === line.x[at]);
     const remarks = [
+      repeats.length > 1 && `${repeats.length} values: ${format.some(repeats.map(textOf), 5)}`,
       line.std &&
         `± ${format.number(line.std[at] ?? 0, 3)}, ${format.plural(line.count[at], "run")}`,
       line.raw && line.raw[at] != null && `raw ${yText(line.raw[at])}`,
@@ -232,7 +260,7 @@ function probed(lines, look, { box }, inks, x, y) {
       "tr",
       { class: each === closest && "closest" },
       h("td", swatch(line.color), format.shorten(line.name, 56)),
-      h("td.number", valueOf(each) == null ? "not finite" : yText(valueOf(each))),
+      h("td.number", textOf(valueOf(each))),
       h("td.muted", remarks.filter(Boolean).join(" · ")),
     );
   };
@@ -245,6 +273,7 @@ function probed(lines, look, { box }, inks, x, y) {
   return {
     tip: [h("h4", `${look.xTitle} ${xText(here)}`), h("table", listed.map(row)), rest],
     owners: closest.covers && closest.distance <= NEAR ? closest.line.runs : [],
+    stops: closest.line.xs,
     over: [rule, clip(box, listed.map(dot))],
   };
 }

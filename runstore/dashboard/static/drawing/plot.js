@@ -2,7 +2,7 @@
 //
 // A picture is a function of a sheet, `{width, height, inks}`. It gives what `frame` does, with all
 // its `shapes`, and perhaps `probe(x, y)`. That gives the `tip` for a pixel, the `owners` to
-// highlight, shapes to draw `over` the chart, and a `link`.
+// highlight, shapes to draw `over` the chart, a `link`, and the `stops` of the left and right keys.
 
 import { h } from "../core/dom.js";
 import { hideTip, isAnyStressed, isStressed, showTip, stress } from "../core/pointing.js";
@@ -21,7 +21,7 @@ const resizing = new ResizeObserver((entries) => {
 export function plot(label, onzoom) {
   const [base, overlay] = [h("canvas"), h("canvas")];
   const keys = `Arrow keys read it.${onzoom ? " + and - zoom, and 0 resets." : ""}`;
-  const node = h(".plot", { tabindex: 0, role: "img", "aria-label": `${label}. ${keys}` });
+  const node = h(".plot", { tabindex: 0, role: "img" });
   node.append(base, overlay);
   let [picture, sheet, drawn, point, start, probed, waiting, pressed] = [];
 
@@ -110,13 +110,20 @@ export function plot(label, onzoom) {
     const [left, top, width, height] = drawn.box;
     const [x, y] = point ?? [left + width / 2, top + height / 2];
     const stride = event.shiftKey ? 1 : width / 40;
+    const sideways = (sign) => {
+      const stops = drawn.probe?.(x, y)?.stops;
+      if (!stops) return pointAt([x + sign * stride, y]);
+      const ahead = stops.map((stop) => sign * (stop - x)).filter((gap) => gap > 1e-6);
+      const gap = event.shiftKey || !ahead.length ? width / 40 : Math.min(...ahead);
+      pointAt([x + sign * gap, y]);
+    };
     const zoom = (by) => {
       const range = onzoom && rangeOf(drawn.x, x - (x - left) * by, x + (left + width - x) * by);
       if (range) onzoom({ x: range, y: null });
     };
     const action = {
-      ArrowLeft: () => pointAt([x - stride, y]),
-      ArrowRight: () => pointAt([x + stride, y]),
+      ArrowLeft: () => sideways(-1),
+      ArrowRight: () => sideways(1),
       ArrowUp: () => pointAt([x, y - stride]),
       ArrowDown: () => pointAt([x, y + stride]),
       "+": () => zoom(0.5),
@@ -159,8 +166,9 @@ export function plot(label, onzoom) {
 
   return {
     node,
-    show(next) {
+    show(next, name = label) {
       picture = next;
+      node.ariaLabel = `${name}. ${keys}`;
       resizing.observe(node);
       draw();
     },

@@ -11,6 +11,14 @@ const [WIDTH, HEIGHT, ROW] = [560, 340, 17]; // pixels
 const PNG_RATIO = 4; // which makes 2,240 pixels: 300 dpi across a whole page
 const ABOUT = "The CSV is not thinned. This call gives the same data";
 
+/** Breaks text between words into lines that each pass `fits`. */
+function wrapped(content, fits) {
+  const lines = [];
+  for (const word of content.split(" ").map((each) => shorten(each, 80)))
+    lines.push(lines.length && fits(`${lines.at(-1)} ${word}`) ? `${lines.pop()} ${word}` : word);
+  return lines;
+}
+
 /** The picture on white, with its axes named, and below it the legend and the remarks. */
 function onPaper({ picture, legend = [], remarks = [], width = WIDTH, height = HEIGHT }) {
   const { shapes } = picture({ width, height, inks: PAPER, titled: true });
@@ -29,11 +37,10 @@ function onPaper({ picture, legend = [], remarks = [], width = WIDTH, height = H
   });
   x = Infinity;
   const small = { size: 10 };
-  const notes = remarks.map((line) => {
-    const label = shorten(line, 110);
-    const left = room(widthOf(label, PAPER.sans, small));
-    return text(label, left, y, small);
-  });
+  const measure = (line) => widthOf(line, PAPER.sans, small);
+  const notes = remarks
+    .flatMap((remark) => wrapped(remark, (line) => measure(line) <= width - 32))
+    .map((line) => text(line, room(measure(line)), y, small));
   const sheet = { width, height: y + 10, inks: PAPER };
   const ground = path(rectangle(0, 0, width, sheet.height), { fill: PAPER.surface });
   return [[ground, shapes, entries, notes], sheet];

@@ -23,16 +23,17 @@ const NUMERIC = /^(-?\d{16,}|NaN|-?Infinity)$/; // the numbers that come as text
 const isNumber = (cell) => typeof cell === "number" || NUMERIC.test(cell);
 const isBlank = (cell) => cell == null || cell === "NaN";
 
-/** By name, and then by table. A column that is the same in all tables is there once. */
+/** By name, and then by table. A column that agrees in the rows they share is there once. */
 function columnsOf(tables) {
   return [...new Set(tables.flatMap((table) => table.columns))].flatMap((name) => {
     const own = tables.flatMap((table) => {
       const at = table.columns.indexOf(name);
       return at < 0 ? [] : [{ name, table, cells: table.rows.map((row) => row[at]) }];
     });
-    const [{ cells }] = own;
+    const [{ cells }] = own.toSorted((a, b) => b.cells.length - a.cells.length);
     const isSame = (other) =>
-      other.cells.length === cells.length && other.cells.every((cell, at) => cell === cells[at]);
+      (other.cells.length > 0 || !cells.length) &&
+      other.cells.every((cell, at) => cell === cells[at]);
     return (own.length === tables.length && own.every(isSame) ? [{ name, cells }] : own).map(
       (column) => ({
         ...column,
@@ -145,8 +146,12 @@ export function samples(key) {
             icon("download"),
             label,
           );
-        const rule =
-          "Rows are matched by their number. A column that is the same in all is there once.";
+        const sizes = tables.map((table) => table.rows.length);
+        const [least, most] = [Math.min(...sizes), Math.max(...sizes)].map(format.count);
+        const rule = [
+          "Rows are matched by their number. A column that is the same in all is there once.",
+          least !== most && ` The tables have from ${least} to ${most} rows.`,
+        ];
         fill(links, tables.map(link), tables.length > 1 && h("span.muted", rule));
       }
       draw();

@@ -62,7 +62,8 @@ export const isFiltered = () => ["project", "search", "filter"].some(state.has) 
 /** The fields that a table or a sweep starts with: the settings that vary, and the objective. */
 export function interesting({ config, metrics, objective }, settings, others) {
   const varying = config
-    .filter(({ values, numeric }) => values > 1 && (numeric || values <= MAX_CHOICES))
+    .filter(({ varies, values, numeric }) => varies && (numeric || values <= MAX_CHOICES))
+    .sort((a, b) => (b.values > 1) - (a.values > 1))
     .slice(0, settings);
   const telling = ({ key }) => /loss|acc|err|score|reward|perplex|ppl/i.test(key);
   const common = metrics

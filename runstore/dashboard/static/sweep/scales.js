@@ -18,11 +18,12 @@ export function order(a, b) {
 }
 
 export const isWithin = (value, [low, high]) =>
-  isGiven(value) && low != null && order(low, value) <= 0 && order(value, high) <= 0;
+  value != null && low != null && order(low, value) <= 0 && order(value, high) <= 0;
 
 export function scaleOf(field, cells) {
-  const values = [...new Set(cells.filter(isGiven))].sort(order);
-  const isSetting = field.startsWith("config:");
+  const isSetting = field.startsWith("config:"); // of which an infinity is a value like any other
+  const given = cells.filter((value) => (isSetting ? value != null : isGiven(value)));
+  const values = [...new Set(given)].sort(order);
   if (values.length <= (isSetting ? FEW : 1) || values.some((value) => typeof value !== "number")) {
     const places = new Map(values.map((value, at) => [value, (at + 0.5) / values.length]));
     const every = Math.ceil(values.length / MAX_LABELS);
