@@ -58,7 +58,7 @@ def test_it_answers_as_a_new_store_does(seed, init, store):
             case "compact":
                 store.compact()
         new = runstore.open()
-        new._database._shared = store._database._shared  # a database takes a while to start
+        new._database._database_of = store._database._database_of  # it takes a while to start
         for query in QUERIES:
             assert store.sql(query).rows() == new.sql(query).rows()
 
