@@ -43,6 +43,13 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Do the same for what earlier modules have imported and cached."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch):
     """Each test has a working directory and a default store of its own."""
