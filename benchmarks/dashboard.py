@@ -31,10 +31,14 @@ Timings = Iterator[tuple[str, list[float]]]
 # The page notes the time itself, once the frame that first has a match is painted.
 _WATCH = """
 window.appears = (selector) => new Promise((resolve) => {
-  const look = () => document.querySelector(selector)
-    ? setTimeout(() => resolve(Date.now() / 1000))
-    : requestAnimationFrame(look);
-  requestAnimationFrame(look);
+  const look = () => {
+    if (!document.querySelector(selector)) return;
+    changes.disconnect();
+    requestAnimationFrame(() => setTimeout(() => resolve(Date.now() / 1000)));
+  };
+  const changes = new MutationObserver(look);
+  changes.observe(document, { subtree: true, childList: true, attributes: true });
+  look();
 });
 window.longest = 0;
 new PerformanceObserver((tasks) => {

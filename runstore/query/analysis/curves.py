@@ -253,9 +253,12 @@ def _fetched(
         own = {name: _joined(column, stretches[number]) for name, column in whole.items()}
         curve, steps = _Curve(run_id, key, own), own["step"]
         if not (steps[1:] > steps[:-1]).all():
-            if not with_order:
-                return _fetched(store, request, series, with_order=True)
-            curve = curve.take(order.as_logged(repeats.places_in(own), by=[steps]))
+            if with_order:
+                curve = curve.take(order.as_logged(repeats.places_in(own), by=[steps]))
+            else:  # the stretches may only overlap, with no step repeated
+                curve = curve.take(np.argsort(steps, kind="stable"))
+                if not np.diff(curve.columns["step"]).all():
+                    return _fetched(store, request, series, with_order=True)
         fetched[run_id, key] = curve
     return fetched
 

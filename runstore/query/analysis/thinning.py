@@ -30,7 +30,7 @@ def outline(places: Numbers, values: Numbers, points: int) -> Numbers:
     if places[0] == places[-1]:
         places = np.arange(len(values))
     edges = np.linspace(float(places[0]), float(places[-1]), stretches, endpoint=False)
-    starts = np.unique([0, *np.searchsorted(places, edges[1:].astype(places.dtype))])
+    starts = np.unique(np.r_[0, np.searchsorted(places, edges[1:].astype(places.dtype))])
     counts = np.diff(starts, append=len(values))
     gaps = ~np.isfinite(values)
     kept = [np.array([0, len(values) - 1]), _firsts(gaps, starts)]

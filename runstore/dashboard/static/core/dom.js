@@ -270,10 +270,22 @@ export function facts(pairs) {
   );
 }
 
-/** Calls back with whether the node is on or near the screen. */
+const onSeen = new WeakMap();
+const inPageOrder = ({ target }, other) =>
+  target.compareDocumentPosition(other.target) & Node.DOCUMENT_POSITION_FOLLOWING ? -1 : 1;
+const viewport = new IntersectionObserver(
+  (entries) => {
+    const latest = new Map(entries.map((entry) => [entry.target, entry]));
+    for (const { target, isIntersecting } of [...latest.values()].sort(inPageOrder))
+      onSeen.get(target)(isIntersecting);
+  },
+  { rootMargin: "100px" },
+);
+
+/** Calls back with whether the node is on or near the screen. Those further up hear first. */
 export function whenSeen(node, callback) {
-  const report = (entries) => callback(entries.at(-1).isIntersecting);
-  new IntersectionObserver(report, { rootMargin: "100px" }).observe(node);
+  onSeen.set(node, callback);
+  viewport.observe(node);
 }
 
 /** Makes `nodes` the children, and leaves in place those that already are. */
