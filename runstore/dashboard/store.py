@@ -40,7 +40,7 @@ class DashboardStore(PolledStore):
     def sql(self, query: str, params: Any = None) -> pl.DataFrame:
         """Run a query, unless nobody is waiting for it any more."""
         before_query.get()()
-        return super().sql(query, params)
+        return self._database.sql_in_chunks(query, params)
 
     def checkpoints(self, run_id: str) -> list[Checkpoint]:
         """Return the checkpoints of a run that can be loaded, by step and then as saved."""

@@ -12,7 +12,7 @@ import pytest
 
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
-from runstore.store import Store
+from runstore.query.sql.database import Database
 from tests.support import HANG
 
 
@@ -120,7 +120,7 @@ def test_only_a_request_with_known_versions_may_get_part_of_the_keys(init, ask, 
 
 def test_no_more_is_read_for_a_page_that_has_gone(run, store, monkeypatch):
     run.log({"loss": 1})
-    queries, sql = [], Store.sql
+    queries, sql = [], Database.sql_in_chunks
 
     async def visit():
         loop, inbox, heard = asyncio.get_running_loop(), asyncio.Queue(), asyncio.Event()
@@ -136,7 +136,7 @@ def test_no_more_is_read_for_a_page_that_has_gone(run, store, monkeypatch):
             asyncio.run_coroutine_threadsafe(heard.wait(), loop).result(HANG)
             return sql(*arguments)
 
-        monkeypatch.setattr(Store, "sql", leave_during)
+        monkeypatch.setattr(Database, "sql_in_chunks", leave_during)
         body = json.dumps({"runs": ["r"], "key": "loss"}).encode()
         inbox.put_nowait({"type": "http.request", "body": body})
         scope = {"type": "http", "method": "POST", "path": "/api/curves"}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from runstore.values.scalars import as_count, as_number, checked_text, checked_t
 
 Bound = float | datetime | str | None
 Between = tuple[Bound, Bound]
+Columns = dict[str, Numbers]
 
 BATCH_ROWS = 2_500_000  # fetched at once, give or take a run. More is slower, and takes memory.
 
@@ -36,7 +38,7 @@ class _Curve:
 
     owner: str  # a run's id, or a group's label
     key: str
-    columns: dict[str, Numbers]
+    columns: Columns
     early: int = 0  # points that were left out, since the axis had no value yet
 
     def take(self, which: Numbers) -> "_Curve":
@@ -243,14 +245,12 @@ def _fetched(
         columns, params = f"{columns}, {repeats.PLACE_COLUMNS}", [*params, *more]
     else:
         source, columns = f"({rows})", columns + ", attempt" * request.superseded
-    points = store.sql(f"select {_SERIES}, {columns} from {source}", params)
-    whole = {column.name: column.to_numpy() for column in points.iter_columns()}
-    stretches = _stretches(whole.pop("series"), whole["step"])
+    stretches = _stretches(store.sql(f"select {_SERIES}, {columns} from {source}", params))
     fetched = {}
     for number, run_id, key in series.select("series", "run_id", "key").iter_rows():
         if number not in stretches:
             continue
-        own = {name: _joined(column, stretches[number]) for name, column in whole.items()}
+        own = _joined(stretches[number])
         curve, steps = _Curve(run_id, key, own), own["step"]
         if not (steps[1:] > steps[:-1]).all():
             if with_order:
@@ -263,18 +263,25 @@ def _fetched(
     return fetched
 
 
-def _stretches(series: Numbers, steps: Numbers) -> dict[int, list[slice]]:
-    """Where each series lies. Rows come in long sorted stretches, so this beats a sort."""
-    starts = np.flatnonzero((series[1:] != series[:-1]) | (steps[1:] < steps[:-1])) + 1
-    edges = np.array([0, *starts, len(series)] if len(series) else [0])
-    stretches: dict[int, list[slice]] = {}
-    for index in np.argsort(steps[edges[:-1]], kind="stable").tolist():
-        stretches.setdefault(int(series[edges[index]]), []).append(slice(*edges[index : index + 2]))
+def _stretches(points: pl.DataFrame) -> dict[int, list[Columns]]:
+    """The rows of each series, uncopied. They come in long sorted stretches: this beats a sort."""
+    stretches: dict[int, list[Columns]] = {}
+    ends = accumulate(points["series"].chunk_lengths(), initial=0)
+    for chunk in (points[start:end] for start, end in pairwise(ends) if end > start):
+        columns = {column.name: column.to_numpy() for column in chunk.iter_columns()}
+        series, steps = columns.pop("series"), columns["step"]
+        starts = np.flatnonzero((series[1:] != series[:-1]) | (steps[1:] < steps[:-1])) + 1
+        for start, end in pairwise([0, *starts.tolist(), len(series)]):
+            own = {name: column[start:end] for name, column in columns.items()}
+            stretches.setdefault(int(series[start]), []).append(own)
     return stretches
 
 
-def _joined(column: Numbers, pieces: list[slice]) -> Numbers:
-    return column[pieces[0]] if len(pieces) == 1 else np.concatenate([column[p] for p in pieces])
+def _joined(stretches: list[Columns]) -> Columns:
+    if len(stretches) == 1:
+        return stretches[0]
+    rising = sorted(stretches, key=lambda own: own["step"][0])
+    return {name: np.concatenate([own[name] for own in rising]) for name in rising[0]}
 
 
 def _branches(curve: _Curve) -> Iterator[_Curve]:

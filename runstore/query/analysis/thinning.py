@@ -30,7 +30,7 @@ def outline(places: Numbers, values: Numbers, points: int) -> Numbers:
     if places[0] == places[-1]:
         places = np.arange(len(values))
     edges = np.linspace(float(places[0]), float(places[-1]), stretches, endpoint=False)
-    starts = np.unique(np.r_[0, np.searchsorted(places, edges[1:].astype(places.dtype))])
+    starts = _distinct(np.r_[0, np.searchsorted(places, edges[1:].astype(places.dtype))])
     counts = np.diff(starts, append=len(values))
     gaps = ~np.isfinite(values)
     kept = [np.array([0, len(values) - 1]), _firsts(gaps, starts)]
@@ -38,7 +38,13 @@ def outline(places: Numbers, values: Numbers, points: int) -> Numbers:
         values = np.where(gaps, np.nan, values)
     for extreme in (np.fmin, np.fmax):
         kept.append(_firsts(values == np.repeat(extreme.reduceat(values, starts), counts), starts))
-    return np.unique(np.concatenate(kept))
+    return _distinct(np.concatenate(kept))
+
+
+def _distinct(indexes: Numbers) -> Numbers:
+    """Sort indexes and drop the repeats. `np.unique` hashes them, which takes far longer."""
+    rising: Numbers = np.sort(indexes)
+    return rising[np.flatnonzero(np.diff(rising, prepend=-1))]
 
 
 def _firsts(hits: Numbers, starts: Numbers) -> Numbers:

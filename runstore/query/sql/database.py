@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from importlib.resources import files
 from itertools import chain, count
-from typing import Any
+from typing import Any, cast
 
 import duckdb
 import polars as pl
@@ -50,7 +50,11 @@ class Database:
         self._database_of = lru_cache(1)(lambda pid: new_database())
 
     def sql(self, query: str, params: Any = None) -> pl.DataFrame:
-        """Run a query, with `params` for its placeholders, and return the result."""
+        """Run a query, with `params` for its placeholders, and return the result in one chunk."""
+        return self.sql_in_chunks(query, params).rechunk()
+
+    def sql_in_chunks(self, query: str, params: Any = None) -> pl.DataFrame:
+        """Like `sql`, but it leaves the result in DuckDB's chunks, which saves a copy."""
         check_type(query, str, "a query is text")
         if as_text(query) != query:
             raise QueryError("the query is not valid UTF-8")
@@ -247,7 +251,8 @@ def _frame_of(table: pa.Table) -> pl.DataFrame:
     for name, column in zip(table.column_names, columns, strict=True):
         if not _fits_polars(column.type):
             raise QueryError(f"Polars has no type for the column {name!r}: cast it to text")
-    return pl.DataFrame(pa.Table.from_arrays(columns, names=_distinct(table.column_names)))
+    renamed = pa.Table.from_arrays(columns, names=_distinct(table.column_names))
+    return cast(pl.DataFrame, pl.from_arrow(renamed, rechunk=False))
 
 
 def _without_intervals(column: pa.ChunkedArray) -> pa.ChunkedArray | pa.Array:

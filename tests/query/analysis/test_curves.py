@@ -195,3 +195,23 @@ def test_superseded_tails_are_marked(init, maybe_compact):
         ("only1", 2, 0, False, 1),
         ("only1", 3, 0, False, 1),
     ]
+
+
+def test_rows_may_come_in_any_chunks_and_are_fetched_once(init, store, monkeypatch):
+    for run_id in ("a", "b"):
+        with init(id=run_id) as run:
+            for step in range(12):
+                run.log({"x": step**2, "y": -step}, step)
+    expected, whole, fetches = store.curves(["x", "y"]), store.sql, []
+
+    def in_chunks(query, params=None):
+        frame = whole(query, params)
+        if frame.columns[:2] != ["series", "step"]:
+            return frame
+        fetches.append(query)
+        chunks = [frame.filter(pl.col("step") % 3 == rest) for rest in (2, 0, 1)]
+        return pl.concat(chunks, rechunk=False)
+
+    monkeypatch.setattr(store, "sql", in_chunks)
+    assert (store.curves(["x", "y"]).rows(), len(fetches)) == (expected.rows(), 1)
+    assert len(expected) == 48
