@@ -12,6 +12,9 @@ import runstore
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|set_vital)")
 
+# When the collector frees a loader, torch waits this long for each worker before it ends that.
+data._utils.MP_STATUS_CHECK_INTERVAL = 0.2
+
 
 class Noisy(data.Dataset):
     """Augments with each of the global generators."""
