@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import signal
 import socket
 import sys
 import tempfile
@@ -17,6 +18,11 @@ from unittest import mock
 import numpy as np
 
 import runstore
+from runstore import events
+from runstore.history.format import store_log
+from runstore.history.format.store_events import ViewSaved
+from runstore.history.maintenance import compaction, reference_index, tiers
+from runstore.history.state import abridging, summaries
 from runstore.storage import host
 from tests.golden.make import init
 from tests.golden.reading import read
@@ -94,6 +100,51 @@ def write_lineage(store):
     store.run("student").edit(keys={"a": "b", "b": "a"})
 
 
+def log_wide(run, steps):
+    for step in steps:
+        run.log({"falls": -step, "rises": step}, step)
+
+
+def write_large_shapes(root):
+    """What only large runs and stores get, here with limits that small ones reach."""
+    with (
+        mock.patch.object(summaries, "MAX_BYTES", 0),
+        mock.patch.dict(tiers.SMALL_ROWS, metrics=4),
+        init("merged") as run,
+    ):
+        for first in (1, 3, 5):
+            log_wide(run, (first, first + 1))
+            compaction.compact(root, "merged")
+    with mock.patch.object(abridging, "MAX_SHARDS", 0):
+        options = {"world_size": 2, "keep": runstore.Keep(last=1, best=0)}
+        ranks = [init("abridged", rank=rank, **options) for rank in (0, 1)]
+        for step in (1, 2, 3):
+            ranks[0].config["epoch"] = step
+            for rank, run in enumerate(ranks):
+                run.register(state={"at": [rank, step]})
+                run.log({"x": step}, step)
+                run.checkpoint(step, all_ranks=True)
+        for run in ranks:
+            run.finish()
+    (process := multiprocessing.get_context("fork").Process(target=die_with_pointers)).start()
+    process.join()
+    with mock.patch.object(reference_index, "MIN_RUNS", 0):
+        with init("indexed", keep=runstore.Keep(last=1, best=0)) as run:
+            train(run, "x", [0.25, 0.375])  # the first state is also that of the run "base"
+    store_log.append(root, ViewSaved(events.now(), "losses", "find=loss"))
+
+
+def die_with_pointers():
+    """Leave the logs of two ranks, which have back-pointers, and an array with no blob."""
+    for rank in (0, 1):
+        run = init("pointers", rank=rank, world_size=2)
+        run.register(state={"rank": rank})
+        run.log({"array": GRID}, 1)
+        run.checkpoint(1, all_ranks=True)
+        log_wide(run, range(2, 80))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def write_shard(rank, address):
     import jax
 
@@ -127,6 +178,7 @@ def main(folder):
         os.chdir(project)
         write_composites()
         write_lineage(runstore.open(root))
+        write_large_shapes(root)
     shutil.rmtree(root / "index", ignore_errors=True)
     (root / ".gitignore").unlink()
     (folder / "reads-as.json").write_text(json.dumps(read(root), indent=1, ensure_ascii=False))

@@ -9,9 +9,11 @@ import pytest
 from starlette.testclient import TestClient
 
 import runstore
+from runstore.dashboard.answers import named_views
 from runstore.dashboard.guard import Access
 from runstore.dashboard.routes import create_app
 from runstore.dashboard.store import DashboardStore
+from runstore.history.format import commit
 from tests.golden.make_dashboard import answer
 from tests.golden.make_format_2 import GRID, Progress, objects, train
 from tests.golden.reading import read
@@ -139,3 +141,47 @@ def test_its_corrections_hold_through_a_resume_and_can_be_undone(expected, init,
     assert base.checkpoint("best").step == 4
     base.edit(keys={"acc": "ac", "remark": "note", "junk": "junk"})
     assert base.results() == {"ac": 1, "note": "at 4", "junk": -4}
+
+
+def commit_of(root, run_id):
+    (path,) = root.glob(f"runs/{run_id}/*.commit")
+    return commit.read(path)
+
+
+@pytest.mark.parametrize("expected", ["format-2"], indirect=True)
+def test_a_rewind_takes_rows_out_of_its_merged_summaries(expected, init, store, root):
+    assert commit_of(root, "merged").is_merged("metrics")
+    with init(project="golden", id="merged") as run:
+        run.rewind(3)
+    summary = store.sql("select key, min, max, count from summary where run_id = 'merged'")
+    assert summary.sort("key").rows() == [("falls", -3, -1, 3), ("rises", 1, 3, 3)]
+
+
+@pytest.mark.parametrize("expected", ["format-2"], indirect=True)
+@pytest.mark.parametrize(
+    ("run_id", "step", "saved"), [("abridged", 3, {"at": [1, 3]}), ("pointers", 1, {"rank": 1})]
+)
+def test_a_rank_resumes_from_its_abridged_commit_or_by_back_pointers(
+    expected, init, store, root, run_id, step, saved
+):
+    assert commit_of(root, "abridged").abridged.lone_leaders
+    with init(project="golden", id=run_id, rank=1, world_size=2) as run:
+        run.register(state=(state := {}))
+        assert (run.restore(), state) == (step, saved)
+    assert store.run("abridged").config == {"epoch": 3}
+    assert store.run("pointers").load("array", 1).tolist() == GRID.tolist()
+
+
+@pytest.mark.parametrize("expected", ["format-2"], indirect=True)
+def test_keep_frees_by_its_reference_index_only_what_no_run_needs(expected, init, store, root):
+    assert list(root.glob("blobs/state/references/*.valid"))
+    with init(project="golden", id="indexed", keep=runstore.Keep(last=1, best=0)) as run:
+        train(run, "x", [0.75, 0.625])  # the first state is also the best of the run "base"
+    assert store.sql("select step from checkpoints where run_id = 'indexed'").rows() == [(4,)]
+    assert store.run("base").checkpoint("best").load()["model"]["w"].tolist() == [0.75] * 2
+    assert store.verify() == []
+
+
+@pytest.mark.parametrize("expected", ["format-2"], indirect=True)
+def test_its_named_view_opens(expected, root):
+    assert named_views.find(DashboardStore(root), named_views.Named("losses")) == "find=loss"
