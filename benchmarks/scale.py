@@ -18,7 +18,7 @@ import runstore
 from runstore.remote.backends import cache, endpoints
 from runstore.remote.backends.backend import Folder
 from runstore.remote.sync import worker
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 
 URL = "s3://bucket"
 STEPS, KEYS, RANKS = 10_000, 10, 64

@@ -15,7 +15,7 @@ import pytest
 import runstore
 from runstore.history.format import parquet
 from runstore.history.integrity import thrift
-from runstore.storage import layout
+from runstore.storage import run_files
 from runstore.storage.blobs import digest_of
 from runstore.storage.log import frames
 from tests.fuzz import forge
@@ -151,7 +151,7 @@ def false_frames(root):
 
 def huge_seq(root):
     path = forge.log(root)
-    salt = layout.RunFiles(path.parent, 1).salt(layout.Log(0, 1))
+    salt = run_files.RunFiles(path.parent, 1).salt(run_files.Log(0, 1))
     path.write_bytes(path.read_bytes() + frames.frame(salt, 2**64 - 1, forge.body(METRICS)))
 
 

@@ -15,7 +15,7 @@ from runstore.history.maintenance.blob_refs import BlobRef
 from runstore.query.cache.run_cache import RunCache
 from runstore.storage import layout
 from runstore.storage.blobs import Blobs
-from runstore.storage.layout import Contents
+from runstore.storage.run_files import Contents
 
 _COLUMNS = ("history", "checkpoints", "values", "bytes", "deduplicated")
 _Row = tuple[str | None, int, int, int, int, int]

@@ -24,7 +24,7 @@ from runstore.record.logging import display
 from runstore.record.process import exits, ranks, rehearsal
 from runstore.record.request import Request, Resume
 from runstore.record.run import Run
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 from runstore.values.config.plain import changed_keys, merged, news, plain_config
 from runstore.values.masking import Mask, aws_credentials
 from runstore.values.scalars import checked_texts

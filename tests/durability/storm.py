@@ -17,7 +17,7 @@ from unittest.mock import patch
 import runstore
 from runstore.history.format import commit
 from runstore.history.state.reader import RunReader
-from runstore.storage import fs, layout, root
+from runstore.storage import fs, layout, root, run_files
 from tests.durability import roles
 from tests.durability.promises import Found, check, check_index
 from tests.durability.roles import Receipts
@@ -151,7 +151,7 @@ class Storm:
         for run_id in layout.run_ids(self.root):
             folder = layout.run_folder(self.root, run_id)
             wanted.update(
-                layout.pointer(folder, n) for n in layout.Contents.of(folder).pointers[-1:]
+                run_files.pointer(folder, n) for n in run_files.Contents.of(folder).pointers[-1:]
             )
             if run := RunReader(self.root, run_id).read():
                 wanted.add(run.files.commit(run.commit.number))

@@ -5,8 +5,8 @@ import msgspec
 from runstore import events
 from runstore.history.format import commit as commits
 from runstore.storage import blobs, layout
-from runstore.storage.layout import Log, RunFiles
 from runstore.storage.log import frames
+from runstore.storage.run_files import Log, RunFiles
 
 PROCESS = {"host": "h", "scope": "s", "pid": 1, "birth": 1}
 STARTED = {"type": "started", "run_id": "r", "project": "default", "token": "t", "process": PROCESS}

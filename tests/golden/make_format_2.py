@@ -128,9 +128,11 @@ def write_large_shapes(root):
             run.finish()
     (process := multiprocessing.get_context("fork").Process(target=die_with_pointers)).start()
     process.join()
-    with mock.patch.object(reference_index, "MIN_RUNS", 0):
-        with init("indexed", keep=runstore.Keep(last=1, best=0)) as run:
-            train(run, "x", [0.25, 0.375])  # the first state is also that of the run "base"
+    with (
+        mock.patch.object(reference_index, "MIN_RUNS", 0),
+        init("indexed", keep=runstore.Keep(last=1, best=0)) as run,
+    ):
+        train(run, "x", [0.25, 0.375])  # the first state is also that of the run "base"
     store_log.append(root, ViewSaved(events.now(), "losses", "find=loss"))
 
 

@@ -12,7 +12,7 @@ from runstore.history.format import store_log
 from runstore.history.format.store_events import Aliased, SavedShard, Target
 from runstore.history.format.store_log import Entry, StoreLog
 from runstore.history.state.assembly import AssembledCheckpoint, Shard
-from runstore.storage import fs, layout, workers
+from runstore.storage import fs, layout, run_files, workers
 from runstore.storage import root as roots
 from runstore.storage.blobs import Blobs
 from runstore.storage.pins import BlobWriter
@@ -44,7 +44,7 @@ def point(name: str, target: Target, blobs: Blobs) -> None:
     digests = {digest for manifest in manifests_of(target) for digest in blobs_of(blobs, manifest)}
     with storage_errors(f"write {(folder := layout.run_folder(root, target.run_id))}"):
         fs.make_folder(folder)
-    blob_writer = BlobWriter(blobs, layout.new_copy_pin(folder, "state"))
+    blob_writer = BlobWriter(blobs, run_files.new_copy_pin(folder, "state"))
     try:
         workers.each(lambda digest: blob_writer.adopt(digest, blobs), digests)
         blob_writer.sync()

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 from runstore.events import Objective, Position
 from runstore.history.format.commit import Score
 from runstore.history.state.snapshot import Snapshot
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 
 if TYPE_CHECKING:
     from runstore.history.state.assembly import AssembledCheckpoint, Shard

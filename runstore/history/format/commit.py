@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from runstore import events
 from runstore.errors import DamageError
 from runstore.events import Digest, Position
-from runstore.storage import fs, layout, regular
+from runstore.storage import fs, regular, run_files
 from runstore.storage.log import frames
 
 Table = Literal["metrics", "values", "events"]
@@ -44,9 +44,9 @@ class Cursor(Struct, frozen=True):
     time: int = 0  # of the last event read
 
     @property
-    def log(self) -> layout.Log:
+    def log(self) -> run_files.Log:
         """The log that it points into."""
-        return layout.Log(self.rank, self.attempt)
+        return run_files.Log(self.rank, self.attempt)
 
 
 class Span(Struct, frozen=True, array_like=True):
@@ -91,7 +91,7 @@ class Part(Struct, frozen=True, omit_defaults=True):
     release writes no `payload_bytes` and no `ends`.
     """
 
-    name: Annotated[str, Meta(pattern=layout.PART_PATTERN)]
+    name: Annotated[str, Meta(pattern=run_files.PART_PATTERN)]
     table: Table
     rows: int
     digest: Digest
@@ -100,10 +100,10 @@ class Part(Struct, frozen=True, omit_defaults=True):
     payload_bytes: int | None = None  # unpacked
     ends: tuple[tuple[int, int, int], ...] | None = None  # rank, attempt and last seq of each log
 
-    def may_hold(self, firsts: Mapping[layout.Log, int]) -> bool:
+    def may_hold(self, firsts: Mapping[run_files.Log, int]) -> bool:
         """Whether it may have events of these logs from these seqs on, superseded or not."""
         return self.ends is None or any(
-            last >= firsts.get(layout.Log(rank, attempt), last + 1)
+            last >= firsts.get(run_files.Log(rank, attempt), last + 1)
             for rank, attempt, last in self.ends
         )
 
@@ -153,7 +153,7 @@ class Commit(Struct, frozen=True):
     abridged: Abridgment | None = None
 
     @property
-    def cursor_by_log(self) -> dict[layout.Log, Cursor]:
+    def cursor_by_log(self) -> dict[run_files.Log, Cursor]:
         """How far the archive reaches into each log, as a new dict."""
         return {cursor.log: cursor for cursor in self.cursors}
 
@@ -182,7 +182,7 @@ class Commit(Struct, frozen=True):
 _Read = TypeVar("_Read")
 
 
-def publish(files: layout.RunFiles, commit: Commit) -> fs.Outcome:
+def publish(files: run_files.RunFiles, commit: Commit) -> fs.Outcome:
     """Create the commit's file, which only one of the compactions with that number can."""
     path, number = files.commit(commit.number), commit.number
     return fs.publish_and_confirm(path, [commit.encoded()], lambda: files.list().commit == number)

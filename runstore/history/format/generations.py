@@ -11,9 +11,9 @@ import msgspec
 
 from runstore import events
 from runstore.history.format import commit as commits
-from runstore.storage import fs, layout
-from runstore.storage.layout import Contents
+from runstore.storage import fs, run_files
 from runstore.storage.log import frames
+from runstore.storage.run_files import Contents
 
 
 class GenerationPointer(msgspec.Struct, frozen=True):
@@ -49,7 +49,7 @@ class Generations:
             contents = Contents.of(folder)
             if not (pointers := contents.pointers):
                 return cls(contents, GenerationPointer())
-            path = layout.pointer(folder, pointers[-1])
+            path = run_files.pointer(folder, pointers[-1])
             try:
                 return cls(contents, commits.read_twice(path, GenerationPointer))
             except FileNotFoundError:
@@ -69,7 +69,7 @@ class Generations:
         return 0 if self.pointer.deleted else self.pointer.generation
 
     @property
-    def listing(self) -> layout.Listing:
+    def listing(self) -> run_files.Listing:
         """The files of the generation that counts."""
         return self.contents.listing(self.current)
 
@@ -111,12 +111,12 @@ class Generations:
         folder, earlier = self.contents.folder, self.contents.pointers
         number = max(earlier, default=0) + 1
         outcome = fs.publish_and_confirm(
-            layout.pointer(folder, number),
+            run_files.pointer(folder, number),
             [pointer.encoded(number)],
             lambda: Contents.of(folder).pointers[-1] == number,
         )
         if outcome is not fs.Outcome.WON:
             return False
         for old in earlier:
-            fs.discard(layout.pointer(folder, old))
+            fs.discard(run_files.pointer(folder, old))
         return True

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runstore.history.format.rows import Ints, Mask, Rows
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 
 
 class Places(NamedTuple):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from runstore import events
 from runstore.history.format.segments import Batch
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 
 RecordTable = Literal["metrics", "values"]
 RECORD_TABLES: tuple[RecordTable, ...] = ("metrics", "values")

@@ -11,8 +11,8 @@ import msgspec
 from runstore import events
 from runstore.events import Head, Metrics
 from runstore.history.format.commit import Cursor, Damage, Entry
-from runstore.storage.layout import Log, RunFiles
 from runstore.storage.log import back_pointers, frames
+from runstore.storage.run_files import Log, RunFiles
 
 BULK_BYTES = 256 << 10  # less is decoded as quickly frame by frame
 

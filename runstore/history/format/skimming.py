@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from runstore.history.format.commit import Cursor
 from runstore.history.format.segments import Batch, Unread, read_segment
-from runstore.storage.layout import RunFiles
 from runstore.storage.log import back_pointers
+from runstore.storage.run_files import RunFiles
 
 CHUNK_BYTES = 2 << 20  # that are decoded at a time
 

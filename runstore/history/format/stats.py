@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from runstore.history.format import order
 from runstore.history.format.commit import KeyStats, Span
 from runstore.history.format.rows import Ints, Rows
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 
 
 def key_stats(rows: Rows, attached: Iterable[Log]) -> tuple[KeyStats, ...]:

@@ -21,8 +21,8 @@ from runstore.history.state.metadata import INHERITED, RunMetadata
 from runstore.history.state.resume_rules import Timeline
 from runstore.history.state.snapshot import Snapshot
 from runstore.storage import fs, layout, quarantine, regular
-from runstore.storage.layout import Listing, Log
 from runstore.storage.log import frames
+from runstore.storage.run_files import Listing, Log
 
 _PART_ROWS = 1 << 23
 _NAMED = 5  # keys or gaps in a message

@@ -20,7 +20,7 @@ from runstore.history.integrity import rebuilding, verification
 from runstore.history.integrity.verification import Finding, Problem, Remedy, Verifier
 from runstore.history.maintenance import compaction, editing
 from runstore.history.state.snapshot import Snapshot
-from runstore.storage import fs, layout, pins, quarantine, regular
+from runstore.storage import fs, layout, pins, quarantine, regular, run_files
 from runstore.storage import root as roots
 
 _TRIES = 3  # of a remedy that leaves its problem there, as when a compaction got in first
@@ -78,8 +78,8 @@ def _apply(root: Path, run_id: str, remedy: Remedy, findings: list[Finding]) -> 
             fs.publish(path, [verification.as_written(regular.read(path))])
     elif remedy == "pointer":
         quarantine.add(paths[0])
-        blank = Generations(layout.Contents.of(paths[0].parent), GenerationPointer())
-        if layout.pointer(paths[0].parent, blank.contents.pointers[-1]) == paths[0]:
+        blank = Generations(run_files.Contents.of(paths[0].parent), GenerationPointer())
+        if run_files.pointer(paths[0].parent, blank.contents.pointers[-1]) == paths[0]:
             blank.decide(blank.current, deleted=not blank.current)
     elif remedy == "commit":
         rebuilding.rebuild_commit(root, run_id, paths[0])

@@ -16,7 +16,7 @@ from runstore.history.format.commit import Commit, Part, Table
 from runstore.history.format.rows import Payload, Rows
 from runstore.history.integrity import pages
 from runstore.storage.blobs import digest_of
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 
 _HASHED = 4 << 30  # bytes, at most, in the search for one wrong byte
 _HEADER = 4500  # bytes of a page's header, with the statistics of the longest keys

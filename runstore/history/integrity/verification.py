@@ -23,7 +23,7 @@ from runstore.history.maintenance import blob_refs
 from runstore.history.maintenance.blob_refs import BlobRef
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
-from runstore.storage import fs, layout, regular, workers
+from runstore.storage import fs, layout, regular, run_files, workers
 from runstore.storage import root as roots
 from runstore.storage.blobs import MAX_BLOB, Blobs, digest_of
 from runstore.storage.log import frames
@@ -149,8 +149,10 @@ class Verifier:
         return findings
 
     def _findings(self, folder: Path) -> Iterator[Finding]:
-        for number in layout.Contents.of(folder).pointers[-1:]:
-            if finding := _of_copies(layout.pointer(folder, number), GenerationPointer, "pointer"):
+        for number in run_files.Contents.of(folder).pointers[-1:]:
+            if finding := _of_copies(
+                run_files.pointer(folder, number), GenerationPointer, "pointer"
+            ):
                 yield finding
                 if finding.problem.cost:
                     return

@@ -19,7 +19,7 @@ from runstore.history.format.generations import Generations
 from runstore.history.state.liveness import Liveness
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
-from runstore.storage import fs, layout
+from runstore.storage import fs, layout, run_files
 from runstore.storage.log import lease
 
 _MAX_ALIKE = 20  # runs that are looked at for a suggestion
@@ -169,7 +169,7 @@ def _is_running(root: Path, run_id: str, generation: int) -> bool:
     return False
 
 
-def _silent_logs(run: Snapshot) -> list[layout.Log]:
+def _silent_logs(run: Snapshot) -> list[run_files.Log]:
     lapsed = (log for log, liveness in run.liveness.items() if liveness is Liveness.LAPSED)
     return [log for log in lapsed if run.metadata.attempts[log].fence is None]
 

@@ -15,9 +15,9 @@ from runstore.history.state.liveness import this_process
 from runstore.history.state.metadata import EDITS
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
-from runstore.storage.layout import Log, RunFiles
 from runstore.storage.log.segment_builder import SegmentBuilder
 from runstore.storage.root import check_writable
+from runstore.storage.run_files import Log, RunFiles
 from runstore.values.scalars import checked_text, checked_texts
 
 

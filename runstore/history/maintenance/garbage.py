@@ -15,7 +15,7 @@ from runstore.history.state.snapshot import ABANDON_AFTER
 from runstore.storage import fs, layout, trash
 from runstore.storage import root as roots
 from runstore.storage.blobs import Blobs
-from runstore.storage.layout import Contents
+from runstore.storage.run_files import Contents
 
 
 @dataclass(frozen=True)

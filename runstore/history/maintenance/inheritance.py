@@ -25,8 +25,9 @@ from runstore.history.state.metadata import INHERITED
 from runstore.history.state.snapshot import Snapshot
 from runstore.storage import root, workers
 from runstore.storage.blobs import Blobs
-from runstore.storage.layout import Area, Log
+from runstore.storage.layout import Area
 from runstore.storage.pins import BlobWriter
+from runstore.storage.run_files import Log
 
 
 def inherit(

@@ -20,7 +20,7 @@ from runstore.history.maintenance.blob_refs import BlobRef
 from runstore.history.state.liveness import Liveness
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import ABANDON_AFTER, Snapshot
-from runstore.storage import fs, layout
+from runstore.storage import fs, layout, run_files
 from runstore.storage.blobs import Blobs
 from runstore.storage.pins import pinned_in
 from runstore.values.state.manifest import blobs_of
@@ -164,7 +164,7 @@ class Reachability:
         return prefixes
 
     def _of_run(self, run_id: str, unreadable: dict[str, DamageError]) -> Needs:
-        first = layout.Contents.of(layout.run_folder(self._blobs.root, run_id))
+        first = run_files.Contents.of(layout.run_folder(self._blobs.root, run_id))
         names = hash(first.names)
         if (known := self._idle.get(run_id)) and known[0] == names:
             return known[1]
@@ -212,7 +212,7 @@ class Reachability:
             pieces += self._named_in(run, bool(open_logs), unreadable)
         needs = Needs(np.unique(_joined(pieces)), may_grow)
         idle = idle and not unreadable
-        if idle and layout.Contents.of(first.folder) == generations.contents == first:
+        if idle and run_files.Contents.of(first.folder) == generations.contents == first:
             self._idle[run_id] = names, needs
         return needs
 

@@ -19,8 +19,8 @@ from runstore.errors import StateError, first_few, storage_errors
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.storage import fs, host, regular
-from runstore.storage.layout import Log
 from runstore.storage.root import bucket_of
+from runstore.storage.run_files import Log
 
 PATIENCE = 15.0  # seconds for which anyone waits for the replies
 POLL = 0.1  # seconds

@@ -14,8 +14,8 @@ from runstore.history.maintenance import compaction, worklist
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.storage import fs, layout
-from runstore.storage.layout import Listing
 from runstore.storage.log import lease
+from runstore.storage.run_files import Listing
 
 PATIENCE = 1.0  # seconds after which the compaction of no further run is begun
 MAX_LOOKS = 4  # at listed runs, by chance, that turn out to have to wait

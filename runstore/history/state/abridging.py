@@ -13,7 +13,7 @@ from runstore.errors import storage_errors, warn
 from runstore.history.format.commit import Abridgment, Commit, Entry
 from runstore.history.format.parts import PartChecker
 from runstore.history.state.metadata import RunMetadata
-from runstore.storage.layout import Log, RunFiles
+from runstore.storage.run_files import Log, RunFiles
 
 if TYPE_CHECKING:
     from runstore.history.state.assembly import Assembly

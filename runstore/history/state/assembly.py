@@ -18,7 +18,7 @@ from runstore.events import Checkpointed, Dropped, Event, Position
 from runstore.history.state.attempts import Attempt
 from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.resume_rules import checkpoint_cut
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 
 RECENT = 4  # saves of rank 0 that other ranks may lag behind, at no extra cost
 

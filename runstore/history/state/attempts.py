@@ -22,7 +22,7 @@ from runstore.events import (
     Started,
 )
 from runstore.history.format.commit import Entry
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 from runstore.values.config.plain import merged
 
 LABELS = ("name", "group", "notes", "tags", "objective")

@@ -27,7 +27,7 @@ from runstore.events import (
 from runstore.history.format.commit import MAX_PLACE, Abridgment, Entry
 from runstore.history.state.attempts import LABELS, Attempt, Decoded
 from runstore.history.state.corrections import KeyNames, corrected_config
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 from runstore.values.config.plain import merged, news
 
 INHERITED = 0  # the attempt under which a fork holds what it took from its parent

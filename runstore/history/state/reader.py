@@ -24,10 +24,10 @@ from runstore.history.state import abridging
 from runstore.history.state.liveness import Liveness, liveness_of
 from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.snapshot import Snapshot
-from runstore.storage import layout, regular, stamps
+from runstore.storage import layout, regular, run_files, stamps
 from runstore.storage.blobs import Fetch
-from runstore.storage.layout import Listing, Log, RunFiles
 from runstore.storage.log import frames
+from runstore.storage.run_files import Listing, Log, RunFiles
 
 OVERSHOOT = 8 << 20  # bytes by which a read may pass its limit, to reach the end of a segment
 
@@ -314,7 +314,7 @@ def _check_commit_is_there(listing: Listing, progress: _Progress) -> None:
     if ahead and (
         len({*committed, *listing.segments}) < max(origin.logs for origin in ahead)
         # A copy's segments may lack what its commit had, and its leftovers are marked as arriving.
-        or any(origin.logs == layout.COPIED for origin in ahead)
+        or any(origin.logs == run_files.COPIED for origin in ahead)
         or any(firsts[0] > committed.get(log, 0) for log, firsts in listing.segments.items())
     ):
         path = listing.files.commit(max(ahead).commit)

@@ -36,7 +36,7 @@ from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.resume_rules import Timeline
 from runstore.history.state.score_rows import Memory, ScoreRows
 from runstore.history.state.summaries import Summaries
-from runstore.storage.layout import Log, RunFiles
+from runstore.storage.run_files import Log, RunFiles
 
 
 @dataclass(frozen=True)

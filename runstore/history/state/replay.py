@@ -11,7 +11,7 @@ from runstore.history.format.commit import Cursor, Entry, Part, Table
 from runstore.history.format.segments import Batch
 from runstore.history.state.snapshot import Snapshot
 from runstore.storage import regular
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -18,7 +18,8 @@ from runstore.history.state.liveness import Liveness
 from runstore.history.state.metadata import RunMetadata
 from runstore.storage import fs
 from runstore.storage.blobs import Blobs, Fetch
-from runstore.storage.layout import Area, Log, RunFiles
+from runstore.storage.layout import Area
+from runstore.storage.run_files import Log, RunFiles
 
 if TYPE_CHECKING:
     from runstore.history.state.assembly import Assembly

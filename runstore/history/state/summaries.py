@@ -22,7 +22,7 @@ from runstore.history.format.commit import Commit, Part, Summary
 from runstore.history.format.parts import PartChecker
 from runstore.history.format.rows import RECORD_TABLES, RecordTable
 from runstore.storage import blobs
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 
 MAX_BYTES = 1_750_000  # of the parts' summaries in a commit, whose file has them twice
 

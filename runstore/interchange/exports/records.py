@@ -15,7 +15,7 @@ from runstore.history.format.order import as_logged
 from runstore.history.format.rows import RECORD_TABLES, Payload
 from runstore.history.state.snapshot import Snapshot
 from runstore.query.runs import event_stream
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 from runstore.values.media import kinds, pixels
 
 _CHUNK = 1 << 16  # rows that are Python objects at one time

@@ -26,7 +26,7 @@ from runstore.interchange.exports.records import Record
 from runstore.interchange.imports.formats.tfrecords import record_of
 from runstore.query.cache.summary_views import text_of
 from runstore.storage import fs
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 from runstore.values import output_files
 from runstore.values.config.plain import leaves
 

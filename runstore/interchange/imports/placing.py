@@ -17,7 +17,7 @@ from runstore.interchange.imports.points import Points
 from runstore.interchange.imports.report import Reading
 from runstore.interchange.imports.source import Item, Shaped, Source, size_of, split
 from runstore.storage import layout
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 from runstore.values.scalars import as_text
 
 STABLE = " (settled)"  # stored after a stream's name, for its records that are sure to stay

@@ -33,13 +33,13 @@ from runstore.interchange.imports.source import (
     split,
 )
 from runstore.record.attempt.claim import seen_of
-from runstore.storage import fs, layout
+from runstore.storage import fs, layout, run_files
 from runstore.storage import root as roots
 from runstore.storage.blobs import Blobs
-from runstore.storage.layout import Log, RunFiles
 from runstore.storage.log import frames, wal
 from runstore.storage.log.segment_builder import SegmentBuilder
 from runstore.storage.pins import BlobWriter
+from runstore.storage.run_files import Log, RunFiles
 from runstore.values import files
 from runstore.values.config.plain import news, plain_config
 from runstore.values.masking import Mask, api_keys_in
@@ -97,7 +97,9 @@ class _RunWriter:
         self._project = run.metadata.project if run else project or source.project or "default"
         folder = layout.run_folder(root, place.run_id)
         self._files = run.files if run else RunFiles(folder, Generations.of(folder).pointer.top + 1)
-        self._blob_writer = BlobWriter(Blobs(root, "values"), layout.new_copy_pin(folder, "values"))
+        self._blob_writer = BlobWriter(
+            Blobs(root, "values"), run_files.new_copy_pin(folder, "values")
+        )
         self._has_folder = run is not None
         self._unread: list[str] = []
         self._mask = Mask.of([*api_keys_in([plain_config(a.config) for a in source.attempts])])
@@ -272,11 +274,11 @@ def _same(attempt: Attempt, had: attempts.Attempt) -> bool:
 class _Segments:
     """The next segment of one log, while it is put together."""
 
-    def __init__(self, run_files: RunFiles, log: Log, seq: int) -> None:
+    def __init__(self, files: RunFiles, log: Log, seq: int) -> None:
         self.log, self.published = log, False
         self.time = self.points = 0
         self.own_events: list[tuple[int, Event]] = []  # which tell it from another import's
-        self._segment = SegmentBuilder(run_files, log, seq)
+        self._segment = SegmentBuilder(files, log, seq)
 
     @property
     def size(self) -> int:

@@ -26,7 +26,7 @@ from runstore.history.state.replay import Archive
 from runstore.history.state.snapshot import Snapshot
 from runstore.query.analysis.times import as_datetime
 from runstore.storage import regular
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 
 
 class Event(NamedTuple):

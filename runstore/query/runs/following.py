@@ -22,7 +22,7 @@ from runstore.query.runs import event_stream
 from runstore.query.runs.event_stream import Event
 from runstore.storage import layout, stamps
 from runstore.storage import root as roots
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 from runstore.values.scalars import as_number
 
 POLL = 0.5  # seconds between looks, if no file event comes

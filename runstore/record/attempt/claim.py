@@ -30,9 +30,9 @@ from runstore.history.state.snapshot import Snapshot
 from runstore.record.attempt import takeover
 from runstore.record.request import Request
 from runstore.storage import fs, layout, root
-from runstore.storage.layout import Log, RunFiles
 from runstore.storage.log import background_sync, wal
 from runstore.storage.log.lease import Lease
+from runstore.storage.run_files import Log, RunFiles
 
 _TRIES = 1000
 

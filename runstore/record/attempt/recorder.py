@@ -23,8 +23,9 @@ from runstore.record.attempt.stop_listener import StopListener
 from runstore.record.request import Request
 from runstore.storage import fs, layout
 from runstore.storage.blobs import Blobs
-from runstore.storage.layout import Area, Log
+from runstore.storage.layout import Area
 from runstore.storage.pins import BlobWriter
+from runstore.storage.run_files import Log
 
 # A second copy takes 4 kB. Updates beyond these come with the steps, and are kept as records are.
 UPDATES_TWICE = 16

@@ -15,7 +15,7 @@ from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.record.process import background
 from runstore.record.request import Request
-from runstore.storage import layout
+from runstore.storage import layout, run_files
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -64,7 +64,7 @@ class RemoteSync:
             return
         is_outage = self._outcome.get("error") in ("UnreachableError", "NoFileError")
         # A pull that broke off may have left only the start of the run here.
-        pulling = layout.pulling(layout.run_folder(request.root, request.run_id))
+        pulling = run_files.pulling(layout.run_folder(request.root, request.run_id))
         local = is_outage and not (self._is_at_remote or pulling.exists()) and self._read()
         # With several ranks, the others' shards of a checkpoint may be only at the remote.
         last = local.metadata.newest(0) if local else None

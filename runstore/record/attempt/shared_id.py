@@ -14,8 +14,8 @@ from runstore.record.process.ranks import Place, number_in_env, process_group
 from runstore.record.request import Request, id_from, random_id
 from runstore.storage import layout
 from runstore.storage.blobs import digest_of
-from runstore.storage.layout import Contents
 from runstore.storage.log import lease
+from runstore.storage.run_files import Contents
 from runstore.values.config.plain import changed_keys
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")

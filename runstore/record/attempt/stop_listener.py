@@ -14,7 +14,7 @@ from runstore.record.attempt.compactor import Compactor
 from runstore.record.process.ranks import number_in_env
 from runstore.record.request import Request
 from runstore.storage import host
-from runstore.storage.layout import Log, RunFiles
+from runstore.storage.run_files import Log, RunFiles
 
 EXIT_CODE = 3
 SAVE_PATIENCE = 600.0  # seconds for which a rank that has ended waits for the others

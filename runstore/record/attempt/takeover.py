@@ -12,8 +12,8 @@ from runstore.history.state.snapshot import Snapshot
 from runstore.printing import notify
 from runstore.record.request import Request
 from runstore.storage import fs
-from runstore.storage.layout import Log
 from runstore.storage.log import background_sync, lease, wal
+from runstore.storage.run_files import Log
 
 # The writers that this process has opened, by the token of their first event.
 writers_here: WeakValueDictionary[str, wal.LogWriter] = WeakValueDictionary()

@@ -25,8 +25,8 @@ from runstore.record.attempt.recorder import Recorder
 from runstore.record.process.background import BackgroundTask
 from runstore.storage import fs, trash
 from runstore.storage.blobs import Blobs
-from runstore.storage.layout import Log
 from runstore.storage.pins import pinned_in
+from runstore.storage.run_files import Log
 
 if TYPE_CHECKING:
     from runstore.history.maintenance.reference_index import ReferenceIndex

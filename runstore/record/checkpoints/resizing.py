@@ -17,7 +17,7 @@ from runstore.history.state.metadata import RunMetadata
 from runstore.record.checkpoints import cycling
 from runstore.record.request import Request
 from runstore.storage.blobs import digest_of
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 from runstore.values.live import generators, modules
 from runstore.values.state import tensors, tree
 

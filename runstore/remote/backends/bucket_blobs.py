@@ -13,7 +13,7 @@ from pathlib import Path
 
 from runstore.errors import DamageError, StorageError
 from runstore.remote.backends.backend import Backend, Listed
-from runstore.storage import layout, workers
+from runstore.storage import layout, run_files, workers
 from runstore.storage.blobs import Blobs, content_of, digest_of
 from runstore.storage.trash import Needed
 
@@ -66,7 +66,7 @@ class BucketBlobWriter:
     def pin(self, digests: Iterable[str]) -> None:
         """Pin blobs, and wait until no collector is about to remove any of them."""
         if wanted := set(digests):
-            self._pins.append(pin := layout.new_copy_pin(self._folder, self._area))
+            self._pins.append(pin := run_files.new_copy_pin(self._folder, self._area))
             self._backend.put(pin.as_posix(), _lines(wanted))
             # A reference index that is begun later will find the pin.
             if self._area == "state" and self._backend.list(REFERENCES, 1):

@@ -22,7 +22,7 @@ from runstore.remote.backends.address import Address
 from runstore.remote.backends.backend import Backend, Folder
 from runstore.remote.backends.bucket_blobs import REFERENCES, BucketBlobWriter
 from runstore.remote.backends.mirror import PAGE, Mirror, WantsPart
-from runstore.storage import fs, layout, root, trash, workers
+from runstore.storage import fs, layout, root, run_files, trash, workers
 from runstore.storage.blobs import Blobs, Fetch
 from runstore.storage.pins import BlobWriter
 
@@ -76,7 +76,7 @@ class Endpoint:
         with storage_errors(f"write {(folder := layout.run_folder(self.root, run_id))}"):
             fs.make_folder(folder)
             self._check_spelling(run_id)
-        return BlobWriter(Blobs(self.root, area), layout.new_copy_pin(folder, area))
+        return BlobWriter(Blobs(self.root, area), run_files.new_copy_pin(folder, area))
 
     def free(self, chunks: set[str], manifests: set[str]) -> bool:
         """Remove those blobs of checkpoints that no run needs. False if it must be done again."""

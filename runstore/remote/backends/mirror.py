@@ -13,8 +13,8 @@ from runstore import naming
 from runstore.errors import DamageError, StorageError, storage_errors
 from runstore.history.format import commit as commits
 from runstore.remote.backends.backend import Backend, Fetched
-from runstore.storage import fs, layout, workers
-from runstore.storage.layout import Contents, Listing
+from runstore.storage import fs, layout, run_files, workers
+from runstore.storage.run_files import Contents, Listing
 
 PAGE = 1000  # keys; a longer listing is not of one moment
 
@@ -43,7 +43,7 @@ class Mirror:
         runs: dict[str, _Tags] = {}
         for key, listed in self._backend.list(layout.RUNS).items():
             run_id, _, name = key.partition("/")
-            if naming.is_id(run_id) and layout.is_of_a_copy(name):
+            if naming.is_id(run_id) and run_files.is_of_a_copy(name):
                 runs.setdefault(run_id, {})[name] = listed.tag
         return runs
 
@@ -84,7 +84,7 @@ class Mirror:
         while True:
             files = self._backend.list(f"{layout.RUNS}/{run_id}")
             if len(files) < PAGE or (earlier is not None and earlier <= files.keys()):
-                return {name: f.tag for name, f in files.items() if layout.is_of_a_copy(name)}
+                return {name: f.tag for name, f in files.items() if run_files.is_of_a_copy(name)}
             earlier = set(files)
 
     def _update(self, folder: Path, wanted: _Tags) -> None:
@@ -113,7 +113,7 @@ class Mirror:
             if name.endswith(".parquet") and not (folder / name).exists():
                 fs.close(fs.create(folder / name))
         # The .arriving files go last, or their parts would seem to have lost their commit.
-        unwanted = filter(layout.is_of_a_copy, Contents.of(folder).names - wanted.keys())
+        unwanted = filter(run_files.is_of_a_copy, Contents.of(folder).names - wanted.keys())
         for name in sorted(unwanted, key=lambda name: name.endswith(".arriving")):
             fs.remove(folder / name)
         fs.place(folder / _TAGS, [msgspec.json.encode(wanted)])

@@ -13,7 +13,8 @@ from runstore.remote.backends.bucket_blobs import key_of
 from runstore.remote.backends.endpoints import Endpoint
 from runstore.storage import workers
 from runstore.storage.blobs import Blobs
-from runstore.storage.layout import Area, Log
+from runstore.storage.layout import Area
+from runstore.storage.run_files import Log
 from runstore.values.state.manifest import blobs_of
 
 Advance = Callable[[float], None]  # is given shares of the work as they are done, up to 1 in all

@@ -17,7 +17,8 @@ from runstore.remote.backends.backend import UnreachableError
 from runstore.remote.backends.endpoints import BucketEndpoint, endpoint_at
 from runstore.remote.replicate import generation_replication
 from runstore.storage import fs, layout, workers
-from runstore.storage.layout import Area, Contents
+from runstore.storage.layout import Area
+from runstore.storage.run_files import Contents
 from runstore.storage.trash import Needed
 
 VALUES_FORMAT = 2  # the copies of the first release do not pin logged values in a bucket

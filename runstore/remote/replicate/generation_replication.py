@@ -13,7 +13,7 @@ from runstore.history.maintenance import deletion
 from runstore.history.state.reader import RunReader
 from runstore.history.state.snapshot import Snapshot
 from runstore.remote.backends.endpoints import Endpoint
-from runstore.storage import layout
+from runstore.storage import run_files
 
 
 def hidden_logs(endpoint: Endpoint, generations: Generations) -> dict[str, int]:
@@ -73,8 +73,10 @@ def publish(dest: Endpoint, at_dest: Generations, pointer: GenerationPointer) ->
     """Write the next generation pointer at `dest`. False if another came first."""
     folder, earlier = at_dest.contents.folder, at_dest.contents.pointers
     number = max(earlier, default=0) + 1
-    if not dest.backend.create(dest.key(layout.pointer(folder, number)), pointer.encoded(number)):
+    if not dest.backend.create(
+        dest.key(run_files.pointer(folder, number)), pointer.encoded(number)
+    ):
         return False
     for old in earlier:
-        dest.backend.delete(dest.key(layout.pointer(folder, old)))
+        dest.backend.delete(dest.key(run_files.pointer(folder, old)))
     return True

@@ -23,9 +23,9 @@ from runstore.history.state.snapshot import ABANDON_AFTER, Snapshot
 from runstore.remote.backends.endpoints import Endpoint
 from runstore.remote.replicate.blob_replication import Count
 from runstore.storage import fs, layout, workers
-from runstore.storage.layout import Contents, Log, RunFiles
 from runstore.storage.log import lease
 from runstore.storage.log.segment_builder import SegmentBuilder
+from runstore.storage.run_files import Contents, Log, RunFiles
 
 SEGMENT_BYTES = 8 << 20
 BEAT = lease.LEASE / 4  # seconds by which a replica's heartbeat may lag

@@ -28,7 +28,8 @@ from runstore.remote.replicate import blob_replication, log_replication
 from runstore.remote.replicate.blob_replication import Advance, BlobReplicator, Count, needed_by
 from runstore.remote.replicate.log_replication import behind, progress
 from runstore.storage.blobs import digest_of
-from runstore.storage.layout import Area, Contents, Log, RunFiles, run_folder
+from runstore.storage.layout import Area, run_folder
+from runstore.storage.run_files import Contents, Log, RunFiles
 
 SHORT_LAG = 100_000  # events, which are quick to rebuild from Parquet
 _LONG_EVENT = 1000  # bytes

@@ -17,7 +17,8 @@ from runstore.remote.replicate import blob_replication
 from runstore.remote.replicate.blob_replication import BlobReplicator, Count
 from runstore.remote.replicate.replicator import Route, StaleError
 from runstore.storage import layout, workers
-from runstore.storage.layout import EventFile, RunFiles, Subject
+from runstore.storage.layout import EventFile, Subject
+from runstore.storage.run_files import RunFiles
 
 _TRIES = 5
 _NO_RUN = "_"  # in place of a run's id, for the pins of blobs that belong to none

@@ -12,7 +12,7 @@ from runstore.history.state.snapshot import Snapshot
 from runstore.remote.replicate import log_replication
 from runstore.remote.replicate.blob_replication import is_unsent
 from runstore.storage import fs
-from runstore.storage.layout import Log, RunFiles
+from runstore.storage.run_files import Log, RunFiles
 
 
 def flag_other_disks(files: RunFiles, run: Snapshot, foreign: Collection[Log], rank: int) -> None:

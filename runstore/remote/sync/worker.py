@@ -27,9 +27,9 @@ from runstore.remote.replicate import blob_replication, log_replication, store_l
 from runstore.remote.replicate.copier import Copier
 from runstore.remote.replicate.replicator import Route
 from runstore.remote.sync import ranks
-from runstore.storage import fs, host, layout
-from runstore.storage.layout import Contents, Log, RunFiles
+from runstore.storage import fs, host, layout, run_files
 from runstore.storage.log import lease
+from runstore.storage.run_files import Contents, Log, RunFiles
 
 INTERVAL = 10.0  # seconds between pushes, if no checkpoint comes
 POLL = 0.25  # seconds between looks for a checkpoint
@@ -77,12 +77,12 @@ def fetch(local: Endpoint, remote: Endpoint, run_id: str, rank: int, resume: str
     beats: dict[float, float] = {}  # when each heartbeat was first seen
     while True:
         with host.advisory_lock(folder), progress.bar(f"Pulling {run_id}", 1, not beats) as advance:
-            fs.publish(layout.pulling(folder), [])
+            fs.publish(run_files.pulling(folder), [])
             replicator = copier.copy(advance, announce=True)
             if replicator and resumes and (best := _best_manifests(local, run_id)) - chosen:
                 chosen |= best
                 Copier(route, run_id).copy()
-            fs.remove(layout.pulling(folder))
+            fs.remove(run_files.pulling(folder))
         if not (replicator and (run := replicator.read()) and (replica := replicator.replica)):
             return
         for damage in replicator.errors:

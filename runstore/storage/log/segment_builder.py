@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from runstore.storage import fs
-from runstore.storage.layout import Log, RunFiles
 from runstore.storage.log import frames
+from runstore.storage.run_files import Log, RunFiles
 
 
 class SegmentBuilder:

@@ -4,8 +4,8 @@ import pytest
 
 import runstore
 from runstore.history.state.reader import RunReader
-from runstore.storage.layout import Log, RunFiles
 from runstore.storage.log import background_sync, frames
+from runstore.storage.run_files import Log, RunFiles
 from tests.support import curve, flip
 
 

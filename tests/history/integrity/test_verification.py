@@ -11,7 +11,7 @@ import runstore
 from runstore.cli.commands import app
 from runstore.history.integrity import verification
 from runstore.storage import regular
-from runstore.storage.layout import RunFiles
+from runstore.storage.run_files import RunFiles
 from tests.history.harm import busy_store, contents, files_of
 from tests.support import blob_files, blob_of, flip, weights
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 from runstore import events
 from runstore.events import Objective, Position
 from runstore.history.format.commit import Entry
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 
 PROCESS = events.Process("host", "scope", 1, 1)
 

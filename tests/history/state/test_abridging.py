@@ -16,8 +16,8 @@ from runstore.history.state import abridging
 from runstore.history.state.assembly import Assembly
 from runstore.history.state.metadata import RunMetadata
 from runstore.history.state.reader import RunReader
-from runstore.storage.layout import Log
 from runstore.storage.root import format_of
+from runstore.storage.run_files import Log
 from tests.history.state.histories import History, answers
 from tests.support import weights
 

@@ -14,8 +14,8 @@ from runstore.remote.replicate import log_replication
 from runstore.remote.replicate.replicator import Replicator
 from runstore.remote.sync import worker
 from runstore.storage import host
-from runstore.storage.layout import Log
 from runstore.storage.log import lease
+from runstore.storage.run_files import Log
 from tests.remote.support import dying, has_weights, history, new_store, opened, train, trained
 from tests.support import weights
 

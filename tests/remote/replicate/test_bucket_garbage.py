@@ -14,7 +14,7 @@ from runstore.record.attempt import claim
 from runstore.remote.backends import bucket_blobs, endpoints
 from runstore.remote.replicate import blob_replication, generation_replication, log_replication
 from runstore.remote.sync import worker
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 from tests.remote.support import backend_of, dying, files, has_weights, history, opened, train
 from tests.remote.support import trained as train_and_finish
 from tests.support import blob_files, flip, wait_until

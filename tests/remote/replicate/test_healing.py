@@ -8,7 +8,7 @@ from runstore.errors import DamageError
 from runstore.remote.backends import bucket_blobs
 from runstore.remote.backends.endpoints import endpoint_at
 from runstore.remote.sync import worker
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 from tests.remote.support import has_weights, new_store, opened, trained
 from tests.support import blob_of, flip, weights
 

@@ -8,7 +8,7 @@ import runstore
 from runstore import Keep, RunstoreWarning
 from runstore.errors import ExistsError, NoFileError, StateError
 from runstore.record.process import background
-from runstore.storage.layout import Log
+from runstore.storage.run_files import Log
 from tests.remote.replicate.test_divergence import OUTAGE, fetch, silent_worker, sync  # noqa: F401
 from tests.remote.support import has_weights, new_store, opened, train, trained
 

@@ -20,8 +20,8 @@ from runstore.remote.backends.endpoints import endpoint_at
 from runstore.remote.replicate import log_replication
 from runstore.remote.sync import worker
 from runstore.storage import fs, host, workers
-from runstore.storage.layout import Log
 from runstore.storage.log import lease
+from runstore.storage.run_files import Log
 from tests.remote.support import dying, opened
 
 SEEDS = range(100 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 2)

@@ -15,8 +15,8 @@ from runstore.remote.backends.endpoints import endpoint_at
 from runstore.remote.replicate import log_replication
 from runstore.remote.sync import worker
 from runstore.storage import host
-from runstore.storage.layout import Log
 from runstore.storage.log import lease
+from runstore.storage.run_files import Log
 from tests.remote.support import files, has_weights, history, opened, train, trained
 from tests.support import blob_of, flip, ours, python, wait_until, weights
 
