@@ -37,6 +37,7 @@ class Needs(NamedTuple):
     prefixes: Prefixes
     may_grow: bool  # it may come to need more, with no further change flag
     damage: DamageError | None = None  # of a manifest, which may list any other blob
+    has_files: bool = True
 
 
 @dataclass
@@ -210,7 +211,8 @@ class Reachability:
             may_grow |= any(log in undead for log, _ in pins) or has_old_writer(run)
             pieces += [prefixes_of(pinned) for log, pinned in pins if log in open_logs]
             pieces += self._named_in(run, bool(open_logs), unreadable)
-        needs = Needs(np.unique(_joined(pieces)), may_grow)
+        has_files = bool(first.names or generations.contents.names)
+        needs = Needs(np.unique(_joined(pieces)), may_grow, has_files=has_files)
         idle = idle and not unreadable
         if idle and run_files.Contents.of(first.folder) == generations.contents == first:
             self._idle[run_id] = names, needs

@@ -6,6 +6,7 @@ and takes the index's word for what the others cannot need. schemas/blobs.md has
 
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -23,7 +24,7 @@ from runstore.history.maintenance.reachability import (
 )
 from runstore.naming import is_id
 from runstore.printing import notify
-from runstore.storage import fs, host, layout, regular, root, trash
+from runstore.storage import fs, host, layout, regular, root, stamps, trash
 from runstore.storage.blobs import Blobs, digest_of
 from runstore.storage.layout import IndexNames
 
@@ -81,7 +82,13 @@ class _Index(msgspec.Struct):
 
     def listed_for(self, run_id: str, digests: set[str]) -> set[str]:
         """Return those of the digests that a run has."""
-        return found_in([np.frombuffer(self.needs[run_id], _STORED)], digests)
+        return found_in([np.frombuffer(self.needs.get(run_id, b""), _STORED)], digests)
+
+    def forget(self, run_id: str) -> None:
+        """Take a run out, so that a folder of its name counts as new."""
+        self.needs.pop(run_id, None)
+        self.unsettled.discard(run_id)
+        self.damaged.discard(run_id)
 
 
 class IndexFolder:
@@ -121,6 +128,13 @@ class IndexFolder:
         """List the store's runs."""
         return layout.run_ids(self._root)
 
+    def version_of_runs(self) -> object:
+        """Return something that is equal only while `run_ids` gives the same."""
+        with suppress(FileNotFoundError):
+            host.refresh(self._root / layout.RUNS)
+        stamp = stamps.at(self._root / layout.RUNS)
+        return stamp if stamp and stamps.age(stamp, time.time()) > stamps.GRANULARITY else object()
+
     def refresh(self, run_ids: Collection[str] | None) -> None:
         """Make sure that what is read next of these runs, or of all, is not from a cache."""
         with suppress(FileNotFoundError):
@@ -150,7 +164,7 @@ class ReferenceIndex:
         self._lock = threading.Lock()  # the threads of a push share it
         self._warned: set[str] = set()
         self._unreadable: set[IndexNames] = set()
-        self._run_ids: set[str] | None = None
+        self._listed: tuple[object, set[str]] = object(), set()  # a version, and its run ids
         self._start_from(_Index(), set())
 
     def among(self, digests: set[str]) -> set[str]:
@@ -190,10 +204,15 @@ class ReferenceIndex:
         except OSError:  # as on a full disk
             return False
         flags = layout.change_flags(self._folder.names())
-        self._run_ids = set(self._folder.run_ids())
-        self._start_from(_Index(unsettled={*self._run_ids, *flags.values()}), {own})
+        run_ids = self._run_ids(anew=True)
+        self._start_from(_Index(unsettled={*run_ids, *flags.values()}), {own})
         self._flags = set(flags)
         return True
+
+    def _run_ids(self, anew: bool = False) -> set[str]:
+        if (version := self._folder.version_of_runs()) != self._listed[0] or anew:
+            self._listed = version, set(self._folder.run_ids())
+        return self._listed[1]
 
     def _take_in_flags(self) -> bool:
         """Mark the runs that have a new change flag as unsettled. False if no index counts."""
@@ -229,9 +248,7 @@ class ReferenceIndex:
     def _read_unsettled(self, shown: bool = False) -> set[str]:
         """Read the runs of which the index cannot tell what they need, and return their ids."""
         index = self._index
-        if self._run_ids is None:  # once, for folders that another tool has copied into the store
-            self._run_ids = set(self._folder.run_ids())
-        index.unsettled |= self._run_ids - index.needs.keys()
+        index.unsettled |= self._run_ids() - index.needs.keys()  # another tool leaves no flag
         later = set(sorted(index.unsettled - index.needs.keys())[self._limit or sys.maxsize :])
         run_ids = sorted((index.unsettled | index.damaged) - later)
         self._folder.refresh(run_ids)
@@ -243,6 +260,10 @@ class ReferenceIndex:
 
     def _read(self, run_id: str) -> None:
         index, needs = self._index, self._reachability.of_run(run_id)
+        if not needs.has_files:  # it was removed by hand, and may be copied back
+            self._stale.update({run_id} & index.needs.keys())
+            index.forget(run_id)
+            return
         prefixes, was_unsettled = needs.prefixes, run_id in index.unsettled
         if needs.damage:
             if needs.may_grow:

@@ -215,6 +215,9 @@ class _BucketIndexFolder(IndexFolder):
     def run_ids(self) -> list[str]:
         return self._bucket.run_ids()
 
+    def version_of_runs(self) -> object:
+        return None  # only a listing could tell, so each process lists them once
+
     def refresh(self, run_ids: Collection[str] | None) -> None:
         self._bucket.mirror.refresh(None if len(run_ids or ()) > PAGE else run_ids)
 

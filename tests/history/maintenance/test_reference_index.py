@@ -12,7 +12,7 @@ from runstore.history.maintenance import reference_index
 from runstore.history.maintenance.reachability import Reachability
 from runstore.history.maintenance.reference_index import IndexFolder, ReferenceIndex
 from runstore.record.attempt import claim
-from runstore.storage import fs, layout
+from runstore.storage import fs, layout, stamps
 from runstore.storage import root as roots
 from tests.durability.promises import check_index
 from tests.support import blob_files, blob_of, flip, ours
@@ -129,12 +129,36 @@ def test_a_blob_stays_for_whatever_came_to_need_it_after_the_index_was_made(
             idle.save(2).run.finish()
             store.delete("other")
         case "copy by hand":
-            ours.run.finish()
             shutil.copytree(tmp_path / "far" / "runs" / "new", root / "runs" / "new")
-            ours = trainer()
     ours.save(3, 4)
     assert (has(2), has(3)) == (True, False)
     check_index(root)
+
+
+def test_runs_are_listed_again_only_once_their_folder_has_changed(
+    trainer, root, tmp_path, has, monkeypatch
+):
+    trainer("new", store=tmp_path / "far").save(4).run.finish()
+    monkeypatch.setattr(stamps, "GRANULARITY", 0)
+    ours, listings, real = trainer().save(1, 2), [], layout.run_ids
+    monkeypatch.setattr(layout, "run_ids", lambda root: listings.append(root) or real(root))
+    ours.save(3, 4)
+    assert listings == []
+    shutil.copytree(tmp_path / "far" / "runs" / "new", root / "runs" / "new")
+    ours.save(5)
+    assert (len(listings), has(3), has(4)) == (1, False, True)
+
+
+def test_a_run_that_is_moved_away_and_back_after_a_gc_keeps_its_blobs(
+    trainer, store, root, tmp_path, has
+):
+    ours = trainer().save(1, 2)
+    trainer("archived").save(2).run.finish()
+    (root / "runs" / "archived").rename(tmp_path / "archived")
+    store.gc()
+    (tmp_path / "archived").rename(root / "runs" / "archived")
+    ours.save(3, 4)
+    assert (has(2), has(3)) == (True, False)
 
 
 def test_a_checkpoint_that_was_left_out_and_came_with_another_run_stays_whole(
