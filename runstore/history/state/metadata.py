@@ -118,6 +118,13 @@ class RunMetadata:
         """The saved files, by path."""
         return {path: file for attempt in self._in_order for path, file in attempt.files.items()}
 
+    def may_hand_over(self, rank: int) -> bool:
+        """Whether a key that this rank logs may be a higher one's at other steps.
+
+        A script that logs on its last rank has another do that after a change of world size.
+        """
+        return rank > 0 and len({a.started.world_size for a in self.trainings if a.started}) > 1
+
     def of_rank(self, rank: int) -> list[Attempt]:
         """List a rank's attempts, in order."""
         return [attempt for log, attempt in self.attempts.items() if log.rank == rank]

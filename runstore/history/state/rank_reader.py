@@ -16,7 +16,7 @@ class RankReader(RunReader):
     def __init__(self, root: Path, run_id: str, rank: int, fetch: Fetch | None = None) -> None:
         super().__init__(root, run_id, rank=rank, fetch=fetch)
         # Whoever uses one of these takes it out, since another thread may ask meanwhile.
-        self._others: dict[tuple[int, int], RunReader] = {}  # by generation and rank
+        self._others: dict[tuple[int, int | None], RunReader] = {}  # by generation and rank
         self._searches: dict[tuple[int, frozenset[str]], _Search] = {}  # by generation and keys
 
     def read(self, limit: int | None = None) -> Snapshot | None:
@@ -26,10 +26,16 @@ class RankReader(RunReader):
         return run
 
     def _find_scores(self, run: Snapshot) -> Snapshot | None:
-        """Read the lowest rank that has live values of the objective, unless that is `run`'s."""
-        for rank in self._candidates(run):
+        """Read the lowest rank that has live values of the objective, unless that is `run`'s.
+
+        If that rank may have handed the objective over to another, read all.
+        """
+        candidates = self._candidates(run)
+        for rank in candidates:
             other = run if rank == run.rank else self._read_rank(run, rank)
             if other and other.has_objective(rank):
+                if run.metadata.may_hand_over(rank) and any(candidates):
+                    return self._read_rank(run, None)
                 return None if other is run else other
         return None
 
@@ -44,7 +50,7 @@ class RankReader(RunReader):
         self._searches = {name: search}
         yield from sorted(ranks - {lowest})
 
-    def _read_rank(self, run: Snapshot, rank: int) -> Snapshot | None:
+    def _read_rank(self, run: Snapshot, rank: int | None) -> Snapshot | None:
         name = run.files.generation, rank
         reader = self._others.pop(name, None) or RunReader(
             run.root, run.run_id, name[0], rank=rank, checker=run.checker

@@ -196,23 +196,20 @@ class Records:
         """Look up the objective's latest live value at these steps.
 
         The values are those of `rank` if it has logged the key, or else of the lowest that has.
+        If that may have handed the key over, higher ranks give the steps that it lacks.
         """
         objective = self._metadata.logged_objective
         key = self._names.shown(objective.key) if objective else None
         if not (ranks := [of_rank for name, of_rank in self.stats["metrics"] if name == key]):
             return {}
-        rank = rank if rank is not None and rank in ranks else min(ranks)
-        near = ScoreRows(rank, steps, self._scoring)
-        pieces = list(map(near.select, self.live("metrics", key, near)))
-        every = rows_.concat(pieces, "metrics")
-        last = every.take(order.latest(self.places(every), by=[every.step]))
-        columns = (last.step, self.places(last).stream, last.value, last.attempt, last.seq)
-        scores, below, wanted = {}, None, set(steps)
-        for step, stream, value, attempt, seq in zip(*(c.tolist() for c in columns), strict=True):
-            if step in wanted:
-                scores[step] = Score(value, rank, attempt, seq, below)
-            has_checkpoint = bisect_left(self._steps, step) < bisect_right(self._steps, step)
-            below = None if has_checkpoint or stream else (attempt, seq)
+        if rank is not None and rank in ranks:
+            ranks = [rank]
+        elif not self._metadata.may_hand_over(min(ranks)):
+            ranks = [min(ranks)]
+        scores: dict[int, Score] = {}
+        for each in sorted(ranks):
+            if lacking := [step for step in steps if step not in scores]:
+                scores |= self._values_at(key, each, lacking)
         return scores
 
     def live(
@@ -339,6 +336,20 @@ class Records:
     def error_in(self, part: Part) -> DamageError | None:
         """Return the error that says why a part cannot be read, or None if it is valid."""
         return self._checker.error_in(str(self.path_of(part)), part)
+
+    def _values_at(self, key: str | None, rank: int, steps: list[int]) -> dict[int, Score]:
+        near = ScoreRows(rank, steps, self._scoring)
+        pieces = list(map(near.select, self.live("metrics", key, near)))
+        every = rows_.concat(pieces, "metrics")
+        last = every.take(order.latest(self.places(every), by=[every.step]))
+        columns = (last.step, self.places(last).stream, last.value, last.attempt, last.seq)
+        scores, below, wanted = {}, None, set(steps)
+        for step, stream, value, attempt, seq in zip(*(c.tolist() for c in columns), strict=True):
+            if step in wanted:
+                scores[step] = Score(value, rank, attempt, seq, below)
+            has_checkpoint = bisect_left(self._steps, step) < bisect_right(self._steps, step)
+            below = None if has_checkpoint or stream else (attempt, seq)
+        return scores
 
     def _may_hold(
         self, part: Part, table: RecordTable, key: str | None, steps: Collection[int] | None

@@ -111,6 +111,28 @@ def test_every_rank_finds_the_best_whichever_rank_logs_the_objective(rank, score
     assert [run.load_state("best") for run in runs] == [1] * RANKS
 
 
+@pytest.mark.parametrize("sizes", [(3, 2), (2, 3)])
+@pytest.mark.parametrize("best", [2, 5])
+def test_scores_follow_the_last_rank_through_a_change_of_world_size(
+    init, store, maybe_compact, sizes, best
+):
+    options = {"minimize": "loss", "keep": runstore.Keep(last=1, best=1)}
+    for size, end in zip(sizes, (3, 7), strict=True):
+        runs = [init(rank=number, world_size=size, **options) for number in range(size)]
+        for run in runs:
+            run.register(state={})
+        (start,) = {run.restore() for run in runs}
+        for step in range(start + 1, end + 1):
+            runs[-1].log({"loss": abs(step - best)}, step)
+            for run in reversed(runs):
+                run.checkpoint(step, all_ranks=True)
+            maybe_compact()
+        for run in runs:
+            run.finish()
+    kept = store.sql("select step, score, is_best from checkpoints order by step").rows()
+    assert kept == [(best, 0, True), (7, 7 - best, False)]
+
+
 def test_a_rank_without_the_objective_saves_if_best_by_the_rank_that_has_it(rank):
     leader, other = rank(0, maximize="acc"), rank(1, maximize="acc")
     saved = []
