@@ -1,6 +1,7 @@
 """Saving and exiting at the end of a step, for a scheduler's signal or a request to stop."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -38,7 +39,7 @@ class EarlyExit:
         elif self._stop_is_due(step, all_ranks):
             number = _STOP
         if number:
-            self._exit(number, partial(self._save, step, all_ranks))
+            self._exit(number, partial(self._save, step, all_ranks), together=all_ranks)
 
     def if_stopped(self, step: int | None, all_ranks: bool, save: Save | None = None) -> None:
         """Do as `Run.exit_if_stopped` says."""
@@ -69,16 +70,25 @@ class EarlyExit:
     def _say_that_nothing_is_saved(self) -> None:
         self.recorder.request.notify("nothing is registered, so no model is saved")
 
-    def _exit(self, number: int, save: Save) -> None:
+    def _exit(self, number: int, save: Save, together: bool = False) -> None:
+        """Save, end the run and exit. With `together`, every rank is making this call."""
         listener = self.recorder.stop_listener
         self.saver.warn_on_failure()
         if save() is False and not self.recorder.disabled:
             return
-        if number == _STOP:
-            self.preemption.cancel_requeue()
-            self.end(ended := listener.ending())
-            self.recorder.request.notify(f"run {self.recorder.request.run_id} was {ended.error}")
-            listener.wait_for_other_ranks()
-        else:
-            self.end(ended := Ended(events.now(), "interrupted", 128 + number))
+        with self.preemption.holding_requeue():
+            if number == _STOP:
+                self.preemption.cancel_requeue()
+                self.end(ended := listener.ending())
+                self.recorder.request.notify(
+                    f"run {self.recorder.request.run_id} was {ended.error}"
+                )
+            else:
+                self.end(ended := Ended(events.now(), "interrupted", 128 + number))
+            # A launcher kills the other ranks soon after one has exited or requeued the job.
+            if together and process_group():
+                with suppress(RuntimeError):  # one has died, and all is saved here
+                    highest_of_all_ranks(0)
+            elif number == _STOP or (together and self.preemption.will_requeue):
+                listener.wait_for_other_ranks()
         raise SystemExit(ended.exit_code)

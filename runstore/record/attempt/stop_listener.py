@@ -96,11 +96,14 @@ class StopListener:
 
     def wait_for_other_ranks(self) -> None:
         """Wait until they have saved, ended and compacted: a launcher kills them when one exits."""
-        logs = set(self._request.logs if self._request else ()) - {self._log}
         root, run_id = self._opened.root, self._opened.run_id
         reader = RunReader(root, run_id, control_only=True)
         deadline = time.monotonic() + SAVE_PATIENCE
         with suppress(OSError):
+            if self._request:
+                logs = set(self._request.logs) - {self._log}
+            else:
+                logs = set(stopping.running(run) if (run := reader.read()) else ())
             while logs and time.monotonic() < deadline and (run := reader.read()):
                 if logs := logs.intersection(stopping.running(run)):
                     time.sleep(5 * stopping.POLL)

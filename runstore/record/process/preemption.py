@@ -59,6 +59,7 @@ class Preemption:
         self._earlier: dict[int, Any] = {}  # the handlers that ours stands in for
         self._caught = 0
         self._put_off = 0  # a signal whose earlier handler waits for the end of the run
+        self._is_holding = False
         self.active = False
 
     def catch(self, signals: Sequence[Any]) -> None:
@@ -93,8 +94,25 @@ class Preemption:
         """Forget that submitit's signal has come."""
         self._put_off = 0
 
+    @property
+    def will_requeue(self) -> bool:
+        """Whether submitit's signal has come, and its handler waits."""
+        return bool(self._put_off)
+
+    @contextmanager
+    def holding_requeue(self) -> Iterator[None]:
+        """Put `requeue_if_due` off until the end of the block."""
+        self._is_holding = True
+        try:
+            yield
+        finally:
+            self._is_holding = False
+            self.requeue_if_due()
+
     def requeue_if_due(self) -> None:
         """Call submitit's handler if its signal has come, unless the script is over anyway."""
+        if self._is_holding:
+            return
         number, self._put_off, main = self._put_off, 0, threading.main_thread()
         if number and threading.current_thread() is main and main.is_alive():
             self._earlier[number](number, None)

@@ -145,6 +145,61 @@ def test_only_rank_0_may_call_init_and_a_process_group_alone_is_a_rendezvous(
     assert (len(store.runs()), len(store.sql("from checkpoints"))) == (2, 1)
 
 
+PREEMPTED = """
+import os, signal, time
+
+if url:
+    import torch.distributed as dist
+
+    os.environ.update(loopback)
+    dist.init_process_group("gloo", init_method=url, rank=rank, world_size=2)
+
+
+class SignalHandler:  # submitit's, as far as runstore knows it
+    def checkpoint_and_try_requeue(self, number, frame):
+        at_requeue.extend(runstore.open(root).sql("select step, ranks from checkpoints").rows())
+
+
+class Slow:
+    delay = 0
+
+    def state_dict(self):
+        time.sleep(self.delay)
+        return {}
+
+    def load_state_dict(self, state): ...
+
+
+at_requeue = []
+signal.signal(signal.SIGUSR2, SignalHandler().checkpoint_and_try_requeue)
+run = runstore.init(id="r", store=root, rank=rank, world_size=2, capture=False, quiet=True)
+run.register(slow=(slow := Slow()))
+run.catch_preemption()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_group", [True, False])
+def test_a_preempted_rank_requeues_only_once_the_others_have_saved(spawn, tmp_path, has_group):
+    ranks, url = [spawn(), spawn()], has_group and f"file://{tmp_path}/rendezvous"
+    for rank, process in enumerate(ranks):
+        process.start(PREEMPTED, loopback=LOOPBACK, rank=rank, url=url)
+    for process in ranks:
+        process.result()
+    for process in ranks:
+        process.start("""
+            slow.delay = 3 * rank
+            signal.raise_signal(signal.SIGUSR2)
+            try:
+                run.exit_if_preempted(7, all_ranks=True)
+            except SystemExit as error:
+                code = error.code
+        """)
+    for process in ranks:
+        process.result()
+        assert process("code, at_requeue") == (140, [(7, 2)])
+
+
 @pytest.fixture
 def launch(spawn):
     def start(rank, **variables):
