@@ -4,8 +4,11 @@ The bucket is a folder behind the back end's interface, each call of which is on
 """
 
 import math
+import multiprocessing
 import os
 import random
+import resource
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -18,11 +21,14 @@ import runstore
 from runstore.remote.backends import cache, endpoints
 from runstore.remote.backends.backend import Folder
 from runstore.remote.sync import worker
+from runstore.storage.log import background_sync
 from runstore.storage.run_files import Log
 
 URL = "s3://bucket"
-STEPS, KEYS, RANKS = 10_000, 10, 64
+STEPS, KEYS, RANKS = 10_000, 10, (64, 1024)
 STATE_BYTES = 64 << 20
+SIZES = "| What | Files | kB |\n|---|---|---|"
+REQUESTS = "| What | Writes | Lists | Reads | Deletes | kB up | kB down |\n" + "|---" * 7 + "|"
 
 tally: Counter[str] = Counter()
 draw, noise = random.Random(0).random, np.random.default_rng(0)
@@ -77,7 +83,7 @@ def save(run: runstore.Run, size: int, all_ranks: bool = False) -> None:
 
 
 def files() -> None:
-    print("| What | Files | kB |\n|---|---|---|")
+    print(SIZES)
     with runstore.init(id="r", store="one", quiet=True) as run:
         log(run, STEPS)
         run.flush()
@@ -87,28 +93,38 @@ def files() -> None:
     with runstore.init(id="r", store="saved", quiet=True, capture=False) as run:
         save(run, STATE_BYTES)
     size(f"A checkpoint of {STATE_BYTES >> 20} MiB", "saved/blobs/state/*/*")
-    place = {"id": "r", "store": "ranks", "world_size": RANKS, "quiet": True, "capture": False}
-    ranks = [runstore.init(rank=rank, **place) for rank in range(RANKS)]
-    for run in ranks:
-        log(run, 1)
-    size(f"{RANKS} ranks that have just begun", "ranks/runs/r/*")
-    store, commits = runstore.open("ranks"), []
+
+
+def job(count: int) -> None:
+    """All ranks are open in this process, which must end without finishing them."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    background_sync.SYNC_INTERVAL = 3600  # so many threads would only fight for the GIL
+    folder, run_id = Path(f"job{count}").absolute(), f"job{count}"
+    place = {"id": run_id, "store": folder, "world_size": count, "quiet": True, "capture": False}
+    ranks = [runstore.init(rank=rank, **place) for rank in range(count)]
+    size(f"{count:,} ranks that have just begun", f"{folder.name}/runs/*/*")
+    store, commits = runstore.open(folder), []
     for _ in range(2):
         for run in ranks:
             log(run, 1)
             save(run, 1 << 10, all_ranks=True)
         store.compact()
-        commits.append(next(Path("ranks/runs/r").glob("*.commit")).stat().st_size)
-    print(f"| Their commit, after one checkpoint | 1 | {commits[0] / 1e3:,.0f} |")
-    print(
-        f"| What each further checkpoint adds to it | 0 | {(commits[1] - commits[0]) / 1e3:,.0f} |"
-    )
-    for run in ranks:
-        run.finish()
+        commits.append(next(folder.glob("runs/*/*.commit")).stat().st_size / 1e3)
+    print(f"| Their commit, after one checkpoint | 1 | {commits[0]:,.0f} |")
+    print(f"| What the next checkpoint adds to it | 0 | {commits[1] - commits[0]:,.0f} |")
+    with endpoints.endpoint_at(folder) as local, endpoints.endpoint_at(URL) as bucket:
+        pusher = worker.Pusher(local, bucket, run_id, Log(0, 1))
+        pusher.push(final=False)
+        for run in ranks:
+            log(run, 10)
+        print(f"\n{REQUESTS}")
+        requests("Rank 0 syncs 10 steps of every rank", lambda: pusher.push(final=False))
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def traffic() -> None:
-    print("| What | Writes | Lists | Reads | Deletes | kB up | kB down |\n" + "|---" * 7 + "|")
+    print(REQUESTS)
     store = runstore.open("one")
     store.push(URL, runs=[])
     requests("Push the finished run", lambda: store.push(URL))
@@ -148,6 +164,12 @@ def main() -> None:
         files()
         print()
         traffic()
+        for count in RANKS:
+            print(f"\n{SIZES}", flush=True)
+            process = multiprocessing.get_context("fork").Process(target=job, args=[count])
+            process.start()
+            process.join()
+            assert process.exitcode == 0
 
 
 if __name__ == "__main__":
