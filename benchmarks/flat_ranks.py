@@ -94,10 +94,11 @@ def in_a_process(work, *arguments) -> None:
 
 def reopened(ranks: int, steps: int, form: str) -> list[object]:
     logged = sum(path.stat().st_size for path in STORE.glob("runs/r/*.wal")) / ranks / 1e3
+    commit = sum(path.stat().st_size for path in STORE.glob("runs/r/*.commit")) / 1e3
     command = [sys.executable, __file__, "reopen", str(ranks), str(steps)]
     figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     (STORE / "runs/r/g1-r1-a2-s0.wal").unlink()
-    return [f"{ranks:,}", f"{steps:,}", form, logged, *figures]
+    return [f"{ranks:,}", f"{steps:,}", form, logged, commit, *figures]
 
 
 def reopening() -> None:
@@ -112,7 +113,7 @@ def reopening() -> None:
             shutil.rmtree(STORE)
             in_a_process(write_as_released, ranks, steps)
             rows.append(reopened(ranks, steps, "without back-pointers"))
-    header = ["Ranks", "Steps", "Records", "kB in each log", "Peak MB (target: 200)"]
+    header = ["Ranks", "Steps", "Records", "kB in each log", "Commit, kB", "Peak MB (target: 200)"]
     print_table([*header, "kB read of each other log", "CPU seconds"], rows)
 
 

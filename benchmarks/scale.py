@@ -25,7 +25,7 @@ from runstore.storage.log import background_sync
 from runstore.storage.run_files import Log
 
 URL = "s3://bucket"
-STEPS, KEYS, RANKS = 10_000, 10, (64, 1024)
+STEPS, KEYS, RANKS = 10_000, 10, (64, 256)
 STATE_BYTES = 64 << 20
 SIZES = "| What | Files | kB |\n|---|---|---|"
 REQUESTS = "| What | Writes | Lists | Reads | Deletes | kB up | kB down |\n" + "|---" * 7 + "|"
