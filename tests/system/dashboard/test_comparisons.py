@@ -103,6 +103,16 @@ def test_an_axis_narrows_by_keyboard_and_by_the_brush_of_an_old_link(page, sweep
         expect(chips).to_have_text([text])
 
 
+def test_a_sweep_shows_an_infinite_setting_as_a_value_of_its_own(page, own, init):
+    for n, clip in enumerate([0.5, 1, float("inf")] * 2):
+        with init(id=f"r{n}", config={"clip": clip}) as run:
+            run.log({"loss": 3 - n % 3 + n / 100})
+    page.goto(f"{own}#view=sweep")
+    ticks = drawn(page.locator(".scatter"), "x.ticks.map((tick) => tick.label)")
+    assert ticks == ["0.5", "1", "Infinity"]
+    expect(page.locator(".leaders tbody tr").first.locator("td").nth(2)).to_have_text("Infinity")
+
+
 def test_a_sweep_leads_with_the_setting_that_matters_and_the_best_run(page, own, init, store):
     rng, rates = random.Random(0), [0, 1e-4, 1e-2, 1]
     for n in range(24):

@@ -169,6 +169,20 @@ def test_a_named_view_opens_for_a_colleague_after_a_push(page, own, run, store, 
         assert page.url == f"{theirs}#find=acc&show=r"
 
 
+def test_a_named_view_that_does_not_keep_its_runs_shows_newer_ones(page, own, init):
+    init(id="a").log({"loss": 1})
+    page.goto(f"{own}#find=loss")
+    page.get_by_role("button", name="Named views").click()
+    page.get_by_label("Keep these runs").uncheck()
+    page.get_by_label("Name of the view").fill("all")
+    page.keyboard.press("Enter")
+    expect(page.locator(".menu:popover-open")).to_contain_text("It will show newer runs too")
+    init(id="b").log({"loss": 2})
+    page.goto(f"{own}#named=all")
+    expect(page.locator(".legend.all > span")).to_have_count(2)
+    assert page.url == f"{own}#find=loss"
+
+
 def test_the_keyboard_alone_ticks_reads_and_zooms_and_back_undoes_each(page, own, init):
     for run_id in "ab":
         with init(id=run_id) as run:
