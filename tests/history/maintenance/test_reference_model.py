@@ -101,12 +101,16 @@ class Store(IndexFolder):
     def run_ids(self):
         return list(RUNS)
 
+    def version_of_runs(self):
+        return None
+
     def refresh(self, run_ids):
         pass
 
     def of_run(self, run_id):
         self._pause()
-        return Needs(prefixes_of(self.needs[run_id]), bool(self._pins[run_id]))
+        needs, is_pinning = self.needs[run_id], bool(self._pins[run_id])
+        return Needs(prefixes_of(needs), is_pinning, has_files=bool(needs) or is_pinning)
 
     def of_store_log(self):
         return prefixes_of([])
