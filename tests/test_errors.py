@@ -12,10 +12,11 @@ from tests.support import ours, python
 
 def test_a_warning_points_at_the_scripts_line_and_shows_once_for_it():
     Path("train.py").write_text(
-        "import runstore\n"
+        "import runstore, warnings\n"
         "run = runstore.init(quiet=True)\n"
         "for _ in range(3):\n"
         "    run.log({'a/b': 1, 'a': {'b': 2}})\n"
+        "    with warnings.catch_warnings(): pass  # Python forgets what it has shown\n"
     )
     result = python("import runpy; runpy.run_path('train.py')")
     assert result.stderr.splitlines() == [

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -61,9 +62,12 @@ def diff(top: Path, may_show: Callable[[str], bool]) -> tuple[bool, str | None]:
 
 
 def _ask(folder: Path, *arguments: str) -> str | None:
+    # To search for a bare name, subprocess swaps the warning filters, which is not thread-safe.
+    if not (program := shutil.which("git")):
+        return None
     try:
         result = subprocess.run(
-            ["git", "--no-optional-locks", "--literal-pathspecs", *arguments],
+            [os.path.abspath(program), "--no-optional-locks", "--literal-pathspecs", *arguments],
             cwd=folder,
             stdin=subprocess.DEVNULL,
             capture_output=True,

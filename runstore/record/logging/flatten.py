@@ -13,7 +13,6 @@ from runstore.errors import (
     as_refusal,
     first_lines,
     type_name,
-    warn,
     warn_once,
 )
 from runstore.values.scalars import (
@@ -99,15 +98,15 @@ class Flattened:
         except Exception as error:
             self._refuse(key, value, error)
 
-    def report(self, skipped: set[str] | None, rounded: set[str]) -> None:
+    def report(self, skipped: set[str] | None, changed: set[str]) -> None:
         """Warn of what was changed, and raise for what was not stored.
 
-        The sets hold the keys warned of so far. With `skipped`, a value that cannot be stored
+        The sets hold what has been warned of so far. With `skipped`, a value that cannot be stored
         only warns.
         """
         for key, whole in self._rounded.items():
             warn_once(
-                rounded,
+                changed,
                 f"{key!r} is stored as {float(whole):.0f}, not {whole}: a metric is a float64, "
                 "which rounds integers past 2**53. Log it as text to keep every digit.",
                 topic=key,
@@ -115,7 +114,9 @@ class Flattened:
         keys = set(self.numbers) if self.others else set()
         for key, _ in self.others:
             if key in keys:
-                warn(f"one log() call gives the key {key!r} twice; both values are kept")
+                warn_once(
+                    changed, f"one log() call gives the key {key!r} twice; both values are kept"
+                )
             keys.add(key)
         problems = []
         for key, message, error in self._problems:

@@ -66,7 +66,7 @@ class Logger:
         self._previous: tuple[_Keys, int] = (), 0  # the last call's keys of numbers, and its step
         self._top: int | None = None
         self._skipped: set[str] = set()
-        self._rounded: set[str] = set()
+        self._changed: set[str] = set()
         self._warned: set[str] = set()
         self.echoes = recorder.request.echo and recorder.request.speaks
         # The keys with live records from before; None until somebody needs to know.
@@ -123,7 +123,7 @@ class Logger:
         if self.echoes and (call.numbers or call.others):
             say(display.echo(self._previous[1], call.numbers, call.others))
         try:
-            call.report(self._skipped if skip_invalid else None, self._rounded)
+            call.report(self._skipped if skip_invalid else None, self._changed)
             if recorder.key_names:
                 keys = [*call.numbers, *(key for key, _ in call.others)]
                 for message in recorder.key_names.surprises(keys):

@@ -1,7 +1,10 @@
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
+import threading
+import warnings
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -188,8 +191,21 @@ def test_another_process_reads_the_project_and_is_gone_afterwards(inspected, mon
         found = inspected(source_ignore=["*.md"])
     assert (found["source_files"], found["packages"]["mine"]) == (["train.py"], "1.0")
     assert found["source_left_out"]["output.txt"].startswith("open in the script")
-    assert [call.args[0][0] for call in starting.call_args_list] == ["git", sys.executable]
+    started = [call.args[0][0] for call in starting.call_args_list]
+    assert started == [shutil.which("git"), sys.executable]
     assert set(psutil.Process().children()) <= before
+
+
+def test_no_thread_of_ours_swaps_the_scripts_warning_filters(inspected, monkeypatch):
+    threads, enter = set(), warnings.catch_warnings.__enter__
+
+    def note_thread(context):
+        threads.add(threading.current_thread())
+        return enter(context)
+
+    monkeypatch.setattr(warnings.catch_warnings, "__enter__", note_thread)
+    assert inspected()["source_files"] == ["train.py"]
+    assert threads <= {threading.current_thread()}
 
 
 @pytest.mark.parametrize("executable", ["", "no-such-python", "false", "echo"])
