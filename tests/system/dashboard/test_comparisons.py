@@ -113,6 +113,15 @@ def test_a_sweep_shows_an_infinite_setting_as_a_value_of_its_own(page, own, init
     expect(page.locator(".leaders tbody tr").first.locator("td").nth(2)).to_have_text("Infinity")
 
 
+def test_a_long_number_on_an_axis_is_rounded_and_says_so(page, own, init):
+    for n, lr in enumerate([10**-4.75, 10**-4.25, 5.6241234567891e-5, 0.00123456]):
+        with init(id=f"r{n}", config={"lr": lr}) as run:
+            run.log({"loss": n})
+    page.goto(f"{own}#view=sweep")
+    ticks = drawn(page.locator(".scatter"), "x.ticks.map((tick) => tick.label)")
+    assert ticks == ["≈1.778e-5", "≈5.623e-5", "≈5.624e-5", "0.00123456"]
+
+
 def test_a_sweep_leads_with_the_setting_that_matters_and_the_best_run(page, own, init, store):
     rng, rates = random.Random(0), [0, 1e-4, 1e-2, 1]
     for n in range(24):

@@ -4,6 +4,7 @@ import * as format from "../core/format.js";
 
 const FEW = 12; // values of a setting, which are then spaced evenly
 const MAX_LABELS = 14;
+const LABEL_LENGTH = 14; // characters
 const WIDE = 50; // the ratio of a range from which its scale is logarithmic
 const ZERO = 0.08; // the share of a logarithmic scale that sets zero apart
 
@@ -20,6 +21,13 @@ export function order(a, b) {
 export const isWithin = (value, [low, high]) =>
   value != null && low != null && order(low, value) <= 0 && order(value, high) <= 0;
 
+/** The fewest digits with which no two of these values look alike. */
+function digitsFor(values) {
+  const isApart = (digits) =>
+    new Set(values.map((value) => format.number(value, digits))).size === values.length;
+  return [3, 4, 6, 9].find(isApart) ?? 17;
+}
+
 export function scaleOf(field, cells) {
   const isSetting = field.startsWith("config:"); // of which an infinity is a value like any other
   const given = cells.filter((value) => (isSetting ? value != null : isGiven(value)));
@@ -27,11 +35,18 @@ export function scaleOf(field, cells) {
   if (values.length <= (isSetting ? FEW : 1) || values.some((value) => typeof value !== "number")) {
     const places = new Map(values.map((value, at) => [value, (at + 0.5) / values.length]));
     const every = Math.ceil(values.length / MAX_LABELS);
+    const digits = digitsFor(values.filter((value) => typeof value === "number"));
+    const label = (value) => {
+      const whole = format.cell(field, value);
+      if (typeof value !== "number") return format.shorten(whole, LABEL_LENGTH);
+      const short = whole.length > LABEL_LENGTH ? format.number(value, digits) : whole;
+      return short === whole || Number(short) === value ? short : `≈${short}`;
+    };
     return {
       isByRank: values.length > 2 && values.every((value) => typeof value === "number"),
       ...{ values, ticks: values.filter((_, at) => at % every === 0) },
       place: (value) => places.get(value) ?? null,
-      label: (value) => format.shorten(format.cell(field, value), 14),
+      label,
     };
   }
   const [least, high] = [values.find((value) => value > 0), values.at(-1)];
@@ -43,9 +58,7 @@ export function scaleOf(field, cells) {
   const ticks = [0, 0.25, 0.5, 0.75, 1].map((at) =>
     isLog ? low * (high / low) ** at : low * (1 - at) + high * at,
   );
-  const isApart = (digits) =>
-    new Set(ticks.map((v) => format.number(v, digits))).size === ticks.length;
-  const digits = [3, 4, 6, 9].find(isApart) ?? 17;
+  const digits = digitsFor(ticks);
   return {
     ...{ values, isLog, ticks: start ? [0, ...ticks] : ticks },
     place: (value) =>
