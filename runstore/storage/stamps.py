@@ -1,6 +1,7 @@
 """Telling from `stat` whether a file or folder has changed since an earlier look."""
 
 import os
+import time
 from contextlib import suppress
 
 from runstore.storage import regular
@@ -30,3 +31,8 @@ def portable(stamp: Stamp) -> tuple[int, int]:
 def age(stamp: Stamp, now: float) -> float:
     """Return the seconds since its last change. Until `GRANULARITY`, the next may not show."""
     return now - stamp[3] / 1e9
+
+
+def settled(stamp: Stamp | None) -> Stamp | None:
+    """Return the stamp if the next change is sure to show in it, or else None."""
+    return stamp if stamp and age(stamp, time.time()) > GRANULARITY else None

@@ -7,7 +7,6 @@ doubt. schemas/store-log.md has the format.
 """
 
 import math
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -120,11 +119,11 @@ class StoreLog:
             stamp, listed = stamps.at(self.folder), self._listed
             if stamp and stamp == listed[0]:
                 return listed[1]
-            is_settled = stamp and stamps.age(stamp, time.time()) > stamps.GRANULARITY
+            settled = stamps.settled(stamp)
             with suppress(FileNotFoundError):
                 host.refresh(self.folder.parent)  # or NFS may remember that there was no folder
                 names = frozenset(regular.names_in(self.folder))
-                self._listed = stamp if is_settled and host.is_local(self.folder) else None, names
+                self._listed = settled if settled and host.is_local(self.folder) else None, names
                 return names
         return frozenset()
 

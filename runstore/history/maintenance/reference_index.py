@@ -6,7 +6,6 @@ and takes the index's word for what the others cannot need. schemas/blobs.md has
 
 import sys
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
@@ -99,9 +98,7 @@ class IndexFolder:
 
     def names(self) -> set[str]:
         """List the files."""
-        with suppress(FileNotFoundError):
-            return set(regular.names_in(self._path))
-        return set()
+        return set(layout.names_in(self._path))
 
     def read(self, name: str) -> bytes | None:
         """Return the content of a file, or None if it is gone or private."""
@@ -130,10 +127,8 @@ class IndexFolder:
 
     def version_of_runs(self) -> object:
         """Return something that is equal only while `run_ids` gives the same."""
-        with suppress(FileNotFoundError):
-            host.refresh(self._root / layout.RUNS)
-        stamp = stamps.at(self._root / layout.RUNS)
-        return stamp if stamp and stamps.age(stamp, time.time()) > stamps.GRANULARITY else object()
+        self.refresh(None)
+        return stamps.settled(stamps.at(self._root / layout.RUNS)) or object()
 
     def refresh(self, run_ids: Collection[str] | None) -> None:
         """Make sure that what is read next of these runs, or of all, is not from a cache."""

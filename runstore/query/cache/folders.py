@@ -1,7 +1,6 @@
 """Listing the runs' folders, and telling from their stamps which idle runs may have changed."""
 
 import os
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -32,8 +31,7 @@ class Folders:
 
     def stamp_of(self, run_id: str) -> Stamp | None:
         """Return a folder's stamp, or None if a change of its names might not change that."""
-        stamp = stamps.at(self.prefix + run_id) if self.is_local else None
-        return stamp if stamp and stamps.age(stamp, time.time()) > stamps.GRANULARITY else None
+        return stamps.settled(stamps.at(self.prefix + run_id)) if self.is_local else None
 
     def commit_stamp(self, run_id: str, name: str) -> tuple[int, int]:
         """Return what `IdleRun` keeps of the stamp of a run's commit, or zeros if it has none."""
