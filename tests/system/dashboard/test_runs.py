@@ -58,6 +58,24 @@ def test_ticked_runs_that_are_filtered_out_or_unknown_are_told_and_can_be_untick
     drawn(card(page, "train/loss"), "String(lines.map((line) => line.id)) === 'sgd-lr0.001-s0'")
 
 
+def test_a_remark_goes_when_its_run_is_unticked_while_the_list_is_loading(page, sweep):
+    page.goto(f"{sweep}#show={RESUMED}&show=sgd-lr0.001-s0&show=nobody&search=sgd")
+    expect(page.locator(".stray")).to_have_count(2)
+    held = []
+
+    def hold(route):
+        asked = route.request.post_data or ""
+        held.append(route) if "nobody" in asked and RESUMED not in asked else route.continue_()
+
+    page.route("**/api/*", hold)
+    page.locator(".stray", has_text="outside the filters").get_by_role("button").click()
+    wait_until(lambda: page.wait_for_timeout(20) or held)
+    page.locator(".stray", has_text="deleted").get_by_role("button").click()
+    for route in held:
+        route.continue_()
+    expect(page.locator(".stray")).to_have_count(0)
+
+
 def test_a_runs_page_has_its_output_readings_and_downloads(page, sweep):
     page.goto(f"{sweep}#view=run&run={RESUMED}&tab=console")
     expect(page.locator(".divider")).to_have_text("attempt 2")

@@ -45,9 +45,10 @@ export function sidebar() {
       const [sort] = listing.sorting();
       const page = await listing.load(sort.startsWith("run:") ? [] : [sort]);
       const shown = page.runs.map((run) => [run.run_id, run.name, run.status, run.cells]);
+      const strayIds = [page.unmatched, page.unknown, page.beyond];
       if (
         !list.matches(":active") &&
-        pageChanged(shown, page.total, [...page.chosen], page.unmatched, state.text())
+        pageChanged(shown, page.total, [...page.chosen], strayIds, state.text())
       ) {
         fill(picked, checkAll(page), `${count(page.chosen.size)} shown`);
         fill(
