@@ -210,5 +210,6 @@ def test_a_stopped_trainer_saves_at_once_and_ends_as_an_unbroken_one(script, sto
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_stopped_accelerate_loop_ends_at_its_next_save(script, store, ranks):
-    script("loop", at=4, ending=STOPPED, ranks=ranks)
+    # Keep leaves one more checkpoint if rank 0 saves before the others.
+    script("loop", at=4, ending=STOPPED, ranks=ranks, rank_0_last=True)
     assert (store.run("r").status, saved_steps(store)) == ("interrupted", [4, 6])

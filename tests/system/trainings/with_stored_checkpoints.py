@@ -18,6 +18,7 @@ from trl import SFTConfig, SFTTrainer
 import runstore.store
 from runstore.integrations import accelerate as for_accelerate
 from runstore.integrations.transformers import RunstoreCallback, store_checkpoints
+from tests.support import wait_until
 from tests.system.trainings.with_hugging_face import Killer, die_together
 
 os.environ.pop("RUNSTORE_CHECK_RESUME", None)  # and a warning fails the script
@@ -184,7 +185,13 @@ class Average:
         self.value = state["value"]
 
 
-def loop(id="r", at=None, by_name=True, stateful=False, **init):
+def _wait_for_other_shards(accelerator, saves):
+    query = "select count(*) from events where type = 'checkpointed' and rank > 0"
+    shards = saves * (accelerator.num_processes - 1)
+    wait_until(lambda: runstore.open().sql(query).item() >= shards)
+
+
+def loop(id="r", at=None, by_name=True, stateful=False, rank_0_last=False, **init):
     torch.manual_seed(0)
     init |= {"id": id, "capture": False, "keep": runstore.Keep(last=2)}
     log_with = "runstore" if by_name else for_accelerate.RunstoreTracker(project="toy", **init)
@@ -214,6 +221,8 @@ def loop(id="r", at=None, by_name=True, stateful=False, **init):
         accelerator.log({"loss": loss, "average": average.value}, step)
         accelerator.log({"scale": accelerator.scaler.get_scale()}, step)
         if step % 2 == 0:
+            if rank_0_last and accelerator.is_main_process:
+                _wait_for_other_shards(accelerator, step // 2)
             accelerator.save_state(step=step)
     _leave_weights(id, accelerator.unwrap_model(model))
     accelerator.wait_for_everyone()
