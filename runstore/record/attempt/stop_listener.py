@@ -107,10 +107,11 @@ class StopListener:
             while logs and time.monotonic() < deadline and (run := reader.read()):
                 if logs := logs.intersection(stopping.running(run)):
                     time.sleep(5 * stopping.POLL)
-                elif run.liveness:  # some log is not archived yet
+                    continue
+                if run.liveness:  # some log is not archived yet
                     Compactor(self._opened).finish()  # the last rank may be about to take that
-                    while worklist.is_taken(root, run_id) and time.monotonic() < deadline:
-                        time.sleep(5 * stopping.POLL)
+                while worklist.is_taken(root, run_id) and time.monotonic() < deadline:
+                    time.sleep(5 * stopping.POLL)
 
     def after_fork(self) -> None:
         """Leave requests to the parent."""
