@@ -144,7 +144,7 @@ def size_of(path: Path) -> int:
 
 def modified_at(path: Path) -> float:
     """Return when a file was last written or touched. It is opened, so that NFS asks its server."""
-    return regular.read_with(path, lambda file: os.fstat(file.fileno()).st_mtime)
+    return regular.read_with(path, lambda file: regular.written_at(os.fstat(file.fileno())))
 
 
 def age_of(path: Path) -> float:
@@ -153,13 +153,13 @@ def age_of(path: Path) -> float:
         stat = regular.status_of(path)
     except FileNotFoundError:
         return 0.0
-    age = time.time() - stat.st_mtime
+    age = time.time() - (written := regular.written_at(stat))
     if age > _SUSPECT_AGE:  # old files get removed, and this host's clock may be wrong
         with suppress(OSError):
             reading = _readings.get(stat.st_dev)
             if not reading or time.monotonic() - reading[1] > _SUSPECT_AGE:
                 reading = _readings[stat.st_dev] = clock(path.parent), time.monotonic()
-            return min(age, reading[0] + time.monotonic() - reading[1] - stat.st_mtime)
+            return min(age, reading[0] + time.monotonic() - reading[1] - written)
     return age
 
 

@@ -78,6 +78,16 @@ def status_of(path: _Path) -> os.stat_result:
     return retry_if_stale(os.stat, path)
 
 
+def written_at(status: os.stat_result) -> float:
+    """Return when a file was last written or touched, in seconds since 1970.
+
+    While NFS creates a file exclusively, the server keeps an arbitrary whole number in place of
+    the empty file's mtime, and other hosts may see that.
+    """
+    may_be_in_creation = status.st_size == 0 and status.st_mtime_ns % 10**9 == 0
+    return status.st_ctime if may_be_in_creation else status.st_mtime
+
+
 def names_in(folder: _Path) -> list[str]:
     """Like `os.listdir`, but it looks again if the handle is stale."""
     return retry_if_stale(os.listdir, folder)

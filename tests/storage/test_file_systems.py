@@ -10,8 +10,10 @@ import pytest
 
 import runstore
 from runstore import events
-from runstore.storage import fs, host, layout, quarantine, regular
-from runstore.storage.log import lease, wal
+from runstore.history.state.reader import RunReader
+from runstore.storage import fs, host, layout, quarantine, regular, run_files
+from runstore.storage.log import frames, lease, wal
+from tests.fuzz import forge
 from tests.support import curve, wait_until
 
 
@@ -317,3 +319,25 @@ class TestASuspendedJob:
         (root / "wake").touch()
         with pytest.raises(RuntimeError, match="taken over"):
             job.result()
+
+
+@pytest.mark.parametrize("verifier", [1_049_755_647, 2_147_455_460])
+def test_a_file_that_another_host_is_creating_on_nfs_is_new(init, store, root, verifier):
+    init().finish()
+    folder = root / "runs" / "r"
+    paths = [layout.temp_file_in(folder), run_files.new_copy_pin(folder, "state")]
+    for path in paths:
+        path.touch()
+        os.utime(path, (verifier, verifier))  # as real servers of NFS 3 and 4.2 have shown
+    store.gc()
+    assert all(path.exists() and abs(fs.age_of(path)) < 600 for path in paths)
+
+
+@pytest.mark.parametrize("control_only", [False, True])
+def test_a_run_is_alive_while_another_host_creates_its_next_segment_on_nfs(root, control_only):
+    files, log = run_files.RunFiles(layout.run_folder(root, "r"), 1), run_files.Log(0, 1)
+    files.folder.mkdir(parents=True)
+    files.segment(log, 0).write_bytes(frames.frame(files.salt(log), 0, forge.body(forge.STARTED)))
+    (path := files.segment(log, 1)).touch()
+    os.utime(path, (1_049_755_647, 1_049_755_647))
+    assert RunReader(root, "r", control_only=control_only).read().status == "running"

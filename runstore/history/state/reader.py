@@ -272,7 +272,7 @@ class RunReader:
             skimmer = Skimmer(files, segment, file, status.st_size, growing=growing)
             skipped = None if self._thorough else skimmer.skip(cursor)
             progress.add(segment.first, *(skipped or skimmer.stream(cursor, self._on_batch)))
-            return status.st_mtime
+            return regular.written_at(status)
 
         return regular.read_with(path, read)
 
@@ -287,7 +287,7 @@ def _read_from(
         file.seek(offset)
         is_cut = most is not None and os.fstat(file.fileno()).st_size - offset > most
         data = file.read(most) if is_cut else file.readall()
-        return data, is_cut, os.fstat(file.fileno()).st_mtime
+        return data, is_cut, regular.written_at(os.fstat(file.fileno()))
 
     return regular.read_with(path, read)
 

@@ -22,7 +22,7 @@ from runstore.history.state.replay import Archive, Numbered
 from runstore.history.state.snapshot import ABANDON_AFTER, Snapshot
 from runstore.remote.backends.endpoints import Endpoint
 from runstore.remote.replicate.blob_replication import Count
-from runstore.storage import fs, layout, workers
+from runstore.storage import fs, layout, regular, workers
 from runstore.storage.log import lease
 from runstore.storage.log.segment_builder import SegmentBuilder
 from runstore.storage.run_files import Contents, Log, RunFiles
@@ -126,7 +126,7 @@ def covers(run: Snapshot, replica: Snapshot | None) -> bool:
 def heartbeat(run: Snapshot, log: Log) -> float:
     """Return when a log's writer last showed life, in seconds since 1970."""
     with suppress(FileNotFoundError):
-        return run.last_segment(log).stat().st_mtime
+        return regular.written_at(run.last_segment(log).stat())
     return run.cursors[log].time / 1e6
 
 

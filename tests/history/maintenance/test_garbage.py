@@ -179,7 +179,7 @@ def test_a_pin_holds_until_its_writer_is_dead_and_old_temporary_files_go(spawn, 
     old, new = (blob.with_name(f".draft-{digit * 16}") for digit in "01")
     old.touch()
     new.touch()
-    os.utime(old, (0, 0))
+    os.utime(old, (0.5, 0.5))  # with a whole second, NFS might be creating it
     assert (store.gc().files, blob.exists(), new.exists()) == (1, True, True)
     process.kill()
     assert (store.gc().files, blob.exists()) == (1, False)
